@@ -1,0 +1,1 @@
+"""Tuned kernels for ragged tensor operators."""

@@ -1,0 +1,1 @@
+"""Bundles, and the runners that call their libraries."""
