@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+import json
+import math
+import random
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from ragtune.errors import InputError
 
 Value = int | str | bool
+
+_ATTEMPTS = 2000
+"""Draws before a space counts as having no legal schedule within reach."""
 
 
 @dataclass(frozen=True)
@@ -14,6 +23,22 @@ class Knob:
     choices: tuple[Value, ...]
     default: Value
     help: str
+
+    def neighbours(self, value: Value) -> tuple[Value, ...]:
+        """The next smaller and larger size, or every other choice if the choices have no order."""
+        if all(type(choice) is int for choice in self.choices):
+            sizes = sorted(self.choices)
+            at = sizes.index(value)
+            return (*sizes[max(at - 1, 0) : at], *sizes[at + 1 : at + 2])
+        return tuple(choice for choice in self.choices if choice != value)
+
+    def parse(self, given: object) -> Value:
+        """The choice that a JSON value, or its text from a command line, stands for."""
+        for choice in self.choices:
+            if _text(choice) == _text(given):
+                return choice
+        choices = ", ".join(_text(choice) for choice in self.choices)
+        raise InputError(f"the knob {self.name} cannot be {given!r}: the choices are {choices}")
 
 
 class Schedule(Mapping[str, Value]):
@@ -31,11 +56,17 @@ class Schedule(Mapping[str, Value]):
     def __len__(self) -> int:
         return len(self._values)
 
+    def __eq__(self, other: object) -> bool:
+        return self._values == other._values if isinstance(other, Schedule) else super().__eq__(other)
+
     def __hash__(self) -> int:
         return hash(tuple(self._values.items()))
 
     def __repr__(self) -> str:
         return f"Schedule({self._values})"
+
+    def changed(self, values: Mapping[str, Value]) -> Schedule:
+        return Schedule({**self._values, **values})
 
 
 @dataclass(frozen=True)
@@ -47,3 +78,91 @@ class Space:
     @property
     def default(self) -> Schedule:
         return Schedule({knob.name: knob.default for knob in self.knobs})
+
+    @property
+    def size(self) -> int:
+        """Combinations of choices, legal or not."""
+        return math.prod(len(knob.choices) for knob in self.knobs)
+
+    def __contains__(self, schedule: Schedule) -> bool:
+        return (
+            len(schedule) == len(self.knobs)
+            and all(schedule.get(knob.name) in knob.choices for knob in self.knobs)
+            and self.objection(schedule) is None
+        )
+
+    def __iter__(self) -> Iterator[Schedule]:
+        """Every legal schedule."""
+        names = [knob.name for knob in self.knobs]
+        for values in itertools.product(*(knob.choices for knob in self.knobs)):
+            schedule = Schedule(dict(zip(names, values, strict=True)))
+            if self.objection(schedule) is None:
+                yield schedule
+
+    def sample(self, rng: random.Random) -> Schedule:
+        """A legal schedule, drawn uniformly; the default if the legal ones are too rare to find."""
+        for _ in range(_ATTEMPTS):
+            schedule = Schedule({knob.name: rng.choice(knob.choices) for knob in self.knobs})
+            if self.objection(schedule) is None:
+                return schedule
+        return self.default
+
+    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+        """The legal schedules that are one step of one knob away."""
+        steps = (
+            schedule.changed({knob.name: value})
+            for knob in self.knobs
+            for value in knob.neighbours(schedule[knob.name])
+        )
+        return [step for step in steps if self.objection(step) is None]
+
+    def parse(self, given: Mapping[str, object]) -> Schedule:
+        """A user's schedule. Knobs that it leaves out take their defaults."""
+        schedule = self.default.changed(self._choices(given))
+        if objection := self.objection(schedule):
+            raise InputError(f"this schedule cannot be built: {objection}")
+        return schedule
+
+    def fix(self, given: Mapping[str, object]) -> Space:
+        """The space with these knobs held still. Its default is the legal schedule nearest to the old default."""
+        held = self._choices(given)
+        knobs = tuple(
+            replace(knob, choices=(held[knob.name],), default=held[knob.name]) if knob.name in held else knob
+            for knob in self.knobs
+        )
+        space = Space(knobs, self.objection)
+        if objection := self.objection(space.default):
+            default = space._nearest_legal()
+            if default is None:
+                settings = ", ".join(f"{name}={_text(value)}" for name, value in held.items())
+                raise InputError(f"no schedule with {settings} can be built: {objection}")
+            return Space(tuple(replace(knob, default=default[knob.name]) for knob in knobs), self.objection)
+        return space
+
+    def _choices(self, given: Mapping[str, object]) -> dict[str, Value]:
+        if not isinstance(given, Mapping):
+            raise InputError(f"a schedule is an object of knobs and their values, not {type(given).__name__}")
+        knobs = {knob.name: knob for knob in self.knobs}
+        for name in given:
+            if name not in knobs:
+                raise InputError(f"there is no knob {name!r}: the knobs are {', '.join(knobs)}")
+        return {name: knobs[name].parse(value) for name, value in given.items()}
+
+    def _nearest_legal(self) -> Schedule | None:
+        """Breadth first from the default, then by chance."""
+        queue, seen = [self.default], {self.default}
+        for schedule in itertools.islice(queue, _ATTEMPTS):
+            if self.objection(schedule) is None:
+                return schedule
+            for knob in self.knobs:
+                steps = [schedule.changed({knob.name: value}) for value in knob.neighbours(schedule[knob.name])]
+                queue.extend(step for step in steps if step not in seen)
+                seen.update(steps)
+        drawn = self.sample(random.Random(0))
+        return drawn if drawn in self else None
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        return value.strip().lower()
+    return json.dumps(value, default=repr)

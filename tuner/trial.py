@@ -1,0 +1,76 @@
+"""What trying a schedule gives. Pydantic validates and serialises these classes as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tuner.space import Schedule
+
+FailureStatus = Literal["build_error", "wrong_result", "timeout", "crash"]
+
+TIE = 0.01
+"""A challenger must be faster than the incumbent by this share, however quiet the timing."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: FailureStatus
+    detail: str
+    phases: dict[str, float] = field(default_factory=dict)
+    """Wall seconds spent before it failed, by phase."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A schedule that gave right results, timed in turns with the control (the default schedule)."""
+
+    seconds: float
+    """The mean time of a batch. With several batch sizes, `relative` times the control's weighted mean."""
+    relative: float = 1.0
+    """The objective: time over the control's time, averaged over batch sizes by weight. Rounds compare by it."""
+    noise: float = 0.0
+    """The standard error of `relative`, as a share of it."""
+    error: float = 0.0
+    """The largest difference from the float64 reference, as a share of the output's scale."""
+    by_batch_size: dict[int, float] = field(default_factory=dict)
+    """Mean seconds at each batch size."""
+    phases: dict[str, float] = field(default_factory=dict)
+    """Wall seconds by phase: `prepare`, `load`, `check`, `wait` (for cores) and `time`."""
+
+    @property
+    def control_seconds(self) -> float:
+        return self.seconds / self.relative
+
+    def beats(self, incumbent: Measurement) -> bool:
+        """Whether this is faster by more than a tie and the noise."""
+        return self.relative < incumbent.relative * (1 - max(TIE, self.noise, incumbent.noise))
+
+
+Outcome = Measurement | Failure
+
+
+@dataclass(frozen=True)
+class Trial:
+    schedule: Schedule
+    outcome: Outcome | None = None
+    """None while the trial waits for a board."""
+
+
+def fastest(history: Iterable[Trial], count: int) -> list[Schedule]:
+    """The best measured schedules, best first, each once."""
+    timed = [(trial.outcome.relative, trial.schedule) for trial in history if isinstance(trial.outcome, Measurement)]
+    timed.sort(key=lambda pair: pair[0])
+    return list(dict.fromkeys(schedule for _, schedule in timed))[:count]
+
+
+def winner(finals: Iterable[Trial], incumbent: Schedule) -> Trial | None:
+    """The best of finalists that were timed together. A tie keeps the incumbent. None if every one failed."""
+    timed = {trial.schedule: trial.outcome for trial in finals if isinstance(trial.outcome, Measurement)}
+    if not timed:
+        return None
+    best = min(timed, key=lambda schedule: timed[schedule].relative)
+    if incumbent in timed and not timed[best].beats(timed[incumbent]):
+        best = incumbent
+    return Trial(best, timed[best])
