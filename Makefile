@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The tests run ARM kernels under an emulator. Each pair is a program and the Debian package that has it.
+TEST_PROGRAMS := cc:gcc qemu-aarch64:qemu-user aarch64-linux-gnu-gcc:gcc-aarch64-linux-gnu
+MISSING = $(foreach pair,$(TEST_PROGRAMS),\
+	$(if $(shell command -v $(firstword $(subst :, ,$(pair)))),,$(lastword $(subst :, ,$(pair)))))
+SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
+
+.PHONY: install demo lint test test-full test-programs
+
+install: .venv/installed
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[bench,dev]'
+	touch $@ .venv/installed
+
+demo: .venv/installed
+	$(BIN)/ragtune tune examples/attention.json --trials 48 --seconds 120 --out attention.ragtune
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-programs:
+	$(if $(strip $(MISSING)),$(SUDO) apt-get update -qq && \
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y $(strip $(MISSING)) libc6-dev-arm64-cross)
+
+test: lint test-programs
+	$(BIN)/pytest
+
+test-full: lint test-programs
+	$(BIN)/pytest -m 'full or not full'

@@ -1,0 +1,1 @@
+"""Tables, queries and migrations. SQL is the only truth."""

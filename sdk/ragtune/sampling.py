@@ -1,0 +1,62 @@
+"""Drawing batches from canonical shapes. Arrays here have one column for each offsets argument, sorted by name."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ragtune.errors import InputError
+from ragtune.shapes import Shapes, histogram_entry, row_of
+
+_HOLD_OUT_ONE_IN = 4
+
+
+def batch_weights(shapes: Shapes) -> dict[int, float]:
+    counts = shapes.batch_size or Counter(str(len(batch)) for batch in shapes.batches or ())
+    total = sum(counts.values())
+    return {int(size): counts[size] / total for size in sorted(counts, key=int)}
+
+
+def counted_rows(shapes: Shapes) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """The distinct rows of a sample or of recorded batches, in order, and how often each occurs."""
+    if shapes.histogram:
+        counts = {row_of(histogram_entry(key)): count for key, count in shapes.histogram.items()}
+    else:
+        counts = dict(sorted(Counter(row_of(entry) for batch in shapes.batches or () for entry in batch).items()))
+    return np.array(list(counts), np.int64), np.array(list(counts.values()), np.float64)
+
+
+def rows_at(shapes: Shapes, quantiles: NDArray[np.float64]) -> NDArray[np.int64]:
+    if shapes.distribution:
+        return shapes.distribution.at(quantiles)[:, None]
+    rows, counts = counted_rows(shapes)
+    below = np.cumsum(counts)
+    return rows[np.minimum(np.searchsorted(below, quantiles * below[-1], side="right"), len(rows) - 1)]
+
+
+def draw(shapes: Shapes, batch_size: int, count: int, seed: int, held_out: bool) -> NDArray[np.int64]:
+    """Lengths by batch, segment and argument."""
+    rng = np.random.default_rng([seed % 2**64, batch_size, held_out])
+    if shapes.batches:
+        pool = _recorded(shapes, batch_size, held_out)
+        return pool[np.resize(rng.permutation(len(pool)), count)]
+    # One draw from each equal slice of the distribution: a few batches then stand for all of it, long tail included.
+    total = batch_size * count
+    rows = rows_at(shapes, (rng.permutation(total) + rng.random(total)) / max(total, 1))
+    return rows.reshape(count, batch_size, rows.shape[1])
+
+
+def _recorded(shapes: Shapes, batch_size: int, held_out: bool) -> NDArray[np.int64]:
+    rows = [[row_of(entry) for entry in batch] for batch in shapes.batches or () if len(batch) == batch_size]
+    if not rows:
+        raise InputError(f"no recorded batch has size {batch_size}: the sizes are {list(batch_weights(shapes))}")
+    batches = np.array(rows, np.int64)
+    # Batches are sorted, so equal ones are neighbours, and get one number and one side of the split.
+    number = np.concatenate([[0], np.cumsum((batches[1:] != batches[:-1]).any(axis=(1, 2)))])
+    held = number % _HOLD_OUT_ONE_IN == 2
+    if number[-1] + 1 < _HOLD_OUT_ONE_IN or held.mean() > 0.5:
+        return batches
+    pool: NDArray[np.int64] = batches[held == held_out]
+    return pool

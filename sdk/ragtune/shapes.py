@@ -1,0 +1,174 @@
+"""The four forms of a workload's shapes, and their one canonical form."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+from numbers import Real
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
+
+from ragtune.distributions import Distribution
+from ragtune.limits import MAX_BATCH_SIZE, MAX_BATCH_SIZES, MAX_LENGTH, MAX_LENGTHS
+
+DEFAULT_BATCH_SIZE = 32
+FORMS = ("lengths", "histogram", "distribution", "batches")
+
+Entry = int | dict[str, int]
+"""One segment: its length, or a record of its lengths by offsets argument."""
+
+
+def _whole(value: object, what: str, low: int, high: int) -> int:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number: Any = value
+        if low <= number <= high and number == int(number):
+            return int(number)
+    raise ValueError(f"{what} must be a whole number from {low} to {high:,}, not {reprlib.repr(value)}")
+
+
+def _key_number(key: object, what: str, low: int, high: int) -> int:
+    """JSON keys are text."""
+    is_digits = isinstance(key, str) and key.strip().isdecimal() and len(key) < 20
+    return _whole(int(str(key)) if is_digits else key, what, low, high)
+
+
+def _listed(value: object, what: str) -> list[Any]:
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if not isinstance(value, list | tuple | range):
+        raise ValueError(f"{what} must be a list, not {reprlib.repr(value)}")
+    if not 0 < len(value) <= MAX_LENGTHS:
+        raise ValueError(f"{what} must hold from 1 to {MAX_LENGTHS:,} entries, not {len(value):,}")
+    return list(value)
+
+
+def _entries(value: object, what: str = "lengths") -> list[Entry]:
+    entries = _listed(value, what)
+    for at, entry in enumerate(entries):
+        if isinstance(entry, Mapping):
+            entries[at] = {str(name): _whole(n, f"{what}[{at}].{name}", 0, MAX_LENGTH) for name, n in entry.items()}
+        elif type(entry) is not int or not 0 <= entry <= MAX_LENGTH:
+            entries[at] = _whole(entry, f"{what}[{at}]", 0, MAX_LENGTH)
+    return entries
+
+
+def _batches(value: object) -> list[list[Entry]]:
+    batches = [_entries(batch, f"batches[{at}]") for at, batch in enumerate(_listed(value, "batches"))]
+    if sum(map(len, batches)) > MAX_LENGTHS or max(map(len, batches)) > MAX_BATCH_SIZE:
+        raise ValueError(f"batches may hold {MAX_LENGTHS:,} lengths in all, and {MAX_BATCH_SIZE:,} each")
+    return batches
+
+
+def histogram_key(entry: Entry) -> str:
+    """`12`, or `kv_offsets=900,offsets=12` for a record."""
+    return str(entry) if isinstance(entry, int) else ",".join(f"{name}={entry[name]}" for name in sorted(entry))
+
+
+def histogram_entry(key: object) -> Entry:
+    if isinstance(key, str) and "=" in key:
+        pairs = (part.partition("=") for part in key.split(","))
+        return {name.strip(): _key_number(length, "a length", 0, MAX_LENGTH) for name, _, length in pairs}
+    return _key_number(key, "a length", 0, MAX_LENGTH)
+
+
+def _histogram(value: object) -> dict[str, int]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f'must map lengths to counts, as in {{"12": 5}}, not {reprlib.repr(value)}')
+    counts: Counter[str] = Counter()
+    for key, count in value.items():
+        counts[histogram_key(histogram_entry(key))] += _whole(count, f"the count of {key}", 0, 10**15)
+    if not counts.total():
+        raise ValueError("must count at least one length")
+    return dict(+counts)
+
+
+def _batch_weights(value: object) -> dict[str, int]:
+    """Weights as the smallest whole numbers in the same ratio, so that 90:10 and 0.9:0.1 hash alike."""
+    weights: dict[int, Fraction] = {}
+    if isinstance(value, Mapping):
+        pairs = [(_key_number(size, "a batch size", 1, MAX_BATCH_SIZE), weight) for size, weight in value.items()]
+    else:
+        sizes = _listed(value, "batch_size") if isinstance(value, list | tuple | np.ndarray) else [value]
+        pairs = [(_whole(size, "a batch size", 1, MAX_BATCH_SIZE), 1) for size in sizes]
+    for size, weight in pairs:
+        if isinstance(weight, bool) or not isinstance(weight, Real) or weight < 0 or not weight < 1e30:
+            raise ValueError(f"the weight of {size} must be a number, 0 or more, not {reprlib.repr(weight)}")
+        if not weight < 1e-30:
+            weights[size] = weights.get(size, Fraction()) + Fraction(str(weight))
+    if not 0 < len(weights) <= MAX_BATCH_SIZES:
+        raise ValueError(f"must give weight to from 1 to {MAX_BATCH_SIZES} sizes, not {len(weights)}")
+    scale = math.lcm(*(weight.denominator for weight in weights.values()))
+    unit = math.gcd(*(int(weight * scale) for weight in weights.values()))
+    return {str(size): int(weights[size] * scale) // unit for size in sorted(weights)}
+
+
+_BatchSize = int | list[int] | dict[str, float]
+
+
+class Shapes(BaseModel):
+    """The lengths that an operator meets. Give one of `lengths`, `histogram`, `distribution` and `batches`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    batch_size: Annotated[dict[str, int], BeforeValidator(_batch_weights, _BatchSize)] | None = None
+    lengths: Annotated[list[Entry], PlainValidator(lambda value: _entries(value), list[Entry])] | None = None
+    histogram: Annotated[dict[str, int], BeforeValidator(_histogram)] | None = None
+    distribution: Distribution | None = None
+    batches: Annotated[list[list[Entry]], PlainValidator(_batches, list[list[Entry]])] | None = None
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        given = [form for form in FORMS if getattr(self, form) is not None]
+        if len(given) != 1:
+            raise ValueError(f"give exactly one of {', '.join(FORMS)}; found {' and '.join(given) or 'none'}")
+        if self.batches and self.batch_size and set(self.batch_size) != {str(len(batch)) for batch in self.batches}:
+            raise ValueError("recorded batches have their own sizes: leave batch_size out")
+        return self
+
+    def canonical_for(self, arguments: Sequence[str], segments: int | None) -> Shapes:
+        """These shapes with samples counted and everything sorted, checked against an operator's needs."""
+        if self.batches:
+            batches = [[_fitted(entry, arguments) for entry in batch] for batch in self.batches]
+            _check_sizes(map(len, batches), segments)
+            batches.sort(key=lambda batch: [row_of(entry) for entry in batch])
+            return Shapes.model_construct(batches=batches)
+        weights = self.batch_size or {str(segments or DEFAULT_BATCH_SIZE): 1}
+        _check_sizes(map(int, weights), segments)
+        if self.distribution:
+            _fitted(0, arguments)
+            return Shapes.model_construct(batch_size=weights, distribution=self.distribution)
+        counts: Counter[str] = Counter()
+        for key, count in (self.histogram or Counter(map(histogram_key, self.lengths or ()))).items():
+            counts[histogram_key(_fitted(histogram_entry(key), arguments))] += count
+        histogram = {key: counts[key] for key in sorted(counts, key=lambda key: row_of(histogram_entry(key)))}
+        return Shapes.model_construct(batch_size=weights, histogram=histogram)
+
+    def to_json(self) -> dict[str, Any]:
+        fields: dict[str, Any] = self.model_dump(mode="json", exclude_defaults=True)
+        if self.batch_size and len(self.batch_size) == 1:
+            fields["batch_size"] = int(next(iter(self.batch_size)))
+        return fields
+
+
+def row_of(entry: Entry) -> tuple[int, ...]:
+    """An entry's lengths, in the order of their arguments' names."""
+    return (entry,) if isinstance(entry, int) else tuple(entry[name] for name in sorted(entry))
+
+
+def _fitted(entry: Entry, arguments: Sequence[str]) -> Entry:
+    names = sorted(entry) if isinstance(entry, dict) else list(arguments[:1])
+    if names != sorted(arguments):
+        given = f"a record of {', '.join(names) or 'nothing'}" if isinstance(entry, dict) else "one length"
+        raise ValueError(f"this operator needs a length for {' and '.join(arguments)} in each entry, not {given}")
+    return entry[arguments[0]] if isinstance(entry, dict) and len(arguments) == 1 else entry
+
+
+def _check_sizes(sizes: Iterable[int], segments: int | None) -> None:
+    for size in sizes:
+        if segments is not None and size != segments:
+            raise ValueError(f"the batch size must be {segments}, one segment for each of the groups, not {size}")
