@@ -1,0 +1,228 @@
+"""The ragged expression IR. A program describes one segment of a batch and runs on each.
+
+Rules that every back end and the reference keep:
+
+- A reduction over nothing gives 0, and so does a softmax row with no terms or with only `-inf`.
+- A term that a condition excludes is never read. Softmax gives 0 in its place.
+- A read whose subscript falls outside the tensor gives 0.
+- `maximum`, `minimum`, `max` and `min` pass a NaN on. `//` and `%` round down, as in Python. `/` is true division.
+- A reduction's index hides an outer index of the same name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+SEGMENT = "b"
+"""The index of the segment. It is always in scope, and is not among a program's `dims`."""
+
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+LOGIC = ("and", "or", "not")
+FUNCTIONS = {"exp": 1, "log": 1, "sqrt": 1, "tanh": 1, "erf": 1, "abs": 1, "maximum": 2, "minimum": 2, "where": 3}
+REDUCTIONS = ("sum", "max", "min", "mean", "softmax")
+
+Layout = Literal["packed", "flat", "per_segment", "shared"]
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A dimension, and the index that runs over it. One of `size`, `offsets` and `typical` is set."""
+
+    name: str
+    size: int | None = None
+    offsets: str | None = None
+    """The offsets argument that gives this dimension's length in each segment."""
+    typical: int | None = None
+    """The size is known only at the call, from an input's shape, and is about this."""
+    upto: str | None = None
+    """An index, over the same offsets, that this one does not pass: its extent is that index plus 1.
+
+    A tensor with both dimensions is a lower triangle, stored packed by rows.
+    """
+
+    @property
+    def ragged(self) -> bool:
+        return self.offsets is not None
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dims: tuple[str, ...]
+    dtype: str = "float32"
+    index_into: str | None = None
+    """For a tensor of integers (int64), the dimension that its values index."""
+
+
+@dataclass(frozen=True)
+class Number:
+    value: int | float
+
+    def __eq__(self, other: object) -> bool:
+        # 2 can be a subscript and 2.0 cannot, so they differ.
+        return isinstance(other, Number) and repr(self.value) == repr(other.value)
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+
+@dataclass(frozen=True)
+class Index:
+    name: str
+
+
+@dataclass(frozen=True)
+class Length:
+    dim: str
+
+
+@dataclass(frozen=True)
+class Read:
+    tensor: str
+    subscripts: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Apply:
+    op: str
+    """One of `+ - * / // %`, `neg`, COMPARISONS, LOGIC or FUNCTIONS. As a number, a comparison is 0 or 1."""
+    args: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Reduce:
+    op: str
+    """One of REDUCTIONS. Softmax keeps its index, which is then in scope outside it too."""
+    index: str
+    term: Expr
+    condition: Expr | None = None
+
+
+Expr = Number | Index | Length | Read | Apply | Reduce
+
+
+@dataclass(frozen=True)
+class Statement:
+    """`target[target.dims] = value`: the target's dimensions are the indices in scope."""
+
+    target: Tensor
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Program:
+    dims: Mapping[str, Dim]
+    inputs: tuple[Tensor, ...]
+    statements: tuple[Statement, ...]
+    outputs: tuple[str, ...]
+    segments: int | None = None
+    """The batch size, if only one is allowed."""
+    precision: str = "float32"
+    """The cheapest arithmetic that a contraction may use."""
+
+    @property
+    def tolerance(self) -> float:
+        """The largest error allowed, as a share of the largest magnitude in the exact output."""
+        return 1e-4
+
+    @property
+    def offsets(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(dim.offsets for dim in self.dims.values() if dim.offsets))
+
+    @property
+    def result(self) -> Tensor:
+        return self.tensor(self.outputs[0])
+
+    def tensor(self, name: str) -> Tensor:
+        return next(t for t in (*self.inputs, *(s.target for s in self.statements)) if t.name == name)
+
+    def layout(self, tensor: Tensor) -> Layout:
+        """How an input or output is stored.
+
+        packed       [T, ...]: the only ragged dimension is the first
+        flat         one axis: segment after segment, each row-major
+        per_segment  [B, ...]: it starts with `b` and is not ragged
+        shared       the same for every segment
+        """
+        ragged = [name != SEGMENT and self.dims[name].ragged for name in tensor.dims]
+        if any(ragged):
+            return "flat" if any(ragged[1:]) else "packed"
+        return "per_segment" if tensor.dims[:1] == (SEGMENT,) else "shared"
+
+
+def children(expr: Expr) -> tuple[Expr, ...]:
+    match expr:
+        case Read():
+            return expr.subscripts
+        case Apply():
+            return expr.args
+        case Reduce():
+            return (expr.term,) if expr.condition is None else (expr.term, expr.condition)
+    return ()
+
+
+def with_children(expr: Expr, new: tuple[Expr, ...]) -> Expr:
+    match expr:
+        case Read():
+            return replace(expr, subscripts=new)
+        case Apply():
+            return replace(expr, args=new)
+        case Reduce():
+            return replace(expr, term=new[0], condition=new[1] if len(new) > 1 else None)
+    return expr
+
+
+def walk(expr: Expr) -> Iterator[Expr]:
+    yield expr
+    for child in children(expr):
+        yield from walk(child)
+
+
+def free_indices(expr: Expr) -> frozenset[str]:
+    if isinstance(expr, Index):
+        return frozenset({expr.name})
+    inner = frozenset[str]().union(*map(free_indices, children(expr)))
+    if isinstance(expr, Reduce):
+        return inner | {expr.index} if expr.op == "softmax" else inner - {expr.index}
+    return inner
+
+
+def is_integer(expr: Expr, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether this is index arithmetic, which is exact and can be a subscript."""
+    match expr:
+        case Number():
+            return isinstance(expr.value, int)
+        case Index() | Length():
+            return True
+        case Read():
+            return tensors[expr.tensor].index_into is not None
+        case Apply(op="+" | "-" | "*" | "//" | "%" | "neg" | "abs" | "maximum" | "minimum"):
+            return all(is_integer(arg, tensors) for arg in expr.args)
+    return False
+
+
+def is_condition(expr: Expr) -> bool:
+    return isinstance(expr, Apply) and expr.op in COMPARISONS + LOGIC
+
+
+def show(expr: Expr) -> str:
+    """The expression in the syntax that the parser reads."""
+    match expr:
+        case Number():
+            return repr(expr.value)
+        case Index():
+            return expr.name
+        case Length():
+            return f"len({expr.dim})"
+        case Read():
+            return f"{expr.tensor}[{','.join(map(show, expr.subscripts))}]" if expr.subscripts else expr.tensor
+        case Reduce():
+            return f"{expr.op}({expr.index}, {', '.join(map(show, children(expr)))})"
+    if expr.op in FUNCTIONS:
+        return f"{expr.op}({', '.join(map(show, expr.args))})"
+    args = [f"({show(a)})" if isinstance(a, Apply) and a.op not in FUNCTIONS else show(a) for a in expr.args]
+    if len(args) == 1:
+        return ("-" if expr.op == "neg" else "not ") + args[0]
+    return f" {expr.op} ".join(args)
