@@ -39,6 +39,10 @@ class Target(BaseModel):
         """Boards of one class share results. It is safe as a queue's or a file's name."""
         return re.sub(r"[^a-z0-9]+", "-", f"{self.model} {self.isa}".lower()).strip("-")
 
+    @property
+    def is_baseline(self) -> bool:
+        return self.arch in INSTRUCTION_SETS and self == self.baseline()
+
     def baseline(self) -> Target:
         """The target that every CPU of this architecture can run."""
         return Target(arch=self.arch, isa=list(INSTRUCTION_SETS[self.arch])[-1])

@@ -1,0 +1,90 @@
+"""Users' arrays in, plain NumPy arrays out, and back again."""
+
+from __future__ import annotations
+
+import math
+import sys
+from array import array
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ragtune.errors import InputError, RagtuneError
+
+Array = NDArray[Any]
+_CACHE_LINE = 64
+_SHORT_LIST = 128  # below this, Python's lists are quicker than NumPy's calls
+
+
+def view_of(name: str, value: Any) -> Array:
+    """The same memory, as a NumPy array."""
+    if isinstance(value, np.ndarray):
+        return value
+    if not hasattr(value, "__dlpack__"):
+        raise InputError(f"{name} must be a NumPy or DLPack array, not {type(value).__name__}")
+    try:
+        if _is_torch(value):
+            return (value.detach() if value.requires_grad else value).numpy()  # type: ignore[no-any-return]
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{name} cannot be read as an array in the CPU's memory: {error}") from None
+
+
+def like(example: Any, result: Array) -> Any:
+    """The result, as the kind of array that the example is. A kind with no `from_dlpack` gets NumPy's."""
+    if _is_torch(example):
+        return sys.modules["torch"].from_numpy(result)
+    if hasattr(example, "__array_namespace__"):
+        return example.__array_namespace__().from_dlpack(result)
+    convert = getattr(sys.modules.get(type(example).__module__.partition(".")[0]), "from_dlpack", None)
+    return convert(result) if convert else result
+
+
+def _is_torch(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_dense(values: Array) -> bool:
+    flags = values.flags
+    return flags.c_contiguous and flags.aligned
+
+
+def address_of(values: Array) -> int:
+    return values.ctypes.data
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Uninitialised memory. A large block starts on a cache line, so that no vector store straddles two."""
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        if size < 1 << 15:
+            return np.empty(shape, dtype)
+        block = np.empty(size + _CACHE_LINE, np.uint8)
+    except (MemoryError, ValueError):
+        raise RagtuneError(f"this call needs {size:,} bytes at once, which is more memory than there is") from None
+    return np.ndarray(shape, dtype, block, -address_of(block) % _CACHE_LINE)
+
+
+def read_offsets(name: str, value: Any) -> array[int]:
+    """A checked copy, which the caller's other threads cannot change under the kernel."""
+    if isinstance(value, list | tuple):
+        try:
+            value = np.asarray(value, None if value else np.int64)
+        except ValueError:
+            raise InputError(f"{name} must be a flat list of integers") from None
+    values = view_of(name, value)
+    if values.ndim != 1 or values.dtype.kind not in "iu":
+        raise InputError(f"{name} must be one row of integers, not {values.dtype} of shape {list(values.shape)}")
+    offsets = array("q", values.astype(np.int64, copy=False).tobytes())
+    if not offsets:
+        raise InputError(f"{name} is empty: a batch of B segments has B + 1 offsets, so no segments is [0]")
+    if offsets[0] != 0:
+        raise InputError(f"{name} must start at 0, not {offsets[0]}")
+    if len(offsets) > _SHORT_LIST or (listed := offsets.tolist()) != sorted(listed):
+        copy = np.frombuffer(offsets, np.int64)
+        falls = copy[1:] < copy[:-1]
+        if falls.any():
+            at = int(falls.argmax()) + 1
+            raise InputError(f"{name} must not decrease: {name}[{at}] is {offsets[at]} after {offsets[at - 1]}")
+    return offsets

@@ -1,0 +1,138 @@
+"""`load`, and the kernel that it returns."""
+
+from __future__ import annotations
+
+import copy
+from array import array
+from collections.abc import Collection
+from numbers import Integral
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ragtune.errors import InputError
+from ragtune.runtime.arguments import Batch, Parameter
+from ragtune.runtime.arrays import Array, address_of, allocate, is_dense, like
+from ragtune.runtime.bundle import Bundle, Source, read_bundle
+from ragtune.runtime.cpu import CpuRunner, pick_library
+from ragtune.runtime.target import usable_cpus
+
+MAX_THREADS = 256
+
+
+def load(path: Source, threads: int | None = None, device: str = "cpu") -> Kernel:
+    """Open a bundle, from a path or its bytes. This never compiles or tunes, and needs no server.
+
+    `threads` defaults to the tuned count, capped by the CPUs that this process may use.
+    """
+    if threads is not None and (isinstance(threads, bool) or not isinstance(threads, Integral) or threads < 1):
+        raise InputError(f"threads must be a whole number from 1, not {threads!r}")
+    if device != "cpu":
+        raise InputError(f"device must be 'cpu', not {device!r}: no other runner is built")
+    return Kernel(read_bundle(path), threads)
+
+
+class Kernel:
+    """A tuned operator. Call it with its arguments by name, from any number of threads."""
+
+    def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
+        self.manifest = bundle.manifest
+        self.library = pick_library(self.manifest.libraries, threads)
+        self.threads = min(int(threads or min(self.library.threads, usable_cpus())), MAX_THREADS)
+        self._runner = CpuRunner(bundle.binaries[self.library.digest])
+        self._signature = self.manifest.signature
+        self._inputs = [Parameter(argument) for argument in self._signature.inputs]
+        self._result = Parameter(self._signature.outputs[0])
+        self._unbound = {parameter.name for parameter in self._inputs} | set(self._signature.offsets)
+        self._bound: dict[str, tuple[tuple[int, ...], Array | None, int]] = {}
+        """Shape, copy and address. There is no copy of an input that is read only in its packed form."""
+        self._packed: tuple[Array | None, int] = (None, 0)
+
+    def __repr__(self) -> str:
+        kind, target = self.manifest.operator.kind, self.library.target
+        return f"<ragtune.Kernel {kind}({', '.join(self._names())}) for {target.device_class}, threads={self.threads}>"
+
+    def bind(self, /, **constants: Any) -> Kernel:
+        """A kernel that has these arguments already. They are copied, and weights are packed, once."""
+        if not constants.keys() <= self._unbound - set(self._signature.offsets):
+            self._refuse_names(constants, [name for name in self._names() if name not in self._signature.offsets])
+        given = {}
+        for parameter in self._inputs:
+            if parameter.name in constants:
+                given[parameter.name] = parameter.view(constants[parameter.name])
+                parameter.check_constant(given[parameter.name].shape, self._signature.segments)
+        kernel = copy.copy(self)
+        kernel._unbound = self._unbound - given.keys()
+        kernel._bound = dict(self._bound)
+        packs = set(self.library.packs)
+        pack_now = bool(packs & given.keys()) and not packs & kernel._unbound
+        only_packed = packs - set(self.library.reads) if pack_now else set()
+        for name, values in given.items():
+            kept = values if name in only_packed and is_dense(values) else np.array(values, order="C")
+            kernel._bound[name] = (kept.shape, kept, address_of(kept))
+        if pack_now:
+            addresses = [kernel._bound[p.name][2] if p.name in packs else 0 for p in self._inputs]
+            frame = [self.threads, 0, 0, 0, 0, 0, *addresses, *(0 for _ in self._signature.offsets)]
+            packed = self._runner.pack(array("q", frame))
+            kernel._packed = (packed, address_of(packed))
+            kernel._bound |= {name: (kernel._bound[name][0], None, 0) for name in only_packed}
+        return kernel
+
+    def __call__(self, /, *positional: object, out: Any = None, **arguments: Any) -> Any:
+        """The result, as the kind of array that the first input is. With `out`, it is written there."""
+        if positional:
+            raise InputError(f"give the arguments by name: {', '.join(f'{name}=...' for name in self._names())}")
+        if arguments.keys() != self._unbound:
+            self._refuse_names(arguments, self._names())
+        batch = Batch(self._signature, arguments)
+        addresses, held, example = [], [], None
+        for parameter in self._inputs:
+            if bound := self._bound.get(parameter.name):
+                parameter.check_shape(bound[0], batch)
+                addresses.append(bound[2])
+                continue
+            given = arguments[parameter.name]
+            example = given if example is None else example
+            values = parameter.view(given)
+            parameter.check_shape(values.shape, batch)
+            if not is_dense(values):
+                values = np.array(values, order="C")
+            held.append(values)
+            addresses.append(address_of(values))
+        addresses += [offsets.buffer_info()[0] for offsets in batch.offsets.values()]
+
+        destination = None if out is None else self._destination(out, batch)
+        if destination is not None and is_dense(destination) and not _overlaps(destination, held):
+            result = destination
+        else:
+            result = allocate(self._result.shape(batch), self._result.dtype)
+        if result.size:
+            head = [self.threads, batch.segments, 0, 0, self._packed[1], address_of(result)]
+            self._runner.run(array("q", head + addresses))
+
+        if destination is None:
+            return result if example is None or isinstance(example, np.ndarray) else like(example, result)
+        if result is not destination:
+            destination[...] = result
+        return out
+
+    def _destination(self, out: Any, batch: Batch) -> Array:
+        values = self._result.view(out, "out")
+        if values.shape != (shape := self._result.shape(batch)):
+            raise InputError(f"out must have shape {list(shape)}, not {list(values.shape)}")
+        if not values.flags.writeable:
+            raise InputError("out is read-only")
+        return values
+
+    def _names(self) -> list[str]:
+        names = [*(parameter.name for parameter in self._inputs), *self._signature.offsets]
+        return [name for name in names if name in self._unbound]
+
+    def _refuse_names(self, given: Collection[str], expected: Collection[str]) -> NoReturn:
+        problems = [f"{n} is {'already bound' if n in self._bound else 'unknown'}" for n in given if n not in expected]
+        problems = problems or [f"{name} is missing" for name in expected if name not in given]
+        raise InputError(f"{', '.join(problems)}: the arguments here are {', '.join(expected)}")
+
+
+def _overlaps(destination: Array, inputs: list[Array]) -> bool:
+    return any(np.may_share_memory(destination, values) for values in inputs)

@@ -1,0 +1,71 @@
+"""manifest.json: what a bundle holds, and how its libraries are called."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from ragtune.operators import Operator
+from ragtune.runtime.target import Target
+
+FORMAT_VERSION = 1
+CALLING_CONVENTION = 1
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Argument(_Frozen):
+    name: str
+    dtype: Literal["float32"]
+    layout: Literal["packed", "per_segment", "shared"]
+    dims: tuple[Annotated[int, Field(ge=1)] | str, ...]
+    """One segment's shape: sizes, and names of offsets arguments."""
+    constant: bool = False
+    """A weight, which is best given to `bind`."""
+
+
+class Signature(_Frozen):
+    inputs: tuple[Argument, ...]
+    offsets: tuple[str, ...] = Field(min_length=1)
+    outputs: tuple[Argument, ...] = Field(min_length=1, max_length=1)
+    segments: int | None = None
+
+    @model_validator(mode="after")
+    def _names_are_declared(self) -> Self:
+        for argument in (*self.inputs, *self.outputs):
+            for dim in argument.dims:
+                if isinstance(dim, str) and dim not in self.offsets:
+                    raise ValueError(f"{argument.name} has the unknown dimension {dim}")
+        return self
+
+
+class Library(_Frozen):
+    digest: str = Field(pattern=r"^[0-9a-f]{64}$")
+    """SHA-256 of the shared library."""
+    target: Target
+    flags: tuple[str, ...] = ()
+    """What /proc/cpuinfo must list for the library to run."""
+    threads: int = Field(ge=1)
+    schedule: dict[str, bool | int | str]
+    generator_version: int
+    calling_convention: int = CALLING_CONVENTION
+    packs: tuple[str, ...] = ()
+    """The inputs that the library rearranges before it computes."""
+    reads: tuple[str, ...] = ()
+    """The inputs that it still reads after that."""
+    provenance: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def path(self) -> str:
+        return f"lib/{self.digest}.so"
+
+
+class Manifest(_Frozen):
+    format_version: int = FORMAT_VERSION
+    operator: Operator
+    signature: Signature
+    libraries: tuple[Library, ...] = Field(min_length=1)
+    workload: dict[str, Any] | None = None
