@@ -7,6 +7,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tuner import cores
 from tuner.costmodel import CostModel, Row, knob_features, score
 from tuner.search import Features, Proposal
 from tuner.search.random_search import draw_new, step_rng
@@ -48,7 +49,8 @@ class Evolution:
         known = [trial for trial in history if trial.outcome is not None and trial.schedule in space]
         if len(known) >= _TRIALS_TO_LEARN and len(proposals) < count:
             explored = int(count * _EXPLORED_SHARE + rng.random())
-            ratings = _evolve(space, elite, tried, self._rater(space, known, rng), rng)
+            with cores.spare():
+                ratings = _evolve(space, elite, tried, self._rater(space, known, rng), rng)
             proposals += _pick(ratings, count - len(proposals) - explored)
             tried.update(proposal.schedule for proposal in proposals)
 

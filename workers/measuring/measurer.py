@@ -1,18 +1,31 @@
-"""The worker's side of the measuring child."""
+"""The worker's side of the measuring children."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
-from typing import Self
+from dataclasses import replace
+from typing import Any, Literal, Self
 
-from ragtune.runtime.target import Target
+from ragtune.errors import InputError
+from ragtune.runtime.target import Target, usable_cpus
 from tuner.space import Schedule
 from tuner.trial import Failure, Outcome
-from workers.measuring.messages import Built, Checked, Limits, Task
+from workers.measuring.messages import Blame, BuildRequest, Built, Checked, Interrupted, Limits, RunRequest, Task
+from workers.measuring.plan import plan_for
+from workers.measuring.process import Child
+from workers.probe import memory_bytes
+
+Role = Literal["build", "run"]
+
+_MOST_REQUESTS: dict[Role, int] = {"build": 1000, "run": 100}
+"""A child is then replaced: a compiler leaks, and a loaded library and its threads stay."""
 
 
 class Measurer:
-    """One long-lived child, started on first use and again after each death. It dies with this process.
+    """Two long-lived children, started on first use and again after each death. They die with this process.
+
+    One builds. The other runs kernels without the compiler, as users do, and is quick to replace after a crash.
 
     Whatever a candidate does comes back as a `Failure`. Calls raise only `Interrupted`, and `InputError` when the
     task itself cannot run on this device (too big for its memory, more threads than CPUs): that fails the job.
@@ -20,47 +33,106 @@ class Measurer:
     """
 
     def __init__(self, limits: Limits | None = None) -> None:
-        raise NotImplementedError
+        self._limits = limits or Limits()
+        self._memory_bytes = self._limits.memory_bytes or memory_bytes() * 4 // 5
+        self._children: dict[Role, Child] = {}
+        self._interrupted = threading.Event()
 
     def start(self) -> None:
-        """Start the child now, without waiting, so that it loads the compiler while there is no work."""
-        raise NotImplementedError
+        """Start the children now, without waiting, so that they load while there is no work."""
+        for role in _MOST_REQUESTS:
+            self._child(role)
 
     def build(self, task: Task, schedule: Schedule, target: Target | None = None) -> Built | Failure:
         """A one-library bundle, for `target` (the baseline, say) if given, or else for the task's."""
-        raise NotImplementedError
+        self._admit(task)
+        self.start()
+        answer: Built | Blame = self._ask("build", BuildRequest(task, schedule, target or task.target, self._limits))
+        return answer.failure if isinstance(answer, Blame) else answer
 
     def measure(self, task: Task, bundle: bytes, control: bytes | None = None) -> Outcome:
         """Check one bundle, then time it in turns with `control`, the default schedule's bundle.
 
         Call it for each trial of a round. The default itself needs no control, and its `relative` is 1.
         """
-        raise NotImplementedError
+        bundles = [bundle] if control is None or control == bundle else [control, bundle]
+        answer: list[Outcome] | Blame = self._run(task, bundles, "trial")
+        if not isinstance(answer, Blame):
+            return answer[-1]
+        if len(bundles) > 1 and answer.bundle == 0:
+            return _because_of_the_control(answer.failure)
+        return answer.failure
 
     def retime(self, task: Task, finalists: Sequence[bytes], control: bytes) -> tuple[Outcome, list[Outcome]]:
         """Check and time all in turns, on held-out batches. Returns the control's outcome, and each finalist's.
 
         A finalist may be the control. `tuner.trial.winner` picks from the outcomes.
         """
-        raise NotImplementedError
+        outcomes: dict[bytes, Outcome] = {}
+        while left := [bundle for bundle in dict.fromkeys([control, *finalists]) if bundle not in outcomes]:
+            answer = self._run(task, left, "final")
+            if not isinstance(answer, Blame):
+                outcomes.update(zip(left, answer, strict=True))
+            elif answer.bundle:
+                outcomes[left[answer.bundle]] = answer.failure
+            else:
+                outcomes.update(dict.fromkeys(left, _because_of_the_control(answer.failure)))
+                outcomes[control] = answer.failure
+        return outcomes[control], [outcomes[bundle] for bundle in finalists]
 
     def check(self, task: Task, bundle: bytes) -> Checked | Failure:
         """Check without timing, as for the baseline library."""
-        raise NotImplementedError
+        answer: Checked | Blame = self._run(task, [bundle], "check")
+        return answer.failure if isinstance(answer, Blame) else answer
 
     def interrupt(self) -> None:
         """Make the running call, and every later one until `resume`, raise `Interrupted` at once."""
-        raise NotImplementedError
+        self._interrupted.set()
 
     def resume(self) -> None:
         """Take calls again. Call it when a round starts."""
-        raise NotImplementedError
+        self._interrupted.clear()
 
     def close(self) -> None:
-        raise NotImplementedError
+        while self._children:
+            self._children.popitem()[1].kill()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _admit(self, task: Task) -> None:
+        if task.threads > usable_cpus():
+            raise InputError(f"{task.threads} threads were asked for, but this device has {usable_cpus()} CPUs to use")
+        for held_out in (False, True):
+            plan_for(task.workload, held_out, self._memory_bytes)
+
+    def _run(self, task: Task, bundles: Sequence[bytes], purpose: Literal["check", "trial", "final"]) -> Any:
+        self._admit(task)
+        return self._ask("run", RunRequest(task, tuple(bundles), purpose, self._limits, self._memory_bytes))
+
+    def _ask(self, role: Role, request: object) -> Any:
+        if self._interrupted.is_set():
+            raise Interrupted("measuring was interrupted")
+        child, trusted = self._child(role), False
+        try:
+            answer = child.ask(request, self._memory_bytes, self._interrupted)
+            # A kernel that went wrong in any way may have damaged the memory that later checks rely on.
+            trusted = not isinstance(answer, Blame) or answer.failure.status == "build_error"
+            return answer
+        finally:
+            if not trusted or child.requests >= _MOST_REQUESTS[role]:
+                self._children.pop(role).kill()
+
+    def _child(self, role: Role) -> Child:
+        if role in self._children and not self._children[role].is_alive:
+            self._children.pop(role).kill()
+        if role not in self._children:
+            self._children[role] = Child(role)
+        return self._children[role]
+
+
+def _because_of_the_control(failure: Failure) -> Failure:
+    return replace(failure, detail=f"the default schedule, timed beside it, failed: {failure.detail}")

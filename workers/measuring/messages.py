@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from ragtune.errors import RagtuneError
 from ragtune.runtime.target import Target
+from tuner.space import Schedule
+from tuner.trial import Failure
 
 if TYPE_CHECKING:
     from ragtune import Workload
@@ -31,7 +34,7 @@ class Limits:
     call_seconds: float = 5.0
     """For one call of a small kernel. Calls with more work get more."""
     memory_bytes: int | None = None
-    """The child's resident memory. None is four fifths of the device's."""
+    """A child's resident memory. None is four fifths of the device's."""
 
 
 @dataclass(frozen=True)
@@ -45,3 +48,41 @@ class Checked:
     error: float
     """The largest difference from the float64 reference, as a share of the output's scale."""
     phases: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    task: Task
+    schedule: Schedule
+    target: Target
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """The answer is a `Measurement` for each bundle, relative to the first, or a `Checked` if nothing is timed."""
+
+    task: Task
+    bundles: tuple[bytes, ...]
+    purpose: Literal["check", "trial", "final"]
+    limits: Limits
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """The child says what it is about to do. It is killed if it is silent for longer than `seconds`."""
+
+    doing: str
+    seconds: float
+    bundle: int | None = None
+    """Which bundle of the request is to blame if this goes wrong."""
+
+
+@dataclass(frozen=True)
+class Blame:
+    failure: Failure
+    bundle: int | None
+
+
+Announce = Callable[[Step], None]

@@ -1,0 +1,265 @@
+"""The interpreter behind the reference: the terms of one segment, in float64, on demand.
+
+Every value is an array with one axis for each of the program's dimensions, of size 1 where it does not vary. A
+scope gives each index the sorted positions that it runs over, so any block of any tensor can be asked for, and only
+what that block needs is computed. A term that would make too big an array is done in halves.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.special
+from numpy.typing import NDArray
+
+from tuner.ops import ir
+from tuner.ops.ir import SEGMENT, Apply, Expr, Index, Length, Number, Program, Read, Reduce
+
+Array = NDArray[Any]
+Scope = Mapping[str, NDArray[np.int64]]
+
+BLOCK_ELEMENTS = 1 << 21
+_REMEMBERED_ELEMENTS = 1 << 22
+_REMEMBERED_BLOCKS = 64
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "+": np.add, "-": np.subtract, "*": np.multiply, "/": np.true_divide, "//": np.floor_divide, "%": np.mod,
+    "<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal, "==": np.equal, "!=": np.not_equal,
+    "and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "neg": np.negative, "abs": np.abs,
+    "exp": np.exp, "log": np.log, "sqrt": np.sqrt, "tanh": np.tanh, "erf": scipy.special.erf,
+    "maximum": np.maximum, "minimum": np.minimum, "where": np.where,
+}  # fmt: skip
+_FOLDS: dict[str, tuple[np.ufunc, float]] = {
+    "sum": (np.add, 0.0),
+    "mean": (np.add, 0.0),
+    "max": (np.maximum, -np.inf),
+    "min": (np.minimum, np.inf),
+}
+
+
+class Segment:
+    def __init__(self, program: Program, number: int, extents: Mapping[str, int], inputs: Callable[[str], Array]):
+        """`inputs` gives this segment's part of an input: dense, without its `b` axis, as float64 or int64."""
+        self._program, self._number, self._extents, self._inputs = program, number, extents, inputs
+        self._axes = {name: axis for axis, name in enumerate(program.dims)}
+        self._statements = {statement.target.name: statement for statement in program.statements}
+        self._blocks: dict[tuple[Any, ...], Array] = {}
+
+    def block(self, name: str, positions: Sequence[NDArray[np.int64]]) -> Array:
+        """The part of a tensor at every combination of these positions, one list for each dimension but `b`."""
+        if name not in self._statements:
+            block = self._inputs(name)
+            for axis, wanted in enumerate(positions):
+                block = _take(block, wanted, axis)
+            return block
+        key = (name, *(wanted.tobytes() for wanted in positions))
+        if key not in self._blocks:
+            statement = self._statements[name]
+            dims = [dim for dim in statement.target.dims if dim != SEGMENT]
+            scope = dict(zip(dims, positions, strict=True))
+            shape = [len(scope[dim]) if dim in scope else 1 for dim in self._axes]
+            value = self._value(statement.value, scope) if all(shape) else np.zeros(shape)
+            for dim in dims:
+                if (row := self._program.dims[dim].upto) in scope:
+                    value = np.where(self._index(dim, scope) <= self._index(row, scope), value, 0)
+            value = np.broadcast_to(value.astype(np.float64, copy=False), shape)
+            value = np.moveaxis(value, [self._axes[dim] for dim in dims], range(len(dims)))
+            while (
+                len(self._blocks) >= _REMEMBERED_BLOCKS
+                or sum(block.size for block in self._blocks.values()) > _REMEMBERED_ELEMENTS
+            ):
+                del self._blocks[next(iter(self._blocks))]
+            self._blocks[key] = value.reshape([len(wanted) for wanted in positions])
+        return self._blocks[key]
+
+    def _value(self, expr: Expr, scope: Scope) -> Array:
+        match expr:
+            case Number():
+                return self._scalar(expr.value)
+            case Index():
+                return self._scalar(self._number) if expr.name == SEGMENT else self._index(expr.name, scope)
+            case Length():
+                row = self._program.dims[expr.dim].upto
+                return self._index(row, scope) + 1 if row in scope else self._scalar(self._extents[expr.dim])
+            case Read():
+                return self._read(expr, scope)
+            case Reduce():
+                return self._reduce(expr, scope, contract=True)
+        values = [self._value(arg, scope) for arg in expr.args]
+        if expr.op not in (*ir.LOGIC, "where"):
+            values = [value.astype(np.float64) if value.dtype == bool else value for value in values]
+        return np.asarray(_FUNCTIONS[expr.op](*values))
+
+    def _scalar(self, value: float) -> Array:
+        return np.full((1,) * len(self._axes), value)
+
+    def _index(self, name: str, scope: Scope) -> Array:
+        return scope[name].reshape([-1 if dim == name else 1 for dim in self._axes])
+
+    def _read(self, read: Read, scope: Scope) -> Array:
+        tensor = self._program.tensor(read.tensor)
+        pairs = [pair for pair in zip(read.subscripts, tensor.dims, strict=True) if pair[1] != SEGMENT]
+        names = [subscript.name for subscript, _ in pairs if isinstance(subscript, Index) and subscript.name in scope]
+        if len(set(names)) == len(pairs) and all(
+            scope[name][-1] < self._extents[dim] for name, (_, dim) in zip(names, pairs, strict=True)
+        ):
+            block = self.block(read.tensor, [scope[name] for name in names])
+            block = block.reshape(block.shape + (1,) * (len(self._axes) - block.ndim))
+            return np.moveaxis(block, range(len(names)), [self._axes[name] for name in names])
+
+        inside, positions, picks = self._scalar(True), [], []
+        for subscript, dim in pairs:
+            at, extent = self._value(subscript, scope), self._extents[dim]
+            if extent == 0:
+                return self._scalar(0 if tensor.index_into else 0.0)
+            inside = inside & (at >= 0) & (at < extent)
+            wanted, pick = np.unique(at.clip(0, extent - 1), return_inverse=True)
+            positions.append(wanted)
+            picks.append(pick.reshape(at.shape))
+        value: Array = self.block(read.tensor, positions)[tuple(picks)]
+        return value if inside.all() else np.where(inside, value, 0)
+
+    def _reduce(self, expr: Reduce, scope: Scope, contract: bool) -> Array:
+        index, axis, condition = expr.index, self._axes[expr.index], self._condition(expr, scope)
+        inner = {**scope, index: np.arange(self._extents[index])}
+        sides = _sides(expr, condition, inner) if contract else None
+        arrays = [(expr.term, condition)] if sides is None else [(sides[0], condition), (sides[1], None)]
+        if halved := self._index_to_halve(arrays, index, inner):
+            halves = [{**scope, halved: half} for half in np.array_split(scope[halved], 2)]
+            values = [self._reduce(expr, half, contract) for half in halves]
+            names = self._varying([expr.term, condition, Index(index)], inner) - (
+                set() if expr.op == "softmax" else {index}
+            )
+            shapes = [[len(half[dim]) if dim in names else 1 for dim in self._axes] for half in halves]
+            return np.concatenate(list(map(np.broadcast_to, values, shapes)), self._axes[halved])
+
+        mask = self._scalar(True) if condition is None or not len(inner[index]) else self._value(condition, inner)
+        mask = _stretch(mask, axis, len(inner[index]))
+        used = np.flatnonzero(mask.any(axis=tuple(other for other in range(mask.ndim) if other != axis)))
+        if not len(used):
+            return self._scalar(0.0)
+        inner[index], mask = used, _take(mask, used, axis)
+        count, masked = mask.sum(axis, keepdims=True), not mask.all()
+
+        def terms(term: Expr, neutral: float | None) -> Array:
+            value = _stretch(self._value(term, inner).astype(np.float64, copy=False), axis, len(used))
+            return np.where(mask, value, neutral) if masked and neutral is not None else value
+
+        if expr.op == "softmax":
+            return self._softmax(terms(expr.term, -np.inf), mask, used, scope[index], axis)
+        if sides is None:
+            fold, neutral = _FOLDS[expr.op]
+            total = fold.reduce(terms(expr.term, neutral), axis, keepdims=True)
+        else:
+            right = terms(sides[1], None)
+            if masked and not np.isfinite(right).all():
+                return self._reduce(expr, scope, contract=False)  # 0 * NaN would read an excluded term.
+            total = _contract(terms(sides[0], 0.0), right, axis)
+        if expr.op == "mean":
+            total = total / count
+        return np.where(count > 0, total, 0.0) if masked else total
+
+    @staticmethod
+    def _softmax(terms: Array, mask: Array, used: Array, wanted: Array, axis: int) -> Array:
+        peak = terms.max(axis, keepdims=True)
+        weights = terms - np.where(peak == -np.inf, 0, peak)
+        np.exp(weights, out=weights)
+        total = weights.sum(axis, keepdims=True)
+        weights /= np.where(total == 0, 1, total)
+        if np.isnan(total).any():
+            weights = np.where(mask, weights, 0)
+        if np.array_equal(used, wanted):
+            return weights
+        at = np.searchsorted(used, wanted).clip(max=len(used) - 1)
+        found = (used[at] == wanted).reshape([-1 if other == axis else 1 for other in range(terms.ndim)])
+        return np.where(found, weights.take(at, axis), 0)
+
+    def _condition(self, expr: Reduce, scope: Scope) -> Expr | None:
+        """The reduction's own condition, and the bound of an extent that depends on an index."""
+        row = self._program.dims[expr.index].upto
+        if row not in scope:
+            return expr.condition
+        bound = Apply("<=", (Index(expr.index), Index(row)))
+        return bound if expr.condition is None else Apply("and", (bound, expr.condition))
+
+    def _varying(self, terms: Iterable[Expr | None], scope: Scope) -> set[str]:
+        """The indices in scope that these terms may vary with."""
+        names: set[str | None] = set()
+        for term in filter(None, terms):
+            names |= ir.free_indices(term)
+            for node in ir.walk(term):
+                if isinstance(node, Length | Reduce):
+                    names.add(self._program.dims[node.dim if isinstance(node, Length) else node.index].upto)
+        return {name for name in scope if name in names}
+
+    def _index_to_halve(self, arrays: Sequence[tuple[Expr, Expr | None]], index: str, scope: Scope) -> str | None:
+        for term, condition in arrays:
+            is_input = isinstance(term, Read) and term.tensor not in self._statements
+            if is_input and condition is None and all(isinstance(part, Index) for part in ir.children(term)):
+                continue  # It is in memory already.
+            names = self._varying([term, condition, Index(index)], scope)
+            if math.prod(len(scope[name]) for name in names) > BLOCK_ELEMENTS:
+                outer = [name for name in self._axes if name in names and name != index and len(scope[name]) > 1]
+                if outer:
+                    return max(outer, key=lambda name: len(scope[name]))
+        return None
+
+
+def _sides(expr: Reduce, condition: Expr | None, scope: Scope) -> tuple[Expr, Expr] | None:
+    """A summed product as the two smallest operands for BLAS. The condition goes with the first."""
+    groups = [[factor] for factor in _factors(expr.term)]
+    if expr.op not in ("sum", "mean") or len(groups) < 2:
+        return None
+
+    def size(terms: Iterable[Expr | None]) -> int:
+        names = frozenset[str]().union(*(ir.free_indices(term) for term in terms if term))
+        return math.prod(len(scope[name]) for name in names if name in scope)
+
+    while len(groups) > 2:
+        first, second = min(
+            itertools.combinations(range(len(groups)), 2), key=lambda pair: size(groups[pair[0]] + groups[pair[1]])
+        )
+        groups[first].extend(groups.pop(second))
+    groups.sort(key=lambda group: size([*group, condition]) - size(group))
+    left, right = (functools.reduce(lambda a, b: Apply("*", (a, b)), group) for group in groups)
+    return left, right
+
+
+def _factors(expr: Expr) -> list[Expr]:
+    match expr:
+        case Apply(op="*"):
+            return [factor for arg in expr.args for factor in _factors(arg)]
+        case Apply(op="/", args=(Apply(op="*") as product, divisor)):
+            return [*_factors(product), Apply("/", (Number(1.0), divisor))]
+    return [expr]
+
+
+def _contract(left: Array, right: Array, summed: int) -> Array:
+    """`(left * right).sum(summed, keepdims=True)`, as a batch of matrix products."""
+    others = [axis for axis in range(left.ndim) if axis != summed]
+    shared = [axis for axis in others if left.shape[axis] == right.shape[axis]]
+    rows = [axis for axis in others if left.shape[axis] > right.shape[axis]]
+    columns = [axis for axis in others if left.shape[axis] < right.shape[axis]]
+    batch, depth = math.prod(left.shape[axis] for axis in shared), left.shape[summed]
+    a = left.transpose([*shared, *rows, summed, *columns]).reshape(batch, -1, depth)
+    b = right.transpose([*shared, summed, *columns, *rows]).reshape(batch, depth, -1)
+    order = [*shared, *rows, *columns]
+    product = np.matmul(a, b).reshape([*(max(left.shape[axis], right.shape[axis]) for axis in order), 1])
+    result: Array = product.transpose(np.argsort([*order, summed]))
+    return result
+
+
+def _take(array: Array, positions: Array, axis: int) -> Array:
+    """A view, where the sorted positions have no gaps."""
+    if len(positions) and positions[-1] - positions[0] + 1 == len(positions):
+        return array[(slice(None),) * axis + (slice(positions[0], positions[-1] + 1),)]
+    return array.take(positions, axis)
+
+
+def _stretch(array: Array, axis: int, size: int) -> Array:
+    return np.broadcast_to(array, (*array.shape[:axis], size, *array.shape[axis + 1 :]))

@@ -1,0 +1,88 @@
+"""A measuring child's main loop: `python -m workers.measuring.child ROLE CHANNEL LIFELINE`."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import importlib
+import math
+import os
+import resource
+import select
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from ragtune.errors import RagtuneError
+from tuner import cores
+from tuner.backends import get_backend
+from tuner.trial import Failure
+from workers.measuring.messages import Announce, BuildRequest, Built, Step
+
+
+def build(announce: Announce, request: BuildRequest) -> Built | Failure:
+    announce(Step("waiting for a core", math.inf))
+    asked = time.perf_counter()
+    with cores.spare():
+        announce(Step("building", request.limits.build_seconds))
+        started, task = time.perf_counter(), request.task
+        bundle = get_backend(request.target.backend).build(
+            task.workload.operator, request.schedule, request.target, task.threads
+        )
+    return Built(bundle, {"wait": started - asked, "build": time.perf_counter() - started})
+
+
+def _die_with_parent(lifeline: int) -> None:
+    """End this process group, linkers included, when the parent's end of the pipe closes.
+
+    Linux sends the signal itself, so it works inside native code too. Unlike PR_SET_PDEATHSIG, it does not fire when
+    merely the thread that started us ends.
+    """
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        select.select([lifeline], [], [])
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def main(role: str, channel: int, lifeline: int) -> None:
+    _die_with_parent(lifeline)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # If the system runs out first, it takes this process.
+    os.set_inheritable(channel, False)
+    connection = Connection(channel)
+    handle: Callable[[Any], object]
+    if role == "build":
+        importlib.import_module("tvm")
+        handle = functools.partial(build, connection.send)
+    else:
+        from workers.measuring.runner import Runner
+
+        handle = Runner(connection.send)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            request = connection.recv()
+            try:
+                answer = handle(request)
+            except Exception as error:
+                named = isinstance(error, RagtuneError)
+                detail = str(error) if named else "".join(traceback.format_exception_only(error))
+                answer = Failure("build_error" if role == "build" else "crash", detail.strip()[-2000:])
+            connection.send(answer)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

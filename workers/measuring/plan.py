@@ -1,0 +1,70 @@
+"""Which batches stand for a workload, and whether they fit the device."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from ragtune import Workload
+from ragtune.errors import InputError
+from tuner.ops import program_of
+from tuner.ops.ir import Program
+from tuner.ops.samples import Lengths, bytes_of, is_weight, work_of
+
+_PASS_WORK = 3e9
+"""Multiply-adds in one pass over the batches, unless one batch of each size is more already."""
+_PASS_BYTES = 256 << 20
+_MOST_BATCHES = 8
+_DRAWS = 16
+_WEIGHT_COPIES = 6
+"""The sample, its guarded copy, the reference's float64, and the packed copies of control and candidate."""
+_BATCH_COPIES = 2
+
+
+@dataclass(frozen=True)
+class Plan:
+    batches: tuple[tuple[int, Lengths], ...]
+    """Each with its batch size."""
+    weights: dict[int, float]
+
+
+@functools.lru_cache(maxsize=8)
+def plan_for(workload: Workload, held_out: bool, memory_bytes: int) -> Plan:
+    """Raises InputError, before anything is allocated, if not even one batch of each size fits."""
+    program, weights = program_of(workload.operator), workload.batch_sizes()
+    batches: list[tuple[int, Lengths]] = []
+    for size in weights:
+        sample = workload.draw(size, min(max(4096 // size, 2), 64), 0, held_out)
+        work = float(np.mean([work_of(program, batch).sum() for batch in sample]))
+        room = min(_PASS_BYTES, memory_bytes // 16) / max(np.mean([_batch_bytes(program, b) for b in sample]), 1)
+        scale = 2 if held_out else 1
+        count = scale * min(_PASS_WORK / work, room) / len(weights)
+        # Small batches differ more from one another, and cost little.
+        count = min(max(int(count), 1), max(_MOST_BATCHES, 32 // size))
+        batches += [(size, batch) for batch in _typical_draw(workload, size, count, held_out, work)]
+
+    weight_bytes = max(
+        sum(bytes_of(program, tensor, batch) for tensor in program.inputs if is_weight(program, tensor))
+        for _, batch in batches
+    )
+    needed = _WEIGHT_COPIES * weight_bytes + _BATCH_COPIES * sum(_batch_bytes(program, b) for _, b in batches)
+    if needed > memory_bytes:
+        raise InputError(
+            f"the workload is too big for this device's memory: measuring it takes {needed / 2**30:,.1f} GiB, and "
+            f"{memory_bytes / 2**30:,.1f} GiB may be used. Use a smaller batch size, shorter lengths or a smaller operator"
+        )
+    return Plan(tuple(batches), weights)
+
+
+def _batch_bytes(program: Program, batch: Lengths) -> float:
+    tensors = [tensor for tensor in program.inputs if not is_weight(program, tensor)] + [program.result]
+    return float(sum(bytes_of(program, tensor, batch) for tensor in tensors))
+
+
+def _typical_draw(workload: Workload, size: int, count: int, held_out: bool, mean_work: float) -> list[Lengths]:
+    """Of several draws, the one whose mean work is nearest the distribution's: few batches, and no lucky ones."""
+    program = program_of(workload.operator)
+    draws = (workload.draw(size, count, seed, held_out) for seed in range(1, 1 + (_DRAWS if size < 4096 else 1)))
+    return list(min(draws, key=lambda draw: abs(np.mean([work_of(program, b).sum() for b in draw]) - mean_work)))
