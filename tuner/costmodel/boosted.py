@@ -20,7 +20,7 @@ _PARAMETERS = {
     "lambda": 0.3,
     "min_child_weight": 0,
     "subsample": 0.8,
-    "colsample_bynode": 0.4,
+    "colsample_bylevel": 0.4,
     "nthread": 1,  # Other cores may be timing.
     "verbosity": 0,
 }

@@ -88,7 +88,7 @@ class _Batch:
 
     def __init__(self, program: Program, arrays: Mapping[str, ArrayLike]) -> None:
         self.program = program
-        self.lengths = {name: np.diff(np.asarray(arrays[name], np.int64)) for name in program.offsets}
+        self.lengths: dict[str, Array] = {name: np.diff(np.asarray(arrays[name], np.int64)) for name in program.offsets}
         self.sizes = {name: dim.size or 0 for name, dim in program.dims.items()}
         self._arrays = {tensor.name: np.asarray(arrays[tensor.name]) for tensor in program.inputs}
         self._shared: dict[str, Array] = {}

@@ -65,7 +65,7 @@ class Segment:
             shape = [len(scope[dim]) if dim in scope else 1 for dim in self._axes]
             value = self._value(statement.value, scope) if all(shape) else np.zeros(shape)
             for dim in dims:
-                if (row := self._program.dims[dim].upto) in scope:
+                if (row := self._program.dims[dim].upto) and row in scope:
                     value = np.where(self._index(dim, scope) <= self._index(row, scope), value, 0)
             value = np.broadcast_to(value.astype(np.float64, copy=False), shape)
             value = np.moveaxis(value, [self._axes[dim] for dim in dims], range(len(dims)))
@@ -182,7 +182,7 @@ class Segment:
     def _condition(self, expr: Reduce, scope: Scope) -> Expr | None:
         """The reduction's own condition, and the bound of an extent that depends on an index."""
         row = self._program.dims[expr.index].upto
-        if row not in scope:
+        if row is None or row not in scope:
             return expr.condition
         bound = Apply("<=", (Index(expr.index), Index(row)))
         return bound if expr.condition is None else Apply("and", (bound, expr.condition))

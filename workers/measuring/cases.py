@@ -31,8 +31,9 @@ from workers.measuring.plan import plan_for
 
 _PLAN_REFERENCE_WORK = 3e9
 """Multiply-adds of float64 for all of a task's batches together."""
-_EDGE_REFERENCE_WORK = 3e8
-_EDGE_BATCHES = ([], [0, 0, 0], [0, 1, 0, 1], [5, 0])
+_EDGE_REFERENCE_WORK = 1e8
+_KEPT_TILE_CASES = 64
+_EDGE_BATCHES: tuple[list[int], ...] = ([], [0, 0, 0], [0, 1, 0, 1], [5, 0])
 _COMMON_EDGES = [tile + step for tile in (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512) for step in (0, 1)]
 _SPREADS = (Spread(), Spread(positive=True), *(Spread(4.0**-power) for power in range(1, 6)))
 
@@ -91,7 +92,7 @@ class Cases:
         self._sampler = Sampler(self.program, _well_conditioned_spread(self.program))
         self._weights: dict[int, Guarded] = {}
         self._planned: dict[bool, list[tuple[int, Case]]] = {}
-        self._tile_cases = functools.lru_cache(maxsize=4)(self._make_tile_cases)
+        self._tile_case = functools.lru_cache(maxsize=_KEPT_TILE_CASES)(self._make_tile_case)
 
     def planned(self, held_out: bool) -> list[tuple[int, Case]]:
         """The batches to time, each with its batch size."""
@@ -107,7 +108,7 @@ class Cases:
 
     def edges(self, tile_lengths: Sequence[int]) -> list[Case]:
         """Empty and tiny batches, one with a NaN, and lengths around the schedule's tiles."""
-        return [*self._fixed_cases, *self._tile_cases(tuple(sorted(set(tile_lengths))))]
+        return [*self._fixed_cases, *filter(None, map(self._tile_case, sorted(set(tile_lengths))))]
 
     @functools.cached_property
     def _fixed_cases(self) -> list[Case]:
@@ -115,13 +116,13 @@ class Cases:
         cases = [self._case(batch, 0, _EDGE_REFERENCE_WORK, ()) for batch in batches]
         return [*cases, self._case(next(_batches(self.program, [7, 3, 2])), 0, math.inf, (), with_nan=True)]
 
-    def _make_tile_cases(self, lengths: tuple[int, ...]) -> list[Case]:
-        batches = [
-            batch
-            for batch in _batches(self.program, lengths)
-            if sum(bytes_of(self.program, t, batch) for t in self.program.inputs) < self._memory_bytes / 4
-        ]
-        return [self._case(batch, 1, _EDGE_REFERENCE_WORK / len(batches), lengths) for batch in batches]
+    def _make_tile_case(self, length: int) -> Case | None:
+        """A batch of its own, since a kernel may tile the batch's rows as well as a segment's."""
+        program, batch = self.program, next(_batches(self.program, [length]))
+        tensors = [tensor for tensor in (*program.inputs, program.result) if not is_weight(program, tensor)]
+        if sum(bytes_of(program, tensor, batch) for tensor in tensors) > self._memory_bytes / _KEPT_TILE_CASES:
+            return None
+        return self._case(batch, length, _EDGE_REFERENCE_WORK, _COMMON_EDGES)
 
     def _case(self, lengths: Lengths, seed: int, limit: float, edges: Sequence[int], with_nan: bool = False) -> Case:
         program, arrays = self.program, self._sampler.inputs(lengths, seed)

@@ -18,8 +18,8 @@ from workers.probe import memory_bytes
 
 Role = Literal["build", "run"]
 
-_MOST_REQUESTS: dict[Role, int] = {"build": 1000, "run": 100}
-"""A child is then replaced: a compiler leaks, and a loaded library and its threads stay."""
+_MOST_REQUESTS = 1000
+"""A child is then replaced, so that nothing it leaks adds up."""
 
 
 class Measurer:
@@ -40,8 +40,8 @@ class Measurer:
 
     def start(self) -> None:
         """Start the children now, without waiting, so that they load while there is no work."""
-        for role in _MOST_REQUESTS:
-            self._child(role)
+        self._child("build")
+        self._child("run")
 
     def build(self, task: Task, schedule: Schedule, target: Target | None = None) -> Built | Failure:
         """A one-library bundle, for `target` (the baseline, say) if given, or else for the task's."""
@@ -123,7 +123,7 @@ class Measurer:
             trusted = not isinstance(answer, Blame) or answer.failure.status == "build_error"
             return answer
         finally:
-            if not trusted or child.requests >= _MOST_REQUESTS[role]:
+            if not trusted or child.requests >= _MOST_REQUESTS:
                 self._children.pop(role).kill()
 
     def _child(self, role: Role) -> Child:

@@ -38,11 +38,11 @@ def plan_for(workload: Workload, held_out: bool, memory_bytes: int) -> Plan:
     for size in weights:
         sample = workload.draw(size, min(max(4096 // size, 2), 64), 0, held_out)
         work = float(np.mean([work_of(program, batch).sum() for batch in sample]))
-        room = min(_PASS_BYTES, memory_bytes // 16) / max(np.mean([_batch_bytes(program, b) for b in sample]), 1)
-        scale = 2 if held_out else 1
-        count = scale * min(_PASS_WORK / work, room) / len(weights)
+        batch_bytes = float(np.mean([_batch_bytes(program, batch) for batch in sample]))
+        room = min(_PASS_BYTES, memory_bytes // 16) / max(batch_bytes, 1)
+        affordable = min(_PASS_WORK * (2 if held_out else 1) / work, room) / len(weights)
         # Small batches differ more from one another, and cost little.
-        count = min(max(int(count), 1), max(_MOST_BATCHES, 32 // size))
+        count = min(max(int(affordable), 1), max(_MOST_BATCHES, 32 // size))
         batches += [(size, batch) for batch in _typical_draw(workload, size, count, held_out, work)]
 
     weight_bytes = max(
@@ -53,7 +53,7 @@ def plan_for(workload: Workload, held_out: bool, memory_bytes: int) -> Plan:
     if needed > memory_bytes:
         raise InputError(
             f"the workload is too big for this device's memory: measuring it takes {needed / 2**30:,.1f} GiB, and "
-            f"{memory_bytes / 2**30:,.1f} GiB may be used. Use a smaller batch size, shorter lengths or a smaller operator"
+            f"{memory_bytes / 2**30:,.1f} GiB may be used. Use smaller batches or a smaller operator"
         )
     return Plan(tuple(batches), weights)
 

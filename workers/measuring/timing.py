@@ -48,8 +48,8 @@ def time_in_turns(
     try:
         while True:
             seconds = np.zeros((len(calls), len(sizes)))
-            for kernel in np.roll(np.arange(len(calls)), -len(passes)):
-                before_turn(int(kernel))
+            for kernel in np.roll(np.arange(len(calls)), -len(passes)).tolist():
+                before_turn(kernel)
                 seconds[kernel] = [_seconds_of(call) for call in calls[kernel]]
             passes.append(seconds)
             results = summarise(np.array(passes), sizes, weights)

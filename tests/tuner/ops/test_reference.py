@@ -1,3 +1,4 @@
+import itertools
 import math
 import tracemalloc
 
@@ -26,7 +27,7 @@ def inputs_for(program, lengths, **others):
 
 def segments(arrays, name, offsets="offsets"):
     at = arrays[offsets]
-    return [arrays[name][start:end].astype(np.float64) for start, end in zip(at, at[1:], strict=False)]
+    return [arrays[name][start:end].astype(np.float64) for start, end in itertools.pairwise(at)]
 
 
 def plain_attention(arrays, causal, scale):

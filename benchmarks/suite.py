@@ -1,0 +1,104 @@
+"""Tune every case on every length file through the service, and time each bundle beside its peers."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from benchmarks.cases import CASES
+from benchmarks.server import serve
+from ragtune.files import write_bytes
+from service.bench.arena import Arena
+
+Cell = dict[str, Any]
+
+
+@click.command(help=__doc__)
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--case", "cases", multiple=True, type=click.Choice(list(CASES)), help="Repeats. Default: all.")
+@click.option("--file", "files", multiple=True, help="A .txt file of FOLDER, as in mnli. Repeats. Default: all.")
+@click.option("--threads", "thread_counts", multiple=True, type=click.IntRange(min=1), default=(1, 2), help="Repeats.")
+@click.option("--trials", type=click.IntRange(min=0), default=64, show_default=True)
+@click.option("--tune-seconds", type=float, help="A budget for each job, beside --trials.")
+@click.option("--bench-seconds", type=float, default=1.5, show_default=True, help="Of interleaved timing a cell.")
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default="benchmark.json", show_default=True)
+@click.option("--resume", is_flag=True, help="Skip the cells that --out has already.")
+def main(
+    folder: Path,
+    cases: Sequence[str],
+    files: Sequence[str],
+    thread_counts: Sequence[int],
+    trials: int,
+    tune_seconds: float | None,
+    bench_seconds: float,
+    out: Path,
+    resume: bool,
+) -> None:
+    available = {path.stem: path for path in sorted(folder.glob("*.txt"))}
+    names = [name.removesuffix(".txt") for name in files] or list(available)
+    if not names or not set(names) <= set(available):
+        raise click.UsageError(f"the .txt files in {folder} are: {', '.join(available) or 'none'}")
+    # Cells that this run does not measure stay in the file.
+    cells = {_key(cell): cell for cell in (json.loads(out.read_text()) if out.exists() else [])}
+    wanted = list(itertools.product(thread_counts, cases or CASES, names))
+    todo = [key for key in wanted if not (resume and key in cells)]
+
+    with serve() if todo else contextlib.nullcontext() as server:
+        for threads, keys in itertools.groupby(todo, key=lambda key: key[0]):
+            with Arena(threads) as arena:
+                for _, case, name in keys:
+                    workload = CASES[case].workload(available[name])
+                    tuned = server.tune(workload, trials=trials, seconds=tune_seconds, threads=threads)
+                    start = time.perf_counter()
+                    unseen = CASES[case].workload(available[name], seed=1)
+                    report = arena.bench(tuned.bundle.read_bytes(), unseen, bench_seconds)
+                    cell = cells[threads, case, name] = {
+                        "case": case,
+                        "file": name,
+                        "trials": tuned.job["trials_done"],
+                        "tune_seconds": tuned.wall_seconds,
+                        "bench_seconds": time.perf_counter() - start,
+                        **report.model_dump(mode="json"),
+                    }
+                    write_bytes(out, json.dumps(list(cells.values()), indent=1).encode())
+                    spent = f"tuned in {cell['tune_seconds']:.0f} s, timed in {cell['bench_seconds']:.0f} s"
+                    click.echo(f"{_row(cell)} {spent}", err=True)
+    click.echo("\n".join(table([cells[key] for key in wanted])))
+
+
+def table(cells: Sequence[Cell]) -> Iterator[str]:
+    yield "| Case | Threads | Lengths | Bundle, ms | Default, ms | Best peer, ms | Speed-up | Best peer |"
+    yield "|---|--:|---|--:|--:|--:|--:|---|"
+    for (threads, case), members in itertools.groupby(cells, key=lambda cell: _key(cell)[:2]):
+        group = list(members)
+        yield from map(_row, group)
+        speedups = [cell["contests"][0]["speedup"] for cell in group]
+        if all(speedups):
+            mean, goal = statistics.geometric_mean(speedups), CASES[case].goal
+            verdict = f"goal {goal:.2f}×: {'met' if mean >= goal else 'missed'}; lowest {min(speedups):.2f}×"
+            yield f"| **{case}** | {threads} | geometric mean of {len(group)} | | | | **{mean:.2f}×** | {verdict} |"
+
+
+def _key(cell: Cell) -> tuple[int, str, str]:
+    return cell["threads"], cell["case"], cell["file"]
+
+
+def _row(cell: Cell) -> str:
+    contest = cell["contests"][0]
+    speedup = contest["speedup"]
+    times = [contest["seconds"], contest["default_seconds"], speedup and speedup * contest["seconds"]]
+    columns = [cell["case"], cell["threads"], cell["file"], *(f"{t * 1e3:.2f}" if t else "–" for t in times)]
+    columns += [f"{speedup:.2f}×" if speedup else "–", contest["best_peer"] or "none installed"]
+    return f"| {' | '.join(map(str, columns))} |"
+
+
+if __name__ == "__main__":
+    main()

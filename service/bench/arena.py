@@ -1,0 +1,105 @@
+"""The processes that a benchmark runs in.
+
+The contest has one, since thread counts and the allocator are set through the environment before anything loads.
+The default schedule is built in another, since TVM's LLVM and PyTorch can crash when they share one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from ragtune import Workload
+from ragtune.errors import RagtuneError
+from ragtune.operators import Operator
+from ragtune.runtime.target import host_target
+from service.bench.results import Report
+from tuner.backends import get_backend
+
+
+class Arena:
+    """Benchmarks at one thread count. Keep it open for many, and the peers load once."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._defaults: dict[Operator, bytes] = {}
+        # These two force slower kernels on NumPy's BLAS.
+        environment = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+        environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+        # Freed memory is kept, as under jemalloc, so that nobody's result pays for page faults.
+        environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
+        self._contest = _Process(environment)
+
+    def bench(self, bundle: bytes, workload: Workload, seconds: float = 2.0, thorough: bool = False) -> Report:
+        operator, notes = workload.operator, []
+        if operator not in self._defaults:
+            try:
+                with contextlib.closing(_Process(os.environ)) as builder:
+                    self._defaults[operator] = builder.call(_build_default, operator, self._threads)
+            except RagtuneError as error:
+                notes.append(f"The default schedule could not be built here: {error}")
+        default = self._defaults.get(operator)
+        report: Report = self._contest.call(_bench, bundle, default, workload, self._threads, seconds, thorough)
+        report.notes += notes
+        return report
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._contest.close()
+
+
+def _build_default(operator: Operator, threads: int) -> bytes:
+    backend, target = get_backend("cpu"), host_target()
+    return backend.build(operator, backend.space(operator, target, threads).default, target, threads)
+
+
+def _bench(*arguments: Any) -> Report:
+    from service.bench.contest import run_bench
+
+    return run_bench(*arguments)
+
+
+class _Process:
+    """Calls functions of this module in a fresh interpreter, which ends when its input closes."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"]
+        self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        assert self._child.stdin and self._child.stdout
+        try:
+            pickle.dump((function, arguments), self._child.stdin)
+            self._child.stdin.flush()
+            answer = pickle.load(self._child.stdout)
+        except (EOFError, BrokenPipeError):
+            raise RagtuneError(f"the benchmark's process ended with status {self._child.wait()}") from None
+        if isinstance(answer, RagtuneError):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokenPipeError), self._child:
+            self._child.kill()
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
+    with os.fdopen(os.dup(1), "wb") as answers, contextlib.suppress(EOFError, BrokenPipeError):
+        os.dup2(2, 1)  # What a library prints must not land among the answers.
+        while True:
+            function, arguments = pickle.load(sys.stdin.buffer)
+            try:
+                answer = function(*arguments)
+            except RagtuneError as error:
+                answer = error
+            pickle.dump(answer, answers)
+            answers.flush()

@@ -1,0 +1,156 @@
+"""One bundle against its peers: screen them all on one batch, then time the close ones in turns."""
+
+from __future__ import annotations
+
+import gc
+import importlib.metadata
+import logging
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+
+from ragtune import Workload
+from ragtune.errors import InputError, RagtuneError
+from ragtune.runtime.kernel import Kernel, load
+from ragtune.runtime.target import host_target
+from service.bench import peers
+from service.bench.contestant import Contestant, Prepared, of_kernel
+from service.bench.layouts import Batch
+from service.bench.results import Contest, Entry, Report
+from service.bench.screening import Screened, Screening, difference
+from tuner import cores
+from tuner.ops import program_of
+from tuner.ops.samples import Sampler, bytes_of, work_of
+
+_SEED = 7919
+"""Far from the seeds that trials and finals draw with."""
+_PASS_WORK = 1e10
+_MOST_BATCHES = 8
+_FINALISTS = 4
+_CLOSE = 1.25
+_FEWEST_PASSES = 3
+
+
+def run_bench(
+    bundle: bytes, default: bytes | None, workload: Workload, threads: int, seconds: float, thorough: bool
+) -> Report:
+    """`seconds` is for the interleaved timing of each batch size."""
+    kernels = [load(each, threads=threads) for each in (bundle, default) if each]
+    libraries = peers.installed()
+    missing = [name for name in peers.LIBRARIES if name not in libraries]
+    if "pytorch" in libraries:
+        import torch
+
+        # A peer that cannot run gets a note in the report, and need not say so on the terminal too.
+        logging.disable(logging.WARNING)
+        warnings.filterwarnings("ignore", module="torch")
+        torch.set_num_threads(threads)
+        torch.set_grad_enabled(False)
+    return Report(
+        operator=workload.operator.canonical(),
+        device_class=host_target().device_class,
+        threads=threads,
+        schedule=kernels[0].library.schedule,
+        versions={name: importlib.metadata.version(peers.LIBRARIES[name][0]) for name in libraries},
+        notes=[f"Not installed: {', '.join(missing)}. pip install 'ragtune[bench]' adds them."] if missing else [],
+        contests=[_contest(kernels, workload, size, seconds, thorough) for size in workload.batch_sizes()],
+    )
+
+
+def _contest(kernels: Sequence[Kernel], workload: Workload, size: int, seconds: float, thorough: bool) -> Contest:
+    threads, tolerance = kernels[0].threads, program_of(workload.operator).tolerance
+    batches, constants = _draw(kernels[0], workload, size)
+    ours = [of_kernel(kernel.bind(**constants) if constants else kernel) for kernel in kernels]
+    with cores.reserve(threads):
+        expected = ours[0](batches[0]).first_run()[1]
+        screening = Screening(batches, expected, tolerance, thorough)
+        screened = [
+            each
+            for library in peers.installed()
+            for each in screening.run(library, peers.engines(library, workload.operator, constants, threads))
+        ]
+        screened.sort(key=lambda each: each.seconds)
+        timed = [each for each in screened if each.contestant]
+        if not timed and (wrong := [each for each in screened if each.entry.note.startswith("not ranked")]):
+            raise RagtuneError(f"no peer agrees with the bundle: {wrong[0].entry.label} was {wrong[0].entry.note}")
+        finalists = (
+            timed if thorough else [each for each in timed[:_FINALISTS] if each.seconds < _CLOSE * timed[0].seconds]
+        )
+        contestants = [*ours, *(each.contestant for each in finalists if each.contestant)]
+        times, gaps, passes = _in_turns(contestants, batches, seconds)
+
+    if not max(gaps) <= 10 * tolerance:
+        raise RagtuneError(
+            f"outputs that agreed on the first batch differ by {max(gaps):.0e} of their scale on another"
+        )
+    # The first batch's share of the mean is taken from the best peer, whose cost grows as the other peers' does.
+    scale = times[len(ours)].mean() / times[len(ours)][0] if finalists else 1.0
+    for each in timed:
+        each.entry.seconds = each.seconds * scale
+    for each, by_batch, gap in zip(finalists, times[len(ours) :], gaps[len(ours) :], strict=True):
+        each.entry.seconds, each.entry.difference, each.entry.timing = float(by_batch.mean()), gap, "interleaved"
+    return Contest(
+        batch_size=size,
+        batches=len(batches),
+        passes=passes,
+        seconds=times[0].mean(),
+        default_seconds=times[1].mean() if len(ours) > 1 else None,
+        peers=_best_of_each_layout(screened),
+    )
+
+
+def _draw(kernel: Kernel, workload: Workload, size: int) -> tuple[list[Batch], dict[str, Any]]:
+    """Batches that the search never saw, the most typical first, and the weights."""
+    program = program_of(workload.operator)
+    work = np.mean([work_of(program, lengths).sum() for lengths in workload.draw(size, 4, _SEED, held_out=True)])
+    count = min(max(int(_PASS_WORK / work), 2), _MOST_BATCHES)
+    drawn = [lengths for lengths in workload.draw(size, count, _SEED, held_out=True) if lengths["offsets"].any()]
+    if not drawn:
+        raise InputError(f"the batches of size {size} have no rows, so there is nothing to time")
+    drawn.sort(key=lambda lengths: abs(work_of(program, lengths).sum() - work))
+    needed = 3 * sum(bytes_of(program, tensor, each) for each in drawn for tensor in (*program.inputs, program.result))
+    if needed > (available := psutil.virtual_memory().available):
+        sizes = f"it takes {needed / 2**30:,.1f} GiB, and {available / 2**30:,.1f} GiB is free"
+        raise InputError(f"the workload is too big for this machine's memory: {sizes}")
+    sampler, batches = Sampler(program), []
+    names = [each.name for each in kernel.manifest.signature.inputs if each.constant]
+    for seed, lengths in enumerate(drawn):
+        arrays = sampler.inputs(lengths, seed)
+        constants, offsets = {name: arrays.pop(name) for name in names}, arrays.pop("offsets")
+        batches.append(Batch(arrays, offsets))
+    return batches, constants
+
+
+def _in_turns(
+    contestants: Sequence[Contestant], batches: Sequence[Batch], seconds: float
+) -> tuple[np.ndarray, list[float], int]:
+    """Median seconds by contestant and batch, each one's difference from the first's output, and the passes made."""
+    prepared: list[list[Prepared]] = [[contestant(batch) for batch in batches] for contestant in contestants]
+    gaps = np.zeros(len(contestants))
+    for column in list(zip(*prepared, strict=True))[1:]:
+        expected = column[0].first_run()[1]
+        gaps[1:] = np.maximum(gaps[1:], [difference(each.first_run()[1], expected) for each in column[1:]])
+    passes: list[np.ndarray] = []
+    deadline = time.perf_counter() + seconds
+    gc.disable()
+    try:
+        while len(passes) < _FEWEST_PASSES or time.perf_counter() < deadline:
+            times = np.zeros((len(contestants), len(batches)))
+            for turn in np.roll(np.arange(len(contestants)), -len(passes)):
+                cores.settle()
+                times[turn] = [each.seconds() for each in prepared[turn]]
+            passes.append(times)
+    finally:
+        gc.enable()
+    return np.median(passes, axis=0), gaps.tolist(), len(passes)
+
+
+def _best_of_each_layout(screened: Sequence[Screened]) -> list[Entry]:
+    best: dict[tuple[str, str], Screened] = {}
+    for each in sorted(screened, key=lambda each: (each.entry.timing != "interleaved", each.seconds)):
+        best.setdefault((each.entry.library, each.entry.layout), each)
+    return [each.entry for each in best.values()]

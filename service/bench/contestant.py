@@ -1,0 +1,63 @@
+"""Anything that can be timed on a batch: a bundle, or a peer's engine in one layout."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ragtune.runtime.kernel import Kernel
+from service.bench.layouts import Array, Batch, Layout
+from service.bench.peers import Call, Engine
+
+WARM_BELOW_SECONDS = 0.02
+"""A shorter call is made once untimed first. A longer one fills the caches itself, in a small part of its time."""
+_SHORTEST_SAMPLE_SECONDS = 5e-4
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A contestant that has a batch in the form that it likes."""
+
+    calls: Sequence[Call]
+    join: Callable[[Sequence[Any]], Array]
+
+    def first_run(self) -> tuple[float, Array]:
+        """Seconds, and the output as `[T, features]`."""
+        start = time.perf_counter()
+        outputs = [call() for call in self.calls]
+        return time.perf_counter() - start, self.join(outputs)
+
+    def seconds(self) -> float:
+        first = self._mean_of(1)
+        return first if first > WARM_BELOW_SECONDS else self._mean_of(math.ceil(_SHORTEST_SAMPLE_SECONDS / first))
+
+    def _mean_of(self, repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            _whole_result = [call() for call in self.calls]
+            del _whole_result
+        return (time.perf_counter() - start) / repeats
+
+
+Contestant = Callable[[Batch], Prepared]
+
+
+def of_kernel(kernel: Kernel) -> Contestant:
+    """A plain call, as in a user's program: it checks its arguments and allocates its result."""
+
+    def prepare(batch: Batch) -> Prepared:
+        call = functools.partial(kernel, **batch.arrays, offsets=batch.offsets)
+        return Prepared([call], functools.partial(Layout("packed").join, batch))
+
+    return prepare
+
+
+def of_engine(engine: Engine, layout: Layout) -> Contestant:
+    def prepare(batch: Batch) -> Prepared:
+        return Prepared([engine.prepare(piece) for piece in layout.split(batch)], functools.partial(layout.join, batch))
+
+    return prepare

@@ -1,0 +1,103 @@
+"""The ways to give a ragged batch to a library of dense tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tuner.ops.samples import aligned_empty
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Batch:
+    arrays: Mapping[str, Array]
+    """The inputs that change from call to call, packed: `[T, ...]`."""
+    offsets: NDArray[np.int64]
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.offsets)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One call of a peer."""
+
+    arrays: Mapping[str, Array]
+    """`[sequences, longest, ...]`, or `[1, T, ...]` in the layouts that keep the batch packed."""
+    segments: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+
+    @property
+    def offsets(self) -> NDArray[np.int64]:
+        return np.concatenate([[0], np.cumsum(self.lengths)])
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self.lengths.min() < self.lengths.max())
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    """`packed`, `jagged`, `padded`, `loop` or `sorted`."""
+    micro_batch: int = 0
+
+    @property
+    def is_packed(self) -> bool:
+        return self.name in ("packed", "jagged")
+
+    def groups(self, lengths: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+        """The segments of each call. Empty ones get no call of their own."""
+        if self.is_packed or self.name == "padded":
+            return [np.arange(len(lengths))]
+        order = np.flatnonzero(lengths)
+        if self.name == "loop":
+            return list(order[:, None])
+        # Longest first: the short last group is then the cheap one.
+        order = order[np.argsort(-lengths[order], kind="stable")]
+        return [order[start : start + self.micro_batch] for start in range(0, len(order), self.micro_batch)]
+
+    def split(self, batch: Batch) -> list[Piece]:
+        lengths = batch.lengths
+        return [
+            Piece(
+                {name: self._gather(array, batch, group) for name, array in batch.arrays.items()}, group, lengths[group]
+            )
+            for group in self.groups(lengths)
+        ]
+
+    def join(self, batch: Batch, outputs: Sequence[Any]) -> Array:
+        """The packed result, from the result of each piece."""
+        if self.is_packed:
+            return np.asarray(outputs[0]).reshape(batch.offsets[-1], -1)
+        lengths = batch.lengths
+        rows = {}
+        for group, output in zip(self.groups(lengths), outputs, strict=True):
+            dense = np.asarray(output).reshape(len(group), lengths[group].max(), -1)
+            rows.update({segment: dense[at, : lengths[segment]] for at, segment in enumerate(group)})
+        return np.concatenate([rows[segment] for segment in sorted(rows)])
+
+    def _gather(self, array: Array, batch: Batch, group: NDArray[np.int64]) -> Array:
+        if self.is_packed:
+            return array[None]
+        parts = [array[batch.offsets[segment] : batch.offsets[segment + 1]] for segment in group]
+        if len(parts) == 1:
+            return parts[0][None]
+        dense = aligned_empty((len(parts), max(map(len, parts)), *array.shape[1:]), array.dtype)
+        for row, part in zip(dense, parts, strict=True):
+            row[: len(part)], row[len(part) :] = part, 0
+        return dense
+
+
+def variants(name: str, batch_size: int) -> list[Layout]:
+    """The settings of a layout that are worth trying, in order."""
+    if name == "sorted":
+        return [Layout(name, 2**power) for power in range(1, 10) if 2**power < batch_size]
+    return [Layout(name)]

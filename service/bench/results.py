@@ -1,0 +1,94 @@
+"""What a benchmark finds, and how it is shown."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, computed_field
+
+OURS = "ragtune"
+
+
+class Entry(BaseModel):
+    """One library in one layout, at the best setting that was found for it."""
+
+    library: str
+    layout: str
+    variant: str = ""
+    seconds: float | None = None
+    """The mean time of a batch."""
+    timing: Literal["interleaved", "screened"] | None = None
+    """`screened` lost clearly on the first batch, and its time is scaled from that batch."""
+    difference: float | None = None
+    """The largest difference from the bundle's output, as a share of its scale."""
+    note: str = ""
+    """Why there is no time."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.library} {self.layout}" + (f" ({self.variant})" if self.variant else "")
+
+
+class Contest(BaseModel):
+    batch_size: int
+    batches: int
+    passes: int
+    seconds: float
+    default_seconds: float | None
+    peers: list[Entry]
+    """Fastest first."""
+
+    @property
+    def best(self) -> Entry | None:
+        return next((peer for peer in self.peers if peer.timing == "interleaved"), None)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def best_peer(self) -> str | None:
+        return self.best.label if self.best else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def speedup(self) -> float | None:
+        """The best peer's time over the bundle's."""
+        return self.best.seconds / self.seconds if self.best and self.best.seconds else None
+
+
+class Report(BaseModel):
+    operator: dict[str, Any]
+    device_class: str
+    threads: int
+    schedule: dict[str, Any]
+    versions: dict[str, str]
+    notes: list[str]
+    contests: list[Contest]
+
+    def text(self) -> str:
+        operator = ", ".join(f"{name}={value}" for name, value in self.operator.items() if name != "kind")
+        lines = [f"{self.operator['kind']}({operator}) on {self.device_class}, threads={self.threads}"]
+        for contest in self.contests:
+            lines += ["", f"Batch size {contest.batch_size}: {contest.batches} unseen batches, {contest.passes} passes"]
+            lines += _table(contest)
+            if contest.speedup:
+                lines.append(f"The bundle is {contest.speedup:.2f}× as fast as the best peer, {contest.best_peer}.")
+        if any(peer.timing == "screened" for contest in self.contests for peer in contest.peers):
+            lines += ["", "~ lost clearly on one batch, and was not timed further."]
+        return "\n".join([*lines, *self.notes])
+
+
+def _table(contest: Contest) -> list[str]:
+    ours = [
+        Entry(library=OURS, layout="bundle", seconds=contest.seconds),
+        Entry(library=OURS, layout="default schedule", seconds=contest.default_seconds),
+    ]
+    entries = [entry for entry in ours if entry.seconds] + contest.peers
+    width = max(len(entry.label) for entry in entries)
+    lines = [f"{'':{width}}  {'ms':>10}  {'× bundle':>8}  {'differs by':>10}"]
+    for entry in entries:
+        if entry.seconds is None:
+            lines.append(f"{entry.label:{width}}  {entry.note}")
+            continue
+        time = f"{'~' if entry.timing == 'screened' else ''}{entry.seconds * 1e3:.3f}"
+        difference = "" if entry.difference is None else f"{entry.difference:.0e}"
+        lines.append(f"{entry.label:{width}}  {time:>10}  {entry.seconds / contest.seconds:8.2f}  {difference:>10}")
+    return [line.rstrip() for line in lines]
