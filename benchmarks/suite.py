@@ -59,7 +59,7 @@ def main(
                     tuned = server.tune(workload, trials=trials, seconds=tune_seconds, threads=threads)
                     start = time.perf_counter()
                     unseen = CASES[case].workload(available[name], seed=1)
-                    report = arena.bench(tuned.bundle.read_bytes(), unseen, bench_seconds)
+                    report = arena.bench(tuned.bundle.read_bytes(), unseen, bench_seconds, "quick")
                     cell = cells[threads, case, name] = {
                         "case": case,
                         "file": name,

@@ -19,7 +19,7 @@ from ragtune import Workload
 from ragtune.errors import RagtuneError
 from ragtune.operators import Operator
 from ragtune.runtime.target import host_target
-from service.bench.results import Report
+from service.bench.results import Effort, Report
 from tuner.backends import get_backend
 
 
@@ -36,7 +36,7 @@ class Arena:
         environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
         self._contest = _Process(environment)
 
-    def bench(self, bundle: bytes, workload: Workload, seconds: float = 2.0, thorough: bool = False) -> Report:
+    def bench(self, bundle: bytes, workload: Workload, seconds: float = 2.0, effort: Effort = "normal") -> Report:
         operator, notes = workload.operator, []
         if operator not in self._defaults:
             try:
@@ -45,7 +45,7 @@ class Arena:
             except RagtuneError as error:
                 notes.append(f"The default schedule could not be built here: {error}")
         default = self._defaults.get(operator)
-        report: Report = self._contest.call(_bench, bundle, default, workload, self._threads, seconds, thorough)
+        report: Report = self._contest.call(_bench, bundle, default, workload, self._threads, seconds, effort)
         report.notes += notes
         return report
 

@@ -46,7 +46,7 @@ def bench(
         raise InputError(f"--threads is {threads}, but this machine has {usable_cpus()} CPUs to use")
     click.echo(f"Timing {bundle} beside its peers...", err=True)
     with Arena(threads) as arena:
-        report = arena.bench(write_bundle(opened), workload, seconds, thorough)
+        report = arena.bench(write_bundle(opened), workload, seconds, "thorough" if thorough else "normal")
     click.echo(report.model_dump_json(indent=2) if as_json else report.text())
 
 

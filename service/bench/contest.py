@@ -18,10 +18,10 @@ from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.kernel import Kernel, load
 from ragtune.runtime.target import host_target
 from service.bench import peers
-from service.bench.contestant import Contestant, Prepared, of_kernel
+from service.bench.contestant import WARM_BELOW_SECONDS, Contestant, Prepared, of_kernel
 from service.bench.layouts import Batch
-from service.bench.results import Contest, Entry, Report
-from service.bench.screening import Screened, Screening, difference
+from service.bench.results import Contest, Effort, Entry, Report
+from service.bench.screening import SAME_OUTPUT, Screened, Screening, difference
 from tuner import cores
 from tuner.ops import program_of
 from tuner.ops.samples import Sampler, bytes_of, work_of
@@ -30,13 +30,11 @@ _SEED = 7919
 """Far from the seeds that trials and finals draw with."""
 _PASS_WORK = 1e10
 _MOST_BATCHES = 8
-_FINALISTS = 4
-_CLOSE = 1.25
 _FEWEST_PASSES = 3
 
 
 def run_bench(
-    bundle: bytes, default: bytes | None, workload: Workload, threads: int, seconds: float, thorough: bool
+    bundle: bytes, default: bytes | None, workload: Workload, threads: int, seconds: float, effort: Effort
 ) -> Report:
     """`seconds` is for the interleaved timing of each batch size."""
     kernels = [load(each, threads=threads) for each in (bundle, default) if each]
@@ -57,17 +55,17 @@ def run_bench(
         schedule=kernels[0].library.schedule,
         versions={name: importlib.metadata.version(peers.LIBRARIES[name][0]) for name in libraries},
         notes=[f"Not installed: {', '.join(missing)}. pip install 'ragtune[bench]' adds them."] if missing else [],
-        contests=[_contest(kernels, workload, size, seconds, thorough) for size in workload.batch_sizes()],
+        contests=[_contest(kernels, workload, size, seconds, effort) for size in workload.batch_sizes()],
     )
 
 
-def _contest(kernels: Sequence[Kernel], workload: Workload, size: int, seconds: float, thorough: bool) -> Contest:
+def _contest(kernels: Sequence[Kernel], workload: Workload, size: int, seconds: float, effort: Effort) -> Contest:
     threads, tolerance = kernels[0].threads, program_of(workload.operator).tolerance
     batches, constants = _draw(kernels[0], workload, size)
     ours = [of_kernel(kernel.bind(**constants) if constants else kernel) for kernel in kernels]
     with cores.reserve(threads):
         expected = ours[0](batches[0]).first_run()[1]
-        screening = Screening(batches, expected, tolerance, thorough)
+        screening = Screening(batches, expected, tolerance, effort)
         screened = [
             each
             for library in peers.installed()
@@ -77,13 +75,11 @@ def _contest(kernels: Sequence[Kernel], workload: Workload, size: int, seconds: 
         timed = [each for each in screened if each.contestant]
         if not timed and (wrong := [each for each in screened if each.entry.note.startswith("not ranked")]):
             raise RagtuneError(f"no peer agrees with the bundle: {wrong[0].entry.label} was {wrong[0].entry.note}")
-        finalists = (
-            timed if thorough else [each for each in timed[:_FINALISTS] if each.seconds < _CLOSE * timed[0].seconds]
-        )
+        finalists = _finalists(timed, effort)
         contestants = [*ours, *(each.contestant for each in finalists if each.contestant)]
         times, gaps, passes = _in_turns(contestants, batches, seconds)
 
-    if not max(gaps) <= 10 * tolerance:
+    if not max(gaps) <= SAME_OUTPUT * tolerance:
         raise RagtuneError(
             f"outputs that agreed on the first batch differ by {max(gaps):.0e} of their scale on another"
         )
@@ -101,6 +97,15 @@ def _contest(kernels: Sequence[Kernel], workload: Workload, size: int, seconds: 
         default_seconds=times[1].mean() if len(ours) > 1 else None,
         peers=_best_of_each_layout(screened),
     )
+
+
+def _finalists(fastest_first: list[Screened], effort: Effort) -> list[Screened]:
+    """One batch is a noisy guide, so several go on, and more of them when calls are quick."""
+    if effort == "thorough" or not fastest_first:
+        return fastest_first
+    best = fastest_first[0].seconds
+    count, margin = (3, 1.25) if best > WARM_BELOW_SECONDS else (6, 1.5)
+    return [each for each in fastest_first[:count] if each.seconds < margin * best]
 
 
 def _draw(kernel: Kernel, workload: Workload, size: int) -> tuple[list[Batch], dict[str, Any]]:

@@ -58,6 +58,7 @@ def of_kernel(kernel: Kernel) -> Contestant:
 
 def of_engine(engine: Engine, layout: Layout) -> Contestant:
     def prepare(batch: Batch) -> Prepared:
+        batch = layout.recut(batch)
         return Prepared([engine.prepare(piece) for piece in layout.split(batch)], functools.partial(layout.join, batch))
 
     return prepare

@@ -46,8 +46,18 @@ class Piece:
 @dataclass(frozen=True)
 class Layout:
     name: str
-    """`packed`, `jagged`, `padded`, `loop` or `sorted`."""
-    micro_batch: int = 0
+    """`packed`, `jagged`, `padded`, `loop`, `sorted`, or `blocks` of rows that ignore where sequences end."""
+    size: int = 0
+    """Sequences in a sorted micro-batch, or rows in a block."""
+
+    @property
+    def setting(self) -> str:
+        return {"sorted": f", micro-batches of {self.size}", "blocks": f", {self.size} rows"}.get(self.name, "")
+
+    def recut(self, batch: Batch) -> Batch:
+        if self.name != "blocks":
+            return batch
+        return Batch(batch.arrays, np.append(np.arange(0, batch.offsets[-1], self.size), batch.offsets[-1]))
 
     @property
     def is_packed(self) -> bool:
@@ -58,11 +68,11 @@ class Layout:
         if self.is_packed or self.name == "padded":
             return [np.arange(len(lengths))]
         order = np.flatnonzero(lengths)
-        if self.name == "loop":
+        if self.name in ("loop", "blocks"):
             return list(order[:, None])
         # Longest first: the short last group is then the cheap one.
         order = order[np.argsort(-lengths[order], kind="stable")]
-        return [order[start : start + self.micro_batch] for start in range(0, len(order), self.micro_batch)]
+        return [order[start : start + self.size] for start in range(0, len(order), self.size)]
 
     def split(self, batch: Batch) -> list[Piece]:
         lengths = batch.lengths
@@ -100,4 +110,6 @@ def variants(name: str, batch_size: int) -> list[Layout]:
     """The settings of a layout that are worth trying, in order."""
     if name == "sorted":
         return [Layout(name, 2**power) for power in range(1, 10) if 2**power < batch_size]
+    if name == "blocks":
+        return [Layout(name, rows) for rows in (256, 512, 1024)]
     return [Layout(name)]

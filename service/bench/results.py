@@ -8,6 +8,9 @@ from pydantic import BaseModel, computed_field
 
 OURS = "ragtune"
 
+Effort = Literal["quick", "normal", "thorough"]
+"""How much time goes to peers that lose clearly."""
+
 
 class Entry(BaseModel):
     """One library in one layout, at the best setting that was found for it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import resource
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,14 +13,15 @@ import psutil
 from service.bench.contestant import WARM_BELOW_SECONDS, Contestant, of_engine
 from service.bench.layouts import Array, Batch, Layout, variants
 from service.bench.peers import Engine
-from service.bench.results import Entry
+from service.bench.results import Effort, Entry
 from tuner import cores
 
-_SAME_OUTPUT = 10
+SAME_OUTPUT = 10
 """A peer's output may differ from the bundle's by this many times the bundle's own tolerance."""
 _CLEAR_LOSS = 1.4
-_WORSE_MICRO_BATCH = 1.1
-_MOST_PADDING = 4.0
+_SET_UP_SECONDS = 0.03
+_FEW_FAULTS = 5000
+_MOST_PADDING = {"quick": 1.25, "normal": 4.0}
 """A slow workload skips layouts that multiply its rows by more."""
 
 
@@ -42,39 +44,39 @@ def difference(output: Array, expected: Array) -> float:
 
 
 class Screening:
-    def __init__(self, batches: Sequence[Batch], expected: Array, tolerance: float, thorough: bool) -> None:
+    def __init__(self, batches: Sequence[Batch], expected: Array, tolerance: float, effort: Effort) -> None:
         """`expected` is the bundle's output for the first batch. The others must only fit in memory."""
         self._batches, self._expected = batches, expected
-        self._tolerance, self._thorough = _SAME_OUTPUT * tolerance, thorough
+        self._tolerance, self._effort = SAME_OUTPUT * tolerance, effort
         self._fastest = math.inf
 
     def run(self, library: str, engines: Sequence[Engine]) -> Iterator[Screened]:
-        """Every engine in its first layout. In the others too, unless calls are slow and it lost clearly there."""
-        firsts = [list(self._layout(library, engine, engine.layouts[0])) for engine in engines]
+        """Every engine in its first layout, and in the others too. If calls are slow, only the best engine goes on."""
+        firsts = [list(self._layout(library, engine, engine.layouts[0], math.inf)) for engine in engines]
         times = [min((each.seconds for each in first), default=math.inf) for first in firsts]
         for engine, first, seconds in zip(engines, firsts, times, strict=True):
             yield from first
-            if not self._is_frugal or seconds <= _CLEAR_LOSS * min(times):
+            if not self._is_frugal or seconds == min(times):
                 for name in engine.layouts[1:]:
-                    yield from self._layout(library, engine, name)
+                    yield from self._layout(library, engine, name, seconds)
 
     @property
     def _is_frugal(self) -> bool:
-        return not self._thorough and WARM_BELOW_SECONDS < self._fastest < math.inf
+        return self._effort != "thorough" and WARM_BELOW_SECONDS < self._fastest < math.inf
 
-    def _layout(self, library: str, engine: Engine, name: str) -> Iterator[Screened]:
-        best = math.inf
+    def _layout(self, library: str, engine: Engine, name: str, best: float) -> Iterator[Screened]:
+        """Larger pieces save calls, but add padding or leave the cache: once they stop paying, they never will."""
+        best = best if self._is_frugal else math.inf
         for layout in variants(name, len(self._batches[0].lengths)):
             screened = self._try(library, engine, layout)
             yield screened
-            # Larger micro-batches save calls and add padding: once they stop paying, they do not start again.
-            if not self._thorough and screened.seconds > best * (1 if self._is_frugal else _WORSE_MICRO_BATCH):
+            bar = min(0.98 * best, _CLEAR_LOSS * self._fastest) if self._is_frugal else _CLEAR_LOSS * best
+            if self._effort != "thorough" and screened.seconds > bar:
                 return
             best = min(best, screened.seconds)
 
     def _try(self, library: str, engine: Engine, layout: Layout) -> Screened:
-        variant = engine.name + (f", micro-batches of {layout.micro_batch}" if layout.micro_batch else "")
-        entry = Entry(library=library, layout=layout.name, variant=variant)
+        entry = Entry(library=library, layout=layout.name, variant=engine.name + layout.setting)
         if reason := self._reason_to_skip(engine, layout):
             entry.note = f"skipped: {reason}"
             return Screened(entry)
@@ -82,18 +84,20 @@ class Screening:
         try:
             prepared = contestant(self._batches[0])
             cores.settle()
+            faults = _page_faults()
             seconds, output = prepared.first_run()
         except Exception as error:  # Each library has its own ways to say that it lacks an operator.
             entry.note = f"does not run: {(str(error).strip() or type(error).__name__).splitlines()[0][:160]}"
             return Screened(entry)
+        was_cold = _page_faults() - faults > _FEW_FAULTS
         gap = difference(output, self._expected)
         if not gap <= self._tolerance:
             entry.note = f"not ranked: its output differs from the bundle's by {gap:.0e} of the scale"
             return Screened(entry)
-        # A first run pays for set-up, so a slow one proves little until it has been repeated.
-        if not self._is_frugal or seconds < 1.0 + 2 * self._fastest:
+        # A first run pays for new memory and for set-up, so it stands only as a clear loss on warm memory.
+        if not self._is_frugal or was_cold or seconds < _CLEAR_LOSS * self._fastest + _SET_UP_SECONDS:
             seconds = min(seconds, prepared.seconds())
-        if not self._is_frugal and seconds < 2 * self._fastest:
+        if seconds < min(2 * self._fastest, WARM_BELOW_SECONDS):
             seconds = min(seconds, prepared.seconds(), prepared.seconds())
         self._fastest = min(self._fastest, seconds)
         entry.seconds, entry.difference, entry.timing = seconds, gap, "screened"
@@ -101,15 +105,18 @@ class Screening:
 
     def _reason_to_skip(self, engine: Engine, layout: Layout) -> str | None:
         needed = 0
-        for batch in self._batches:
+        for batch in map(layout.recut, self._batches):
             shapes = [(len(group), int(batch.lengths[group].max())) for group in layout.groups(batch.lengths)]
             padding = 1.0 if layout.is_packed else sum(map(math.prod, shapes)) / batch.offsets[-1]
-            if self._is_frugal and padding > _MOST_PADDING:
-                return f"padding multiplies its rows by {padding:.0f}"
+            if self._is_frugal and padding > _MOST_PADDING[self._effort]:
+                return f"padding multiplies its rows by {padding:.1f}"
             held = sum(array.nbytes for array in batch.arrays.values()) + self._expected.nbytes
-            needed = max(
-                needed, int(held * padding * len(self._batches)) + max(engine.scratch_bytes(*s) for s in shapes)
-            )
+            scratch = max(engine.scratch_bytes(*shape) for shape in shapes)
+            needed = max(needed, int(held * padding * len(self._batches)) + scratch)
         if needed > psutil.virtual_memory().available / 2:
             return f"it needs about {needed / 2**30:.0f} GiB of memory"
         return None
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt

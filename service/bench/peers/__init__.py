@@ -33,7 +33,7 @@ class Engine:
 
     name: str
     layouts: tuple[str, ...]
-    """The likely best first: an engine that loses clearly there may not be tried on the rest."""
+    """The likely best first: when calls are slow, an engine that loses there is not tried on the rest."""
     prepare: Callable[[Piece], Call]
     """Untimed. The call that it returns is timed, and gives an array with the piece's leading dimensions."""
     scratch_bytes: Callable[[int, int], int] = lambda sequences, longest: 0

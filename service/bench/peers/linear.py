@@ -1,4 +1,4 @@
-"""Peers for linear. Rows are independent, so a peer may take the packed batch as one matrix."""
+"""Peers for linear. Rows are independent, so a peer may take the packed batch as one matrix, or in blocks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ragtune.operators import Linear
 from service.bench.layouts import Piece
 from service.bench.peers import Call, Engine, Setting
 
-_LAYOUTS = ("packed", "loop", "sorted", "padded")
+_LAYOUTS = ("blocks", "packed", "loop", "sorted", "padded")
 
 
 def pytorch(setting: Setting) -> Iterator[Engine]:
@@ -38,7 +38,7 @@ def pytorch(setting: Setting) -> Iterator[Engine]:
 
     yield Engine("oneDNN, fused, packed weights", _LAYOUTS, functools.partial(dense, weights.onednn))
     yield Engine("linear", _LAYOUTS, functools.partial(dense, weights.plain))
-    yield Engine("MKL, packed weights", ("packed",), functools.partial(dense, weights.mkl))
+    yield Engine("MKL, packed weights", ("blocks", "packed"), functools.partial(dense, weights.mkl))
     yield Engine("linear", ("jagged",), jagged)
 
 

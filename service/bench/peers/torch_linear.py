@@ -29,6 +29,7 @@ ACTIVATIONS: dict[str, Product] = {
 class Weights:
     def __init__(self, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> None:
         self._weight, self._bias, self._activation = weight, bias, activation
+        self._mkl_weight = functools.cache(lambda rows: torch.ops.mkl._mkl_reorder_linear_weight(weight, rows))
 
     def plain(self, rows: int) -> Product:
         weight, bias, activate = self._weight, self._bias, ACTIVATIONS[self._activation]
@@ -43,8 +44,7 @@ class Weights:
     def mkl(self, rows: int) -> Product:
         """MKL packs for one row count. Real traffic would pack again and again; here that is free."""
         weight, bias, activate = self._weight, self._bias, ACTIVATIONS[self._activation]
-        packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)
-        product = torch.ops.mkl._mkl_linear.default
+        packed, product = self._mkl_weight(rows), torch.ops.mkl._mkl_linear.default
         return lambda x: activate(product(x, packed, weight, bias, rows))
 
     @functools.cached_property

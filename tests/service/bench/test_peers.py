@@ -38,7 +38,7 @@ def try_every_peer():
         yield [
             each.entry.model_dump()
             for library in peers.LIBRARIES
-            for each in Screening([batch], expected, 1e-6, thorough=True).run(
+            for each in Screening([batch], expected, 1e-6, "thorough").run(
                 library, peers.engines(library, operator, constants, 1)
             )
         ]
