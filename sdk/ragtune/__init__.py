@@ -1,6 +1,25 @@
-"""Tuned kernels for ragged tensor operators."""
+"""Tuned kernels for ragged tensor operators. The names here are the public ones."""
 
-from ragtune.errors import BundleError, InputError, RagtuneError
+from ragtune.client import Client, Job
+from ragtune.errors import BundleError, InputError, JobError, RagtuneError, RequestError, ServiceError, WaitTimeout
+from ragtune.lengths import read_lengths
+from ragtune.runtime.kernel import Kernel, load
+from ragtune.version import VERSION as __version__
 from ragtune.workload import Workload
 
-__all__ = ["BundleError", "InputError", "RagtuneError", "Workload"]
+__all__ = [
+    "BundleError",
+    "Client",
+    "InputError",
+    "Job",
+    "JobError",
+    "Kernel",
+    "RagtuneError",
+    "RequestError",
+    "ServiceError",
+    "WaitTimeout",
+    "Workload",
+    "__version__",
+    "load",
+    "read_lengths",
+]

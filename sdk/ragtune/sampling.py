@@ -33,7 +33,7 @@ def rows_at(shapes: Shapes, quantiles: NDArray[np.float64]) -> NDArray[np.int64]
         return shapes.distribution.at(quantiles)[:, None]
     rows, counts = counted_rows(shapes)
     below = np.cumsum(counts)
-    return rows[np.minimum(np.searchsorted(below, quantiles * below[-1], side="right"), len(rows) - 1)]
+    return np.take(rows, np.searchsorted(below, quantiles * below[-1], side="right"), axis=0, mode="clip")
 
 
 def draw(shapes: Shapes, batch_size: int, count: int, seed: int, held_out: bool) -> NDArray[np.int64]:

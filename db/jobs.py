@@ -1,0 +1,70 @@
+"""Jobs, their tasks and their events."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session, selectinload
+
+from db.clock import Now
+from db.models import Event, Job, Task, Trial
+
+
+def get(session: Session, job_id: str) -> Job | None:
+    return session.scalar(select(Job).where(Job.id == job_id))
+
+
+def lock(session: Session, job_id: str) -> Job:
+    """Hold the job until the transaction ends. Whatever was read before is read again when next used."""
+    session.flush()
+    session.expire_all()
+    return session.scalars(select(Job).where(Job.id == job_id).with_for_update(key_share=True)).one()
+
+
+def lock_task(session: Session, task_id: int) -> Task:
+    task = session.get_one(Task, task_id)
+    lock(session, task.job_id)
+    return task
+
+
+def by_idempotency_key(session: Session, key: str | None) -> Job:
+    return session.scalars(select(Job).where(Job.idempotency_key == key)).one()
+
+
+def page(
+    session: Session, before: int | None, limit: int, state: str | None = None, workload_hash: str | None = None
+) -> Sequence[Job]:
+    """Newest first."""
+    query = select(Job).order_by(Job.number.desc()).limit(limit)
+    if before is not None:
+        query = query.where(Job.number < before)
+    if state:
+        query = query.where(Job.state == state)
+    if workload_hash:
+        query = query.where(Job.workload_hash == workload_hash)
+    results = selectinload(Job.tasks).selectinload(Task.best_trial).selectinload(Trial.device)
+    return session.scalars(query.options(selectinload(Job.workload), results)).all()
+
+
+def unplanned(session: Session) -> Sequence[Job]:
+    """Jobs that wait for a board to attach."""
+    return session.scalars(select(Job).where(Job.state == "queued", ~Job.tasks.any()).order_by(Job.number)).all()
+
+
+def task_ids_needing_a_step(session: Session, patience: float) -> Sequence[int]:
+    """Tasks whose step was asked for too long ago, and searches that have run out of time."""
+    late = select(Task.id).where(Task.step_due_at < Now() - patience)
+    timed_out = select(Task.id).where(Task.state == "searching", Task.deadline < Now(), Task.step_due_at.is_(None))
+    return [*session.scalars(late), *session.scalars(timed_out)]
+
+
+def add_event(session: Session, job: Job, kind: str, data: dict[str, Any]) -> None:
+    job.event_count += 1
+    session.add(Event(job_id=job.id, number=job.event_count, kind=kind, data=data))
+
+
+def events_after(session: Session, job_id: str, number: int, limit: int) -> Sequence[Event]:
+    query = select(Event).where(Event.job_id == job_id, Event.number > number)
+    return session.scalars(query.order_by(Event.number).limit(limit)).all()

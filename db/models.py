@@ -1,0 +1,254 @@
+"""The tables. A job owns tasks, a task runs rounds, and a round holds trials.
+
+Whoever changes a job, or its tasks, rounds, trials or events, first locks the job's row with `db.jobs.lock`.
+Times are seconds since 1970 by `db.clock`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, LargeBinary, MetaData, Text
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+from db.clock import Now
+
+Json = dict[str, Any]
+_LONG = BigInteger().with_variant(Integer, "sqlite")  # SQLite numbers rows only in a column of type INTEGER.
+_NEVER_REUSE_IDS = {"sqlite_autoincrement": True}
+
+
+class Base(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+        }
+    )
+    type_annotation_map: ClassVar = {
+        int: _LONG,
+        float: Double,
+        str: Text,
+        bytes: LargeBinary,
+        Json: JSON(none_as_null=True),
+        list[str]: JSON,
+        list[float]: JSON,
+    }
+
+
+class Blob(Base):
+    __tablename__ = "blobs"
+
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    size: Mapped[int]
+    created_at: Mapped[float] = mapped_column(default=Now())
+    data: Mapped[bytes]
+
+
+class Workload(Base):
+    __tablename__ = "workloads"
+
+    hash: Mapped[str] = mapped_column(primary_key=True)
+    operator_hash: Mapped[str] = mapped_column(index=True)
+    kind: Mapped[str]
+    operator: Mapped[Json]
+    profile: Mapped[list[float]]
+    """The shapes in a few numbers, to find the nearest workload by."""
+    created_at: Mapped[float] = mapped_column(default=Now())
+    shapes: Mapped[Json] = mapped_column(deferred=True)
+
+
+class Device(Base):
+    __tablename__ = "devices"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(unique=True)
+    backend: Mapped[str]
+    device_class: Mapped[str] = mapped_column(index=True)
+    target: Mapped[Json]
+    cpus: Mapped[int]
+    memory_bytes: Mapped[int]
+    timing: Mapped[str]
+    version: Mapped[str]
+    state: Mapped[str]
+    """online or offline."""
+    last_seen_at: Mapped[float]
+    created_at: Mapped[float] = mapped_column(default=Now())
+
+
+class Job(Base):
+    __tablename__ = "jobs"
+    __table_args__ = (Index(None, "state", "number"), Index(None, "workload_hash", "number"), _NEVER_REUSE_IDS)
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    """The order of submission. Everything outside the database uses `id`."""
+    id: Mapped[str] = mapped_column(unique=True)
+    idempotency_key: Mapped[str | None] = mapped_column(unique=True)
+    request_digest: Mapped[str]
+    workload_hash: Mapped[str] = mapped_column(ForeignKey("workloads.hash"))
+    budget_trials: Mapped[int | None]
+    budget_seconds: Mapped[float | None]
+    devices: Mapped[list[str]]
+    threads: Mapped[int]
+    strategy: Mapped[str]
+    seed: Mapped[int]
+    fix: Mapped[Json]
+    schedule: Mapped[Json | None]
+    priority: Mapped[int] = mapped_column(default=0)
+    state: Mapped[str] = mapped_column(default="queued")
+    """queued, running, succeeded, failed or cancelled."""
+    error: Mapped[str | None]
+    bad_input: Mapped[bool] = mapped_column(default=False)
+    trials_done: Mapped[int] = mapped_column(default=0)
+    event_count: Mapped[int] = mapped_column(default=0)
+    created_at: Mapped[float] = mapped_column(default=Now())
+    started_at: Mapped[float | None]
+    finished_at: Mapped[float | None]
+
+    workload: Mapped[Workload] = relationship()
+    tasks: Mapped[list[Task]] = relationship(back_populates="job", order_by="Task.id")
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in ("queued", "running")
+
+    @property
+    def unconstrained(self) -> bool:
+        """Whether any schedule may be its result."""
+        return not self.fix and self.schedule is None and self.budget_trials != 0
+
+
+class Task(Base):
+    """The search for one kernel, on one device class, with one thread count."""
+
+    __tablename__ = "tasks"
+    __table_args__ = (Index(None, "workload_hash", "device_class", "threads"), Index(None, "state", "deadline"))
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
+    workload_hash: Mapped[str] = mapped_column(ForeignKey("workloads.hash"))
+    device_class: Mapped[str]
+    device_id: Mapped[int | None] = mapped_column(ForeignKey("devices.id"))
+    """Set if the job named one board, and not its class."""
+    target: Mapped[Json]
+    threads: Mapped[int]
+    generator_version: Mapped[int]
+    state: Mapped[str] = mapped_column(default="opening")
+    """opening, searching, finishing; then succeeded, failed or cancelled."""
+    deadline: Mapped[float | None]
+    step_due_at: Mapped[float | None] = mapped_column(index=True)
+    """When a search step was last asked for, until one has found nothing more to do."""
+    step_requests: Mapped[int] = mapped_column(default=0)
+    round_count: Mapped[int] = mapped_column(default=0)
+    trials_done: Mapped[int] = mapped_column(default=0)
+    phases: Mapped[Json] = mapped_column(default=dict)
+    control_digest: Mapped[str | None] = mapped_column(ForeignKey("blobs.digest"))
+    # These two have no constraint, which would make a cycle with `trials`.
+    baseline_trial_id: Mapped[int | None]
+    best_trial_id: Mapped[int | None]
+
+    job: Mapped[Job] = relationship(back_populates="tasks")
+    workload: Mapped[Workload] = relationship()
+    best_trial: Mapped[Trial | None] = relationship(primaryjoin="foreign(Task.best_trial_id) == Trial.id")
+    baseline_trial: Mapped[Trial | None] = relationship(primaryjoin="foreign(Task.baseline_trial_id) == Trial.id")
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in ("opening", "searching", "finishing")
+
+
+class Round(Base):
+    __tablename__ = "rounds"
+    __table_args__ = (Index(None, "state", "device_class", "queued_at"), Index(None, "task_id", "state"))
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    task_id: Mapped[int] = mapped_column(ForeignKey("tasks.id"))
+    device_class: Mapped[str]
+    kind: Mapped[str]
+    """opening, search or final."""
+    stage: Mapped[str]
+    """build or measure. Each has a lease of its own."""
+    state: Mapped[str] = mapped_column(default="queued")
+    """queued, leased, done or dropped."""
+    attempt: Mapped[int] = mapped_column(default=0)
+    """Rises with each lease. A call that carries an older number is refused."""
+    lapses: Mapped[int] = mapped_column(default=0)
+    device_id: Mapped[int | None] = mapped_column(ForeignKey("devices.id"))
+    queued_at: Mapped[float] = mapped_column(default=Now())
+    woken_at: Mapped[float] = mapped_column(default=Now())
+    lease_expires_at: Mapped[float | None]
+    finished_at: Mapped[float | None]
+
+    task: Mapped[Task] = relationship()
+    trials: Mapped[list[Trial]] = relationship(order_by="Trial.id", cascade="all, delete-orphan")
+
+
+class Trial(Base):
+    __tablename__ = "trials"
+    __table_args__ = (Index(None, "job_id", "number"), _NEVER_REUSE_IDS)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"))
+    task_id: Mapped[int] = mapped_column(ForeignKey("tasks.id"), index=True)
+    round_id: Mapped[int] = mapped_column(ForeignKey("rounds.id"), index=True)
+    role: Mapped[str]
+    """Only `search` counts against a budget. The others are `control` (the default, when the search does not try it),
+    `baseline`, and in the final round `finalist` and `rival` (which cannot be the job's result)."""
+    number: Mapped[int | None]
+    """A finished search trial's place in its job, from 1."""
+    schedule: Mapped[Json]
+    predicted: Mapped[float | None]
+    status: Mapped[str] = mapped_column(default="pending")
+    """pending, ok, or the kind of failure."""
+    detail: Mapped[str | None]
+    bundle_digest: Mapped[str | None] = mapped_column(ForeignKey("blobs.digest"), index=True)
+    device_id: Mapped[int | None] = mapped_column(ForeignKey("devices.id"), index=True)
+    seconds: Mapped[float | None]
+    relative: Mapped[float | None]
+    noise: Mapped[float | None]
+    error: Mapped[float | None]
+    by_batch_size: Mapped[Json | None]
+    phases: Mapped[Json] = mapped_column(default=dict)
+    finished_at: Mapped[float | None]
+
+    device: Mapped[Device | None] = relationship()
+    task: Mapped[Task] = relationship(foreign_keys=[task_id], viewonly=True)
+
+
+class Best(Base):
+    """Rows are only added. The latest for a workload, device class and thread count is the one that is served."""
+
+    __tablename__ = "bests"
+    __table_args__ = (
+        Index(None, "workload_hash", "device_class", "threads", "id"),
+        Index(None, "operator_hash", "device_class", "id"),
+    )
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    workload_hash: Mapped[str] = mapped_column(ForeignKey("workloads.hash"))
+    operator_hash: Mapped[str]
+    device_class: Mapped[str]
+    threads: Mapped[int]
+    generator_version: Mapped[int]
+    trial_id: Mapped[int] = mapped_column(ForeignKey("trials.id"), index=True)
+    baseline_trial_id: Mapped[int] = mapped_column(ForeignKey("trials.id"), index=True)
+    reason: Mapped[str]
+    """`final` if it won a final round; `partial` if its job stopped before one."""
+    created_at: Mapped[float] = mapped_column(default=Now())
+
+    workload: Mapped[Workload] = relationship()
+    trial: Mapped[Trial] = relationship(foreign_keys=[trial_id])
+    baseline_trial: Mapped[Trial] = relationship(foreign_keys=[baseline_trial_id])
+
+
+class Event(Base):
+    __tablename__ = "events"
+
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    """Given under the job's lock, so that events commit in this order and a reader misses none."""
+    kind: Mapped[str]
+    data: Mapped[Json]
+    created_at: Mapped[float] = mapped_column(default=Now())

@@ -1,0 +1,208 @@
+"""The REST client."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+import numpy as np
+
+from ragtune import files
+from ragtune.connection import Connection, is_transient
+from ragtune.errors import InputError, JobError, ServiceError, WaitTimeout
+from ragtune.limits import MAX_PAGE
+from ragtune.records import Record
+from ragtune.runtime.bundle import read_bundle
+from ragtune.workload import Workload
+
+WorkloadLike = Workload | Mapping[str, Any]
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+_RESTART_SECONDS = 60.0
+"""How long a wait outlasts a service that has gone away."""
+
+
+class Client:
+    """`url` and `token` default to RAGTUNE_SERVER and RAGTUNE_TOKEN."""
+
+    def __init__(self, url: str | None = None, token: str | None = None, timeout: float = 60.0) -> None:
+        url = url or os.environ.get("RAGTUNE_SERVER") or DEFAULT_URL
+        self._connection = Connection(url, token or os.environ.get("RAGTUNE_TOKEN"), timeout)
+        self.url = self._connection.url
+
+    def submit(
+        self,
+        workload: WorkloadLike,
+        trials: int | None = None,
+        seconds: float | None = None,
+        *,
+        devices: str | Sequence[str] = (),
+        threads: int = 1,
+        strategy: str = "model",
+        seed: int = 0,
+        fix: Mapping[str, Any] | None = None,
+        schedule: Mapping[str, Any] | None = None,
+        idempotency_key: str | None = None,
+    ) -> Job:
+        """Start a job. It ends after `trials` or `seconds`, whichever comes first; with neither, after 64 trials."""
+        request = {
+            "workload": Workload.parse(workload).to_json(),
+            "budget": {"trials": trials, "seconds": seconds},
+            "devices": [devices] if isinstance(devices, str) else devices or [],
+            "threads": threads,
+            "strategy": strategy,
+            "seed": seed,
+            "fix": fix or {},
+            "schedule": schedule,
+        }
+        key = quote(idempotency_key or uuid.uuid4().hex, safe=":/@=+")
+        headers = {"Idempotency-Key": key, "Content-Type": "application/json"}
+        body = json.dumps(request, default=_plain)
+        return Job(self._connection, self._connection.json("POST", "/v1/jobs", 1.0, content=body, headers=headers))
+
+    def job(self, job_id: str) -> Job:
+        return Job(self._connection, self._connection.json("GET", f"/v1/jobs/{_segment(job_id)}"))
+
+    def jobs(self, state: str | None = None, workload_hash: str | None = None) -> Iterator[Job]:
+        """Newest first, fetched a page at a time."""
+        pages = _items(self._connection, "/v1/jobs", _given(state=state, workload_hash=workload_hash))
+        return (Job(self._connection, fields) for fields in pages)
+
+    def devices(self) -> list[Record]:
+        return list(_items(self._connection, "/v1/devices", {"limit": MAX_PAGE}))
+
+    def best(self, workload: str | WorkloadLike, device: str | None = None, threads: int | None = None) -> Record:
+        """The best schedule for a workload or its hash. `match` is exact, stale, nearest or default."""
+        query = _given(device=device, threads=threads)
+        return Record(self._connection.json("GET", f"{self._path_of(workload)}/best", params=query))
+
+    def download(
+        self,
+        workload: str | WorkloadLike,
+        path: files.FilePath,
+        device: str | Sequence[str] | None = None,
+        threads: int | None = None,
+    ) -> Path:
+        """Save the bundle of the best schedule. Without `device`, it holds every class that has a result."""
+        query = _given(device=device, threads=threads)
+        return _save(self._connection.request("GET", f"{self._path_of(workload)}/bundle", params=query), path)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _path_of(self, workload: str | WorkloadLike) -> str:
+        if not isinstance(workload, str):
+            workload = self._connection.json("POST", "/v1/workloads", json=Workload.parse(workload).to_json())["hash"]
+        return f"/v1/workloads/{_segment(workload)}"
+
+
+class Job(Record):
+    """A job as it was when last fetched: `id`, `state`, `workload_hash`, `trials_done`, `results` and more."""
+
+    def __init__(self, connection: Connection, fields: Mapping[str, Any]) -> None:
+        super().__init__(fields)
+        self._connection = connection
+        self._path = f"/v1/jobs/{fields['id']}"
+
+    @property
+    def ended(self) -> bool:
+        return self["state"] not in ("queued", "running")
+
+    def refresh(self) -> Self:
+        self.update(self._connection.json("GET", self._path))
+        return self
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Return when the job has succeeded or been cancelled. Raises JobError if it failed."""
+        started = time.monotonic()
+        while not self.ended:
+            waited = time.monotonic() - started
+            left = float("inf") if timeout is None else timeout - waited
+            time.sleep(max(0.0, min(0.05 + waited / 20, 1.0, left)))
+            self.update(self._connection.json("GET", self._path, min(_RESTART_SECONDS, left)))
+            if left <= 0 and not self.ended:
+                why = f", waiting for {self.waiting_for}" if self.waiting_for else ""
+                raise WaitTimeout(f"job {self.id} is still {self.state} after {timeout:g} s{why}")
+        if self.state == "failed":
+            raise JobError(f"job {self.id} failed: {self.error}")
+        return self
+
+    def cancel(self) -> Self:
+        """Stop the job, and keep the best so far."""
+        self.update(self._connection.json("POST", f"{self._path}/cancel"))
+        return self
+
+    def trials(self) -> list[Record]:
+        return list(_items(self._connection, f"{self._path}/trials", {"limit": MAX_PAGE}))
+
+    def events(self, after: int = 0) -> Iterator[Record]:
+        """Each event's `id`, `event` and `data`, until the job ends. A broken stream resumes where it stopped."""
+        while True:
+            try:
+                headers = {"Last-Event-ID": str(after)}
+                with self._connection.stream("GET", f"{self._path}/events", headers=headers) as response:
+                    for event in _parse_events(response.iter_lines()):
+                        after = event["id"]
+                        yield event
+                return
+            except ServiceError as error:
+                if not is_transient(error):
+                    raise
+                time.sleep(0.5)
+                self._connection.request("GET", self._path, _RESTART_SECONDS)
+
+    def download(self, path: files.FilePath) -> Path:
+        """Save this job's own result, which under `fix` or `schedule` may not be the workload's best."""
+        return _save(self._connection.request("GET", f"{self._path}/bundle"), path)
+
+
+def _parse_events(lines: Iterator[str]) -> Iterator[Record]:
+    fields: dict[str, str] = {}
+    for line in lines:
+        name, _, value = line.partition(": ")
+        fields[name] = value
+        if not line and "data" in fields:
+            yield Record(id=int(fields["id"]), event=fields["event"], data=json.loads(fields.pop("data")))
+
+
+def _items(connection: Connection, path: str, query: dict[str, Any]) -> Iterator[Record]:
+    cursor: str | None = ""
+    while cursor is not None:
+        page = connection.json("GET", path, params={**query, "cursor": cursor})
+        yield from map(Record, page["items"])
+        cursor = page["next"]
+
+
+def _save(bundle: bytes, path: files.FilePath) -> Path:
+    read_bundle(bundle)
+    return files.write_bytes(path, bundle)
+
+
+def _given(**query: Any) -> dict[str, Any]:
+    return {name: value for name, value in query.items() if value is not None}
+
+
+def _segment(text: object) -> str:
+    if not isinstance(text, str) or not (text.isascii() and text.isalnum()):
+        raise InputError(f"{text!r} is not a job's id or a workload's hash")
+    return text
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise InputError(f"a request cannot hold a {type(value).__name__}")

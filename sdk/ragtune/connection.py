@@ -1,0 +1,88 @@
+"""HTTP to a service, with its refusals raised as our errors."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from ragtune.errors import InputError, RequestError, ServiceError
+from ragtune.version import VERSION
+
+if TYPE_CHECKING:
+    import httpx
+
+_BAD_INPUT = (400, 404, 413, 422)
+_AWAY = (None, 502, 503, 504)
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+def is_transient(error: ServiceError) -> bool:
+    return error.status in _AWAY
+
+
+class Connection:
+    """Any number of threads may share one."""
+
+    def __init__(self, url: str, token: str | None = None, timeout: float = 60.0) -> None:
+        import httpx  # Programs that only load bundles never pay for it.
+
+        try:
+            address = httpx.URL(url)
+        except (httpx.InvalidURL, TypeError, ValueError):
+            address = httpx.URL()
+        if address.scheme not in ("http", "https") or not address.host or not 0 <= (address.port or 0) < 65536:
+            raise InputError(f"the server must be a URL such as http://127.0.0.1:8000, not {url!r}")
+        if token and not (token.isascii() and token.strip().isprintable()):
+            raise InputError("the token holds characters that no token has")
+        self.url = url.rstrip("/")
+        headers = {"User-Agent": f"ragtune/{VERSION}"} | ({"Authorization": f"Bearer {token.strip()}"} if token else {})
+        # A proxy from the environment cannot reach this machine's loopback.
+        trust_env = address.host not in _LOOPBACK
+        self._http = httpx.Client(base_url=address, headers=headers, timeout=timeout, trust_env=trust_env)
+
+    def request(self, method: str, path: str, patience: float = 0.0, **options: Any) -> bytes:
+        """Send again for `patience` seconds while the service is away. Only for requests that are safe to repeat."""
+        give_up, pause = time.monotonic() + patience, 0.1
+        while True:
+            try:
+                with self.stream(method, path, **options) as response:
+                    return response.read()
+            except ServiceError as error:
+                if not is_transient(error) or time.monotonic() + pause > give_up:
+                    raise
+            time.sleep(pause)
+            pause = min(pause * 2, 2.0)
+
+    def json(self, method: str, path: str, patience: float = 0.0, **options: Any) -> Any:
+        body = self.request(method, path, patience, **options)
+        try:
+            return json.loads(body)
+        except ValueError:
+            raise ServiceError(f"{self.url} is not a ragtune service: its answer is not JSON", 200) from None
+
+    @contextmanager
+    def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        import httpx
+
+        try:
+            with self._http.stream(method, path, **options) as response:
+                if not response.is_success:
+                    response.read()
+                    raise self._refusal(response)
+                yield response
+        except httpx.HTTPError as error:
+            cause = str(error) or type(error).__name__
+            raise ServiceError(f"cannot reach {self.url}: {cause}; is `ragtune serve` running there?") from None
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _refusal(self, response: httpx.Response) -> ServiceError:
+        status = response.status_code
+        try:
+            return (RequestError if status in _BAD_INPUT else ServiceError)(str(response.json()["detail"]), status)
+        except (ValueError, KeyError, TypeError):
+            return ServiceError(f"{self.url} answered {status} {response.reason_phrase}", status)

@@ -1,0 +1,115 @@
+"""Reading files as people save them, and writing them whole or not at all."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import io
+import json
+import os
+import sys
+import uuid
+import zlib
+from collections import Counter
+from pathlib import Path
+from typing import IO, Any
+
+from ragtune.errors import InputError
+from ragtune.limits import MAX_FILE_BYTES
+
+FilePath = str | os.PathLike[str]
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def display_name(path: FilePath) -> str:
+    return "standard input" if path == "-" else os.fspath(path)
+
+
+def read_bytes(path: FilePath) -> bytes:
+    """A file's content, unpacked if it is gzip. `-` is standard input."""
+    name = display_name(path)
+    try:
+        if path == "-":
+            data = _read_within_limit(sys.stdin.buffer, name)
+        else:
+            with open(path, "rb") as file:
+                data = _read_within_limit(file, name)
+        if data.startswith(b"\x1f\x8b"):
+            data = _read_within_limit(gzip.GzipFile(fileobj=io.BytesIO(data)), name)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+    return data
+
+
+def _read_within_limit(file: IO[bytes] | gzip.GzipFile, name: str) -> bytes:
+    data = bytearray()
+    while chunk := file.read(1 << 22):
+        data += chunk
+        if len(data) > MAX_FILE_BYTES:
+            raise InputError(f"{name} is larger than the limit of {MAX_FILE_BYTES >> 20:,} MiB")
+    return bytes(data)
+
+
+def decode(data: bytes, name: str) -> str:
+    """Text in any Unicode encoding, or else in Windows-1252, with every line ending as a line feed."""
+    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and 0 in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        if encoding != "utf-8":
+            raise InputError(f"{name} starts as {encoding} text but is damaged or cut off") from None
+        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{name} is not a text file")
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def parse_json(text: str, name: str, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno + first_line - 1}, column {error.colno}"
+        raise InputError(f"{name} is not valid JSON: {error.msg} at {place}") from None
+    except RecursionError:
+        raise InputError(f"{name} is nested too deeply") from None
+    except ValueError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
+    return fields
+
+
+def read_json(path: FilePath) -> Any:
+    name = display_name(path)
+    return parse_json(decode(read_bytes(path), name), name)
+
+
+def write_bytes(path: FilePath, data: bytes) -> Path:
+    """Replace a file in one step, so that a failure leaves the old one as it was."""
+    target = Path(os.path.realpath(path))
+    scratch = target.parent / f".{uuid.uuid4().hex}.part"
+    try:
+        if target.exists() and not target.is_file():
+            target.write_bytes(data)  # A device or a pipe must not be replaced.
+        else:
+            try:
+                scratch.write_bytes(data)
+                scratch.replace(target)
+            finally:
+                scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {os.fspath(path)}: {error.strerror}") from None
+    return Path(path)

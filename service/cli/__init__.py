@@ -1,0 +1,53 @@
+"""The `ragtune` command. Each module here holds one topic's commands, and is imported only when one runs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import click
+
+from ragtune.errors import InputError, RagtuneError
+from ragtune.version import VERSION
+
+COMMANDS = {
+    "tune": "service.cli.tune",
+    "best": "service.cli.best",
+    "hash": "service.cli.workloads",
+    "lengths": "service.cli.workloads",
+    "bench": "service.bench.command",
+    "serve": "service.cli.serve",
+    "worker": "service.cli.worker",
+    "jobs": "service.cli.jobs",
+    "cancel": "service.cli.jobs",
+    "devices": "service.cli.devices",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        values = vars(importlib.import_module(COMMANDS[cmd_name])).values()
+        return next(value for value in values if isinstance(value, click.Command) and value.name == cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (RagtuneError, OSError) as error:
+            failure = click.UsageError if isinstance(error, InputError) else click.ClickException
+            raise failure(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(VERSION, prog_name="ragtune")
+def main() -> None:
+    """Tune kernels for ragged tensor operators.
+
+    Exit status: 0 done, 1 failed, 2 bad input.
+    """

@@ -1,0 +1,45 @@
+"""`ragtune best`"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from ragtune.limits import MAX_THREADS
+from service.cli.connect import connected, server_options
+from service.cli.output import duration, json_option, knobs, out_option, print_json, print_table
+
+
+@click.command()
+@click.argument("workload_hash", metavar="HASH")
+@click.option("--device", metavar="NAME", help="A board or a class; needed if several classes have results.")
+@click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="The fewest that were tuned for, if not given.")
+@out_option
+@server_options
+@json_option
+def best(
+    workload_hash: str,
+    device: str | None,
+    threads: int | None,
+    out: Path | None,
+    server: str | None,
+    token: str | None,
+    as_json: bool,
+) -> None:
+    """Show a workload's best schedule, and save its bundle."""
+    with connected(server, token) as (client, _):
+        found = client.best(workload_hash, device, threads)
+        if out:
+            client.download(workload_hash, out, device, threads)
+    if as_json:
+        print_json(found)
+        return
+    rows = [("match", found.match), ("device", found.device_class), ("threads", found.threads)]
+    rows.append(("schedule", knobs(found.schedule)))
+    if found.seconds:
+        rows.append(("default", f"{duration(found.default_seconds, found.timing)} a batch"))
+        rows.append(("best", f"{duration(found.seconds, found.timing)} a batch, on {found.device}"))
+    elif found.tuned_workload_hash:
+        rows.append(("tuned for", found.tuned_workload_hash))
+    print_table(rows)

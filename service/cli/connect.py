@@ -1,0 +1,34 @@
+"""Reaching a service: the one named, or else an embedded stack that lasts as long as the command."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import click
+
+from ragtune import Client
+from service.embedded.stack import Stack, running
+from service.settings import Settings
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def server_options(command: Command) -> Command:
+    server = click.option("--server", metavar="URL", envvar="RAGTUNE_SERVER", help="A service to use. [RAGTUNE_SERVER]")
+    token = click.option("--token", metavar="TOKEN", envvar="RAGTUNE_TOKEN", help="Its token. [RAGTUNE_TOKEN]")
+    return server(token(command))
+
+
+@contextmanager
+def connected(server: str | None, token: str | None, tuning: bool = False) -> Iterator[tuple[Client, Stack | None]]:
+    if server:
+        with Client(server, token) as client:
+            yield client, None
+        return
+    settings = Settings.from_environment()
+    logging.basicConfig(filename=settings.folder("logs") / "api.log", format="%(asctime)s %(name)s: %(message)s")
+    with running(settings, search=tuning, worker=tuning) as stack, Client(stack.url, token) as client:
+        yield client, stack

@@ -1,0 +1,82 @@
+"""Handing a round's stage to a board, and taking it back."""
+
+from __future__ import annotations
+
+from sqlalchemy.orm import Session
+
+from db import jobs, rounds, workloads
+from db.clock import now
+from db.models import Device, Round, Trial
+from ragtune.runtime.target import Target
+from service.context import queue_round, request_step
+from service.errors import Conflict
+from service.jobs import ending
+from wire.messages import Assignment, TrialOrder
+
+_RENEW_SECONDS = 1.0
+"""A renewal is also how a busy board learns of a cancellation."""
+
+
+def claim(session: Session, device: Device, lease_seconds: float) -> Assignment | None:
+    while round_ := rounds.next_for(session, device):
+        task = jobs.lock_task(session, round_.task_id)
+        if round_.state != "queued":
+            continue  # Another process got there first.
+        started = now(session)
+        round_.state, round_.device_id, round_.lease_expires_at = "leased", device.id, started + lease_seconds
+        round_.attempt += 1
+        if task.deadline is None and task.job.budget_seconds:
+            task.deadline = started + task.job.budget_seconds
+        if task.job.state == "queued":
+            task.job.started_at = started
+            ending.set_state(session, task.job, "running")
+        return Assignment(
+            round_id=round_.id,
+            attempt=round_.attempt,
+            stage="build" if round_.stage == "build" else "measure",
+            final=round_.kind == "final",
+            workload=workloads.to_json(task.workload),
+            target=Target.model_validate(task.target),
+            threads=task.threads,
+            control=task.control_digest,
+            trials=[
+                TrialOrder(
+                    id=trial.id, schedule=trial.schedule, baseline=trial.role == "baseline", bundle=trial.bundle_digest
+                )
+                for trial in outstanding(round_)
+            ],
+            renew_seconds=min(_RENEW_SECONDS, lease_seconds / 4),
+        )
+    return None
+
+
+def hold(session: Session, round_id: int, attempt: int, lease_seconds: float) -> Round:
+    """Lock the round's job and renew its lease. Raises Conflict if the caller no longer has it."""
+    round_ = session.get(Round, round_id)
+    if round_:
+        jobs.lock_task(session, round_.task_id)
+    if round_ is None or round_.state != "leased" or round_.attempt != attempt:
+        raise Conflict(f"attempt {attempt} does not hold round {round_id}")
+    round_.lease_expires_at = now(session) + lease_seconds
+    return round_
+
+
+def outstanding(round_: Round) -> list[Trial]:
+    """The trials that still need the round's stage."""
+    pending = [trial for trial in round_.trials if trial.status == "pending"]
+    return [trial for trial in pending if round_.stage == "measure" or trial.bundle_digest is None]
+
+
+def hand_back(session: Session, round_: Round) -> None:
+    """End a lease. What was reported under it stays, and what is left is queued."""
+    if not outstanding(round_):
+        round_.stage = "measure"
+    if outstanding(round_):
+        queue_round(session, round_)
+        return
+    round_.state, round_.finished_at = "done", now(session)
+    if round_.kind == "final":
+        ending.conclude(session, round_.task, round_.trials)
+        return
+    round_.task.state = "searching"
+    request_step(session, round_.task)

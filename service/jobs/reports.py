@@ -1,0 +1,82 @@
+"""Storing what a board found."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from sqlalchemy.orm import Session
+
+from db import blobs, jobs
+from db.clock import now
+from db.models import Round, Task, Trial
+from ragtune.errors import InputError
+from service.jobs import ending, leases
+from service.views import TrialView
+from wire.messages import TrialReport
+
+_DETAIL_CHARACTERS = 4000
+
+
+def record(session: Session, round_: Round, reports: Sequence[TrialReport]) -> None:
+    """A report that comes twice is stored once."""
+    if strangers := {report.trial_id for report in reports} - {trial.id for trial in round_.trials}:
+        raise InputError(f"trial {min(strangers)} is not in round {round_.id}")
+    for report in reports:
+        for trial in leases.outstanding(round_):
+            if trial.id == report.trial_id:
+                _record_one(session, round_, trial, report)
+
+
+def add_phases(row: Task | Trial, phases: Mapping[str, float]) -> None:
+    spent = {name: seconds for name, seconds in phases.items() if 0 <= seconds < math.inf}
+    row.phases = row.phases | {name: row.phases.get(name, 0.0) + seconds for name, seconds in spent.items()}
+
+
+def _record_one(session: Session, round_: Round, trial: Trial, report: TrialReport) -> None:
+    task, outcome = round_.task, report.failure or report.measurement
+    for row in (task, trial):
+        add_phases(row, outcome.phases if outcome else report.phases)
+    is_control = round_.kind == "opening" and trial.role != "baseline"
+    if report.failure:
+        trial.status = report.failure.status
+        trial.detail = report.failure.detail[-_DETAIL_CHARACTERS:].replace("\0", "")
+    elif round_.stage == "build":
+        if report.bundle is None or not blobs.has(session, report.bundle):
+            raise InputError(f"the build of trial {trial.id} names no uploaded bundle")
+        trial.bundle_digest = report.bundle
+        if is_control:
+            task.control_digest = report.bundle
+        return
+    elif trial.role == "baseline":
+        trial.status, task.baseline_trial_id = "ok", trial.id
+    elif timed := report.measurement:
+        trial.status, trial.seconds, trial.relative = "ok", timed.seconds, timed.relative
+        trial.noise, trial.error = timed.noise, timed.error
+        trial.by_batch_size = {str(size): seconds for size, seconds in timed.by_batch_size.items()}
+    else:
+        raise InputError(f"the report on trial {trial.id} has neither a measurement nor a failure")
+    trial.device_id, trial.finished_at = round_.device_id, now(session)
+    if trial.role == "search":
+        _count(session, task, trial)
+    if trial.role == "search" or (is_control and task.job.unconstrained):
+        _lead(session, task, trial)
+    if report.failure and round_.kind == "opening":
+        ending.fail_on(session, task, trial, "the default schedule" if is_control else "the baseline library")
+
+
+def _count(session: Session, task: Task, trial: Trial) -> None:
+    task.trials_done += 1
+    task.job.trials_done += 1
+    trial.number = task.job.trials_done
+    session.flush()
+    session.refresh(trial, ["device"])
+    jobs.add_event(session, task.job, "trial", TrialView.of(trial).model_dump(mode="json"))
+
+
+def _lead(session: Session, task: Task, trial: Trial) -> None:
+    leading = task.best_trial.relative if task.best_trial else None
+    if trial.relative is not None and trial.relative < (leading or math.inf):
+        task.best_trial = trial
+        best = {"device_class": task.device_class, "schedule": trial.schedule, "speedup": 1 / trial.relative}
+        jobs.add_event(session, task.job, "best", best)

@@ -1,0 +1,57 @@
+"""What a client asks for."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr, model_validator
+
+from ragtune import Workload
+from ragtune.limits import MAX_JOB_SECONDS, MAX_THREADS, MAX_TRIALS
+from wire.messages import DeviceName
+
+DEFAULT_TRIALS = 64
+
+Knobs = dict[str, StrictBool | StrictInt | StrictStr]
+
+
+class Budget(BaseModel):
+    """For each device class. The search ends with whichever runs out first; with neither, after 64 trials."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    trials: Annotated[int, Field(strict=True, ge=0, le=MAX_TRIALS)] | None = None
+    seconds: Annotated[float, Field(strict=True, gt=0, le=MAX_JOB_SECONDS)] | None = None
+
+
+class JobRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    workload: Workload
+    budget: Budget = Budget()
+    devices: Annotated[list[DeviceName], Field(max_length=64, description="Names of boards or of classes.")] = []
+    threads: Annotated[int, Field(strict=True, ge=1, le=MAX_THREADS)] = 1
+    strategy: Literal["model", "random"] = "model"
+    seed: Annotated[int, Field(strict=True, ge=-(2**63), lt=2**63)] = 0
+    fix: Annotated[Knobs, Field(description="Knobs to hold still.")] = {}
+    schedule: Annotated[Knobs | None, Field(description="Time this one schedule, without a search.")] = None
+
+    @model_validator(mode="after")
+    def _a_schedule_needs_no_search(self) -> Self:
+        if self.schedule is not None and self.fix:
+            raise ValueError("give schedule or fix, not both")
+        if self.schedule is not None and self.budget.trials == 0:
+            raise ValueError("timing a schedule takes one trial, and the budget has none")
+        return self
+
+    @property
+    def trials(self) -> int | None:
+        if self.schedule is not None:
+            return 1
+        return DEFAULT_TRIALS if self.budget == Budget() else self.budget.trials
+
+    def digest(self) -> str:
+        fields = {**self.model_dump(mode="json", exclude={"workload"}, exclude_defaults=True), "": self.workload.hash}
+        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

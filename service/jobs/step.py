@@ -1,0 +1,80 @@
+"""The search step: read a task's state, decide its next round, and store it.
+
+Deciding takes time and holds no lock. Storing checks that no other step added a round meanwhile, so a step may run
+twice at once, or die at any moment.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from dataclasses import dataclass
+
+from sqlalchemy.exc import OperationalError
+from sqlalchemy.orm import Session
+
+from db import jobs
+from db.models import Round, Task
+from ragtune.errors import InputError
+from service.context import Service, queue_round
+from service.jobs import ending
+from service.jobs.planning import Planner, RoundPlan
+from service.jobs.reports import add_phases
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Seen:
+    round_count: int
+    step_requests: int
+
+
+def run_step(service: Service, task_id: int) -> None:
+    try:
+        while _step_once(service, task_id):
+            pass
+    except OperationalError:
+        log.exception("the database is away; the reaper will ask for a step of task %s again", task_id)
+    except Exception as error:
+        log.exception("the step of task %s failed", task_id)
+        bad_input = isinstance(error, InputError)
+        with service.write() as session:
+            task = jobs.lock_task(session, task_id)
+            if not task.ended:
+                ending.fail(session, task, str(error) if bad_input else f"the search failed: {error!r}", bad_input)
+
+
+def _step_once(service: Service, task_id: int) -> bool:
+    """Return whether there may be more to do."""
+    started = time.perf_counter()
+    with service.read() as session:
+        task = session.get(Task, task_id)
+        if task is None or task.step_due_at is None:
+            return False
+        seen = _Seen(task.round_count, task.step_requests)
+        planner = Planner(session, task)
+    plan = planner.next_round()
+    with service.write() as session:
+        task = jobs.lock_task(session, task_id)
+        if task.ended or task.round_count != seen.round_count:
+            return not task.ended
+        if plan:
+            add_phases(task, {"search": time.perf_counter() - started})
+            _add_round(session, task, plan)
+        if task.step_requests == seen.step_requests and not (plan and plan.more):
+            task.step_due_at = None
+        return task.step_due_at is not None
+
+
+def _add_round(session: Session, task: Task, plan: RoundPlan) -> None:
+    if plan.kind == "final":
+        ending.drop_open_rounds(session, task)
+        task.state = "finishing"
+    for trial in plan.trials:
+        trial.job_id, trial.task_id = task.job_id, task.id
+    stage = "measure" if all(trial.bundle_digest for trial in plan.trials) else "build"
+    round_ = Round(task_id=task.id, device_class=task.device_class, kind=plan.kind, stage=stage, trials=plan.trials)
+    session.add(round_)
+    task.round_count += 1
+    queue_round(session, round_)

@@ -1,0 +1,102 @@
+"""Storing a job, and giving it its tasks."""
+
+from __future__ import annotations
+
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+
+from sqlalchemy.orm import Session
+
+from db import devices, jobs, workloads
+from db.engine import insert_if_absent
+from db.models import Device, Job, Task
+from ragtune.errors import InputError
+from ragtune.runtime.target import Target
+from service.context import Service, request_step
+from service.jobs import ending
+from service.jobs.request import JobRequest
+from service.jobs.spaces import spaces_of
+from tuner.backends import get_backend
+
+
+def submit(session: Session, request: JobRequest, idempotency_key: str | None = None) -> Job:
+    job_id = uuid.uuid4().hex
+    is_new = insert_if_absent(
+        session,
+        Job,
+        id=job_id,
+        idempotency_key=idempotency_key,
+        request_digest=request.digest(),
+        workload_hash=workloads.put(session, request.workload).hash,
+        budget_trials=request.trials,
+        budget_seconds=request.budget.seconds,
+        **request.model_dump(include={"devices", "threads", "strategy", "seed", "fix", "schedule"}),
+    )
+    if not is_new:
+        job = jobs.by_idempotency_key(session, idempotency_key)
+        if job.request_digest != request.digest():
+            raise InputError(f"this Idempotency-Key was used for another request, job {job.id}: choose a new one")
+        return job
+    job = jobs.lock(session, job_id)
+    ending.set_state(session, job, "queued")
+    _plan(session, job)
+    return job
+
+
+def plan_waiting(service: Service) -> None:
+    """Give tasks to the jobs whose boards have attached since they were submitted."""
+    with service.read() as session:
+        ready = [job.id for job in jobs.unplanned(session) if all(_boards(session, job).values())]
+    for job_id in ready:
+        with service.write() as session:
+            job = jobs.lock(session, job_id)
+            try:
+                if not job.ended and not job.tasks:
+                    _plan(session, job)
+            except InputError as error:
+                ending.fail_unplanned(session, job, str(error))
+
+
+def missing_boards(session: Session, job: Job) -> list[str]:
+    return [name for name, boards in _boards(session, job).items() if not boards]
+
+
+def _boards(session: Session, job: Job) -> dict[str, Sequence[Device]]:
+    """The boards behind each name. A job that names none gets the class with most boards online."""
+    if job.devices:
+        return {name: devices.named(session, name) for name in job.devices}
+    online = devices.online(session)
+    counts = Counter(board.device_class for board in online)
+    best = max(online, key=lambda board: (board.timing == "measured", counts[board.device_class]), default=None)
+    return {"": [board for board in online if best and board.device_class == best.device_class]}
+
+
+def _plan(session: Session, job: Job) -> None:
+    named = _boards(session, job)
+    if not all(named.values()):
+        return
+    by_class: dict[str, dict[str, Sequence[Device]]] = {}
+    for name, boards in named.items():
+        by_class.setdefault(boards[0].device_class, {})[name] = boards
+    tasks = [_task(job, names) for names in by_class.values()]
+    job.tasks.extend(tasks)
+    session.flush()
+    for task in tasks:
+        request_step(session, task)
+
+
+def _task(job: Job, named: dict[str, Sequence[Device]]) -> Task:
+    """One board named alone gets the whole task. Several names within one class open it to the class."""
+    board = max((board for boards in named.values() for board in boards), key=lambda board: board.cpus)
+    if job.threads > board.cpus:
+        raise InputError(f"threads is {job.threads}, but {board.name} has {board.cpus} CPUs")
+    spaces_of(job, Target.model_validate(board.target))
+    return Task(
+        workload_hash=job.workload_hash,
+        device_class=board.device_class,
+        device_id=board.id if list(named) == [board.name] else None,
+        target=board.target,
+        threads=job.threads,
+        generator_version=get_backend(board.backend).generator_version,
+    )

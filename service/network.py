@@ -1,0 +1,36 @@
+"""Where the service listens."""
+
+from __future__ import annotations
+
+import ipaddress
+import socket
+
+from ragtune.errors import InputError, RagtuneError
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def listen(host: str = "127.0.0.1", port: int = 0) -> socket.socket:
+    """Callers can connect from now on, and are answered once the API has started. Port 0 is any free one."""
+    if not is_loopback(host):
+        raise InputError(f"the service has no tokens to guard it, so it listens only on loopback, not on {host}")
+    # asyncio turns Nagle's algorithm off, and with it 40 ms a request, only if the protocol is named.
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+        listener.listen(1024)
+    except OSError as error:
+        listener.close()
+        raise RagtuneError(f"cannot listen on {host}:{port}: {error.strerror}; choose another --port") from None
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

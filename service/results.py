@@ -1,0 +1,116 @@
+"""Answering "what is the best schedule?" and assembling the bundle that holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from sqlalchemy.orm import Session
+
+from db import bests, blobs, devices, workloads
+from db.models import Best, Job, Trial, Workload
+from ragtune.errors import InputError
+from ragtune.runtime.bundle import merge_bundles
+from ragtune.runtime.target import Target
+from service.errors import NotFound
+from service.jobs.spaces import whole_space
+from service.views import BestView, board_of, moment
+from tuner.backends import get_backend
+
+
+def best_of(session: Session, workload: Workload, device: str | None, threads: int | None) -> BestView:
+    found = _found(session, workload, [device] if device else [], threads)
+    names = list(found) or ([_class_of(session, device)] if device else list(devices.classes(session)))
+    if len(names) > 1:
+        raise InputError(f"several device classes could answer: name one as the device, from {', '.join(names)}")
+    if not names:
+        raise NotFound("no board has attached yet, so there is no schedule to give")
+    if found:
+        return _view(workload, found[names[0]], threads)
+    target = Target.model_validate(devices.named(session, names[0])[0].target)
+    schedule = dict(whole_space(workload.operator, target, threads or 1).default)
+    return BestView(
+        workload_hash=workload.hash, match="default", schedule=schedule, device_class=names[0], threads=threads or 1
+    )
+
+
+def bundle_of_workload(session: Session, workload: Workload, names: Sequence[str], threads: int | None) -> bytes:
+    found = _found(session, workload, names, threads)
+    missing = [name for name in names if _class_of(session, name) not in found]
+    if missing or not found:
+        where = f" on {missing[0]}" if missing else ""
+        raise NotFound(f"nothing is built for this operator{where}: tune it, with 0 trials for the default schedule")
+    return _bundle(session, workload, [(best.trial, best.baseline_trial) for best in found.values()])
+
+
+def bundle_of_job(session: Session, job: Job) -> bytes:
+    """The job's own result, which under `fix` or `schedule` may be slower than the workload's best."""
+    pairs = [(task.best_trial, task.baseline_trial) for task in job.tasks]
+    built = [(best, baseline) for best, baseline in pairs if best and baseline]
+    if not built:
+        raise NotFound(f"job {job.id} has timed no schedule, so it has no bundle")
+    return _bundle(session, job.workload, built)
+
+
+def _class_of(session: Session, name: str) -> str:
+    if boards := devices.named(session, name):
+        return boards[0].device_class
+    known = ", ".join(devices.classes(session)) or "none yet"
+    raise NotFound(f"there is no board or device class {name!r}: the classes are {known}")
+
+
+def _found(session: Session, workload: Workload, names: Sequence[str], threads: int | None) -> dict[str, Best]:
+    """The best for each class asked for; if none is, each class that has this workload, or else one like it."""
+    own = sorted(bests.of_workload(session, workload.hash), key=lambda best: (_is_stale(best), best.threads))
+    found = _first_of_each_class(best for best in own if threads in (None, best.threads))
+    wanted = {_class_of(session, name) for name in names} or set(found)
+    if not wanted or wanted - set(found):
+        near = sorted(bests.nearest(session, workload), key=lambda best: threads not in (None, best.threads))
+        found = _first_of_each_class(near) | found
+    return {name: found[name] for name in sorted(found) if not wanted or name in wanted}
+
+
+def _first_of_each_class(ordered: Iterable[Best]) -> dict[str, Best]:
+    return {best.device_class: best for best in reversed(list(ordered))}
+
+
+def _is_stale(best: Best) -> bool:
+    return best.generator_version != get_backend(best.trial.task.target["backend"]).generator_version
+
+
+def _view(workload: Workload, best: Best, threads: int | None) -> BestView:
+    is_own = best.workload_hash == workload.hash and threads in (None, best.threads)
+    match: Literal["exact", "stale", "nearest"] = "stale" if _is_stale(best) else "exact" if is_own else "nearest"
+    return BestView(
+        workload_hash=workload.hash,
+        match=match,
+        schedule=best.trial.schedule,
+        device_class=best.device_class,
+        threads=best.threads,
+        tuned_workload_hash=best.workload_hash,
+        job_id=best.trial.job_id,
+        tuned_at=moment(best.created_at),
+        **board_of(best.trial),
+        **(_times(best.trial) if is_own else {}),
+    )
+
+
+def _times(trial: Trial) -> dict[str, Any]:
+    if trial.seconds is None or trial.relative is None:
+        return {}
+    return {"seconds": trial.seconds, "default_seconds": trial.seconds / trial.relative}
+
+
+def _bundle(session: Session, workload: Workload, pairs: Sequence[tuple[Trial, Trial]]) -> bytes:
+    """Each class's tuned library, and one baseline for each architecture: the very binaries that were checked."""
+    baselines = {baseline.task.target["arch"]: baseline for _, baseline in pairs}
+    chosen = [*(tuned for tuned, _ in pairs), *baselines.values()]
+    parts = [(blobs.get(session, trial.bundle_digest), _provenance(trial)) for trial in chosen]
+    return merge_bundles(parts, workloads.to_json(workload))
+
+
+def _provenance(trial: Trial) -> dict[str, Any]:
+    board = board_of(trial)
+    return {"board": board["device"], "timing": board["timing"], "workload_hash": trial.task.workload_hash} | _times(
+        trial
+    )

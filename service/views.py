@@ -1,0 +1,150 @@
+"""Stored rows as the API shows them. Times of kernels are seconds for one batch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from datetime import UTC, datetime
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from db.models import Device, Job, Task, Trial
+from service.jobs.request import Budget
+from tuner.space import Value
+
+
+def moment(seconds: float | None) -> datetime | None:
+    return None if seconds is None else datetime.fromtimestamp(round(seconds, 3), UTC)
+
+
+def _copied(row: object, view: type[BaseModel], **derived: Any) -> dict[str, Any]:
+    """The view's fields: those given, and the rest from the row's columns of the same names."""
+    fields = {name: getattr(row, name) for name in view.model_fields if name not in derived}
+    return {name: moment(value) if name.endswith("_at") else value for name, value in fields.items()} | derived
+
+
+class TrialView(BaseModel):
+    id: int
+    number: int
+    schedule: dict[str, Value]
+    status: str
+    detail: str | None
+    seconds: float | None
+    relative: float | None
+    predicted: float | None
+    noise: float | None
+    error: float | None
+    by_batch_size: dict[str, float] | None
+    phases: dict[str, float]
+    device: str | None
+    device_class: str | None
+    timing: str | None
+    finished_at: datetime | None
+
+    @classmethod
+    def of(cls, trial: Trial) -> Self:
+        return cls(**_copied(trial, cls, **board_of(trial), device_class=trial.device and trial.device.device_class))
+
+
+def board_of(trial: Trial) -> dict[str, Any]:
+    return {"device": trial.device and trial.device.name, "timing": trial.device and trial.device.timing}
+
+
+class ResultView(BaseModel):
+    """The best so far of one task. Both times come from one session of timing in turns."""
+
+    device_class: str
+    threads: int
+    schedule: dict[str, Value]
+    best_seconds: float
+    default_seconds: float
+    speedup: float
+    device: str | None
+    timing: str | None
+    trials_done: int
+    confirmed: bool
+
+    @classmethod
+    def of(cls, task: Task) -> Self | None:
+        best = task.best_trial
+        if best is None or best.seconds is None or best.relative is None:
+            return None
+        times = {"best_seconds": best.seconds, "default_seconds": best.seconds / best.relative}
+        derived = {"schedule": best.schedule, "speedup": 1 / best.relative, "confirmed": task.state == "succeeded"}
+        return cls(**_copied(task, cls, **times, **derived, **board_of(best)))
+
+
+class JobView(BaseModel):
+    id: str
+    state: Literal["queued", "running", "succeeded", "failed", "cancelled"]
+    waiting_for: str | None
+    error: str | None
+    bad_input: bool
+    workload_hash: str
+    operator: dict[str, Any]
+    budget: Budget
+    devices: list[str]
+    threads: int
+    strategy: str
+    seed: int
+    fix: dict[str, Value]
+    schedule: dict[str, Value] | None
+    trials_done: int
+    results: list[ResultView]
+    phases: dict[str, float]
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+    @classmethod
+    def of(cls, job: Job, waiting_for: str | None) -> Self:
+        derived = {
+            "waiting_for": waiting_for,
+            "operator": job.workload.operator,
+            "budget": Budget(trials=job.budget_trials, seconds=job.budget_seconds),
+            "results": [result for task in job.tasks if (result := ResultView.of(task))],
+            "phases": sum((Counter(task.phases) for task in job.tasks), Counter[str]()),
+        }
+        return cls(**_copied(job, cls, **derived))
+
+
+class DeviceView(BaseModel):
+    name: str
+    backend: str
+    state: Literal["online", "offline"]
+    busy: bool
+    timing: Literal["measured", "emulated", "simulated"]
+    device_class: str
+    target: dict[str, Any]
+    cpus: int
+    memory_bytes: int
+    version: str
+    last_seen_at: datetime
+
+    @classmethod
+    def of(cls, device: Device, busy: bool) -> Self:
+        return cls(**_copied(device, cls, busy=busy))
+
+
+class BestView(BaseModel):
+    """`seconds` is null where the schedule was not timed on this workload: a `nearest` or `default` match."""
+
+    workload_hash: str
+    match: Literal["exact", "stale", "nearest", "default"]
+    schedule: dict[str, Value]
+    device_class: str
+    threads: int
+    seconds: float | None = None
+    default_seconds: float | None = None
+    device: str | None = None
+    timing: str | None = None
+    tuned_workload_hash: str | None = None
+    job_id: str | None = None
+    tuned_at: datetime | None = None
+
+
+class WorkloadView(BaseModel):
+    hash: str
+    operator_hash: str
+    operator: dict[str, Any]
+    shapes: dict[str, Any]

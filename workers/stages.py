@@ -1,0 +1,43 @@
+"""Running one stage of a round. Each trial is reported as it ends, so that a death loses only the one in hand."""
+
+from __future__ import annotations
+
+from ragtune import Workload
+from tuner.space import Schedule
+from tuner.trial import Failure, Outcome
+from wire.messages import TrialOrder, TrialReport
+from workers.lease import Lease
+from workers.measuring import Checked, Measurer, Task
+
+
+def run_stage(lease: Lease, measurer: Measurer) -> None:
+    assignment = lease.assignment
+    task = Task(Workload.parse(assignment.workload), assignment.target, assignment.threads)
+    if assignment.stage == "build":
+        for order in assignment.trials:
+            lease.report([_build(lease, measurer, task, order)])
+        return
+    control = lease.download(assignment.control)
+    if assignment.final:
+        _, outcomes = measurer.retime(task, [lease.download(order.bundle) for order in assignment.trials], control)
+        lease.report([_report(order, outcome) for order, outcome in zip(assignment.trials, outcomes, strict=True)])
+        return
+    for order in assignment.trials:
+        bundle = lease.download(order.bundle)
+        outcome = measurer.check(task, bundle) if order.baseline else measurer.measure(task, bundle, control)
+        lease.report([_report(order, outcome)])
+
+
+def _build(lease: Lease, measurer: Measurer, task: Task, order: TrialOrder) -> TrialReport:
+    built = measurer.build(task, Schedule(order.schedule), task.target.baseline() if order.baseline else None)
+    if isinstance(built, Failure):
+        return _report(order, built)
+    return TrialReport(trial_id=order.id, bundle=lease.upload(built.bundle), phases=built.phases)
+
+
+def _report(order: TrialOrder, outcome: Outcome | Checked) -> TrialReport:
+    if isinstance(outcome, Failure):
+        return TrialReport(trial_id=order.id, failure=outcome)
+    if isinstance(outcome, Checked):
+        return TrialReport(trial_id=order.id, phases=outcome.phases)
+    return TrialReport(trial_id=order.id, measurement=outcome)
