@@ -1,0 +1,64 @@
+"""From a plan to a bundle. This is the only way into TVM."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from ragtune.operators import Operator
+from ragtune.runtime.bundle import Bundle, digest_of, write_bundle
+from ragtune.runtime.manifest import Library, Manifest
+from ragtune.runtime.target import INSTRUCTION_SETS
+from tuner.backends.cpu.isa import LLVM_ATTRIBUTES
+from tuner.backends.cpu.library import LibraryEmitter
+from tuner.backends.cpu.linker import link
+from tuner.backends.cpu.plan import Plan
+from tuner.backends.cpu.signature import signature_of
+from tuner.lowering.algebra import reads
+from tuner.lowering.stages import Contraction
+from tuner.space import Schedule
+
+
+def compile_plan(plan: Plan) -> Any:
+    """TVM's LLVM module. The code is already tiled and vectorised, and a higher level would only unroll it more."""
+    target = tvm.target.Target(
+        {
+            "kind": "llvm",
+            "mtriple": plan.isa.triple,
+            "mcpu": plan.isa.cpu,
+            "mattr": [LLVM_ATTRIBUTES[name] for name in plan.extensions],
+            "opt-level": int(__import__("os").environ.get("OPT", 1)),
+        }
+    )
+    functions = LibraryEmitter(plan).emit().functions
+    module = tvm.IRModule({name: function.with_attr("target", target) for name, function in functions.items()})
+    return tvm.get_global_func("target.build.llvm")(module, target)
+
+
+def build_bundle(operator: Operator, schedule: Schedule, plan: Plan, threads: int, generator_version: int) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="ragtune-") as folder:
+        kernel = Path(folder, "kernel.o")
+        compile_plan(plan).write_to_file(str(kernel), "o")
+        binary = link(kernel, plan.target.arch)
+    packed, direct = set[str](), set[str]()
+    for stage in plan.nest.stages:
+        terms = list(stage.terms)
+        if isinstance(stage, Contraction) and plan.prepacks(stage):
+            terms.remove(stage.columns.term)
+            packed |= {read.tensor for read in reads(stage.columns.term)}
+        direct |= {read.tensor for read in reads(*terms)}
+    library = Library(
+        digest=digest_of(binary),
+        target=plan.target,
+        flags=(*INSTRUCTION_SETS[plan.target.arch][plan.target.isa], *plan.extensions),
+        threads=threads,
+        schedule=dict(schedule),
+        generator_version=generator_version,
+        packs=tuple(sorted(packed)),
+        reads=tuple(tensor.name for tensor in plan.program.inputs if tensor.name in direct),
+    )
+    manifest = Manifest(operator=operator, signature=signature_of(plan), libraries=(library,))
+    return write_bundle(Bundle(manifest, {library.digest: binary}))

@@ -1,0 +1,155 @@
+"""Stages with no matrix product in them: vector loops, around at most one reduction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from tuner.backends.cpu import tir, vector_math
+from tuner.backends.cpu.scope import Scope, Span
+from tuner.backends.cpu.tir import Value, Variable, least, select, value_of
+from tuner.lowering.algebra import reads
+from tuner.lowering.stages import Loops
+from tuner.ops.ir import Index, Read, Reduce
+
+_BLOCK = 1024
+"""A long sum is made of sums this long, which keeps its rounding error small."""
+_MERGE: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {
+    "sum": (0.0, Value.__add__),
+    "mean": (0.0, Value.__add__),
+    "max": (-math.inf, vector_math.larger),
+    "min": (math.inf, vector_math.smaller),
+}
+
+
+def emit_loops(scope: Scope, stage: Loops) -> None:
+    """
+    for the target's other indices:
+        for vector in the vector index:          # wide vectors, then single registers under a mask
+            for step in the reduction:           # unless the vectors run along the reduction itself
+                total = merge(total, term)
+            store value(total)
+    """
+    vector = scope.plan.vector_index(stage)
+    dims = list(stage.target.dims)
+    if any(scope.plan.dims[name].upto == vector for name in dims):
+        vector = dims[-1]
+
+    def element(inner: Scope) -> None:
+        if stage.reduction:
+            inner = inner.with_total(_reduce(inner, stage.reduction, along=vector == stage.reduction.index))
+        inner.write(stage.target, inner.number(stage.value))
+
+    with scope.loops([name for name in dims if name != vector]) as inner:
+        if vector is None or vector not in dims:
+            element(inner)
+            return
+        span = inner.span(vector)
+        _vectors(inner, vector, span, _widths(inner, vector), element, whole=True)
+
+
+def _widths(scope: Scope, index: str) -> tuple[int, int]:
+    """Lanes in the main loop and in the tail. Neither is much wider than the index is long."""
+    size = min(scope.plan.dims[index].size or 2**20, scope.chunks.get(index, 2**20))
+    narrow = max(2, min(scope.plan.isa.lanes, 1 << (size - 1).bit_length()))
+    return max(narrow, min(scope.plan.isa.lanes * scope.plan.settings.loop_vectors, 1 << size.bit_length() - 1)), narrow
+
+
+def _vectors(
+    scope: Scope, index: str, span: Span, widths: tuple[int, int], body: Callable[[Scope], None], *, whole: bool
+) -> None:
+    """`whole` says that the span is a piece of the index, not a part that a condition chose."""
+    code, (start, stop), (wide, narrow) = scope.code, span, widths
+    exact = whole and scope.is_whole(index, wide)
+    if exact or scope.plan.settings.loop_tail == "split":
+        rest = code.let(stop if exact else stop - (stop - start) % wide)
+        with code.loop(start, rest, wide) as first:
+            body(scope.across(index, first, wide))
+        start, lanes = rest, narrow
+    else:
+        lanes = wide if scope.plan.isa.name == "avx512" else narrow
+    if not exact:
+        with code.loop(start, stop, lanes) as first:
+            body(scope.across(index, first, lanes, scope.remaining(index, lanes, stop - first) if whole else stop - first))
+
+
+class _Total:
+    """A running reduction, and whether (for a mean, how often) each lane has had a term."""
+
+    def __init__(self, scope: Scope, reduction: Reduce, lanes: int) -> None:
+        self.code, self.reduction = scope.code, reduction
+        self.neutral, self.merge = _MERGE[reduction.op]
+        self.value, self.part = (self.code.variable(self.neutral, lanes) for _ in range(2))
+        counted = reduction.condition is not None and reduction.op != "sum"
+        self.terms: Variable | None = self.code.variable(value_of(0, "int32"), lanes) if counted else None
+
+    def add(self, scope: Scope, test: Value | None) -> None:
+        term = scope.number(self.reduction.term).spread(scope.lanes)
+        term = self.code.let(term if test is None else select(test, term, self.neutral))
+        self.part.set(self.merge(self.part.get(), term))
+        if self.terms:
+            self.terms.set(self.terms.get() + (1 if test is None else test.cast("int32")))
+
+    def end_block(self) -> None:
+        self.value.set(self.merge(self.value.get(), self.part.get()))
+        self.part.set(self.neutral)
+
+
+def _reduce(scope: Scope, reduction: Reduce, along: bool) -> Value:
+    code, index, condition = scope.code, reduction.index, reduction.condition
+    extent = scope.segment.extent(index)
+    widths = _widths(scope, index) if along else (scope.lanes, scope.lanes)
+    totals = {lanes: _Total(scope, reduction, lanes) for lanes in widths}
+    rows: Span = (0, 1)
+    if scope.vector:
+        first = scope.indices[scope.vector]
+        rows = first, first + (scope.lanes if scope.count is None else scope.count)
+
+    def add_vector(inner: Scope) -> None:
+        tests = [] if inner.count is None else [tir.first_lanes(inner.count, inner.lanes)]
+        tests += [inner.test(condition)] if condition else []
+        totals[inner.lanes].add(inner, tests[0] & tests[-1] if tests else None)
+
+    block = _BLOCK * (widths[0] if along else 1)
+    needed = scope.steps(condition, index, (0, extent), scope.vector, rows)
+    with code.loop(needed.start, needed.stop, block) as start:
+        steps = scope.steps(condition, index, (start, code.let(least(start + block, needed.stop))), scope.vector, rows)
+        if along:
+            _vectors(scope, index, (steps.start, steps.stop), widths, add_vector, whole=condition is None)
+        else:
+            with code.loop(steps.core_start, steps.core_stop) as step:
+                _look_ahead(scope, reduction, step)
+                totals[scope.lanes].add(scope.at({index: step}), None)
+            if condition:
+                with steps.edges(code) as step:
+                    inner = scope.at({index: step})
+                    totals[scope.lanes].add(inner, inner.test(condition))
+        for total in totals.values():
+            total.end_block()
+
+    def combined(variables: list[Variable], merge: Callable[[Value, Value], Value]) -> Value:
+        values = [vector_math.fold_lanes(code, v.get(), merge) if along else v.get() for v in variables]
+        return code.let(merge(*values)) if len(values) > 1 else values[0]
+
+    result = combined([total.value for total in totals.values()], _MERGE[reduction.op][1])
+    if reduction.op == "sum":
+        return result
+    counters = [total.terms for total in totals.values() if total.terms]
+    terms = code.let((combined(counters, Value.__add__) if counters else value_of(extent)).cast("float32"))
+    return select(terms > 0.0, result * code.let(1.0 / terms) if reduction.op == "mean" else result, 0.0)
+
+
+def _look_ahead(scope: Scope, reduction: Reduce, step: Value) -> None:
+    """Fetch the row that a later step will read. It may be the next segment's: short segments need that most."""
+    plan, index = scope.plan, reduction.index
+    if not plan.settings.lookahead or not scope.vector or not plan.dims[index].ragged:
+        return
+    for read in dict.fromkeys(reads(reduction.term)):
+        gathers = reads(*read.subscripts)
+        if plan.nest.step(read, scope.vector) != "contiguous" or plan.nest.step(read, index) == "still":
+            continue
+        if all(gather == Read(gather.tensor, (Index(index),)) and not plan.symbols.unproven(gather) and plan.nest.stored_dims(gather.tensor)[0].ragged for gather in gathers):
+            later = least(step + plan.settings.lookahead, scope.segment.rows_left(index) - 1)
+            pointer = scope.code.pin(scope.at({index: scope.code.let(later)}).address(read))
+            for line in range(0, scope.lanes, 64 // tir.BYTES[pointer.kind]):
+                scope.code.prefetch(pointer + line, level=1)

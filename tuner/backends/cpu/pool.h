@@ -1,0 +1,6 @@
+#define MAX_THREADS 256
+
+typedef void (*pool_work)(void *context, int thread);
+
+/* Call work on up to `threads` threads, numbered from 0. Only thread 0 is certain to be called. */
+void pool_run(pool_work work, void *context, int threads);

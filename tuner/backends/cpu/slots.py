@@ -1,0 +1,6 @@
+"""Positions in the arrays of 64-bit integers that generated code shares with driver.c."""
+
+PACKED_BYTES, SHARED_BYTES, THREAD_BYTES, PACKED_AT, SHARED_AT, BALANCE, TASKS_PER_THREAD, LAUNCHES, GROUPS = range(9)
+STATE_SLOTS = 1024
+GROUP, FIRST, LAST, FIRST_PIECE, LAST_PIECE, TASK_SCRATCH = range(6)
+BALANCES = ("in_order", "longest_first", "equal_cost")

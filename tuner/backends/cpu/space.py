@@ -1,0 +1,116 @@
+"""The CPU's knobs. An operator gets those that its loop nest has a use for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from ragtune.operators import Operator
+from ragtune.runtime.target import Target
+from tuner.backends.cpu.isa import Isa, arithmetics
+from tuner.backends.cpu.plan import Plan, nest_of
+from tuner.backends.cpu.slots import BALANCES
+from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction
+from tuner.space import Knob, Schedule, Space
+
+_FLAG = (False, True)
+_TILE_ROWS = (2, 3, 4, 5, 6, 8, 12)
+_BEST_TILE = {"avx512": (6, 4), "avx2": (6, 2), "sse2": (4, 2), "neon": (6, 3)}
+
+
+def space_of(operator: Operator, target: Target, threads: int) -> Space:
+    plan = Plan(operator, Schedule({}), target)
+    knobs = [*_tile_knobs(plan), *_loop_knobs(plan), *_nest_knobs(operator, plan)]
+    if threads > 1:
+        knobs += [
+            Knob("balance", BALANCES, "equal_cost", "how tasks go to threads"),
+            Knob("tasks_per_thread", (2, 4, 8, 16, 32, 64), 16, "how finely the work is cut"),
+        ]
+    return Space(tuple(knob for knob in knobs if len(knob.choices) > 1), lambda s: _objection(s, plan.isa))
+
+
+def _objection(schedule: Schedule, isa: Isa) -> str | None:
+    for name in ("tile", "value"):
+        if f"{name}_rows" not in schedule:
+            continue
+        rows, vectors = int(schedule[f"{name}_rows"]), int(schedule[f"{name}_vectors"])
+        needed = (rows + 1) * vectors + 1
+        if needed > isa.registers:
+            return f"{name}_rows={rows} by {name}_vectors={vectors} needs {needed} registers of {isa.registers}"
+        if rows * vectors < 4:
+            return f"{name}_rows={rows} by {name}_vectors={vectors} has too few sums to hide their latency"
+    return None
+
+
+def _up_to(choices: Sequence[int], size: float) -> tuple[int, ...]:
+    """The choices that differ for this size: those below it, and the first that covers it."""
+    return tuple(choices[: sum(choice < size for choice in choices) + 1])
+
+
+def _sized(name: str, choices: Sequence[int], wanted: float, text: str) -> Knob:
+    return Knob(name, tuple(choices), min(choices, key=lambda choice: abs(math.log(choice / wanted))), text)
+
+
+def _tile_knobs(plan: Plan) -> Iterator[Knob]:
+    products = [stage for stage in plan.nest.stages if isinstance(stage, Contraction)]
+    softmaxes = [stage for stage in plan.nest.stages if isinstance(stage, SoftmaxContraction)]
+    if not products and not softmaxes:
+        return
+    isa, (rows, vectors) = plan.isa, _BEST_TILE[plan.isa.name]
+
+    def largest(indices: Sequence[str]) -> float:
+        return max(plan.dims[index].size or math.inf for index in indices)
+
+    columns = largest([stage.columns.index for stage in products] + [stage.queries.index for stage in softmaxes])
+    fitting = min(vectors, math.ceil(min(columns / isa.lanes, vectors)))
+    yield Knob("tile_rows", _TILE_ROWS, rows, "rows of the register tile (keys, before a softmax)")
+    yield Knob("tile_vectors", (1, 2, 3, 4), fitting, "vectors in a row of the register tile")
+    yield Knob("tail_step", (1, 2, 4), 2 if softmaxes else 1, "a short last tile has code for multiples of this")
+    yield Knob("unroll", (1, 2, 4), 1, "steps of the reduction in one turn of the tile's loop")
+    yield Knob("row_block", (48, 96, 192, 384, 768), 192, "rows in a piece of work")
+    yield Knob("pack_rows", _FLAG, bool(softmaxes), "copy the broadcast side, which lets a short tile be padded")
+    yield Knob("prefetch", _FLAG, True, "fetch what comes next while a tile computes")
+    choices = tuple(arithmetics(plan.program.precision, plan.target))
+    yield Knob("arithmetic", choices, choices[-1], "the instructions that multiply")
+    if products:
+        depth = largest([stage.rows.depth for stage in products])
+        panels = _up_to((1, 2, 4, 8, 16, 32), columns / isa.lanes)
+        block = min(depth, 512)
+        wanted = plan.target.l2_bytes / 2 / (4 * block * fitting * isa.lanes)
+        yield _sized("column_panels", panels, wanted, "tile widths in a piece of work")
+        blocks = _up_to((64, 128, 256, 512, 1024, 2048), depth)
+        yield _sized("depth_block", blocks, 512, "words of the reduction that are summed at one go")
+        yield Knob("stationary", ("rows", "columns"), "rows", "the side that stays in cache while the other streams")
+    if softmaxes:
+        width = math.ceil(largest([stage.values.index for stage in softmaxes]) / isa.lanes)
+        yield Knob("value_rows", _TILE_ROWS, rows, "queries in the tile after a softmax")
+        yield Knob("value_vectors", (1, 2, 3, 4), min(vectors, width), "vectors in a row of that tile")
+        yield Knob("key_block", (48, 96, 192, 384), 96, "keys whose scores are held at once")
+        yield Knob("pack_values", _FLAG, True, "copy a block's values side by side")
+
+
+def _loop_knobs(plan: Plan) -> Iterator[Knob]:
+    loops = [stage for stage in plan.nest.stages if isinstance(stage, Loops)]
+    if not loops:
+        return
+    widest = (1, 2, 4, 8, 16) if plan.isa.registers == 32 else (1, 2, 4, 8)
+    yield Knob("loop_vectors", widest, 4, "vectors in one turn of a plain loop")
+    yield Knob("loop_rows", (4, 16, 64), 16, "rows in a piece of plain loops")
+    yield Knob("loop_tail", ("split", "pad"), "split", "full vectors and a tail, or one loop padded under a mask")
+    if any(plan.dims[index].ragged for stage in loops for index in stage.reduced):
+        yield Knob("lookahead", (0, 4, 8, 16, 32), 8, "rows ahead that a ragged reduction fetches")
+
+
+def _nest_knobs(operator: Operator, plan: Plan) -> Iterator[Knob]:
+    nest, program = plan.nest, plan.program
+    if any(group.over_tokens for group in nest.groups):
+        yield Knob("fuse_tokens", _FLAG, True, "one loop over all tokens, padded once, instead of one a segment")
+    if len(nest.stages) > 1:
+        yield Knob("fuse_stages", ("none", "rows", "segment"), "rows", "how far producers and consumers share a loop")
+        yield Knob("side_by_side", _FLAG, True, "launch independent stages together")
+        yield Knob("storage_multiple", (1, 4, 16), 16, "rows of an intermediate are padded to a multiple of this")
+    swapped = nest_of(operator, True, True, "rows", True, True).stages
+    if swapped != nest.stages:
+        yield Knob("transpose", _FLAG, False, "swap the rows and columns of products that are not the result")
+    if any(program.layout(tensor) == "flat" for tensor in (*program.inputs, program.result)):
+        yield Knob("prelude", _FLAG, True, "find where segments start once a batch, not in every task")

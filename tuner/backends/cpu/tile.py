@@ -1,0 +1,162 @@
+"""The register tile. Every contraction, in every operator, goes through `emit_tile`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tuner.backends.cpu.dots import dot
+from tuner.backends.cpu.plan import Tile
+from tuner.backends.cpu.scope import Scope, Span, Steps
+from tuner.backends.cpu.tir import Code, Int, Pointer, Value, Variable, compare, least, select, value_of
+from tuner.ops.ir import Expr
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The side that is broadcast: word `step` of row `r` is at `first + r * stride + step * step_stride`.
+
+    With int8, a row's scale is the word before its first.
+    """
+
+    first: Pointer
+    stride: Int
+    step_stride: int = 1
+
+    def from_row(self, row: Int) -> Rows:
+        return Rows(self.first + row * self.stride, self.stride, self.step_stride)
+
+
+@dataclass(frozen=True)
+class Panel:
+    """The side that is loaded as vectors: a step's words are side by side, at `first + step * stride`.
+
+    With int8, the two steps before the first hold the columns' scales and the sums to start from.
+    """
+
+    first: Pointer
+    stride: Int
+
+
+Mask = Callable[[int, Value], Value]
+"""Whether a row of the tile takes a step of the reduction."""
+
+
+def emit_tile(
+    code: Code,
+    tile: Tile,
+    rows: Rows,
+    panel: Panel,
+    steps: Steps,
+    result: Panel,
+    *,
+    mask: Mask | None = None,
+    unroll: int = 1,
+    ahead: Panel | None = None,
+) -> None:
+    """Multiply a few rows by a panel, in registers, and store the sums as float32.
+
+    for k in core:
+        for r in range(tile.rows):           # unrolled
+            sums[r, :] += rows[r, k] * panel[k, :]
+    for k in edges:                          # the same, for the rows whose condition holds
+    """
+    arithmetic, lanes = tile.arithmetic, tile.lanes
+    left, right = code.pin(rows.first), code.pin(panel.first)
+    columns = range(0, tile.width, lanes)
+    zeros = [
+        code.load(right + (column - panel.stride), lanes).bits_as("int32") if arithmetic.scaled else value_of(0.0)
+        for column in columns
+    ]
+    sums = [[code.variable(zero, lanes) for zero in zeros] for _ in range(tile.rows)]
+
+    def accumulate(row: Sequence[Variable], word: Value, vectors: Sequence[Value]) -> None:
+        for total, vector in zip(row, vectors, strict=True):
+            total.set(dot(arithmetic, total.get(), word, vector))
+
+    def load(step: Int) -> tuple[list[Value], Pointer]:
+        here = code.pin(right + step * panel.stride)
+        return [code.load(here + column, lanes) for column in columns], code.pin(left + step * rows.step_stride)
+
+    def take(step: Int) -> None:
+        vectors, words = load(step)
+        if ahead:
+            code.prefetch(ahead.first + step * ahead.stride)
+        for r, row in enumerate(sums):
+            accumulate(row, code.load(words + r * rows.stride), vectors)
+
+    start = steps.core_start
+    if unroll > 1:
+        rest = code.let(steps.core_stop - (steps.core_stop - start) % unroll)
+        with code.loop(start, rest, unroll) as step:
+            for extra in range(unroll):
+                take(step + extra)
+        start = rest
+    if not (isinstance(start, int) and start == steps.core_stop):
+        with code.loop(start, steps.core_stop) as step:
+            take(step)
+
+    if mask:
+        with steps.edges(code) as step:
+            vectors, words = load(step)
+            for r, row in enumerate(sums):
+                if arithmetic.depth == 1:
+                    with code.when(mask(r, step)):
+                        accumulate(row, code.load(words + r * rows.stride), vectors)
+                    continue
+                # Zero times NaN is NaN, so an excluded half of a word is cleared on both sides.
+                keep = code.let((select(mask(r, step * 2), 0xFFFF, 0) | select(mask(r, step * 2 + 1), -0x10000, 0)).cast("int32"))
+                word, *kept = ((x.bits_as("int32") & keep).bits_as("float32") for x in (code.load(words + r * rows.stride), *vectors))
+                with code.when(compare("!=", keep, 0)):
+                    accumulate(row, word, kept)
+
+    stored = code.pin(result.first)
+    for r, row in enumerate(sums):
+        for column, total in zip(columns, row, strict=True):
+            value = total.get()
+            if arithmetic.scaled:
+                scales = code.load(right + (column - 2 * panel.stride), lanes) * code.load(left + (r * rows.stride - 1))
+                value = value.cast("float32") * scales
+            code.store(stored + (r * result.stride + column), value)
+
+
+def each_size(code: Code, size: Int, sizes: Sequence[int], emit: Callable[[int], None]) -> None:
+    """Emit code for each size, and run the first that is at least `size`."""
+    if len(sizes) == 1:
+        emit(sizes[0])
+        return
+    with code.when(size > sizes[-2]):
+        emit(sizes[-1])
+    with code.otherwise():
+        each_size(code, size, sizes[:-1], emit)
+
+
+@contextmanager
+def row_tiles(code: Code, rows: Span, tile: Tile, step: int, padded: bool) -> Iterator[tuple[Span, Value]]:
+    """A loop over the tiles of these rows, and their numbers. Unless rows are padded, each height has code.
+
+    The last two tiles share their rows evenly if they can, since a tile of one or two rows would mostly wait.
+    """
+    position, number = code.variable(rows[0]), code.variable(0)
+    with code.repeat(lambda: position.get() < rows[1]):
+        row = position.get()
+        left = code.let(rows[1] - row)
+        if step == 1:
+            height = select(left < 2 * tile.rows, select(left > tile.rows, (left + 1) // 2, left), tile.rows)
+        else:
+            short = left if padded else select(left >= step, left // step * step, 1)
+            height = select(left >= tile.rows, tile.rows, short)
+        position.set(row + height)
+        yield (row, position.get()), number.get()
+        number.set(number.get() + 1)
+
+
+def row_mask(scope: Scope, condition: Expr, row_index: str, rows: Span, step_index: str, offered: Span) -> Mask:
+    """A condition as a tile's mask. Rows and steps past the end are never put to it, since it may read memory."""
+
+    def mask(r: int, step: Value) -> Value:
+        at = {row_index: least(rows[0] + r, rows[1] - 1), step_index: least(offered[0] + step, offered[1] - 1)}
+        return scope.at(at).test(condition)
+
+    return mask

@@ -1,0 +1,125 @@
+"""Functions on vectors of float32, with no calls and no branches. Each is good to a few units in the last place.
+
+The coefficients are minimax fits for relative error, lowest power first.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from tuner.backends.cpu.isa import Isa
+from tuner.backends.cpu.tir import Code, Value, call, compare, intrinsic, multiply_add, select, value_of
+
+LOG2_E = math.log2(math.e)
+_EXP2 = (1.0, 0.693151312, 0.24016445, 0.0557999144, 0.00901702853, 0.0018671309)  # 2**x on 0..1
+_ERF = (  # erf(x) / x as a ratio in x*x, up to 3.95
+    (1.12837914, 0.191550104, 0.0528754212, 0.00380815323, 0.000284687638, 2.02591097e-06),
+    (1.0, 0.503089536, 0.11455954, 0.0150550731, 0.00117072391, 3.78318266e-05),
+)
+_TANH = (  # tanh(x) / x as a ratio in x*x, up to 9
+    (1.0, 0.133810278, 0.00349559067, 2.0609121e-05, 1.33547092e-08),
+    (1.0, 0.467143434, 0.025876992, 0.000328563884, 7.7765791e-07),
+)
+_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = value_of(coefficients[-1], lanes=x.lanes)
+    for coefficient in reversed(coefficients[:-1]):
+        result = multiply_add(result, x, coefficient)
+    return result
+
+
+def clamp(code: Code, x: Value, low: float, high: float) -> Value:
+    """A NaN passes through."""
+    x = code.let(select(x < low, low, x))
+    return code.let(select(x > high, high, x))
+
+
+def by_register(code: Code, x: Value, lanes: int, function: Callable[[Value], Value]) -> Value:
+    """Apply a function of one register's worth to a vector of several."""
+    if x.lanes <= lanes:
+        return function(x)
+    low, high = (by_register(code, half, lanes, function) for half in _halves(code, x))
+    return code.let(low.pick(range(2 * low.lanes), high))
+
+
+def _halves(code: Code, x: Value) -> tuple[Value, Value]:
+    half = x.lanes // 2
+    return code.let(x.pick(range(half))), code.let(x.pick(range(half, x.lanes)))
+
+
+def fold_lanes(code: Code, x: Value, merge: Callable[[Value, Value], Value]) -> Value:
+    while x.lanes > 1:
+        x = code.let(merge(*_halves(code, x)))
+    return x
+
+
+def larger(a: Value, b: Value) -> Value:
+    """The maximum, or NaN if either is."""
+    return select((a > b) | compare("!=", a, a), a, b)
+
+
+def smaller(a: Value, b: Value) -> Value:
+    return select((a < b) | compare("!=", a, a), a, b)
+
+
+def exp2(code: Code, isa: Isa, x: Value) -> Value:
+    x = code.let(x)
+    if isa.name == "avx512" and x.lanes >= 16:
+        return by_register(code, x, 16, lambda part: _exp2_avx512(code, part))
+    x = clamp(code, x, -126.5, 128.5)  # where the exponent's bits are those of 0 and of infinity
+    biased = code.let(x - 0.5 + (_ROUNDER + 127))
+    fraction = code.let(x - (biased - (_ROUNDER + 127)))
+    return code.let(polynomial(fraction, _EXP2) * (biased.bits_as("int32") << 23).bits_as("float32"))
+
+
+def _exp2_avx512(code: Code, x: Value) -> Value:
+    every_lane, usual_rounding, round_down = value_of(-1, "int16"), value_of(4, "int32"), value_of(9, "int32")
+    fraction = code.let(call("x86.avx512.mask.reduce.ps.512", "float32", 16, x, round_down, x, every_lane, usual_rounding))
+    power = polynomial(fraction, _EXP2)
+    return code.let(call("x86.avx512.mask.scalef.ps.512", "float32", 16, power, x, x, every_lane, usual_rounding))
+
+
+def _saturating(code: Code, x: Value, limit: float, ratio: Sequence[Sequence[float]]) -> Value:
+    """An odd function that is exactly 1 past the limit, so that `1 + f(x)` is exactly 0 far to the left."""
+    square = code.let(x * x)
+    inside = x * polynomial(square, ratio[0]) / polynomial(square, ratio[1])
+    return select(square > limit * limit, intrinsic("copysign", 1.0, x), inside)
+
+
+def erf(code: Code, x: Value) -> Value:
+    return _saturating(code, x, 3.95, _ERF)
+
+
+def tanh(code: Code, x: Value) -> Value:
+    return _saturating(code, x, 9.0, _TANH)
+
+
+def log(code: Code, x: Value) -> Value:
+    """x = m * 2**e with m near 1, and log(m) = 2 atanh((m - 1) / (m + 1))."""
+    bits = x.bits_as("int32")
+    exponent = code.let((bits - 0x3F3504F3) >> 23)  # the bits of sqrt(1/2)
+    mantissa = code.let((bits - (exponent << 23)).bits_as("float32"))
+    ratio = code.let((mantissa - 1.0) / (mantissa + 1.0))
+    series = ratio * polynomial(code.let(ratio * ratio), [2 / n for n in (1, 3, 5, 7, 9)])
+    usual = multiply_add(exponent.cast("float32"), math.log(2), series)
+    unusual = select(compare("==", x, 0.0), -math.inf, select(x < 0.0, math.nan, x))
+    return select((x > 0.0) & (x < math.inf), usual, unusual)
+
+
+def widen(stored: Value) -> Value:
+    """From a tensor's type to the one computed in. bfloat16 is stored as uint16."""
+    if stored.kind == "uint16":
+        return (stored.cast("int32") << 16).bits_as("float32")
+    return stored.cast("float32") if stored.kind == "float16" else stored
+
+
+def narrow(code: Code, x: Value, kind: str) -> Value:
+    if kind != "uint16":
+        return x.cast(kind)
+    x = code.let(x)
+    bits = x.bits_as("int32").cast("uint32")
+    to_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return select(compare("==", x, x), to_even, 0x7FC0).cast("uint16")

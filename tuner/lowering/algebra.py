@@ -1,0 +1,116 @@
+"""Rewriting and index arithmetic on expressions that hold no reduction."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping
+
+from tuner.ops.ir import Apply, Dim, Expr, Index, Number, Read, children, free_indices, walk, with_children
+
+Interval = tuple[Expr, Expr]
+"""The least and the greatest value, inclusive."""
+
+_FOLD: dict[str, Callable[..., int]] = {
+    "+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod,
+    "neg": operator.neg, "minimum": min, "maximum": max,
+}  # fmt: skip
+
+
+def make(op: str, *operands: Expr | int) -> Expr:
+    """`op` applied, with whole-number constants folded."""
+    args = tuple(Number(x) if isinstance(x, int) else x for x in operands)
+    if op in _FOLD and all(isinstance(arg, Number) and isinstance(arg.value, int) for arg in args):
+        return Number(_FOLD[op](*(arg.value for arg in args if isinstance(arg, Number))))
+    if (op in ("+", "-") and args[1] == Number(0)) or (op in ("*", "//") and args[1] == Number(1)):
+        return args[0]
+    return Apply(op, args)
+
+
+def join(op: str, terms: Iterable[Expr]) -> Expr:
+    return functools.reduce(functools.partial(make, op), terms)
+
+
+def parts(op: str, expr: Expr | None) -> list[Expr]:
+    """The operands of a chain of `op`."""
+    if isinstance(expr, Apply) and expr.op == op:
+        return [part for arg in expr.args for part in parts(op, arg)]
+    return [] if expr is None else [expr]
+
+
+def rewrite(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
+    """Apply the rule to every node, leaves first."""
+    return rule(with_children(expr, tuple(rewrite(child, rule) for child in children(expr))))
+
+
+def substitute(expr: Expr, indices: Mapping[str, Expr]) -> Expr:
+    return rewrite(expr, lambda node: indices.get(node.name, node) if isinstance(node, Index) else node)
+
+
+def swap(expr: Expr, old: Expr, new: Expr) -> Expr:
+    return rewrite(expr, lambda node: new if node == old else node)
+
+
+def reads(*exprs: Expr) -> list[Read]:
+    return [node for expr in exprs for node in walk(expr) if isinstance(node, Read)]
+
+
+def coefficient(expr: Expr, index: str) -> int | None:
+    """How much the expression grows when the index grows by 1, if that is a constant."""
+    if index not in free_indices(expr):
+        return 0
+    match expr:
+        case Index():
+            return 1
+        case Apply(op="+" | "-" | "neg"):
+            slopes = [coefficient(arg, index) for arg in expr.args]
+            return None if None in slopes else _FOLD[expr.op](*slopes)
+        case Apply(op="*", args=(Number(value=int() as factor), other) | (other, Number(value=int() as factor))):
+            slope = coefficient(other, index)
+            return None if slope is None else slope * factor
+    return None
+
+
+def interval(expr: Expr, ranges: Mapping[str, Interval]) -> Interval | None:
+    """Bounds on an integer expression while these indices move. None if it is gathered from memory."""
+    if not free_indices(expr) & ranges.keys():
+        return expr, expr
+    if isinstance(expr, Index):
+        return ranges[expr.name]
+    if not isinstance(expr, Apply):
+        return None
+    found = [bounds for arg in expr.args if (bounds := interval(arg, ranges))]
+    if len(found) < len(expr.args):
+        return None
+    (low, high), (other_low, other_high) = found[0], found[-1]
+    match expr.op:
+        case "+" | "minimum" | "maximum" | "//":  # a divisor is positive, and does not move
+            return make(expr.op, low, other_low), make(expr.op, high, other_high)
+        case "-":
+            return make("-", low, other_high), make("-", high, other_low)
+        case "neg":
+            return make("neg", high), make("neg", low)
+        case "abs":
+            return join("maximum", (Number(0), low, make("neg", high))), make("maximum", high, make("neg", low))
+        case "%":
+            return Number(0), make("maximum", make("-", other_high, 1), 0)
+        case "*" if any(isinstance(arg, Number) for arg in expr.args):
+            ends = make("*", low, other_low), make("*", high, other_high)
+            return ends[::-1] if any(isinstance(arg, Number) and arg.value < 0 for arg in expr.args) else ends
+    return None
+
+
+def extent_of(dim: Dim) -> int | str:
+    """A size, or a name for one. Dimensions with equal values here have equal extents."""
+    return dim.size or dim.offsets or dim.name.partition("'")[0]
+
+
+def stays_inside(subscript: Expr, dim: Dim, dims: Mapping[str, Dim]) -> bool:
+    """Whether the subscript is certain to fall within the dimension."""
+    if isinstance(subscript, Index) and subscript.name in dims and extent_of(dims[subscript.name]) == extent_of(dim):
+        return True
+    sizes = {name: dims[name].size for name in free_indices(subscript) if name in dims}
+    match interval(subscript, {name: (Number(0), Number(size - 1)) for name, size in sizes.items() if size}):
+        case (Number(value=low), Number(value=high)):
+            return 0 <= low <= high < (dim.size or 0)
+    return False

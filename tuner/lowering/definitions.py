@@ -1,0 +1,126 @@
+"""The normal form of a program: every definition is one reduction of a pointwise term, or is pointwise.
+
+No tensor keeps a `b` dimension here, since a segment only ever sees its own slice, and no two reductions share an
+index, so that substitution cannot capture one.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tuner.lowering.algebra import extent_of, join, make, reads, rewrite, stays_inside, substitute
+from tuner.ops.ir import (
+    SEGMENT,
+    Dim,
+    Expr,
+    Index,
+    Length,
+    Number,
+    Program,
+    Read,
+    Reduce,
+    Statement,
+    Tensor,
+    children,
+    free_indices,
+    with_children,
+)
+
+
+@dataclass(frozen=True)
+class Symbols:
+    """The dimensions and tensors of a program being lowered."""
+
+    program: Program
+    dims: dict[str, Dim]
+    tensors: dict[str, Tensor]
+
+    def fresh_index(self, like: str) -> str:
+        name = next(_names(like, self.dims))
+        self.dims[name] = replace(self.dims[like], name=name, upto=None)
+        return name
+
+    def fresh_tensor(self, like: str, dims: tuple[str, ...]) -> Tensor:
+        name = next(_names(like, self.tensors))
+        self.tensors[name] = Tensor(name, dims)
+        return self.tensors[name]
+
+    def is_argument(self, name: str) -> bool:
+        return name in self.program.outputs or any(tensor.name == name for tensor in self.program.inputs)
+
+    def unproven(self, read: Read) -> list[int]:
+        """The positions of the subscripts that may fall outside the tensor."""
+        names = self.tensors[read.tensor].dims
+        return [at for at, name in enumerate(names) if not self._inside(read, at, self.dims[name])]
+
+    def _inside(self, read: Read, at: int, dim: Dim) -> bool:
+        subscript = read.subscripts[at]
+        if dim.upto:
+            return isinstance(subscript, Index) and read.subscripts[0] == Index(self.dims[subscript.name].upto or "")
+        if isinstance(subscript, Read) and (into := self.tensors[subscript.tensor].index_into):
+            return extent_of(self.dims[into]) == extent_of(dim) and not self.unproven(subscript)
+        return stays_inside(subscript, dim, self.dims)
+
+
+def _names(like: str, taken: dict[str, Dim] | dict[str, Tensor]) -> Iterator[str]:
+    stem = like.partition("'")[0]
+    return (name for n in itertools.count(1) if (name := f"{stem}'{n}") not in taken)
+
+
+def read_of(tensor: Tensor) -> Read:
+    return Read(tensor.name, tuple(map(Index, tensor.dims)))
+
+
+def normalise(program: Program) -> tuple[Symbols, list[Statement]]:
+    tensors = [*program.inputs, *(statement.target for statement in program.statements)]
+    symbols = Symbols(
+        program, dict(program.dims), {t.name: replace(t, dims=tuple(d for d in t.dims if d != SEGMENT)) for t in tensors}
+    )
+    sliced = {tensor.name for tensor in tensors if SEGMENT in tensor.dims}
+
+    def simplify(node: Expr) -> Expr:
+        if isinstance(node, Read) and node.tensor in sliced:
+            return Read(node.tensor, node.subscripts[1:])
+        if isinstance(node, Length) and (size := program.dims[node.dim].size):
+            return Number(size)
+        return node
+
+    definitions: list[Statement] = []
+    for statement in program.statements:
+        target = symbols.tensors[statement.target.name]
+        value = _hoist(rewrite(statement.value, simplify), target.name, target.dims, symbols, definitions)
+        definitions.append(Statement(target, value))
+    return symbols, prune(definitions, symbols)
+
+
+def _hoist(expr: Expr, owner: str, scope: tuple[str, ...], symbols: Symbols, definitions: list[Statement]) -> Expr:
+    """Give each reduction a definition of its own, and read that instead."""
+    if not isinstance(expr, Reduce):
+        return with_children(expr, tuple(_hoist(child, owner, scope, symbols, definitions) for child in children(expr)))
+    inner = scope if expr.op == "softmax" else (*(name for name in scope if name != expr.index), expr.index)
+    condition = expr.condition
+    if upto := symbols.dims[expr.index].upto:
+        condition = join("and", filter(None, (condition, make("<=", Index(expr.index), Index(upto)))))
+    reduction = Reduce(expr.op, expr.index, _hoist(expr.term, owner, inner, symbols, definitions), condition)
+    target = symbols.fresh_tensor(owner, tuple(name for name in scope if name in free_indices(reduction)))
+    definitions.append(Statement(target, reduction if expr.op == "softmax" else rebind(reduction, symbols)))
+    return read_of(target)
+
+
+def rebind(reduction: Reduce, symbols: Symbols) -> Reduce:
+    """The same reduction, over a new index."""
+    index = symbols.fresh_index(reduction.index)
+    term, *condition = (substitute(child, {reduction.index: Index(index)}) for child in children(reduction))
+    return Reduce(reduction.op, index, term, *condition)
+
+
+def prune(definitions: list[Statement], symbols: Symbols) -> list[Statement]:
+    """Drop what no output needs."""
+    needed, kept = set(symbols.program.outputs), []
+    for definition in reversed(definitions):
+        if definition.target.name in needed:
+            needed |= {read.tensor for read in reads(definition.value)}
+            kept.append(definition)
+    return kept[::-1]

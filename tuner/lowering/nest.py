@@ -1,0 +1,153 @@
+"""The ragged loop nest: which stages share a loop, how it is cut into pieces, and what is launched together.
+
+    for launch in launches:                  # a barrier follows each
+        for group in launch:                 # side by side
+            for segment in batch:            # or once, over all tokens
+                for piece in group.splits:   # pieces are independent, and are shared among threads
+                    for stage in group.stages: ...
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tuner.lowering.algebra import coefficient, rewrite
+from tuner.lowering.definitions import Symbols
+from tuner.lowering.stages import TOTAL, Contraction, SoftmaxContraction, Stage
+from tuner.ops.ir import SEGMENT, Apply, Dim, Expr, Index, Length, Read, free_indices, walk
+
+Fusion = Literal["none", "rows", "segment"]
+
+
+@dataclass(frozen=True)
+class Group:
+    stages: tuple[Stage, ...]
+    splits: tuple[str, ...]
+    """Indices that every stage can be cut along, with no piece reading another's results."""
+    over_tokens: bool = False
+    """The batch is run as one long segment."""
+
+    @property
+    def targets(self) -> set[str]:
+        return {stage.target.name for stage in self.stages}
+
+    @property
+    def sources(self) -> set[str]:
+        return {read.tensor for stage in self.stages for read in stage.reads}
+
+
+@dataclass(frozen=True)
+class Nest:
+    symbols: Symbols
+    launches: tuple[tuple[Group, ...], ...]
+
+    @property
+    def groups(self) -> list[Group]:
+        return [group for launch in self.launches for group in launch]
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for group in self.groups for stage in group.stages]
+
+    def private(self, group: Group) -> set[str]:
+        """The intermediates that only this group sees. They need room for one piece, not for the batch."""
+        elsewhere = {name for other in self.groups if other is not group for name in other.sources}
+        return {name for name in group.targets - elsewhere if not self.symbols.is_argument(name)}
+
+    def stored_order(self, name: str) -> list[int]:
+        """A tensor's axes, outermost first. An intermediate is laid out to suit the tile that writes it."""
+        dims = self.symbols.tensors[name].dims
+        stage = next((stage for stage in self.stages if stage.target.name == name), None)
+        last = stage.columns.index if isinstance(stage, Contraction) and not self.symbols.is_argument(name) else None
+        return sorted(range(len(dims)), key=lambda at: dims[at] == last)
+
+    def stored_dims(self, name: str) -> list[Dim]:
+        return [self.symbols.dims[self.symbols.tensors[name].dims[at]] for at in self.stored_order(name)]
+
+    def step(self, read: Read, index: str) -> Literal["still", "contiguous", "scattered"]:
+        """How a read moves through memory as the index grows."""
+        moving = [at for at, subscript in enumerate(read.subscripts) if index in free_indices(subscript)]
+        if not moving:
+            return "still"
+        order, dims = self.stored_order(read.tensor), self.symbols.tensors[read.tensor].dims
+        inner = order[order.index(moving[0]) + 1 :]
+        dense = len(moving) == 1 and all(self.symbols.dims[dims[at]].size == 1 for at in inner)
+        return "contiguous" if dense and coefficient(read.subscripts[moving[0]], index) == 1 else "scattered"
+
+
+def build_nest(symbols: Symbols, stages: Sequence[Stage], fusion: Fusion, *, tokens: bool, side_by_side: bool) -> Nest:
+    groups: list[Group] = []
+    for stage in stages:
+        joined = _joined(groups[-1], stage, symbols, fusion) if groups else None
+        groups[len(groups) - bool(joined) :] = [joined or Group((stage,), _splits_of(stage, symbols))]
+    launches: list[list[Group]] = []
+    for group in groups:
+        needs = [n for n, launch in enumerate(launches) if any(other.targets & group.sources for other in launch)]
+        level = max(needs, default=-1) + 1 if side_by_side else len(launches)
+        launches += [[]] if level == len(launches) else []
+        launches[level].append(group)
+    nest = Nest(symbols, tuple(map(tuple, launches)))
+    if not tokens:
+        return nest
+    marked = (tuple(replace(g, over_tokens=_ignores_segments(g, nest)) for g in launch) for launch in launches)
+    return Nest(symbols, tuple(marked))
+
+
+def _splits_of(stage: Stage, symbols: Symbols) -> tuple[str, ...]:
+    whole = stage.values.index if isinstance(stage, SoftmaxContraction) else None
+    return tuple(name for name in stage.target.dims if name != whole and not symbols.dims[name].upto)
+
+
+def _joined(group: Group, stage: Stage, symbols: Symbols, fusion: Fusion) -> Group | None:
+    inside = [read for read in stage.reads if read.tensor in group.targets]
+
+    def own_piece(name: str) -> bool:
+        return all(read.subscripts[symbols.tensors[read.tensor].dims.index(name)] == Index(name) for read in inside)
+
+    def is_square(name: str) -> bool:
+        return not symbols.is_argument(name) and sum(symbols.dims[d].ragged for d in symbols.tensors[name].dims) > 1
+
+    splits = tuple(name for name in group.splits if name in _splits_of(stage, symbols) and own_piece(name))
+    by_rows = any(symbols.dims[name].ragged for name in splits)
+    if any(map(is_square, group.targets)):
+        # Whatever the schedule, memory stays linear in the length if it can: such a tensor lives a few rows at a time.
+        needed = any(is_square(read.tensor) for read in inside)
+        allowed = by_rows or (needed and fusion != "none" and bool(splits))
+    else:
+        allowed = fusion == "segment" or (fusion == "rows" and bool(splits))
+    return Group((*group.stages, stage), splits) if allowed else None
+
+
+def _ignores_segments(group: Group, nest: Nest) -> bool:
+    """Whether each token is computed alone, so that the loops over segments and over tokens can be one."""
+    symbols = nest.symbols
+    indices = {name for stage in group.stages for name in (*stage.target.dims, *stage.reduced)}
+    ragged = [name for name in indices if symbols.dims[name].ragged]
+    if len(ragged) != 1 or ragged[0] not in group.splits:
+        return False
+    token = Index(ragged[0])
+
+    def is_shared(name: str) -> bool:
+        return symbols.is_argument(name) and symbols.program.layout(symbols.program.tensor(name)) == "shared"
+
+    def is_packed(name: str) -> bool:
+        dims = nest.stored_dims(name)
+        into = symbols.tensors[name].index_into
+        local = into is not None and symbols.dims[into].ragged
+        return [dim.ragged for dim in dims] == [True] + [False] * (len(dims) - 1) and not local
+
+    def hide_token(node: Expr) -> Expr:
+        if isinstance(node, Read) and node.subscripts[:1] == (token,) and is_packed(node.tensor):
+            first = symbols.tensors[node.tensor].dims[0]
+            return Apply("@packed", node.subscripts[1:]) if symbols.dims[first].ragged else node
+        return node
+
+    def sees_segment(node: Expr) -> bool:
+        if isinstance(node, Read):
+            return node != TOTAL and not is_shared(node.tensor)
+        return node in (token, Index(SEGMENT)) or (isinstance(node, Length) and symbols.dims[node.dim].ragged)
+
+    terms = [rewrite(term, hide_token) for stage in group.stages for term in stage.terms]
+    return all(map(is_packed, group.targets)) and not any(sees_segment(node) for term in terms for node in walk(term))

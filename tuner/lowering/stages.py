@@ -1,0 +1,98 @@
+"""A stage computes one tensor. Each kind of stage has one emitter in a back end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tuner.lowering.algebra import reads
+from tuner.ops.ir import Expr, Read, Reduce, Tensor, children
+
+TOTAL = Read("@total", ())
+"""In a stage's `value` or `score`: what the reduction just gave."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of a matrix product: `term`, as a matrix over `index` and `depth`."""
+
+    term: Expr
+    index: str
+    depth: str
+
+
+@dataclass(frozen=True)
+class _Stage:
+    target: Tensor
+    value: Expr
+    """What is stored: a pointwise term, which may use TOTAL."""
+
+    @property
+    def terms(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    @property
+    def reduced(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def reads(self) -> list[Read]:
+        return [read for read in reads(*self.terms) if read != TOTAL]
+
+
+@dataclass(frozen=True)
+class Loops(_Stage):
+    """Plain loops, around at most one reduction."""
+
+    reduction: Reduce | None = None
+
+    @property
+    def terms(self) -> tuple[Expr, ...]:
+        return (self.value, *(children(self.reduction) if self.reduction else ()))
+
+    @property
+    def reduced(self) -> tuple[str, ...]:
+        return (self.reduction.index,) if self.reduction else ()
+
+
+@dataclass(frozen=True)
+class Contraction(_Stage):
+    """TOTAL = sum(depth, rows * columns, condition). The condition does not use the columns' index."""
+
+    rows: Operand
+    columns: Operand
+    condition: Expr | None
+
+    @property
+    def terms(self) -> tuple[Expr, ...]:
+        return (self.value, self.rows.term, self.columns.term, *filter(None, [self.condition]))
+
+    @property
+    def reduced(self) -> tuple[str, ...]:
+        return (self.rows.depth,)
+
+
+@dataclass(frozen=True)
+class SoftmaxContraction(_Stage):
+    """A softmax between two contractions, computed online so that its rows are never stored whole.
+
+    score = score(TOTAL = sum(depth, queries * keys))
+    TOTAL = sum(key, softmax(key, score, condition) * values, condition)
+    """
+
+    queries: Operand
+    keys: Operand
+    values: Operand
+    score: Expr
+    condition: Expr | None
+
+    @property
+    def terms(self) -> tuple[Expr, ...]:
+        operands = (self.queries.term, self.keys.term, self.values.term)
+        return (self.value, *operands, self.score, *filter(None, [self.condition]))
+
+    @property
+    def reduced(self) -> tuple[str, ...]:
+        return (self.keys.index, self.keys.depth)
+
+
+Stage = Loops | Contraction | SoftmaxContraction
