@@ -29,19 +29,21 @@ class Measurer:
 
     Whatever a candidate does comes back as a `Failure`. Calls raise only `Interrupted`, and `InputError` when the
     task itself cannot run on this device (too big for its memory, more threads than CPUs): that fails the job.
-    One thread makes the calls; any thread may `interrupt`.
+    One thread makes the calls; any thread may `interrupt` or `close`.
     """
 
     def __init__(self, limits: Limits | None = None) -> None:
         self._limits = limits or Limits()
         self._memory_bytes = self._limits.memory_bytes or memory_bytes() * 4 // 5
         self._children: dict[Role, Child] = {}
-        self._interrupted = threading.Event()
+        self._interrupted, self._in_use = threading.Event(), threading.Lock()
 
     def start(self) -> None:
         """Start the children now, without waiting, so that they load while there is no work."""
-        self._child("build")
-        self._child("run")
+        with self._in_use:
+            if not self._interrupted.is_set():
+                self._child("build")
+                self._child("run")
 
     def build(self, task: Task, schedule: Schedule, target: Target | None = None) -> Built | Failure:
         """A one-library bundle, for `target` (the baseline, say) if given, or else for the task's."""
@@ -94,8 +96,11 @@ class Measurer:
         self._interrupted.clear()
 
     def close(self) -> None:
-        while self._children:
-            self._children.popitem()[1].kill()
+        """Interrupt, and end the children."""
+        self.interrupt()
+        with self._in_use:
+            while self._children:
+                self._children.popitem()[1].kill()
 
     def __enter__(self) -> Self:
         return self
@@ -114,17 +119,18 @@ class Measurer:
         return self._ask("run", RunRequest(task, tuple(bundles), purpose, self._limits, self._memory_bytes))
 
     def _ask(self, role: Role, request: object) -> Any:
-        if self._interrupted.is_set():
-            raise Interrupted("measuring was interrupted")
-        child, trusted = self._child(role), False
-        try:
-            answer = child.ask(request, self._memory_bytes, self._interrupted)
-            # A kernel that went wrong in any way may have damaged the memory that later checks rely on.
-            trusted = not isinstance(answer, Blame) or answer.failure.status == "build_error"
-            return answer
-        finally:
-            if not trusted or child.requests >= _MOST_REQUESTS:
-                self._children.pop(role).kill()
+        with self._in_use:
+            if self._interrupted.is_set():
+                raise Interrupted("measuring was interrupted")
+            child, trusted = self._child(role), False
+            try:
+                answer = child.ask(request, self._memory_bytes, self._interrupted)
+                # A kernel that went wrong in any way may have damaged the memory that later checks rely on.
+                trusted = not isinstance(answer, Blame) or answer.failure.status == "build_error"
+                return answer
+            finally:
+                if not trusted or child.requests >= _MOST_REQUESTS:
+                    self._children.pop(role).kill()
 
     def _child(self, role: Role) -> Child:
         if role in self._children and not self._children[role].is_alive:
