@@ -41,7 +41,7 @@ def make_app(url: str) -> Any:
     )
     if url.startswith(_FOLDER_SCHEME):
         app.conf.update(
-            broker_url=_FOLDER_SCHEME,
+            broker_url=f"{_FOLDER_SCHEME}localhost",
             broker_transport="wire.folder_transport:Transport",
             broker_transport_options={"folder": url.removeprefix(_FOLDER_SCHEME)},
         )

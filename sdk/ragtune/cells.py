@@ -9,7 +9,8 @@ from decimal import Decimal, InvalidOperation
 
 from ragtune.limits import MAX_LENGTH
 
-_MISSING = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "null", "none"})
+_MISSING = re.compile(r"|-|n/?a|#n/a|nan|null|none|-?inf(inity)?|#[a-z/0]+[!?]")
+_DOTTED_DATE = re.compile(r"\d\d?\.\d\d?\.\d{2,4}|\d{4}\.\d\d?\.\d\d?")
 _NUMBER_LIKE = re.compile(r"[-+(]?(?:\d[\d.,'_ ]*|\.\d+)(?:e[-+]?\d+)?[-)]?", re.ASCII)
 _PLAIN = re.compile(r"[-+]?(?:\d+[.,]?\d*|\.\d+)(?:e[-+]?\d{1,4})?", re.ASCII)
 _GROUPED = re.compile(r"(?P<whole>[-+]?[1-9]\d{0,2}(?P<mark>[.,'_ ])(?:\d{2,3}(?P=mark))*\d{3})(?P<rest>[.,]\d+)?")
@@ -25,11 +26,13 @@ def tidy(cell: str) -> str:
 
 
 def looks_like_number(cell: str) -> bool:
-    return _NUMBER_LIKE.fullmatch(tidy(cell)) is not None
+    text = tidy(cell)
+    return bool(_NUMBER_LIKE.fullmatch(text) and not _DOTTED_DATE.fullmatch(text))
 
 
 def is_missing(cell: str) -> bool:
-    return tidy(cell) in _MISSING
+    """Empty, or what programs and spreadsheets write in place of a number."""
+    return _MISSING.fullmatch(tidy(cell)) is not None
 
 
 def is_grouped(cell: str, mark: str) -> bool:
@@ -48,8 +51,8 @@ class LengthColumn:
     def read(self, cell: str) -> int:
         """Raises ValueError with the cause."""
         text, shown = tidy(cell), cell.strip()[:40]
-        if text in _MISSING:
-            raise ValueError("the length is missing")
+        if is_missing(text):
+            raise ValueError("the length is missing" + (f": found {shown!r}" if text else ""))
         text = self._ungrouped(text, shown)
         try:
             number = Decimal(text.replace(",", ".") if _PLAIN.fullmatch(text) else "?")

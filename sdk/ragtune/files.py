@@ -7,6 +7,7 @@ import gzip
 import io
 import json
 import os
+import re
 import sys
 import uuid
 import zlib
@@ -73,9 +74,15 @@ def decode(data: bytes, name: str) -> str:
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
+def without_leading_comments(text: str) -> str:
+    """They become blank lines, so that messages still count lines from the top."""
+    comments = re.match(r"(?:\s*(?://|#).*\n)*+", text)
+    return "\n" * comments[0].count("\n") + text[comments.end() :] if comments else text
+
+
 def parse_json(text: str, name: str, first_line: int = 1) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_float=_number)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno + first_line - 1}, column {error.colno}"
         raise InputError(f"{name} is not valid JSON: {error.msg} at {place}") from None
@@ -83,6 +90,12 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
         raise InputError(f"{name} is nested too deeply") from None
     except ValueError as error:
         raise InputError(f"{name}: {error}") from None
+
+
+def _number(text: str) -> float:
+    """JSON has one kind of number: `8.0` is 8."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -94,7 +107,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_json(path: FilePath) -> Any:
     name = display_name(path)
-    return parse_json(decode(read_bytes(path), name), name)
+    return parse_json(without_leading_comments(decode(read_bytes(path), name)), name)
 
 
 def write_bytes(path: FilePath, data: bytes) -> Path:

@@ -21,7 +21,7 @@ from ragtune.tables import Counts, choose_columns, count_rows, read_table
 Column = str | Mapping[str, str] | None
 """A column's name, or the column of each offsets argument."""
 
-_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[-\d"\[\]{])')
+_JSON_START = re.compile(r'\s*(\{|\[\s*([-\d"\[\]{]|null|NaN|Inf|true|false))')
 
 
 def read_lengths(path: files.FilePath, column: Column = None) -> dict[str, Any]:
@@ -37,8 +37,8 @@ def parse_lengths(data: bytes, name: str, column: Column = None) -> dict[str, An
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{name} is a workbook or an archive: save the lengths as CSV, JSON or .npy")
     text = files.decode(data, name)
-    if _JSON_START.match(text):
-        return _from_json_text(text, name, column)
+    if _JSON_START.match(bare := files.without_leading_comments(text)):
+        return _from_json_text(bare, name, column)
     return _shapes(read_table(text, name, _wanted(column)), column)
 
 

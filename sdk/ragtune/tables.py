@@ -30,7 +30,7 @@ def read_table(text: str, name: str, wanted: Sequence[str]) -> Counts:
     sample = list(itertools.islice(rows, _SAMPLE))
     if not sample:
         raise InputError(f"{name} holds no lengths")
-    if len(sample) == 1 and not wanted and all(map(looks_like_number, filter(str.strip, sample[0][1]))):
+    if len(sample) == 1 and not wanted and any(map(looks_like_number, sample[0][1])):
         return count_rows(((sample[0][0], [cell]) for cell in sample[0][1] if cell.strip()), name)
     start, header, numeric = _layout(sample, wanted)
     if start == len(sample):
@@ -157,8 +157,19 @@ def _layout(sample: Sequence[Row], wanted: Sequence[str]) -> tuple[int, list[str
             break
     if not numeric:
         start = min(len(rows), 1)
+    while start > 0 and _is_faulty_data(sample, start - 1, width):
+        start -= 1
     has_header = start > 0 and len(rows[start - 1]) > max(numeric, default=0)
     return start, rows[start - 1] if has_header else None, numeric
+
+
+def _is_faulty_data(sample: Sequence[Row], at: int, width: int) -> bool:
+    """Whether a row just above the numbers is the first row of data, with a fault, and not the header."""
+    line, cells = sample[at]
+    is_under_another = at > 0 and sample[at - 1][0] == line - 1
+    if width > 1:
+        return is_under_another and _filled(sample[at - 1][1]) >= width and len(cells) >= width
+    return re.search(r"^\d|(?<=\s)\d+$" if is_under_another else r"^\d\S*$", tidy(cells[0])) is not None
 
 
 def _body(rows: Iterable[Row], header: list[str] | None, width: int, columns: list[int], name: str) -> Iterator[Row]:

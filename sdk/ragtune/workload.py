@@ -63,6 +63,9 @@ class Workload(BaseModel):
     def operator_hash(self) -> str:
         return _digest({"operator": self.operator.canonical()})
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Workload) and self.hash == other.hash
+
     def __hash__(self) -> int:
         return int(self.hash[:15], 16)
 

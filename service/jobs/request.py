@@ -6,7 +6,7 @@ import hashlib
 import json
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
 from ragtune import Workload
 from ragtune.limits import MAX_JOB_SECONDS, MAX_THREADS, MAX_TRIALS
@@ -14,7 +14,8 @@ from wire.messages import DeviceName
 
 DEFAULT_TRIALS = 64
 
-Knobs = dict[str, StrictBool | StrictInt | StrictStr]
+_Word = Annotated[str, Field(strict=True, max_length=100, pattern=r"^[ -~]*$")]
+Knobs = Annotated[dict[_Word, StrictBool | StrictInt | _Word], Field(max_length=100)]
 
 
 class Budget(BaseModel):

@@ -1,0 +1,53 @@
+import subprocess
+import sys
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import text
+
+from db import migrations
+from db.engine import Database
+from db.models import Base, Blob
+from ragtune import RagtuneError
+
+COUNTER = """
+import sys
+from db import blobs, migrations
+from db.engine import Database
+from db.models import Blob
+
+database = Database(sys.argv[1])
+migrations.upgrade(database)
+for _ in range(100):
+    with database.write() as session:
+        session.get_one(Blob, blobs.put(session, b"")).size += 1
+"""
+
+
+@pytest.fixture
+def database(tmp_path):
+    database = Database(f"sqlite:///{tmp_path}/test.db")
+    yield database
+    database.close()
+
+
+def test_the_migrations_give_the_tables_of_the_models(database):
+    migrations.upgrade(database)
+    with database.engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
+
+
+def test_processes_that_start_and_write_at_once_lose_nothing(database):
+    processes = [subprocess.Popen([sys.executable, "-c", COUNTER, str(database.engine.url)]) for _ in range(3)]
+    assert [process.wait() for process in processes] == [0, 0, 0]
+    with database.read() as session:
+        assert session.query(Blob).one().size == 300
+
+
+def test_a_database_from_a_later_release_is_left_alone(database):
+    migrations.upgrade(database)
+    with database.write() as session:
+        session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
+    with pytest.raises(RagtuneError, match="later release"):
+        migrations.upgrade(database)

@@ -1,0 +1,124 @@
+"""A real API on a real port, with the test itself as the search process, the reaper and the boards."""
+
+import zlib
+from contextlib import ExitStack
+
+import httpx
+import pytest
+from sqlalchemy import select
+
+import ragtune
+from db.models import Task
+from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
+from ragtune.runtime.target import Target, host_target
+from ragtune.version import VERSION
+from service.embedded.stack import running
+from service.jobs.step import run_step
+from service.settings import Settings
+from tuner.backends import get_backend
+from wire.messages import Assignment
+
+OPERATOR = {"kind": "linear", "in_features": 96, "out_features": 160}
+
+
+@pytest.fixture(scope="session")
+def template():
+    operator, target = ragtune.Workload(operator=OPERATOR, shapes={"lengths": [1]}).operator, host_target()
+    backend = get_backend("cpu")
+    return read_bundle(backend.build(operator, backend.space(operator, target, 1).default, target, 1))
+
+
+class ScriptedBoard:
+    """It speaks the boards' protocol, with made-up libraries, and times that `relative` decides."""
+
+    def __init__(self, http, template, name, model, cpus=4):
+        self.http, self.template = http, template
+        self.target = Target(arch="x86_64", isa="avx2", model=model)
+        self.relative = lambda order: 0.5 + zlib.crc32(repr(order.schedule).encode()) % 9973 / 9973
+        self.facts = {
+            "name": name,
+            "target": self.target.model_dump(),
+            "cpus": cpus,
+            "memory_bytes": 1 << 30,
+            "timing": "measured",
+            "version": VERSION,
+            "generator_version": get_backend("cpu").generator_version,
+        }
+        self.path = f"/v1/boards/{http.post('/v1/boards', json=self.facts).raise_for_status().json()['device_id']}"
+
+    def claim(self):
+        claimed = self.http.post(f"{self.path}/claim").raise_for_status().json()
+        return claimed and Assignment(**claimed)
+
+    def call(self, assignment, action, **options):
+        lease = f"/v1/boards/rounds/{assignment.round_id}/attempts/{assignment.attempt}"
+        return self.http.post(f"{lease}/{action}", **options)
+
+    def report_on(self, assignment, order):
+        if assignment.stage == "build":
+            headers = {"Content-Type": "application/octet-stream"}
+            stored = self.call(assignment, "blobs", content=self._bundle(assignment, order), headers=headers)
+            return {"trial_id": order.id, "bundle": stored.json()["digest"], "phases": {"build": 0.25}}
+        if order.baseline:
+            return {"trial_id": order.id}
+        relative = 1.0 if order.bundle == assignment.control else self.relative(order)
+        if isinstance(relative, str):
+            return {"trial_id": order.id, "failure": {"status": relative, "detail": "as scripted"}}
+        return {"trial_id": order.id, "measurement": {"seconds": relative / 100, "relative": relative}}
+
+    def run(self, assignment):
+        reports = [self.report_on(assignment, order) for order in assignment.trials]
+        self.call(assignment, "reports", json=reports).raise_for_status()
+        self.call(assignment, "release").raise_for_status()
+
+    def _bundle(self, assignment, order):
+        target = self.target.baseline() if order.baseline else self.target
+        binary = repr((target, order.schedule)).encode()
+        fields = {"target": target, "threads": assignment.threads, "schedule": order.schedule}
+        library = self.template.manifest.libraries[0].model_copy(update={**fields, "digest": digest_of(binary)})
+        manifest = self.template.manifest.model_copy(update={"libraries": (library,)})
+        return write_bundle(Bundle(manifest, {library.digest: binary}))
+
+
+class Rig:
+    def __init__(self, stack, http, client, template):
+        self.service, self.http, self.client, self._template = stack.service, http, client, template
+
+    def workload(self, lengths=(5, 40)):
+        return {"operator": OPERATOR, "shapes": {"lengths": list(lengths)}}
+
+    def submit(self, trials=4, lengths=(5, 40), **options):
+        return self.client.submit(self.workload(lengths), trials, **{"strategy": "random", **options})
+
+    def board(self, name="one", model="alpha", **facts):
+        return ScriptedBoard(self.http, self._template, name, model, **facts)
+
+    def step(self):
+        with self.service.read() as session:
+            due = session.scalars(select(Task.id).where(Task.step_due_at.is_not(None))).all()
+        for task_id in due:
+            run_step(self.service, task_id)
+
+    def work(self, *boards, stages=1000):
+        """Take turns until there is no work, or that many stages have run."""
+        for _ in range(stages):
+            self.step()
+            claims = [(board, assignment) for board in boards if (assignment := board.claim())]
+            if not claims:
+                return
+            for board, assignment in claims:
+                board.run(assignment)
+
+    def tune(self, board, trials=4, **options):
+        job = self.submit(trials, **options)
+        self.work(board)
+        return job.refresh()
+
+
+@pytest.fixture
+def rig(tmp_path, template):
+    with ExitStack() as cleanup:
+        settings = Settings(tmp_path / "home", lease_seconds=600)
+        stack = cleanup.enter_context(running(settings, search=False, worker=False))
+        http = cleanup.enter_context(httpx.Client(base_url=stack.url, trust_env=False, timeout=60))
+        yield Rig(stack, http, cleanup.enter_context(ragtune.Client(stack.url)), template)

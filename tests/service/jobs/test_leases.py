@@ -1,0 +1,77 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+from sqlalchemy import update
+
+from db.models import Device, Round
+from service.jobs import reaper
+from service.jobs.step import run_step
+
+
+def lapse(rig):
+    with rig.service.write() as session:
+        session.execute(update(Round).values(lease_expires_at=1.0))
+    reaper.reap(rig.service)
+
+
+def test_a_lapsed_round_goes_on_where_it_stopped_and_the_old_attempt_is_refused(rig):
+    board, job = rig.board(), rig.submit(9)
+    rig.work(board, stages=3)
+    old = board.claim()
+    reports = [board.report_on(old, order) for order in old.trials]
+    for _ in range(2):
+        board.call(old, "reports", json=reports[:3]).raise_for_status()
+    assert board.claim() is None
+    lapse(rig)
+    new = board.claim()
+    assert (new.round_id, new.attempt, new.trials) == (old.round_id, old.attempt + 1, old.trials[3:])
+    assert board.call(old, "reports", json=reports).status_code == 409
+    board.run(new)
+    rig.work(board)
+    assert [trial.number for trial in job.wait().trials()] == list(range(1, 10))
+
+
+def test_steps_and_claims_at_once_give_one_round_to_one_board(rig):
+    boards = [rig.board(f"board {number}") for number in range(6)]
+    rig.submit()
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda _: run_step(rig.service, 1), range(6)))
+        assert sum(claim is not None for claim in pool.map(lambda board: board.claim(), boards)) == 1
+
+
+def test_jobs_take_turns(rig):
+    board = rig.board()
+    first, second = rig.submit(100), rig.submit(100, lengths=[9])
+    rig.work(board, stages=12)
+    assert (first.refresh().trials_done, second.refresh().trials_done) == (17, 17)
+
+
+def test_lost_messages_are_sent_again(rig):
+    rig.board()
+    rig.submit()
+    rig.step()
+    rig.submit(lengths=[9])
+    folder = rig.service.settings.folder("broker")
+    shutil.rmtree(folder)
+    reaper.reap(rig.service, patience=-1)
+    assert sorted(path.parent.name for path in folder.glob("*/*.json")) == ["boards-alpha-avx2", "search"]
+
+
+def test_a_silent_board_goes_offline_and_the_job_says_so(rig):
+    rig.board()
+    job = rig.submit()
+    with rig.service.write() as session:
+        session.execute(update(Device).values(last_seen_at=1.0))
+    reaper.reap(rig.service)
+    assert rig.client.devices()[0].state == "offline"
+    assert job.refresh().waiting_for == "a board of class alpha-avx2 to come online"
+
+
+def test_a_board_of_another_release_and_an_impossible_time_are_refused(rig):
+    board = rig.board()
+    assert "install the same" in rig.http.post("/v1/boards", json={**board.facts, "version": "0"}).json()["detail"]
+    rig.submit()
+    rig.work(board, stages=1)
+    held = board.claim()
+    report = {"trial_id": held.trials[1].id, "measurement": {"seconds": 0}}
+    assert board.call(held, "reports", json=[report]).status_code == 422

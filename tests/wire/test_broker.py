@@ -1,0 +1,38 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from wire import broker
+
+CONSUMER = """
+import os, sys
+from wire import broker, lifetime
+
+def note(number):
+    with open(sys.argv[2], "a") as file:
+        file.write(f"{number}\\n")
+
+lifetime.exit_when_told()
+broker.consume(sys.argv[1], "queue", "note", note)
+"""
+
+
+def test_each_message_reaches_one_consumer_once(tmp_path, until):
+    url, heard = broker.folder_url(tmp_path / "a broker"), tmp_path / "heard"
+    heard.touch()
+    queue = tmp_path / "a broker" / "queue"
+    queue.mkdir(parents=True)
+    (queue / "0-cut-off.json").write_text('{"body": ')
+    environment = {**os.environ, "RAGTUNE_LIFELINE": "1", "CELERY_BROKER_URL": "memory://"}
+    command = [sys.executable, "-c", CONSUMER, url, heard]
+    options = {"stdin": subprocess.PIPE, "env": environment, "cwd": tmp_path}
+    with subprocess.Popen(command, **options) as one, subprocess.Popen(command, **options) as other:
+        app = broker.make_app(url)
+        app.send_task("note", [-1], queue="queue-2")
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda number: app.send_task("note", [number], queue="queue"), range(400)))
+        until(lambda: len(heard.read_text().split()) >= 400)
+    assert sorted(map(int, heard.read_text().split())) == list(range(400))
+    assert (one.returncode, other.returncode) == (0, 0)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a broker", "heard"]
