@@ -35,7 +35,10 @@ _EDGE_REFERENCE_WORK = 1e8
 _KEPT_TILE_CASES = 64
 _EDGE_BATCHES: tuple[list[int], ...] = ([], [0, 0, 0], [0, 1, 0, 1], [5, 0])
 _COMMON_EDGES = [tile + step for tile in (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512) for step in (0, 1)]
-_SPREADS = (Spread(), Spread(positive=True), *(Spread(4.0**-power) for power in range(1, 6)))
+_SPREADS = (Spread(), Spread(positive=True), *(Spread(4.0**-power) for power in range(1, 27)))
+_ROUNDING = 2.0**-24
+_NUDGE = 2.0**-6
+"""Far more than rounding, so that a few rows show a steep step that rounding would hit only once in thousands."""
 
 
 class WrongResult(Exception):
@@ -78,10 +81,10 @@ class Case:
         if not error <= self._program.tolerance:
             row, *rest = np.unravel_index(difference.argmax(), difference.shape)
             place = (int(expected.positions[row]), *map(int, rest))
-            raise WrongResult(
-                f"out{list(place)} is {out[place]:.6g} where the reference has {expected.values[row, *rest]:.6g}: "
-                f"{error:.1e} of the output's scale, and {self._program.tolerance:.0e} is allowed"
-            )
+            problem = f"out{list(place)} is {out[place]:.6g} where the reference has {expected.values[row, *rest]:.6g}"
+            if math.isfinite(error):
+                problem += f": {error:.1e} of the output's scale, and {self._program.tolerance:.0e} is allowed"
+            raise WrongResult(problem)
         return error
 
 
@@ -139,7 +142,9 @@ class Cases:
                 array[5:6] = np.nan  # It must reach no row that the reference keeps clean.
             inputs[tensor.name] = Guarded.holding(array)
         inputs.update({name: Guarded.holding(offsets) for name, offsets in arrays.items()})
-        return Case(program, lengths, inputs, limit, edges)
+        case = Case(program, lengths, inputs, limit, edges)
+        case.label += " with a NaN in row 5" if with_nan else ""
+        return case
 
 
 def _batches(program: Program, lengths: Sequence[int]) -> Iterator[Lengths]:
@@ -156,16 +161,16 @@ def _well_conditioned_spread(program: Program) -> Spread:
 
     Attention with a large `scale`, for one, magnifies the last bit of a score beyond it on unit inputs.
     """
-    lengths, rng = next(_batches(program, [24])), np.random.default_rng(0)
+    lengths, rng = next(_batches(program, [96])), np.random.default_rng(0)
     for spread in _SPREADS:
         arrays = sample_inputs(program, lengths, 0, spread)
         exact = reference_rows(program, arrays, _EDGE_REFERENCE_WORK).values
         for tensor in program.inputs:
             if not tensor.index_into and not is_weight(program, tensor):
-                arrays[tensor.name] = arrays[tensor.name] * rng.normal(1, 2.0**-24, arrays[tensor.name].shape)
+                arrays[tensor.name] = arrays[tensor.name] * rng.normal(1, _NUDGE, arrays[tensor.name].shape)
         if np.isfinite(exact).all():
             moved = np.abs(reference_rows(program, arrays, _EDGE_REFERENCE_WORK).values - exact).max(initial=0)
-            if moved <= np.abs(exact).max(initial=0) * program.tolerance / 100:
+            if moved * _ROUNDING / _NUDGE <= np.abs(exact).max(initial=0) * program.tolerance / 100:
                 return spread
     return _SPREADS[0]
 

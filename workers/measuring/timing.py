@@ -18,6 +18,7 @@ Call = Callable[[], object]
 _WARM_BELOW_SECONDS = 0.01
 """A shorter call is made once untimed first. A longer one fills the caches itself, in a small part of its time."""
 _SHORTEST_SAMPLE_SECONDS = 2e-4
+_SHORTEST_TURN_SECONDS = 1e-3
 _CLEAR_LOSS = 1.25
 
 
@@ -48,9 +49,12 @@ def time_in_turns(
     try:
         while True:
             seconds = np.zeros((len(calls), len(sizes)))
-            for kernel in np.roll(np.arange(len(calls)), -len(passes)).tolist():
-                before_turn(kernel)
-                seconds[kernel] = [_seconds_of(call) for call in calls[kernel]]
+            # The shorter a turn, the more alike the machine is for each kernel. Changing turns has a cost, though.
+            turns = min(int(passes[0][0].sum() / _SHORTEST_TURN_SECONDS), len(sizes)) if passes else 1
+            for turn, batches in enumerate(np.array_split(range(len(sizes)), max(turns, 1))):
+                for kernel in np.roll(np.arange(len(calls)), -len(passes) - turn).tolist():
+                    before_turn(kernel)
+                    seconds[kernel, batches] = [_seconds_of(calls[kernel][batch]) for batch in batches.tolist()]
             passes.append(seconds)
             results = summarise(np.array(passes), sizes, weights)
             if _is_enough(results, len(passes), time.perf_counter() - started, effort):
@@ -64,7 +68,9 @@ def summarise(passes: NDArray[np.float64], sizes: Sequence[int], weights: Mappin
     share = np.array(list(weights.values()))
     means = np.array([np.equal(sizes, size) / sizes.count(size) for size in weights]).T
     # Interference only ever adds time, so of two middle passes the faster is the truer.
-    by_size = np.quantile(passes, 0.5, axis=0, method="lower") @ means
+    control = np.quantile(passes[:, 0], 0.5, axis=0, method="lower")
+    # Neighbouring turns share a slow spell, which their ratio cancels.
+    by_size = (np.median(passes / passes[:, :1], axis=0) * control) @ means
     relative = (by_size / by_size[0]) @ share / share.sum()
     each_pass = passes @ means
     ratios = (each_pass / each_pass[:, :1]) @ share

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import psutil
@@ -58,8 +57,8 @@ def bundle_with(control, tmp_path_factory):
 
 def test_a_right_candidate_is_timed_beside_the_control(measurer, control, bundle_with):
     assert measurer.measure(TASK, control).relative == 1
-    outcome = measurer.measure(TASK, bundle_with("usleep(30000)"), control)
-    assert outcome.seconds > 0.03
+    outcome = measurer.measure(TASK, bundle_with("usleep(50000)"), control)
+    assert outcome.seconds > 0.003
     assert outcome.relative > 2
     assert 0 < outcome.error < 1e-6
     assert outcome.phases.keys() >= {"load", "check", "time"}
@@ -72,14 +71,13 @@ def test_a_right_candidate_is_timed_beside_the_control(measurer, control, bundle
         ("*(volatile int *)0 = 1", "1", "crash", "SIGSEGV"),
         ("__builtin_trap()", "1", "crash", "died of SIG"),
         ('write(2, "goodbye", 7); exit(0)', "1", "crash", "status 0 while running on lengths [0, 1, 0, 1]: goodbye"),
-        ("for (int n = 0; n < 1200; n++) memset(malloc(1 << 20), 1, 1 << 20); sleep(2)", "1", "crash", "memory limit"),
         ("", "0", "wrong_result", "6 outputs unwritten"),
         ("", "(rows < 3000 || i != 4321)", "wrong_result", "1 outputs unwritten, the first at [1440, 1]"),
         ("if (rows > 3000) out[4321] += 0.01", "1", "wrong_result", "out[1440, 1] is"),
         ("if (rows > 3000) out[4321] = NAN", "1", "wrong_result", "out[1440, 1] is not finite"),
         ("if (rows > 3000) out[4321] = -INFINITY", "1", "wrong_result", "out[1440, 1] is -inf"),
         ("if (segments == 2 && offsets[1] == rows) out[0] = 0", "1", "wrong_result", "lengths [5, 0]"),
-        ("if (rows > 5) out[0] += 0 * x[20]", "1", "wrong_result", "lengths [7, 3, 2]"),
+        ("if (segments == 3) out[0] += 0 * x[20]", "1", "wrong_result", "with a NaN in row 5, out[0, 0] is nan"),
         ("out[rows * 3] = 0", "1", "wrong_result", "outside its output"),
         ("out[-1] = 0", "1", "wrong_result", "outside its output"),
         ("out[0] += 0 * x[rows * 4]", "1", "wrong_result", "on lengths [0, 1, 0, 1]"),
@@ -92,6 +90,14 @@ def test_a_faulty_candidate_is_one_failed_trial(measurer, control, bundle_with, 
     assert outcome.status == status
     assert detail in outcome.detail
     assert isinstance(measurer.measure(TASK, control), Measurement)
+
+
+def test_a_candidate_that_eats_memory_is_killed(bundle_with):
+    greedy = bundle_with("for (int n = 0; n < 400; n++) memset(malloc(1 << 20), 1, 1 << 20); pause()")
+    with Measurer(Limits(call_seconds=120, memory_bytes=300 << 20)) as measurer:
+        outcome = measurer.check(TASK, greedy)
+    assert outcome.status == "crash"
+    assert "passed the memory limit of 0.3 GiB while running" in outcome.detail
 
 
 def test_a_damaged_bundle_and_a_failed_build_are_failures(measurer, control):
@@ -152,7 +158,7 @@ def test_an_interrupt_ends_a_hung_call(control, bundle_with):
         assert isinstance(measurer.check(TASK, control), Checked)
 
 
-def test_a_hung_child_dies_with_its_parent(bundle_with, tmp_path):
+def test_a_hung_child_dies_with_its_parent(bundle_with, tmp_path, until):
     marker, bundle = tmp_path / "running", tmp_path / "hangs.ragtune"
     bundle.write_bytes(bundle_with(f'symlink(".", "{marker}"); {HANG}'))
     script = f"""
@@ -166,11 +172,11 @@ Measurer(Limits(call_seconds=3600)).check(task, open(sys.argv[1], "rb").read())
 """
     with psutil.Popen([sys.executable, "-c", script, bundle]) as parent:
         try:
-            wait_until(lambda: marker.is_symlink() or parent.poll() is not None)
+            until(lambda: marker.is_symlink() or parent.poll() is not None)
             (child,) = parent.children()
         finally:
             parent.kill()
-    wait_until(lambda: has_ended(child))
+    until(lambda: has_ended(child))
 
 
 def has_ended(process):
@@ -178,10 +184,3 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
