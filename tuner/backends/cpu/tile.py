@@ -73,7 +73,7 @@ def emit_tile(
 
     def accumulate(row: Sequence[Variable], word: Value, vectors: Sequence[Value]) -> None:
         for total, vector in zip(row, vectors, strict=True):
-            total.set(dot(arithmetic, total.get(), word, vector))
+            total.set(dot(arithmetic, total.peek(), word, vector))
 
     def load(step: Int) -> tuple[list[Value], Pointer]:
         here = code.pin(right + step * panel.stride)
@@ -114,7 +114,7 @@ def emit_tile(
     stored = code.pin(result.first)
     for r, row in enumerate(sums):
         for column, total in zip(columns, row, strict=True):
-            value = total.get()
+            value = total.peek()
             if arithmetic.scaled:
                 scales = code.load(right + (column - 2 * panel.stride), lanes) * code.load(left + (r * rows.stride - 1))
                 value = value.cast("float32") * scales
@@ -139,7 +139,7 @@ def row_tiles(code: Code, rows: Span, tile: Tile, step: int, padded: bool) -> It
     The last two tiles share their rows evenly if they can, since a tile of one or two rows would mostly wait.
     """
     position, number = code.variable(rows[0]), code.variable(0)
-    with code.repeat(lambda: position.get() < rows[1]):
+    with code.repeat(position, rows[1]):
         row = position.get()
         left = code.let(rows[1] - row)
         if step == 1:

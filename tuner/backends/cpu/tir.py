@@ -202,6 +202,8 @@ class Pointer:
     base: Node
     kind: str
     offset: Int = 0
+    buffer: Node = None
+    """A TIR buffer that starts at `base`, if one is declared."""
 
     def __add__(self, elements: Int) -> Pointer:
         return replace(self, offset=self.offset + elements)
@@ -228,7 +230,11 @@ class Variable:
         self.set(initial)
 
     def get(self) -> Value:
-        return self._code.let(Value(tirx.BufferLoad(self._buffer, [0]), self._kind, self._lanes))
+        return self._code.let(self.peek())
+
+    def peek(self) -> Value:
+        """What it holds wherever this value is used, not what it holds now."""
+        return Value(tirx.BufferLoad(self._buffer, [0]), self._kind, self._lanes)
 
     def set(self, value: Operand) -> None:
         self._code.emit(tirx.BufferStore(self._buffer, value_of(value, self._kind, self._lanes).node, [0]))
@@ -283,25 +289,26 @@ class Code:
 
     def pin(self, pointer: Pointer) -> Pointer:
         """Compute an address here, once."""
-        name = tirx.Var("p", _pointer_type(pointer.kind))
-        self.emit(tirx.Bind(name, pointer.node()))
-        return Pointer(name, pointer.kind)
+        buffer = tirx.decl_buffer((1,), pointer.kind, data_alignment=BYTES[pointer.kind], layout=None)
+        self.emit(tirx.DeclBuffer(buffer, data=pointer.node()))
+        return Pointer(buffer.data, pointer.kind, 0, buffer)
 
     def variable(self, initial: Operand, lanes: int = 1) -> Variable:
         return Variable(self, value_of(initial, lanes=lanes))
 
     @contextmanager
     def loop(self, start: Int, stop: Int, step: Int = 1) -> Iterator[Value]:
-        index = tirx.Var("i", "int64")
-        first, extent, stride = (value_of(self.let(x)).node for x in (start, stop - start, step))
-        with self._block(lambda body: self.emit(tirx.For(index, first, extent, tirx.ForKind.SERIAL, body, step=stride))):
-            yield Value(index, "int64")
+        position, limit, stride = self.variable(start), self.let(stop), self.let(step)
+        with self.repeat(position, limit):
+            index = position.get()
+            yield index
+            position.set(index + stride)
 
     @contextmanager
-    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
-        with self._block(lambda body: self.emit(tirx.While(tirx.IntImm("bool", 1), body))):
-            with self.when(~condition()):
-                self.emit(tirx.Evaluate(tirx.op.break_loop()))
+    def repeat(self, position: Variable, stop: Int) -> Iterator[None]:
+        """While position < stop. Not TIR's `For`: TVM expands the names in its bounds, and repeats their loads."""
+        test = (position.peek() < stop).node
+        with self._block(lambda body: self.emit(tirx.While(test, body))):
             yield
 
     @contextmanager
@@ -318,9 +325,10 @@ class Code:
             yield
 
     def _access(self, pointer: Pointer, lanes: int) -> tuple[Node, Node]:
-        buffer = tirx.decl_buffer((lanes,), pointer.kind, data_alignment=BYTES[pointer.kind], layout=None)
-        self.emit(tirx.DeclBuffer(buffer, data=pointer.node()))
-        return buffer, ramp(lanes).node if lanes > 1 else tirx.IntImm("int32", 0)
+        if pointer.buffer is None or isinstance(pointer.offset, Value):
+            pointer = self.pin(pointer)
+        first = value_of(pointer.offset).node
+        return pointer.buffer, tirx.Ramp(first, tirx.IntImm("int64", 1), lanes) if lanes > 1 else first
 
     def load(self, pointer: Pointer, lanes: int = 1, mask: Value | None = None) -> Value:
         """Lanes outside the mask are not touched, and read as 0."""
