@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import json
 import logging
 import os
 import sys
 import threading
+from contextlib import closing
 
 from pydantic import ValidationError
 
@@ -15,24 +17,26 @@ from ragtune.errors import InputError, RagtuneError
 from ragtune.validation import explain
 from wire import broker, lifetime
 from workers.agent import Agent
-from workers.measuring import Measurer
+from workers.crew import Crew
 from workers.probe import probe
 
 _START_PATIENCE_SECONDS = 10.0
 
 
-def run(server: str, backend: str, name: str | None) -> None:
+def run(server: str, backend: str, name: str | None, as_json: bool) -> None:
     device = probe(backend, name)
     connection = Connection(server, os.environ.get("RAGTUNE_TOKEN"))
     agent: Agent | None = None
-    with Measurer() as measurer:
-        lifetime.exit_when_told(lambda: agent.leave() if agent else measurer.close())
-        measurer.start()
+    with closing(Crew(device)) as crew:
+        lifetime.exit_when_told(lambda: agent.leave() if agent else crew.close())
+        crew.start()
         try:
-            agent = Agent(connection, device, measurer, _START_PATIENCE_SECONDS)
+            agent = Agent(connection, device, crew, _START_PATIENCE_SECONDS)
         except ValidationError as error:
             raise InputError(explain(error.errors())) from None
         logging.getLogger("workers").info("%s (%s) is attached to %s", device.name, device.target.device_class, server)
+        if as_json:
+            print(json.dumps({"name": device.name, "device_class": device.target.device_class}), flush=True)
         threading.Thread(target=agent.beat, name="heartbeat", daemon=True).start()
         broker.consume(agent.welcome.broker_url, agent.welcome.queue, broker.WORK_TASK, agent.work)
 
@@ -42,6 +46,7 @@ def main() -> None:
     parser.add_argument("--server", required=True)
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--name")
+    parser.add_argument("--json", dest="as_json", action="store_true")
     lifetime.start_logging()
     try:
         run(**vars(parser.parse_args()))

@@ -11,8 +11,9 @@ from ragtune.errors import InputError, ServiceError
 from ragtune.version import VERSION
 from tuner.backends import get_backend
 from wire.messages import LEASE_LOST, Assignment, Registration, Welcome
+from workers.crew import Crew
 from workers.lease import BundleCache, Lease
-from workers.measuring import Interrupted, Measurer
+from workers.measuring import Interrupted
 from workers.probe import Device
 from workers.stages import run_stage
 
@@ -20,9 +21,9 @@ log = logging.getLogger(__name__)
 
 
 class Agent:
-    def __init__(self, connection: Connection, device: Device, measurer: Measurer, patience: float = 0.0) -> None:
+    def __init__(self, connection: Connection, device: Device, crew: Crew, patience: float = 0.0) -> None:
         """Register, waiting `patience` seconds for a service that is still starting."""
-        self._connection, self._measurer = connection, measurer
+        self._connection, self._crew = connection, crew
         self._cache = BundleCache()
         self._leaving = threading.Event()
         self._working = threading.Lock()
@@ -46,7 +47,7 @@ class Agent:
 
     def work_once(self) -> bool:
         with self._working:
-            self._measurer.resume()
+            self._crew.resume()
             if self._leaving.is_set():
                 return False
             try:
@@ -59,9 +60,9 @@ class Agent:
     def leave(self) -> None:
         """Hand back the round in hand, so that another board need not wait for its lease to lapse."""
         self._leaving.set()
-        self._measurer.interrupt()
+        self._crew.interrupt()
         with self._working:
-            self._measurer.close()
+            self._crew.close()
         with suppress(ServiceError):
             self._connection.request("POST", f"{self._path}/leave")
 
@@ -69,8 +70,8 @@ class Agent:
         """Return whether to claim again at once."""
         name = f"the {lease.assignment.stage} stage of round {lease.assignment.round_id}"
         try:
-            with lease.renewing(on_lost=self._measurer.interrupt):
-                run_stage(lease, self._measurer)
+            with lease.renewing(on_lost=self._crew.interrupt):
+                run_stage(lease, self._crew)
             log.info("finished %s", name)
         except Interrupted:
             log.info("stopped %s", name)

@@ -23,14 +23,16 @@ class BundleCache:
 
     def __init__(self) -> None:
         self._bundles: OrderedDict[str, bytes] = OrderedDict()
+        self._lock = threading.Lock()
 
     def get(self, digest: str, fetch: Callable[[], bytes]) -> bytes:
-        if digest not in self._bundles:
-            self._bundles[digest] = fetch()
-        self._bundles.move_to_end(digest)
-        if len(self._bundles) > _CACHED_BUNDLES:
-            self._bundles.popitem(last=False)
-        return self._bundles[digest]
+        with self._lock:
+            if digest not in self._bundles:
+                self._bundles[digest] = fetch()
+            self._bundles.move_to_end(digest)
+            if len(self._bundles) > _CACHED_BUNDLES:
+                self._bundles.popitem(last=False)
+            return self._bundles[digest]
 
 
 class Lease:

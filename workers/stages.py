@@ -6,16 +6,16 @@ from ragtune import Workload
 from tuner.space import Schedule
 from tuner.trial import Failure, Outcome
 from wire.messages import TrialOrder, TrialReport
+from workers.crew import Crew
 from workers.lease import Lease
 from workers.measuring import Checked, Measurer, Task
 
 
-def run_stage(lease: Lease, measurer: Measurer) -> None:
-    assignment = lease.assignment
+def run_stage(lease: Lease, crew: Crew) -> None:
+    assignment, measurer = lease.assignment, crew.measurer
     task = Task(Workload.parse(assignment.workload), assignment.target, assignment.threads)
     if assignment.stage == "build":
-        for order in assignment.trials:
-            lease.report([_build(lease, measurer, task, order)])
+        crew.share(assignment.trials, lambda builder, order: lease.report([_build(lease, builder, task, order)]))
         return
     control = lease.download(assignment.control)
     if assignment.final:

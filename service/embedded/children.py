@@ -58,6 +58,9 @@ class Child:
         for descendant in self._family:
             with contextlib.suppress(psutil.Error):
                 descendant.kill()
+                give_up = time.monotonic() + _STOP_SECONDS
+                while descendant.status() != psutil.STATUS_ZOMBIE and time.monotonic() < give_up:
+                    time.sleep(0.01)
 
     def _start(self) -> subprocess.Popen[bytes]:
         with contextlib.suppress(FileNotFoundError):

@@ -35,8 +35,10 @@ def add_phases(row: Task | Trial, phases: Mapping[str, float]) -> None:
 
 def _record_one(session: Session, round_: Round, trial: Trial, report: TrialReport) -> None:
     task, outcome = round_.task, report.failure or report.measurement
-    for row in (task, trial):
-        add_phases(row, outcome.phases if outcome else report.phases)
+    add_phases(trial, phases := outcome.phases if outcome else report.phases)
+    # Finalists are timed together, and each reports the time of all.
+    if round_.kind != "final" or round_.stage == "build" or trial.bundle_digest == task.control_digest:
+        add_phases(task, phases)
     is_control = round_.kind == "opening" and trial.role != "baseline"
     if report.failure:
         trial.status = report.failure.status
