@@ -1,6 +1,6 @@
 """Sharing a host's cores, so that nothing of ours runs on a core while it times a kernel.
 
-Each physical core has a lock file. Timing holds its cores alone; building and training share one that is not timing.
+Each physical core has a lock file. Timing holds its cores' locks; building and training each hold another's.
 The system drops a lock when its process dies.
 """
 
@@ -27,7 +27,7 @@ _TASKS = Path("/proc/self/task")
 def reserve(count: int) -> Iterator[list[int]]:
     """Wait for `count` CPUs, on as many cores as there are, and pin the whole process to them."""
     cores = _cores()
-    with _locked(list(reversed(cores)), min(count, len(cores)), fcntl.LOCK_EX) as held:
+    with _locked(list(reversed(cores)), min(count, len(cores))) as held:
         ranked = sorted((rank, cpu) for core in held for rank, cpu in enumerate(cores[core]))
         cpus = [cpu for _, cpu in ranked[:count]]
         with _pinned(cpus, whole_process=True):
@@ -36,10 +36,9 @@ def reserve(count: int) -> Iterator[list[int]]:
 
 @contextlib.contextmanager
 def spare() -> Iterator[None]:
-    """Wait for a core that is not timing, and pin this thread to it, with any process that it starts."""
+    """Wait for a free core, and pin this thread to it, with any process that it starts."""
     cores = _cores()
-    order = random.Random().sample(list(cores), len(cores))
-    with _locked(order, 1, fcntl.LOCK_SH) as held, _pinned(cores[held[0]], whole_process=False):
+    with _locked(list(cores), 1) as held, _pinned(cores[held[0]], whole_process=False):
         yield
 
 
@@ -51,7 +50,7 @@ def settle(patience: float = 0.5) -> None:
     deadline, me = time.monotonic() + patience, threading.get_native_id()
     for thread in _threads():
         while thread != me and _is_running(thread) and time.monotonic() < deadline:
-            time.sleep(0.0005)
+            os.sched_yield()  # A core that slept would start the next turn slow.
 
 
 def _threads() -> list[int]:
@@ -84,7 +83,7 @@ def _core_of(cpu: int) -> int:
 
 
 @contextlib.contextmanager
-def _locked(cores: list[int], count: int, mode: int) -> Iterator[list[int]]:
+def _locked(cores: list[int], count: int) -> Iterator[list[int]]:
     """All or none, so that two processes that each want several cores cannot hold one another up for ever."""
     while True:
         with contextlib.ExitStack() as files:
@@ -93,7 +92,7 @@ def _locked(cores: list[int], count: int, mode: int) -> Iterator[list[int]]:
                 descriptor = _open_lock(core)
                 files.callback(os.close, descriptor)
                 with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     held.append(core)
                 if len(held) == count:
                     yield held

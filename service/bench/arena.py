@@ -34,14 +34,13 @@ class Arena:
         environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
         # Freed memory is kept, as under jemalloc, so that nobody's result pays for page faults.
         environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
-        self._contest = _Process(environment)
+        self._contest, self._builder = _Process(environment), _Process(os.environ)
 
     def bench(self, bundle: bytes, workload: Workload, seconds: float = 2.0, effort: Effort = "normal") -> Report:
         operator, notes = workload.operator, []
         if operator not in self._defaults:
             try:
-                with contextlib.closing(_Process(os.environ)) as builder:
-                    self._defaults[operator] = builder.call(_build_default, operator, self._threads)
+                self._defaults[operator] = self._builder.call(_build_default, operator, self._threads)
             except RagtuneError as error:
                 notes.append(f"The default schedule could not be built here: {error}")
         default = self._defaults.get(operator)
@@ -54,6 +53,7 @@ class Arena:
 
     def __exit__(self, *exception: object) -> None:
         self._contest.close()
+        self._builder.close()
 
 
 def _build_default(operator: Operator, threads: int) -> bytes:

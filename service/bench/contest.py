@@ -145,7 +145,8 @@ def _in_turns(
     try:
         while len(passes) < _FEWEST_PASSES or time.perf_counter() < deadline:
             times = np.zeros((len(contestants), len(batches)))
-            for turn in np.roll(np.arange(len(contestants)), -len(passes)):
+            # Shuffled, so that nobody always runs in the same one's wake.
+            for turn in np.random.default_rng(len(passes)).permutation(len(contestants)):
                 cores.settle()
                 times[turn] = [each.seconds() for each in prepared[turn]]
             passes.append(times)

@@ -21,6 +21,7 @@ SAME_OUTPUT = 10
 _CLEAR_LOSS = 1.4
 _SET_UP_SECONDS = 0.03
 _FEW_FAULTS = 5000
+_SLOW_SECONDS = {"quick": 0.008, "normal": 0.02, "thorough": math.inf}
 _MOST_PADDING = {"quick": 1.25, "normal": 4.0}
 """A slow workload skips layouts that multiply its rows by more."""
 
@@ -62,7 +63,7 @@ class Screening:
 
     @property
     def _is_frugal(self) -> bool:
-        return self._effort != "thorough" and WARM_BELOW_SECONDS < self._fastest < math.inf
+        return _SLOW_SECONDS[self._effort] < self._fastest < math.inf
 
     def _layout(self, library: str, engine: Engine, name: str, best: float) -> Iterator[Screened]:
         """Larger pieces save calls, but add padding or leave the cache: once they stop paying, they never will."""

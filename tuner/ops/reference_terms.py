@@ -85,7 +85,7 @@ class Segment:
                 return self._scalar(self._number) if expr.name == SEGMENT else self._index(expr.name, scope)
             case Length():
                 row = self._program.dims[expr.dim].upto
-                return self._index(row, scope) + 1 if row in scope else self._scalar(self._extents[expr.dim])
+                return self._index(row, scope) + 1 if row and row in scope else self._scalar(self._extents[expr.dim])
             case Read():
                 return self._read(expr, scope)
             case Reduce():

@@ -109,6 +109,10 @@ class Cases:
             ]
         return self._planned[held_out]
 
+    def any_planned(self) -> list[tuple[int, Case]]:
+        """Whichever set is at hand, for a check that times nothing."""
+        return self.planned(next(iter(self._planned), False))
+
     def edges(self, tile_lengths: Sequence[int]) -> list[Case]:
         """Empty and tiny batches, one with a NaN, and lengths around the schedule's tiles."""
         return [*self._fixed_cases, *filter(None, map(self._tile_case, sorted(set(tile_lengths))))]

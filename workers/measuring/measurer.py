@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,8 +16,6 @@ from workers.measuring.messages import Blame, BuildRequest, Built, Checked, Inte
 from workers.measuring.plan import plan_for
 from workers.measuring.process import Child
 from workers.probe import memory_bytes
-
-Role = Literal["build", "run"]
 
 _MOST_REQUESTS = 1000
 """A child is then replaced, so that nothing it leaks adds up."""
@@ -35,21 +34,20 @@ class Measurer:
     def __init__(self, limits: Limits | None = None) -> None:
         self._limits = limits or Limits()
         self._memory_bytes = self._limits.memory_bytes or memory_bytes() * 4 // 5
-        self._children: dict[Role, Child] = {}
-        self._interrupted, self._in_use = threading.Event(), threading.Lock()
+        self._interrupted = threading.Event()
+        self._builder, self._runner = _Seat("build", self._interrupted), _Seat("run", self._interrupted)
 
     def start(self) -> None:
         """Start the children now, without waiting, so that they load while there is no work."""
-        with self._in_use:
-            if not self._interrupted.is_set():
-                self._child("build")
-                self._child("run")
+        with contextlib.suppress(Interrupted):
+            self._builder.fill()
+            self._runner.fill()
 
     def build(self, task: Task, schedule: Schedule, target: Target | None = None) -> Built | Failure:
         """A one-library bundle, for `target` (the baseline, say) if given, or else for the task's."""
         self._admit(task)
-        self.start()
-        answer: Built | Blame = self._ask("build", BuildRequest(task, schedule, target or task.target, self._limits))
+        request = BuildRequest(task, schedule, target or task.target, self._limits)
+        answer: Built | Blame = self._builder.ask(request, self._memory_bytes)
         return answer.failure if isinstance(answer, Blame) else answer
 
     def measure(self, task: Task, bundle: bytes, control: bytes | None = None) -> Outcome:
@@ -98,9 +96,8 @@ class Measurer:
     def close(self) -> None:
         """Interrupt, and end the children."""
         self.interrupt()
-        with self._in_use:
-            while self._children:
-                self._children.popitem()[1].kill()
+        self._builder.empty()
+        self._runner.empty()
 
     def __enter__(self) -> Self:
         return self
@@ -116,28 +113,45 @@ class Measurer:
 
     def _run(self, task: Task, bundles: Sequence[bytes], purpose: Literal["check", "trial", "final"]) -> Any:
         self._admit(task)
-        return self._ask("run", RunRequest(task, tuple(bundles), purpose, self._limits, self._memory_bytes))
+        request = RunRequest(task, tuple(bundles), purpose, self._limits, self._memory_bytes)
+        return self._runner.ask(request, self._memory_bytes)
 
-    def _ask(self, role: Role, request: object) -> Any:
-        with self._in_use:
+
+class _Seat:
+    """The place of one child, filled again whenever it is empty."""
+
+    def __init__(self, role: Literal["build", "run"], interrupted: threading.Event) -> None:
+        self._role: Literal["build", "run"] = role
+        self._interrupted = interrupted
+        self._child: Child | None = None
+        self._lock = threading.RLock()
+
+    def fill(self) -> Child:
+        with self._lock:
             if self._interrupted.is_set():
                 raise Interrupted("measuring was interrupted")
-            child, trusted = self._child(role), False
+            if self._child is None or not self._child.is_alive:
+                self.empty()
+                self._child = Child(self._role)
+            return self._child
+
+    def empty(self) -> None:
+        with self._lock:
+            if self._child:
+                self._child.kill()
+            self._child = None
+
+    def ask(self, request: object, memory_bytes: int) -> Any:
+        with self._lock:
+            child, trusted = self.fill(), False
             try:
-                answer = child.ask(request, self._memory_bytes, self._interrupted)
+                answer = child.ask(request, memory_bytes, self._interrupted)
                 # A kernel that went wrong in any way may have damaged the memory that later checks rely on.
                 trusted = not isinstance(answer, Blame) or answer.failure.status == "build_error"
                 return answer
             finally:
                 if not trusted or child.requests >= _MOST_REQUESTS:
-                    self._children.pop(role).kill()
-
-    def _child(self, role: Role) -> Child:
-        if role in self._children and not self._children[role].is_alive:
-            self._children.pop(role).kill()
-        if role not in self._children:
-            self._children[role] = Child(role)
-        return self._children[role]
+                    self.empty()
 
 
 def _because_of_the_control(failure: Failure) -> Failure:

@@ -77,7 +77,7 @@ class Runner:
                 if self._cases is None or self._cases.workload != task.workload:
                     self._cases = self._control = None  # Free the old task's memory first.
                     self._cases = Cases(task.workload, request.memory_bytes)
-                planned = self._cases.planned(held_out=final)
+                planned = self._cases.any_planned() if request.purpose == "check" else self._cases.planned(final)
             batches = [case for _, case in planned]
             candidates = [
                 self._checked(request, number, self._cases, batches) for number in range(len(request.bundles))

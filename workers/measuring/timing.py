@@ -31,7 +31,7 @@ class Effort:
     drops_losers: bool
 
 
-TRIAL = Effort(seconds=0.25, fewest_passes=3, enough_noise=0.004, drops_losers=True)
+TRIAL = Effort(seconds=0.2, fewest_passes=3, enough_noise=0.004, drops_losers=True)
 FINAL = Effort(seconds=1.5, fewest_passes=5, enough_noise=0.002, drops_losers=False)
 
 
