@@ -14,9 +14,8 @@ import numpy as np
 from ragtune import files
 from ragtune.cells import looks_like_number
 from ragtune.errors import InputError
-from ragtune.limits import MAX_LENGTHS
 from ragtune.shapes import FORMS, histogram_key
-from ragtune.tables import Counts, choose_columns, count_rows, read_table
+from ragtune.tables import Counts, check_count, choose_columns, count_rows, read_table
 
 Column = str | Mapping[str, str] | None
 """A column's name, or the column of each offsets argument."""
@@ -131,7 +130,7 @@ def _from_array(data: bytes, name: str, column: Column) -> dict[str, Any]:
         array = np.load(io.BytesIO(data), allow_pickle=False)
     except Exception as error:  # NumPy's header parser lets several kinds through.
         raise InputError(f"{name} is not a readable array of numbers: {error}") from None
-    _check_count(array.size, name)
+    check_count(array.size, name)
     if array.dtype.names:
         return _from_columns({key: array[key].ravel().tolist() for key in array.dtype.names}, name, column)
     if array.ndim not in (1, 2) or array.dtype.kind not in "iuf":
@@ -147,7 +146,7 @@ def _from_parquet(data: bytes, name: str, column: Column) -> dict[str, Any]:
         raise InputError(f"{name} is a Parquet file: run `pip install pyarrow` to read it") from None
     try:
         file = parquet.ParquetFile(io.BytesIO(data))
-        _check_count(file.metadata.num_rows, name)
+        check_count(file.metadata.num_rows, name)
         fields = [field for field in file.schema_arrow if not field.name.startswith("__index_level_")]
         numeric = [at for at, field in enumerate(fields) if re.match("u?int|float|double|decimal", str(field.type))]
         names = [field.name for field in fields]
@@ -158,8 +157,3 @@ def _from_parquet(data: bytes, name: str, column: Column) -> dict[str, Any]:
     except (OSError, ValueError, NotImplementedError) as error:
         raise InputError(f"{name} is not a readable Parquet file: {error}") from None
     return _from_columns(columns, name, column)
-
-
-def _check_count(count: int, name: str) -> None:
-    if count > MAX_LENGTHS:
-        raise InputError(f"{name} holds more than the limit of {MAX_LENGTHS:,} lengths")

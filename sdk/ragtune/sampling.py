@@ -33,7 +33,8 @@ def rows_at(shapes: Shapes, quantiles: NDArray[np.float64]) -> NDArray[np.int64]
         return shapes.distribution.at(quantiles)[:, None]
     rows, counts = counted_rows(shapes)
     below = np.cumsum(counts)
-    return np.take(rows, np.searchsorted(below, quantiles * below[-1], side="right"), axis=0, mode="clip")
+    chosen: NDArray[np.int64] = rows[np.searchsorted(below[:-1], quantiles * below[-1], side="right")]
+    return chosen
 
 
 def draw(shapes: Shapes, batch_size: int, count: int, seed: int, held_out: bool) -> NDArray[np.int64]:

@@ -9,9 +9,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from ragtune.cells import LengthColumn, is_grouped, is_missing, looks_like_number, tidy
 from ragtune.errors import InputError
-from ragtune.limits import MAX_LENGTHS
+from ragtune.limits import MAX_LENGTH, MAX_LENGTHS
 
 Row = tuple[int, list[str]]
 """A line number and its cells."""
@@ -25,6 +27,8 @@ _TOTAL = re.compile(r"(grand )?(total|sum)s?:?")
 
 def read_table(text: str, name: str, wanted: Sequence[str]) -> Counts:
     """Count the rows of the wanted columns, or of the only column of numbers."""
+    if not wanted and (counts := _count_plain(text, name)):
+        return counts
     delimiter = _delimiter(text)
     rows = _rows(text, delimiter, name)
     sample = list(itertools.islice(rows, _SAMPLE))
@@ -68,7 +72,7 @@ def count_rows(rows: Iterable[Row], name: str, semicolons: bool = False, unit: s
     first_line: dict[tuple[str, ...], int] = {}
     for count, (line, cells) in enumerate(rows):
         if count == MAX_LENGTHS:
-            raise InputError(f"{name} holds more than the limit of {MAX_LENGTHS:,} lengths")
+            check_count(count + 1, name)
         key = tuple(cells)
         first_line.setdefault(key, line)
         seen[key] += 1
@@ -82,6 +86,22 @@ def count_rows(rows: Iterable[Row], name: str, semicolons: bool = False, unit: s
         except ValueError as error:
             raise InputError(f"{name}, {unit} {first_line[key]}: {error}") from None
     return counts
+
+
+def check_count(count: int, name: str) -> None:
+    if count > MAX_LENGTHS:
+        raise InputError(f"{name} holds more than the limit of {MAX_LENGTHS:,} lengths")
+
+
+def _count_plain(text: str, name: str) -> Counts | None:
+    """The usual file, digits alone on each line, several times quicker. None leaves it to the general reader."""
+    if not re.fullmatch(r"(?:[0-9]{1,7}+(?:\n++|\Z))++", text):
+        return None
+    lengths = np.fromstring(text, np.int64, sep="\n")
+    check_count(len(lengths), name)
+    if lengths.max() > MAX_LENGTH:
+        return None
+    return Counter({(length,): count for length, count in enumerate(np.bincount(lengths).tolist()) if count})
 
 
 def _delimiter(text: str) -> str | None:
@@ -113,7 +133,7 @@ def _rows(text: str, delimiter: str | None, name: str) -> Iterator[Row]:
     lines = io.StringIO(text)
     if delimiter in (None, " "):
         for number, line in enumerate(lines, 1):
-            if (line := line.strip()) and line != '""' and not _is_comment(line):
+            if (line := line.strip()) and not _is_comment(line):
                 yield number, line.split() if delimiter else [line]
         return
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))  # A table may hold the texts beside their lengths.

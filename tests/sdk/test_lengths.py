@@ -116,6 +116,7 @@ def test_lists_of_lengths_are_recorded_batches(content):
         ("12x\n5\n6\n", "line 1: '12x' is not a length"),
         ("NaN\n5\n", "line 1: the length is missing"),
         ("length\n#DIV/0!\n5\n", "line 2: the length is missing"),
+        ('length\n""\n5\n', "line 2: the length is missing"),
         ("length\nabout 12\n5\n", "line 2: 'about 12' is not a length"),
         ("id,n\na,\nb,5\nc,6\n", "line 2: the length is missing"),
         ("id,n\na,5\nb\nc,6\n", "line 3: the length is missing"),
@@ -149,8 +150,9 @@ def test_an_unknown_column_lists_the_choices():
 
 def test_limits_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "MAX_LENGTHS", 4)
-    with pytest.raises(ragtune.InputError, match="limit of 4 lengths"):
-        read(PLAIN)
+    for content in (PLAIN, TABLE):
+        with pytest.raises(ragtune.InputError, match="limit of 4 lengths"):
+            read(content)
     monkeypatch.setattr(files, "MAX_FILE_BYTES", 1 << 20)
     (tmp_path / "big.gz").write_bytes(gzip.compress(b"1\n" * (1 << 20)))
     with pytest.raises(ragtune.InputError, match="limit of 1 MiB"):
