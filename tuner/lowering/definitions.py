@@ -76,7 +76,9 @@ def read_of(tensor: Tensor) -> Read:
 def normalise(program: Program) -> tuple[Symbols, list[Statement]]:
     tensors = [*program.inputs, *(statement.target for statement in program.statements)]
     symbols = Symbols(
-        program, dict(program.dims), {t.name: replace(t, dims=tuple(d for d in t.dims if d != SEGMENT)) for t in tensors}
+        program,
+        dict(program.dims),
+        {t.name: replace(t, dims=tuple(d for d in t.dims if d != SEGMENT)) for t in tensors},
     )
     sliced = {tensor.name for tensor in tensors if SEGMENT in tensor.dims}
 

@@ -74,7 +74,7 @@ def _inlined(reader: Statement, pointwise: dict[str, Statement], symbols: Symbol
 
 def _renaming(read: Read, symbols: Symbols) -> dict[str, Index] | None:
     """The reader's name for each of the tensor's indices, if it reads every element exactly once."""
-    names = {}
+    names: dict[str, Index] = {}
     for name, subscript in zip(symbols.tensors[read.tensor].dims, read.subscripts, strict=True):
         if not isinstance(subscript, Index) or subscript in names.values() or subscript.name not in symbols.dims:
             return None
@@ -223,5 +223,5 @@ def _renamed(stage: Stage, names: dict[str, Index]) -> Stage:
         return SoftmaxContraction(stage.target, term(stage.value), queries, keys, values, term(stage.score), condition)
     assert isinstance(stage, Loops)
     reduction = stage.reduction and term(stage.reduction)
-    assert not reduction or isinstance(reduction, Reduce)
+    assert isinstance(reduction, Reduce | None)
     return Loops(stage.target, term(stage.value), reduction)

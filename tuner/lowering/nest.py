@@ -1,10 +1,10 @@
 """The ragged loop nest: which stages share a loop, how it is cut into pieces, and what is launched together.
 
-    for launch in launches:                  # a barrier follows each
-        for group in launch:                 # side by side
-            for segment in batch:            # or once, over all tokens
-                for piece in group.splits:   # pieces are independent, and are shared among threads
-                    for stage in group.stages: ...
+for launch in launches:                  # a barrier follows each
+    for group in launch:                 # side by side
+        for segment in batch:            # or once, over all tokens
+            for piece in group.splits:   # pieces are independent, and are shared among threads
+                for stage in group.stages: ...
 """
 
 from __future__ import annotations

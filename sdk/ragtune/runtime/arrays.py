@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from array import array
 from typing import Any
@@ -10,10 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ragtune.errors import InputError, RagtuneError
+from ragtune.errors import InputError
 
 Array = NDArray[Any]
-_CACHE_LINE = 64
 _SHORT_LIST = 128  # below this, Python's lists are quicker than NumPy's calls
 
 
@@ -48,22 +46,6 @@ def _is_torch(value: Any) -> bool:
 def is_dense(values: Array) -> bool:
     flags = values.flags
     return flags.c_contiguous and flags.aligned
-
-
-def address_of(values: Array) -> int:
-    return values.ctypes.data
-
-
-def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Uninitialised memory. A large block starts on a cache line, so that no vector store straddles two."""
-    size = math.prod(shape) * dtype.itemsize
-    try:
-        if size < 1 << 15:
-            return np.empty(shape, dtype)
-        block = np.empty(size + _CACHE_LINE, np.uint8)
-    except (MemoryError, ValueError):
-        raise RagtuneError(f"this call needs {size:,} bytes at once, which is more memory than there is") from None
-    return np.ndarray(shape, dtype, block, -address_of(block) % _CACHE_LINE)
 
 
 def read_offsets(name: str, value: Any) -> array[int]:

@@ -25,8 +25,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ragtune.errors import BundleError
-from ragtune.runtime.arrays import Array, address_of, allocate
+from ragtune.runtime.arrays import Array
 from ragtune.runtime.manifest import CALLING_CONVENTION, Library
+from ragtune.runtime.memory import address_of, allocate
 from ragtune.runtime.target import INSTRUCTION_SETS, host_arch, host_flags, host_target
 
 THREADS, SEGMENTS, SCRATCH, SCRATCH_BYTES, PACKED, ARGUMENTS = range(6)
@@ -69,7 +70,7 @@ class CpuRunner:
         for function in (self._run, self._pack):
             function.argtypes, function.restype = (ctypes.c_void_p,), ctypes.c_int64
         # At exit a daemon thread may still be inside the library, so it is left loaded.
-        weakref.finalize(self, _close, library, descriptor, stop).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _close, library, descriptor, stop).atexit = False
         self._idle: list[tuple[Array, int]] = []
         """Scratch blocks and their addresses. A call takes one, so that calls can overlap."""
 

@@ -12,9 +12,10 @@ import numpy as np
 
 from ragtune.errors import InputError
 from ragtune.runtime.arguments import Batch, Parameter
-from ragtune.runtime.arrays import Array, address_of, allocate, is_dense, like
+from ragtune.runtime.arrays import Array, is_dense, like
 from ragtune.runtime.bundle import Bundle, Source, read_bundle
 from ragtune.runtime.cpu import CpuRunner, pick_library
+from ragtune.runtime.memory import ResultMemory, address_of
 from ragtune.runtime.target import usable_cpus
 
 MAX_THREADS = 256
@@ -40,6 +41,7 @@ class Kernel:
         self.library = pick_library(self.manifest.libraries, threads)
         self.threads = min(int(threads or min(self.library.threads, usable_cpus())), MAX_THREADS)
         self._runner = CpuRunner(bundle.binaries[self.library.digest])
+        self._memory = ResultMemory()
         self._signature = self.manifest.signature
         self._inputs = [Parameter(argument) for argument in self._signature.inputs]
         self._result = Parameter(self._signature.outputs[0])
@@ -105,7 +107,7 @@ class Kernel:
         if destination is not None and is_dense(destination) and not _overlaps(destination, held):
             result = destination
         else:
-            result = allocate(self._result.shape(batch), self._result.dtype)
+            result = self._memory.take(self._result.shape(batch), self._result.dtype)
         if result.size:
             head = [self.threads, batch.segments, 0, 0, self._packed[1], address_of(result)]
             self._runner.run(array("q", head + addresses))

@@ -30,7 +30,7 @@ def compile_plan(plan: Plan) -> Any:
             "mtriple": plan.isa.triple,
             "mcpu": plan.isa.cpu,
             "mattr": [LLVM_ATTRIBUTES[name] for name in plan.extensions],
-            "opt-level": int(__import__("os").environ.get("OPT", 1)),
+            "opt-level": 1,
         }
     )
     functions = LibraryEmitter(plan).emit().functions

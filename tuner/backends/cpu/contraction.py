@@ -97,7 +97,9 @@ class ContractionEmitter:
         if self.weights:
             return self.weights[0].panel(self.scope, self.weights[1], column, first_step)
         place = (column - self.columns[0]) // self.tile.width * self.panel_words
-        return Panel(self.packed_columns + (place + panel_header(self.tile.width, self.tile.arithmetic)), self.tile.width)
+        return Panel(
+            self.packed_columns + (place + panel_header(self.tile.width, self.tile.arithmetic)), self.tile.width
+        )
 
     def _multiply(self, rows: Rows, row: Span, column: Value, offered: Span, number: Value) -> None:
         code, stage, tile = self.code, self.stage, self.tile

@@ -66,7 +66,9 @@ class _Tally:
     def add_group(self, group: Group) -> None:
         def extent(index: str) -> Sizes:
             dim, sample = self.plan.dims[index], next(iter(self.lengths.values()))
-            sizes = self.lengths[dim.offsets] if dim.offsets else np.full(len(sample), float(dim.size or dim.typical or 1))
+            sizes = (
+                self.lengths[dim.offsets] if dim.offsets else np.full(len(sample), float(dim.size or dim.typical or 1))
+            )
             if not group.over_tokens:
                 return sizes
             starts = np.arange(0, len(sizes), max(self.per_batch, 1))
@@ -131,14 +133,18 @@ class _Tally:
         scored = np.minimum(keys, (keys + tile.width) / 2) if stage.condition else keys
         packs_keys = plan.packs_rows(stage.keys, tile.arithmetic)
         self.add_tiles(tile, repeats, scored, queries, depth, s.tail_step if packs_keys else 1)
-        self.sums["useful"] -= float(np.sum((scored - keys / 2) * queries * depth * repeats)) / tile.lanes * bool(stage.condition)
+        self.sums["useful"] -= (
+            float(np.sum((scored - keys / 2) * queries * depth * repeats)) / tile.lanes * bool(stage.condition)
+        )
         self.add_tiles(plan.value_tile(), repeats, queries, columns, keys / 2 if stage.condition else keys, 1)
         passes = repeats * keys * np.ceil(queries / s.row_block) / tile.lanes
         self.count("streamed", passes * (depth + columns))
         self.count("packed", passes * (depth * packs_keys + columns * plan.packs_values(stage)))
         self.count("spilled", repeats * queries * columns * np.ceil(keys / s.key_block) / tile.lanes)
         block, row = min(s.key_block, float(keys.mean())), 4 * float(depth.mean() + columns.mean())
-        self.peak(inner=block * (4 * tile.width + row / 2), block=row * (block + min(s.row_block, float(queries.mean()))))
+        self.peak(
+            inner=block * (4 * tile.width + row / 2), block=row * (block + min(s.row_block, float(queries.mean())))
+        )
 
     def add_loops(self, stage: Loops) -> None:
         plan, vector = self.plan, self.plan.vector_index(stage)

@@ -44,7 +44,12 @@ _DOT_PRODUCTS = {
     "avx2": (Arithmetic("int8", 4, "avx_vnni"),),
     "neon": (Arithmetic("int8", 4, "asimddp"),),
 }
-LLVM_ATTRIBUTES = {"avx512_bf16": "+avx512bf16", "avx512_vnni": "+avx512vnni", "avx_vnni": "+avxvnni", "asimddp": "+dotprod"}
+LLVM_ATTRIBUTES = {
+    "avx512_bf16": "+avx512bf16",
+    "avx512_vnni": "+avx512vnni",
+    "avx_vnni": "+avxvnni",
+    "asimddp": "+dotprod",
+}
 
 
 def isa_of(target: Target) -> Isa:

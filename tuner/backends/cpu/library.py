@@ -123,7 +123,7 @@ class LibraryEmitter:
             for name, start in running.items():
                 start.set(start.get() + segment.elements(name))
 
-    def _spans(self, unit: _Unit, segment: Segment, counts: Mapping[str, Int], piece: Int) -> dict[str, Span]:
+    def _spans(self, unit: _Unit, segment: Segment, counts: Mapping[str, Int], piece: Value) -> dict[str, Span]:
         """Under a condition the last rows tend to cost most, so they go first and cheap pieces fill in at the end."""
         stages = unit.source.stages if isinstance(unit.source, Group) else ()
         backwards = any(not isinstance(stage, Loops) and stage.condition for stage in stages)
@@ -145,7 +145,7 @@ class LibraryEmitter:
             arena = Arena(self.code, scratch)
             if isinstance(stage, Contraction):
                 weights = self.weights.get(stage.target.name)
-                ContractionEmitter(scope, stage, arena, weights and (weights, packed)).emit()
+                ContractionEmitter(scope, stage, arena, (weights, packed) if weights else None).emit()
             elif isinstance(stage, SoftmaxContraction):
                 OnlineSoftmaxEmitter(scope, stage, arena).emit()
             else:
@@ -175,7 +175,9 @@ class LibraryEmitter:
             if isinstance(stage, SoftmaxContraction):
                 work = work + volume(*stage.target.dims, stage.keys.index) * 2.5
             elif stage.reduced:
-                work = work + volume(*stage.target.dims, *stage.reduced) * (_ELEMENT_WORK if isinstance(stage, Loops) else 1.0)
+                work = work + volume(*stage.target.dims, *stage.reduced) * (
+                    _ELEMENT_WORK if isinstance(stage, Loops) else 1.0
+                )
             if isinstance(stage, Contraction):
                 work = work + volume(stage.columns.index, stage.columns.depth) * _ELEMENT_WORK
         return work

@@ -70,7 +70,11 @@ def _vectors(
         lanes = wide if scope.plan.isa.name == "avx512" else narrow
     if not exact:
         with code.loop(start, stop, lanes) as first:
-            body(scope.across(index, first, lanes, scope.remaining(index, lanes, stop - first) if whole else stop - first))
+            body(
+                scope.across(
+                    index, first, lanes, scope.remaining(index, lanes, stop - first) if whole else stop - first
+                )
+            )
 
 
 class _Total:
@@ -148,7 +152,12 @@ def _look_ahead(scope: Scope, reduction: Reduce, step: Value) -> None:
         gathers = reads(*read.subscripts)
         if plan.nest.step(read, scope.vector) != "contiguous" or plan.nest.step(read, index) == "still":
             continue
-        if all(gather == Read(gather.tensor, (Index(index),)) and not plan.symbols.unproven(gather) and plan.nest.stored_dims(gather.tensor)[0].ragged for gather in gathers):
+        if all(
+            gather == Read(gather.tensor, (Index(index),))
+            and not plan.symbols.unproven(gather)
+            and plan.nest.stored_dims(gather.tensor)[0].ragged
+            for gather in gathers
+        ):
             later = least(step + plan.settings.lookahead, scope.segment.rows_left(index) - 1)
             pointer = scope.code.pin(scope.at({index: scope.code.let(later)}).address(read))
             for line in range(0, scope.lanes, 64 // tir.BYTES[pointer.kind]):

@@ -102,7 +102,9 @@ class Segment:
     def _shape(self, name: str, chunks: Mapping[str, int]) -> list[Int]:
         dims = self.plan.nest.stored_dims(name)
         shape = [least(self.extent(d.name), chunks[d.name]) if d.name in chunks else self.extent(d.name) for d in dims]
-        shape = [chunks.get(d.name, size) if isinstance(size, Value) else size for d, size in zip(dims, shape, strict=True)]
+        shape = [
+            chunks.get(d.name, size) if isinstance(size, Value) else size for d, size in zip(dims, shape, strict=True)
+        ]
         if len(dims) > 1 and name not in self.layout.arguments and dims[-1].size != 1:
             shape[-1] = self.code.let(round_up(shape[-1], self.plan.settings.storage_multiple))
         return shape
@@ -118,7 +120,9 @@ class Segment:
         """By the tensor's own order of dimensions, and the size of the whole."""
         strides: dict[int, Int] = {}
         size: Int = 1
-        for axis, extent in reversed(list(zip(self.plan.nest.stored_order(name), self._shape(name, chunks), strict=True))):
+        for axis, extent in reversed(
+            list(zip(self.plan.nest.stored_order(name), self._shape(name, chunks), strict=True))
+        ):
             strides[axis], size = size, self.code.let(size * extent)
         return [strides[axis] for axis in sorted(strides)], size
 

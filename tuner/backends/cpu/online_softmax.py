@@ -80,7 +80,9 @@ class OnlineSoftmaxEmitter:
 
     def _query_panel(self, first: Int) -> Panel:
         place = (first - self.rows[0]) // self.tile.width * self.query_words
-        return Panel(self.packed_queries + (place + panel_header(self.tile.width, self.tile.arithmetic)), self.tile.width)
+        return Panel(
+            self.packed_queries + (place + panel_header(self.tile.width, self.tile.arithmetic)), self.tile.width
+        )
 
     def _start_panel(self, rows: Span) -> None:
         code, place = self.code, rows[0] - self.rows[0]
@@ -103,7 +105,9 @@ class OnlineSoftmaxEmitter:
         if self.packs_values:
             for_each = self.value_tile.width
             with code.loop(0, self.columns, for_each) as column:
-                items = (0, self.columns) if self.columns <= for_each else (column, least(column + for_each, self.columns))
+                items = (
+                    (0, self.columns) if self.columns <= for_each else (column, least(column + for_each, self.columns))
+                )
                 packer = Packer(scope, stage.values, self.value_tile.arithmetic, items, self.keys, banded)
                 packer.to_panel(self._value_panel(column))
         with code.loop(*self.rows, self.tile.width) as first:
@@ -132,7 +136,12 @@ class OnlineSoftmaxEmitter:
             tile = self.tile.narrowed(vectors)
             with row_tiles(code, needed, tile, step, self.packs_keys) as (span, _):
                 with code.when(first_panel):
-                    self._prefetch(span, stage.keys.index, (stage.keys.term, stage.keys.depth), (stage.values.term, stage.values.index))
+                    self._prefetch(
+                        span,
+                        stage.keys.index,
+                        (stage.keys.term, stage.keys.depth),
+                        (stage.values.term, stage.values.index),
+                    )
                 place = code.let(span[0] - self.keys[0])
                 result = Panel(self.scores.first + place * self.scores.stride, self.scores.stride)
 
@@ -196,7 +205,12 @@ class OnlineSoftmaxEmitter:
         sums = code.pin(self.totals + select(started, self.addends_row, place) * self.total_stride)
         with code.loop(0, self.columns, tile.width) as column, row_tiles(code, rows, tile, 1, False) as (span, _):
             with code.when(first_block & (column < 1)):
-                self._prefetch(span, stage.queries.index, (stage.queries.term, stage.queries.depth), (read_of(stage.target), stage.values.index))
+                self._prefetch(
+                    span,
+                    stage.queries.index,
+                    (stage.queries.term, stage.queries.depth),
+                    (read_of(stage.target), stage.values.index),
+                )
             row = code.let(span[0] - rows[0])
             weights, values = Rows(self.scores.first + row, 1, self.tile.width), self._value_panel(column)
             result = Panel(sums + (row * self.total_stride + column), self.total_stride)
@@ -215,7 +229,9 @@ class OnlineSoftmaxEmitter:
             def with_width(vectors: int) -> None:
                 each_size(code, span[1] - span[0], tile.heights(1, False), lambda height: variant(height, vectors))
 
-            each_size(code, code.let(divide_up(self.columns - column, self.lanes)), tile.widths(self.columns), with_width)
+            each_size(
+                code, code.let(divide_up(self.columns - column, self.lanes)), tile.widths(self.columns), with_width
+            )
         with code.when(started), code.loop(0, rows[1] - rows[0]) as row:
             fade = code.load(self.fades + row)
             with code.loop(0, self.total_stride, self.lanes) as column:

@@ -34,7 +34,13 @@ class Packer:
     """One block of an operand: some of its rows or columns (items), over some steps of the reduction."""
 
     def __init__(
-        self, scope: Scope, operand: Operand, arithmetic: Arithmetic, items: Span, steps: Span, banded: str | None = None
+        self,
+        scope: Scope,
+        operand: Operand,
+        arithmetic: Arithmetic,
+        items: Span,
+        steps: Span,
+        banded: str | None = None,
     ) -> None:
         """`banded` names an index whose span a condition chose, so that it may start and stop anywhere."""
         self.scope, self.code, self.lanes = scope, scope.code, scope.plan.isa.lanes
@@ -95,7 +101,9 @@ class Packer:
         """One item's elements, for a register of words."""
         lanes, first = self.lanes * self.arithmetic.depth, self.steps[0] + word * self.arithmetic.depth
         count = self._remaining(self.operand.depth, lanes, self.steps[1] - first)
-        scope = self.scope.at({self.operand.index: self.items[0] + item}).across(self.operand.depth, first, lanes, count)
+        scope = self.scope.at({self.operand.index: self.items[0] + item}).across(
+            self.operand.depth, first, lanes, count
+        )
         value = scope.number(self.operand.term).spread(lanes)
         if scope.count is None or self.arithmetic.depth == 1:
             return value

@@ -103,7 +103,9 @@ class Scope:
         start = code.let(least(inner.integer(band.start), stop))
         stop = code.let(greatest(inner.integer(band.stop), start))
         core_start = code.let(least(inner.integer(band.core_start), stop))
-        return Steps(start, core_start, code.let(greatest(least(inner.integer(band.core_stop), stop), core_start)), stop)
+        return Steps(
+            start, core_start, code.let(greatest(least(inner.integer(band.core_stop), stop), core_start)), stop
+        )
 
     def number(self, expr: Expr) -> Value:
         """The term in float32. It is a scalar if it is the same in every lane."""
@@ -223,7 +225,9 @@ class Scope:
             staging = self.staging.as_kind(kind)
             with code.loop(0, self.count if self.count is not None else self.lanes) as lane:
                 code.store(staging + lane, self._lane(lane)._read(read))
-            return code.load(staging, self.lanes, None if self.count is None else tir.first_lanes(self.count, self.lanes))
+            return code.load(
+                staging, self.lanes, None if self.count is None else tir.first_lanes(self.count, self.lanes)
+            )
         inside, pointer = self._inside(read), self.address(read)
         if step == "still" and inside is None:
             return code.load(pointer)

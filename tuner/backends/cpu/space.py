@@ -57,18 +57,20 @@ def _tile_knobs(plan: Plan) -> Iterator[Knob]:
     if not products and not softmaxes:
         return
     isa, (rows, vectors) = plan.isa, _BEST_TILE[plan.isa.name]
+    # A panel of queries computes every score beside its own rows, so under a condition a narrow one wastes less.
+    narrow = isa.name == "avx512" and any(stage.condition for stage in softmaxes)
 
     def largest(indices: Sequence[str]) -> float:
         return max(plan.dims[index].size or math.inf for index in indices)
 
     columns = largest([stage.columns.index for stage in products] + [stage.queries.index for stage in softmaxes])
-    fitting = min(vectors, math.ceil(min(columns / isa.lanes, vectors)))
-    yield Knob("tile_rows", _TILE_ROWS, rows, "rows of the register tile (keys, before a softmax)")
+    fitting = math.ceil(min(columns / isa.lanes, 2 if narrow else vectors))
+    yield Knob("tile_rows", _TILE_ROWS, 8 if narrow else rows, "rows of the register tile (keys, before a softmax)")
     yield Knob("tile_vectors", (1, 2, 3, 4), fitting, "vectors in a row of the register tile")
     yield Knob("tail_step", (1, 2, 4), 2 if softmaxes else 1, "a short last tile has code for multiples of this")
     yield Knob("unroll", (1, 2, 4), 1, "steps of the reduction in one turn of the tile's loop")
     yield Knob("row_block", (48, 96, 192, 384, 768), 192, "rows in a piece of work")
-    yield Knob("pack_rows", _FLAG, bool(softmaxes), "copy the broadcast side, which lets a short tile be padded")
+    yield Knob("pack_rows", _FLAG, False, "copy the broadcast side, which lets a short tile be padded")
     yield Knob("prefetch", _FLAG, True, "fetch what comes next while a tile computes")
     choices = tuple(arithmetics(plan.program.precision, plan.target))
     yield Knob("arithmetic", choices, choices[-1], "the instructions that multiply")

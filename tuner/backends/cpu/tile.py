@@ -106,8 +106,13 @@ def emit_tile(
                         accumulate(row, code.load(words + r * rows.stride), vectors)
                     continue
                 # Zero times NaN is NaN, so an excluded half of a word is cleared on both sides.
-                keep = code.let((select(mask(r, step * 2), 0xFFFF, 0) | select(mask(r, step * 2 + 1), -0x10000, 0)).cast("int32"))
-                word, *kept = ((x.bits_as("int32") & keep).bits_as("float32") for x in (code.load(words + r * rows.stride), *vectors))
+                keep = code.let(
+                    (select(mask(r, step * 2), 0xFFFF, 0) | select(mask(r, step * 2 + 1), -0x10000, 0)).cast("int32")
+                )
+                word, *kept = (
+                    (x.bits_as("int32") & keep).bits_as("float32")
+                    for x in (code.load(words + r * rows.stride), *vectors)
+                )
                 with code.when(compare("!=", keep, 0)):
                     accumulate(row, word, kept)
 

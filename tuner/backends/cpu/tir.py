@@ -272,7 +272,9 @@ class Code:
             yield [Pointer(param, "int64") for param in params]
 
     def import_llvm(self, source: str) -> None:
-        self.emit(tirx.AttrStmt(tirx.IntImm("int32", 0), "pragma_import_llvm", tvm.ir.StringImm(source), tirx.Evaluate(0)))
+        self.emit(
+            tirx.AttrStmt(tirx.IntImm("int32", 0), "pragma_import_llvm", tvm.ir.StringImm(source), tirx.Evaluate(0))
+        )
 
     @overload
     def let(self, value: Value) -> Value: ...

@@ -77,7 +77,9 @@ def exp2(code: Code, isa: Isa, x: Value) -> Value:
 
 def _exp2_avx512(code: Code, x: Value) -> Value:
     every_lane, usual_rounding, round_down = value_of(-1, "int16"), value_of(4, "int32"), value_of(9, "int32")
-    fraction = code.let(call("x86.avx512.mask.reduce.ps.512", "float32", 16, x, round_down, x, every_lane, usual_rounding))
+    fraction = code.let(
+        call("x86.avx512.mask.reduce.ps.512", "float32", 16, x, round_down, x, every_lane, usual_rounding)
+    )
     power = polynomial(fraction, _EXP2)
     return code.let(call("x86.avx512.mask.scalef.ps.512", "float32", 16, power, x, x, every_lane, usual_rounding))
 

@@ -1,0 +1,65 @@
+"""Building kernels in the test's own process, and comparing them with the float64 reference."""
+
+import functools
+import random
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from ragtune import load
+from ragtune.operators import Operator
+from ragtune.runtime.target import INSTRUCTION_SETS, host_flags, host_target
+from tuner.backends import get_backend
+from tuner.ops import program_of
+from tuner.ops.reference import reference
+from tuner.ops.samples import sample_inputs
+
+BACKEND = get_backend("cpu")
+HOST = host_target()
+TARGETS = [
+    HOST.model_copy(update={"isa": isa})
+    for isa, flags in INSTRUCTION_SETS[HOST.arch].items()
+    if host_flags().issuperset(flags)
+]
+"""Every instruction set that runs here."""
+
+
+def operator(kind, **fields):
+    return TypeAdapter(Operator).validate_python({"kind": kind, **fields})
+
+
+def schedule_for(op, target=HOST, seed=None, **knobs):
+    """The default with these knobs changed, or with a seed, a random schedule that has them."""
+    space = BACKEND.space(op, target, 2).fix(knobs)
+    return space.default if seed is None else space.sample(random.Random(seed))
+
+
+@functools.cache
+def bundle(op, target=HOST, seed=None, **knobs):
+    return BACKEND.build(op, schedule_for(op, target, seed, **knobs), target, 2)
+
+
+def inputs(op, lengths, seed=0):
+    """`lengths` is a list, or lists by offsets argument."""
+    lengths = lengths if isinstance(lengths, dict) else {"offsets": lengths}
+    return sample_inputs(program_of(op), {name: np.array(each, np.int64) for name, each in lengths.items()}, seed)
+
+
+def assert_matches(op, result, arrays):
+    program = program_of(op)
+    expected = reference(program, arrays)
+    assert result.size == expected.size
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
+    found = np.asarray(result).astype(np.float64).reshape(expected.shape)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=program.tolerance * scale)
+
+
+def check(op, built, batches, threads=(1, 3)):
+    """Run into memory that is full of NaN, so that a kernel that skips an element fails."""
+    kernels = [load(built, threads=count) for count in threads]
+    for number, lengths in enumerate(batches):
+        arrays = inputs(op, lengths, number)
+        first = kernels[0](**arrays)
+        assert_matches(op, first, arrays)
+        for kernel in kernels:
+            np.testing.assert_array_equal(kernel(**arrays, out=np.full_like(first, np.nan)), first)
