@@ -6,26 +6,40 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import Connection, Engine, create_engine, event
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import ArgumentError
 from sqlalchemy.orm import Session
 
 from db.models import Base
 from ragtune.errors import InputError
 
+AWAY = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError)
+"""The database is down or overloaded, or chose this transaction to end a deadlock. Trying again may work."""
+
 _BUSY_MILLISECONDS = 30_000
+_POSTGRESQL_OPTIONS = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "20000"}
 
 
 class Database:
     def __init__(self, url: Any) -> None:
         try:
-            self.engine = create_engine(url, pool_pre_ping=not str(url).startswith("sqlite"), max_overflow=40)
-        except (ArgumentError, ImportError, TypeError, ValueError) as error:
+            address = make_url(url)
+            if address.get_backend_name() == "sqlite":
+                self.engine = _sqlite(address)
+                self.writer = self.engine.execution_options(writes=True)
+            elif address.get_backend_name() in ("postgresql", "postgres"):
+                # A reader sees one moment, as on SQLite. A writer sees what was committed before it got its lock.
+                self.engine = _postgresql(address, "REPEATABLE READ")
+                self.writer = _postgresql(address, "READ COMMITTED")
+                event.listen(self.writer, "connect", _limit_idle_locks)
+            else:
+                raise ValueError("it must start with postgresql:// or sqlite://")
+        except (exc.ArgumentError, ImportError, TypeError, ValueError) as error:
             raise InputError(f"RAGTUNE_DATABASE_URL cannot be used: {error}") from None
-        if self.engine.dialect.name == "sqlite":
-            _set_up_sqlite(self.engine)
-        self.writer = self.engine.execution_options(writes=True)
+
+    def glance(self) -> Connection:
+        """For a query or two that need no session. Use it in a `with`."""
+        return self.engine.connect()
 
     @contextmanager
     def read(self) -> Iterator[Session]:
@@ -40,6 +54,7 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+        self.writer.dispose()
 
 
 def insert_if_absent(session: Session, table: type[Base], **values: Any) -> bool:
@@ -49,7 +64,20 @@ def insert_if_absent(session: Session, table: type[Base], **values: Any) -> bool
     return session.execute(statement).first() is not None
 
 
-def _set_up_sqlite(engine: Engine) -> None:
+def _postgresql(url: URL, isolation: str) -> Engine:
+    url = url.set(drivername="postgresql+psycopg", query={**_POSTGRESQL_OPTIONS, **url.query})
+    return create_engine(url, isolation_level=isolation, pool_pre_ping=True, pool_size=8, max_overflow=2)
+
+
+def _limit_idle_locks(connection: Any, _: Any) -> None:
+    """A process that froze or lost its network must not hold a job's lock for ever."""
+    connection.execute("SET idle_in_transaction_session_timeout = '60s'")
+    connection.commit()
+
+
+def _sqlite(url: URL) -> Engine:
+    engine = create_engine(url, max_overflow=40)
+
     @event.listens_for(engine, "connect")
     def connect(connection: Any, _: Any) -> None:
         connection.isolation_level = None  # Else the driver begins only at the first write, and updates get lost.
@@ -65,3 +93,5 @@ def _set_up_sqlite(engine: Engine) -> None:
     def begin(connection: Connection) -> None:
         # SQLite has no row locks: a writer takes the one lock before it reads.
         connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN")
+
+    return engine

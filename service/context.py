@@ -24,6 +24,8 @@ class Service:
         url = settings.database_url or URL.create("sqlite", database=str(settings.folder() / "ragtune.db"))
         self.database = Database(url)
         self.broker_url = settings.broker_url or broker.folder_url(settings.folder("broker"))
+        self.own_tokens: dict[str, str] = {}
+        """Roles by digest, for the command and the board that this process started. They are never stored."""
         self._celery = broker.make_app(self.broker_url)
 
     def read(self) -> AbstractContextManager[Session]:

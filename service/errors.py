@@ -9,3 +9,7 @@ class NotFound(InputError):
 
 class Conflict(InputError):
     """The request does not fit what has happened since."""
+
+
+class Forbidden(InputError):
+    """The caller's token does not allow it."""

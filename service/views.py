@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from db.models import Device, Job, Task, Trial
+from db.models import ControlTiming, Device, Job, Task, Token, Trial
 from service.jobs.request import Budget
 from tuner.space import Value
 
@@ -40,6 +40,7 @@ class TrialView(BaseModel):
     device_class: str | None
     timing: str | None
     finished_at: datetime | None
+    withdrawn: bool
 
     @classmethod
     def of(cls, trial: Trial) -> Self:
@@ -59,6 +60,7 @@ class ResultView(BaseModel):
     best_seconds: float
     default_seconds: float
     speedup: float
+    error: float | None
     device: str | None
     timing: str | None
     trials_done: int
@@ -69,7 +71,7 @@ class ResultView(BaseModel):
         best = task.best_trial
         if best is None or best.seconds is None or best.relative is None:
             return None
-        times = {"best_seconds": best.seconds, "default_seconds": best.seconds / best.relative}
+        times = {"error": best.error, "best_seconds": best.seconds, "default_seconds": best.seconds / best.relative}
         derived = {"schedule": best.schedule, "speedup": 1 / best.relative, "confirmed": task.state == "succeeded"}
         return cls(**_copied(task, cls, **times, **derived, **board_of(best)))
 
@@ -87,6 +89,8 @@ class JobView(BaseModel):
     threads: int
     strategy: str
     seed: int
+    priority: int
+    submitted_by: str | None
     fix: dict[str, Value]
     schedule: dict[str, Value] | None
     trials_done: int
@@ -111,8 +115,12 @@ class JobView(BaseModel):
 class DeviceView(BaseModel):
     name: str
     backend: str
-    state: Literal["online", "offline"]
+    state: Literal["online", "offline", "draining", "drained", "quarantined", "revoked"]
+    reason: str | None
     busy: bool
+    load: float
+    control_drift: float | None
+    failures: int
     timing: Literal["measured", "emulated", "simulated"]
     device_class: str
     target: dict[str, Any]
@@ -123,7 +131,39 @@ class DeviceView(BaseModel):
 
     @classmethod
     def of(cls, device: Device, busy: bool) -> Self:
-        return cls(**_copied(device, cls, busy=busy))
+        load = device.load if device.state == "online" else 0.0
+        return cls(
+            **_copied(device, cls, state=state_of(device, busy), reason=device.hold_reason, busy=busy, load=load)
+        )
+
+
+def state_of(device: Device, busy: bool) -> str:
+    if device.hold in ("failing", "drifting"):
+        return "quarantined"
+    return "draining" if device.hold == "drained" and busy else device.hold or device.state
+
+
+class ControlTimingView(BaseModel):
+    seconds: float
+    drift: float | None
+    created_at: datetime
+
+    @classmethod
+    def of(cls, timing: ControlTiming) -> Self:
+        return cls(**_copied(timing, cls))
+
+
+class TokenView(BaseModel):
+    id: int
+    name: str
+    role: str
+    created_by: str
+    created_at: datetime
+    revoked_at: datetime | None
+
+    @classmethod
+    def of(cls, token: Token) -> Self:
+        return cls(**_copied(token, cls))
 
 
 class BestView(BaseModel):

@@ -1,6 +1,6 @@
-"""What is refused before any route runs: foreign web pages, and bodies past the limit.
+"""What is refused before any route runs: callers without a token or past their rate, foreign pages, large bodies.
 
-A service on loopback is open to local programs. A web page can make a browser call it too, so:
+A service on loopback with no token yet is open to local programs. A web page can make a browser call it too, so:
 - `Host` must be a loopback name, which stops a foreign name that resolves to this machine;
 - `Origin`, if there is one, must be the service's own;
 - a body must have a type that a form cannot send.
@@ -11,25 +11,33 @@ from __future__ import annotations
 import re
 
 from fastapi import Response
+from fastapi.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from db.engine import AWAY
 from ragtune.limits import MAX_BODY_BYTES
-from service.api.problems import problem
+from service.api import access
+from service.api.problems import database_away, problem
+from service.api.rates import Rates
+from service.context import Service
 from service.network import is_loopback
 
-_BODY_TYPES = ("application/json", "application/octet-stream")
+_BODY_TYPES = ("application/json", "application/octet-stream", "application/x-ndjson")
 _HOST = re.compile(r"(?:\[(?P<bracketed>[^]]+)\]|(?P<plain>[^:]+))(?::\d+)?")
 _TOO_LARGE = f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
+_NO_TOKEN = "this service needs a token: give --token, or set RAGTUNE_TOKEN; `ragtune token create` makes one"
 
 
 class Guard:
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
+    def __init__(self, app: ASGIApp, service: Service, exposed: bool) -> None:
+        """`exposed` is whether the service listens beyond loopback."""
+        self.app, self._service, self._exposed = app, service, exposed
+        self._rates = Rates(service.settings.rate_limit)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and (refusal := _refusal(scope)):
+        if scope["type"] == "http" and (refusal := await self._refusal(scope)):
             await refusal(scope, receive, send)
             return
         received = 0
@@ -44,17 +52,48 @@ class Guard:
 
         await self.app(scope, receive_within_limit, send)
 
+    async def _refusal(self, scope: Scope) -> Response | None:
+        headers = Headers(scope=scope)
+        if _is_from_a_foreign_page(headers):
+            return problem(403, "requests from other sites' pages are refused")
+        try:
+            return await self._refusal_of_caller(scope, headers) or _refusal_of_body(headers)
+        except AWAY as error:
+            return database_away(error)
 
-def _refusal(scope: Scope) -> Response | None:
-    headers = Headers(scope=scope)
-    host = headers.get("host", "")
-    parts = _HOST.fullmatch(host)
-    if not parts or not is_loopback(parts["bracketed"] or parts["plain"]):
-        return problem(403, f"the Host {host!r} is not this machine's loopback: use 127.0.0.1 or localhost")
-    own = f"{scope['scheme']}://{host}"
+    async def _refusal_of_caller(self, scope: Scope, headers: Headers) -> Response | None:
+        host = headers.get("host", "")
+        parts = _HOST.fullmatch(host)
+        is_local_name = parts is not None and is_loopback(parts["bracketed"] or parts["plain"])
+        is_api = scope["path"].startswith("/v1/")
+        if not is_api and (is_local_name or self._exposed):
+            return None
+        scheme, _, secret = headers.get("authorization", "").partition(" ")
+        secret = secret.strip() if scheme.lower() == "bearer" else ""
+        caller = await run_in_threadpool(access.identify, self._service, secret, self._exposed)
+        if caller is access.OPEN and not is_local_name:
+            return problem(403, f"the Host {host!r} is not this machine's loopback: use 127.0.0.1 or localhost")
+        if not is_api:
+            return None
+        spender = caller.token_id if caller else (scope.get("client") or ("",))[0]
+        if spender is not None and not self._rates.admit(spender):
+            limit = f"the limit is {self._rates.per_second:g} requests a second: slow down"
+            return problem(429, limit, {"Retry-After": "1"})
+        if caller is None:
+            detail = "the token is unknown here, or has been revoked" if secret else _NO_TOKEN
+            return problem(401, detail, {"WWW-Authenticate": "Bearer"})
+        scope.setdefault("state", {})["caller"] = caller
+        return None
+
+
+def _is_from_a_foreign_page(headers: Headers) -> bool:
+    # Either scheme is our own, since a proxy may end TLS.
+    own = (None, *(f"{scheme}://{headers.get('host')}" for scheme in ("http", "https")))
     is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
-    if headers.get("origin", own) != own or (is_foreign and headers.get("sec-fetch-mode") != "navigate"):
-        return problem(403, "requests from other sites' pages are refused")
+    return headers.get("origin") not in own or (is_foreign and headers.get("sec-fetch-mode") != "navigate")
+
+
+def _refusal_of_body(headers: Headers) -> Response | None:
     length = int(headers.get("content-length", "0"))
     if length > MAX_BODY_BYTES:
         return problem(413, _TOO_LARGE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -10,12 +11,14 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
-from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 
+from db.engine import AWAY
 from ragtune.errors import InputError
 from ragtune.validation import explain
-from service.errors import Conflict, NotFound
+from service.errors import Conflict, Forbidden, NotFound
+
+log = logging.getLogger(__name__)
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -38,8 +41,14 @@ def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) 
     return Response(body, status, headers, MEDIA_TYPE)
 
 
+def database_away(error: Exception) -> Response:
+    """The cause names hosts and users, so it goes to the log alone."""
+    log.warning("the database is not available: %s", getattr(error, "orig", error))
+    return problem(503, "the database is not available: try again", {"Retry-After": "1"})
+
+
 def install(app: FastAPI) -> None:
-    for kind in (InputError, RequestValidationError, HTTPException, OperationalError, Exception):
+    for kind in (InputError, RequestValidationError, HTTPException, *AWAY, Exception):
         app.add_exception_handler(kind, _answer)
 
 
@@ -47,6 +56,8 @@ async def _answer(_: Request, error: Exception) -> Response:
     match error:
         case NotFound():
             return problem(404, str(error))
+        case Forbidden():
+            return problem(403, str(error))
         case Conflict():
             return problem(409, str(error))
         case InputError():
@@ -57,6 +68,6 @@ async def _answer(_: Request, error: Exception) -> Response:
             return problem(422, explain([{**found, "loc": found["loc"][1:]} for found in error.errors()]))
         case HTTPException():
             return problem(error.status_code, error.detail, error.headers)
-        case OperationalError():
-            return problem(503, f"the database is not available: {error.orig}")
+        case _ if isinstance(error, AWAY):
+            return database_away(error)
     return problem(500, "the service failed; its log has the cause")

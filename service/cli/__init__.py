@@ -13,6 +13,7 @@ from ragtune.version import VERSION
 COMMANDS = {
     "tune": "service.cli.tune",
     "best": "service.cli.best",
+    "explain": "service.cli.explain",
     "hash": "service.cli.workloads",
     "lengths": "service.cli.workloads",
     "bench": "service.bench.command",

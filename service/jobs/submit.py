@@ -18,9 +18,11 @@ from service.jobs import ending
 from service.jobs.request import JobRequest
 from service.jobs.spaces import spaces_of
 from tuner.backends import get_backend
+from tuner.ops import program_of
 
 
 def submit(session: Session, request: JobRequest, idempotency_key: str | None = None) -> Job:
+    program_of(request.workload.operator)  # An operator that cannot be compiled is refused even with no board attached.
     job_id = uuid.uuid4().hex
     is_new = insert_if_absent(
         session,

@@ -1,86 +1,19 @@
-"""The tables. A job owns tasks, a task runs rounds, and a round holds trials.
-
-Whoever changes a job, or its tasks, rounds, trials or events, first locks the job's row with `db.jobs.lock`.
-Times are seconds since 1970 by `db.clock`.
-"""
+"""A job owns tasks, a task runs rounds, and a round holds trials."""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
-
-from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, LargeBinary, MetaData, Text
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+from sqlalchemy import ForeignKey, Index, false
+from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from db.clock import Now
-
-Json = dict[str, Any]
-_LONG = BigInteger().with_variant(Integer, "sqlite")  # SQLite numbers rows only in a column of type INTEGER.
-_NEVER_REUSE_IDS = {"sqlite_autoincrement": True}
-
-
-class Base(DeclarativeBase):
-    metadata = MetaData(
-        naming_convention={
-            "pk": "pk_%(table_name)s",
-            "fk": "fk_%(table_name)s_%(column_0_name)s",
-            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
-            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
-        }
-    )
-    type_annotation_map: ClassVar = {
-        int: _LONG,
-        float: Double,
-        str: Text,
-        bytes: LargeBinary,
-        Json: JSON(none_as_null=True),
-        list[str]: JSON,
-        list[float]: JSON,
-    }
-
-
-class Blob(Base):
-    __tablename__ = "blobs"
-
-    digest: Mapped[str] = mapped_column(primary_key=True)
-    size: Mapped[int]
-    created_at: Mapped[float] = mapped_column(default=Now())
-    data: Mapped[bytes]
-
-
-class Workload(Base):
-    __tablename__ = "workloads"
-
-    hash: Mapped[str] = mapped_column(primary_key=True)
-    operator_hash: Mapped[str] = mapped_column(index=True)
-    kind: Mapped[str]
-    operator: Mapped[Json]
-    profile: Mapped[list[float]]
-    """The shapes in a few numbers, to find the nearest workload by."""
-    created_at: Mapped[float] = mapped_column(default=Now())
-    shapes: Mapped[Json] = mapped_column(deferred=True)
-
-
-class Device(Base):
-    __tablename__ = "devices"
-
-    id: Mapped[int] = mapped_column(primary_key=True)
-    name: Mapped[str] = mapped_column(unique=True)
-    backend: Mapped[str]
-    device_class: Mapped[str] = mapped_column(index=True)
-    target: Mapped[Json]
-    cpus: Mapped[int]
-    memory_bytes: Mapped[int]
-    timing: Mapped[str]
-    version: Mapped[str]
-    state: Mapped[str]
-    """online or offline."""
-    last_seen_at: Mapped[float]
-    created_at: Mapped[float] = mapped_column(default=Now())
+from db.models.base import NEVER_REUSE_IDS, Base, Json
+from db.models.content import Workload
+from db.models.fleet import Device
 
 
 class Job(Base):
     __tablename__ = "jobs"
-    __table_args__ = (Index(None, "state", "number"), Index(None, "workload_hash", "number"), _NEVER_REUSE_IDS)
+    __table_args__ = (Index(None, "state", "number"), Index(None, "workload_hash", "number"), NEVER_REUSE_IDS)
 
     number: Mapped[int] = mapped_column(primary_key=True)
     """The order of submission. Everything outside the database uses `id`."""
@@ -97,6 +30,7 @@ class Job(Base):
     fix: Mapped[Json]
     schedule: Mapped[Json | None]
     priority: Mapped[int] = mapped_column(default=0)
+    submitted_by: Mapped[str | None]
     state: Mapped[str] = mapped_column(default="queued")
     """queued, running, succeeded, failed or cancelled."""
     error: Mapped[str | None]
@@ -171,10 +105,13 @@ class Round(Base):
     stage: Mapped[str]
     """build or measure. Each has a lease of its own."""
     state: Mapped[str] = mapped_column(default="queued")
-    """queued, leased, done or dropped."""
+    """queued, leased, done, dropped or set_aside."""
     attempt: Mapped[int] = mapped_column(default=0)
     """Rises with each lease. A call that carries an older number is refused."""
     lapses: Mapped[int] = mapped_column(default=0)
+    """Leases that ended with the board silent or failing."""
+    shunned_id: Mapped[int | None]
+    """The board that last failed at it, which does not get it again while another can."""
     device_id: Mapped[int | None] = mapped_column(ForeignKey("devices.id"))
     queued_at: Mapped[float] = mapped_column(default=Now())
     woken_at: Mapped[float] = mapped_column(default=Now())
@@ -187,7 +124,7 @@ class Round(Base):
 
 class Trial(Base):
     __tablename__ = "trials"
-    __table_args__ = (Index(None, "job_id", "number"), _NEVER_REUSE_IDS)
+    __table_args__ = (Index(None, "job_id", "number"), NEVER_REUSE_IDS)
 
     id: Mapped[int] = mapped_column(primary_key=True)
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"))
@@ -212,35 +149,13 @@ class Trial(Base):
     by_batch_size: Mapped[Json | None]
     phases: Mapped[Json] = mapped_column(default=dict)
     finished_at: Mapped[float | None]
+    builder_id: Mapped[int | None] = mapped_column(index=True)
+    """The board that built its binary, if this trial had it built."""
+    withdrawn: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Its time or its binary came from a board that is no longer trusted. It is neither served nor learnt from."""
 
     device: Mapped[Device | None] = relationship()
     task: Mapped[Task] = relationship(foreign_keys=[task_id], viewonly=True)
-
-
-class Best(Base):
-    """Rows are only added. The latest for a workload, device class and thread count is the one that is served."""
-
-    __tablename__ = "bests"
-    __table_args__ = (
-        Index(None, "workload_hash", "device_class", "threads", "id"),
-        Index(None, "operator_hash", "device_class", "id"),
-    )
-
-    id: Mapped[int] = mapped_column(primary_key=True)
-    workload_hash: Mapped[str] = mapped_column(ForeignKey("workloads.hash"))
-    operator_hash: Mapped[str]
-    device_class: Mapped[str]
-    threads: Mapped[int]
-    generator_version: Mapped[int]
-    trial_id: Mapped[int] = mapped_column(ForeignKey("trials.id"), index=True)
-    baseline_trial_id: Mapped[int] = mapped_column(ForeignKey("trials.id"), index=True)
-    reason: Mapped[str]
-    """`final` if it won a final round; `partial` if its job stopped before one."""
-    created_at: Mapped[float] = mapped_column(default=Now())
-
-    workload: Mapped[Workload] = relationship()
-    trial: Mapped[Trial] = relationship(foreign_keys=[trial_id])
-    baseline_trial: Mapped[Trial] = relationship(foreign_keys=[baseline_trial_id])
 
 
 class Event(Base):
