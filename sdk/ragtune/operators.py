@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
+
+MAX_STATEMENTS = 32
+MAX_STATEMENT_CHARACTERS = 2000
+MAX_NAMES = 16
+"""Dimensions in an expression, and inputs."""
 
 Size = Annotated[int, Field(strict=True, ge=1, le=2**20)]
 Flag = Annotated[bool, Field(strict=True)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,63}$")]
 
 
-class _Operator(BaseModel):
+class _Fields(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    dtype: Literal["float32"] = "float32"
-    precision: Literal["float32"] | None = None
+
+class _Operator(_Fields):
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    precision: Literal["float32", "float16", "bfloat16", "int8"] | None = None
+
+    @model_validator(mode="after")
+    def _precision_exists(self) -> Self:
+        if self.precision == "float16" != self.dtype:
+            raise ValueError(f"precision must be the dtype ({self.dtype}), bfloat16 or int8, not float16")
+        return self
 
     @property
     def offsets_arguments(self) -> tuple[str, ...]:
@@ -53,14 +68,18 @@ class Attention(_Operator):
     causal: Flag = False
     kv_heads: Size | None = None
     scale: Annotated[float, Field(strict=True, ge=-1e30, le=1e30)] | None = None
-    window: None = None
-    cross: Literal[False] = False
+    window: Size | None = None
+    cross: Flag = False
 
     @model_validator(mode="after")
     def _heads_share_evenly(self) -> Self:
         if self.kv_heads and self.heads % self.kv_heads:
             raise ValueError(f"kv_heads must divide heads: {self.kv_heads} does not divide {self.heads}")
         return self
+
+    @property
+    def offsets_arguments(self) -> tuple[str, ...]:
+        return ("offsets", "kv_offsets") if self.cross else ("offsets",)
 
     def _derived_defaults(self) -> dict[str, Any]:
         return {**super()._derived_defaults(), "kv_heads": self.heads, "scale": self.head_dim**-0.5}
@@ -77,4 +96,107 @@ class GroupedMatmul(_Operator):
         return self.groups
 
 
-Operator = Annotated[Linear | Attention | GroupedMatmul, Field(discriminator="kind")]
+class SegmentReduce(_Operator):
+    kind: Literal["segment_reduce"]
+    features: Size
+    reduce: Literal["sum", "mean", "max"] = "sum"
+
+
+class SegmentSoftmax(_Operator):
+    kind: Literal["segment_softmax"]
+    features: Size
+
+
+class LayerNorm(_Operator):
+    kind: Literal["layer_norm"]
+    features: Size
+    eps: Annotated[float, Field(strict=True, ge=0, le=1e30)] = 1e-5
+
+
+class Vgemm(_Operator):
+    kind: Literal["vgemm"]
+
+    @property
+    def offsets_arguments(self) -> tuple[str, ...]:
+        return ("m_offsets", "n_offsets", "k_offsets")
+
+
+class Triangular(_Operator):
+    kind: Literal["trmm", "tradd", "trmul"]
+
+    @property
+    def segments(self) -> int:
+        return 1
+
+
+class CallSize(_Fields):
+    """A size that is known only at the call."""
+
+    typical: Annotated[int, Field(strict=True, ge=1, le=2**31)]
+
+
+class Indices(_Fields):
+    """An input of integers, each a position along a dimension."""
+
+    dims: tuple[Name, ...]
+    index_into: Name
+
+
+def _form(value: object) -> str:
+    return "object" if isinstance(value, dict | BaseModel) else "name" if isinstance(value, str) else "value"
+
+
+_Dimension = Annotated[
+    Annotated[int, Field(strict=True, ge=1, le=2**31), Tag("value")]
+    | Annotated[Name, Tag("name")]
+    | Annotated[CallSize, Tag("object")],
+    Discriminator(_form),
+]
+_Input = Annotated[
+    Annotated[tuple[Name, ...], Tag("value")] | Annotated[Indices, Tag("object")],
+    Discriminator(_form, custom_error_type="input", custom_error_message="must be a list of dimensions"),
+]
+
+
+class Expression(_Operator):
+    """Only its form is checked here. The service parses the statements."""
+
+    kind: Literal["expression"]
+    dims: dict[Name, _Dimension] = Field(max_length=MAX_NAMES)
+    inputs: dict[Name, _Input] = Field(max_length=MAX_NAMES)
+    compute: tuple[Annotated[str, Field(max_length=MAX_STATEMENT_CHARACTERS)], ...] = Field(
+        min_length=1, max_length=MAX_STATEMENTS
+    )
+
+    @field_validator("dims", "inputs")
+    @classmethod
+    def _sorted(cls, named: dict[str, Any]) -> dict[str, Any]:
+        """Key order changes no hash, so it must change no library either."""
+        return dict(sorted(named.items()))
+
+    @model_validator(mode="after")
+    def _names_are_free(self) -> Self:
+        if not self.offsets_arguments:
+            raise ValueError('dims needs a ragged dimension, which names its offsets, as in "i": "offsets"')
+        if taken := {"b", "inf", "and", "or", "not"} & self.dims.keys():
+            raise ValueError(f"a dimension cannot be called {min(taken)}: that word has a meaning of its own")
+        sizes = [name for name, dim in self.dims.items() if isinstance(dim, CallSize)]
+        for name in self.offsets_arguments:
+            if name in self.inputs or name in sizes:
+                raise ValueError(f"{name} names both offsets and an input or a size")
+        if taken := {"out", "stream", "inf", "and", "or", "not"} & {*self.inputs, *self.offsets_arguments}:
+            raise ValueError(f"an argument cannot be called {min(taken)}: that word has a meaning of its own")
+        return self
+
+    @property
+    def offsets_arguments(self) -> tuple[str, ...]:
+        return tuple(sorted({dim for dim in self.dims.values() if isinstance(dim, str)}))
+
+    def __hash__(self) -> int:
+        return hash(json.dumps(self.canonical()))
+
+
+Operator = Annotated[
+    Linear | Attention | GroupedMatmul | SegmentReduce | SegmentSoftmax | LayerNorm | Vgemm | Triangular | Expression,
+    Field(discriminator="kind"),
+]

@@ -8,6 +8,7 @@ from typing import Any
 
 _SHOWN = 5
 _TAGGED_FIELDS = ("operator", "distribution")
+_MAPS = (("dims",), ("inputs",))
 
 
 def explain(errors: Sequence[Mapping[str, Any]]) -> str:
@@ -35,8 +36,10 @@ def _explain_one(error: Mapping[str, Any]) -> str:
             cause = f"the field {context['discriminator']} is required"
         case "literal_error":
             cause = f"{given} is not supported: it must be {context['expected']}"
-        case "none_required":
-            cause = "this field is not supported"
+        case "string_pattern_mismatch" if "operator" in error["loc"]:
+            cause = f"{given} is not a name: use up to 64 letters, digits and _, and start with a letter"
+        case "string_too_long" | "too_long":
+            cause = f"is too long: the limit is {context['max_length']}"
         case "model_type" | "model_attributes_type" | "dict_type":
             cause = f"must be a JSON object, not {given}"
         case _:
@@ -46,5 +49,7 @@ def _explain_one(error: Mapping[str, Any]) -> str:
 
 def _place(location: Sequence[int | str]) -> str:
     # Pydantic puts a union's tag after its field, where the user wrote no such key.
-    parts = [part for at, part in enumerate(location) if at == 0 or location[at - 1] not in _TAGGED_FIELDS]
+    tags = {at + 1 for at, part in enumerate(location) if part in _TAGGED_FIELDS}
+    tags |= {at + 3 for at, part in enumerate(location) if part == "expression" and location[at + 1 : at + 2] in _MAPS}
+    parts = [part for at, part in enumerate(location) if at not in tags]
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in parts).lstrip(".")

@@ -23,6 +23,8 @@ LOGIC = ("and", "or", "not")
 FUNCTIONS = {"exp": 1, "log": 1, "sqrt": 1, "tanh": 1, "erf": 1, "abs": 1, "maximum": 2, "minimum": 2, "where": 3}
 REDUCTIONS = ("sum", "max", "min", "mean", "softmax")
 
+TOLERANCES = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 2e-2, "int8": 6e-2}
+
 Layout = Literal["packed", "flat", "per_segment", "shared"]
 
 
@@ -121,11 +123,13 @@ class Program:
     """The batch size, if only one is allowed."""
     precision: str = "float32"
     """The cheapest arithmetic that a contraction may use."""
+    one_matrix: bool = False
+    """The one segment is a square matrix. A call needs no offsets, since the first input's size says them."""
 
     @property
     def tolerance(self) -> float:
         """The largest error allowed, as a share of the largest magnitude in the exact output."""
-        return 1e-4
+        return max(TOLERANCES[self.result.dtype], TOLERANCES[self.precision])
 
     @property
     def offsets(self) -> tuple[str, ...]:

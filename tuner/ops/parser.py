@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import math
 import re
 import warnings
@@ -14,6 +15,8 @@ from tuner.ops import ir
 from tuner.ops.ir import SEGMENT, Apply, Dim, Expr, Index, Length, Number, Program, Read, Reduce, Statement, Tensor
 
 MAX_DEPTH = 32
+MAX_TERMS = 2000
+MAX_REDUCTIONS = 32
 MAX_RANK = 6
 MAX_INTEGER = 2**31
 
@@ -43,6 +46,10 @@ def parse_program(
         statement = _Parser(text, f"compute[{number}]", by_name, tensors).statement(dtype if last else "float32")
         tensors[statement.target.name] = statement.target
         statements.append(statement)
+        nodes = list(itertools.islice((node for each in statements for node in ir.walk(each.value)), MAX_TERMS + 1))
+        if len(nodes) > MAX_TERMS or sum(isinstance(node, Reduce) for node in nodes) > MAX_REDUCTIONS:
+            limits = f"{MAX_TERMS} terms and {MAX_REDUCTIONS} reductions"
+            raise InputError(f"compute[{number}]: the expression is too large here: it may have {limits} in all")
     return Program(by_name, tuple(inputs), tuple(statements), (statements[-1].target.name,), segments, precision)
 
 
@@ -84,7 +91,7 @@ class _Parser:
         left = body[0].targets[0]
         name, subscripts = self.split(left)
         indices = tuple(map(self.name, subscripts))
-        if name in self.tensors or name in self.dims or name in (SEGMENT, "inf"):
+        if name in self.tensors or name == "inf" or (not indices and (name in self.dims or name == SEGMENT)):
             self.fail(left, f"the name {name} is already in use")
         if len(set(indices)) < len(indices):
             self.fail(left, "an index appears twice on the left")
@@ -136,7 +143,7 @@ class _Parser:
             case ast.BoolOp():
                 parts = [self.term(value, scope, depth + len(node.values)) for value in node.values]
                 return self.chain(node, _OPERATORS[type(node.op)], parts)
-            case ast.Compare():
+            case ast.Compare() if all(type(op) in _OPERATORS for op in node.ops):
                 terms = [self.term(side, scope, depth + len(node.ops)) for side in (node.left, *node.comparators)]
                 links = [Apply(_OPERATORS[type(op)], (terms[n], terms[n + 1])) for n, op in enumerate(node.ops)]
                 return self.chain(node, "and", links)
@@ -148,6 +155,8 @@ class _Parser:
     def apply(self, node: ast.expr, op: str, *args: Expr) -> Expr:
         if op == "neg" and isinstance(args[0], Number):
             return Number(-args[0].value)
+        if op in ("+", "-", "*") and self.magnitude(Apply(op, args)) > 2**62:
+            self.fail(node, "this index arithmetic could pass 64 bits: start it with 1.0 * to compute in floats")
         if op in ("//", "%"):
             divisor = args[1]
             if not all(ir.is_integer(arg, self.tensors) for arg in args):
@@ -157,6 +166,20 @@ class _Parser:
         if not all(map(ir.is_condition, args if op in ir.LOGIC else args[:1] if op == "where" else ())):
             self.fail(node, f"{op} takes a comparison, such as j <= i")
         return Apply(op, args)
+
+    def magnitude(self, expr: Expr) -> float:
+        """The most that index arithmetic can come to. It is 0 for any other term."""
+        if not ir.is_integer(expr, self.tensors):
+            return 0
+        match expr:
+            case Number():
+                return abs(expr.value)
+            case Apply(op="*"):
+                return math.prod(map(self.magnitude, expr.args))
+            case Apply():
+                return sum(map(self.magnitude, expr.args))
+        dim = self.dims.get(expr.name if isinstance(expr, Index) else expr.dim if isinstance(expr, Length) else "")
+        return (dim and dim.size) or MAX_INTEGER
 
     def read(self, node: ast.expr, scope: frozenset[str], depth: int) -> Expr:
         name, nodes = self.split(node)
@@ -179,6 +202,10 @@ class _Parser:
         dim = self.dims[name]
         if isinstance(subscript, Number) and not 0 <= subscript.value < (dim.size or math.inf):
             return f"{subscript.value} is outside {name}"
+        if dim.size and isinstance(subscript, Read):
+            into = self.dims[self.tensors[subscript.tensor].index_into or name]
+            if into.size and into.size > dim.size:
+                return f"{subscript.tensor} indexes {into.name}, of size {into.size}, but {name} has size {dim.size}"
         if isinstance(subscript, Index) and (index := self.dims.get(subscript.name)):
             if index.ragged and dim.ragged and index.offsets != dim.offsets:
                 return f"{index.name} runs over {index.offsets}, but {name} over {dim.offsets}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Mapping
 from typing import Any
@@ -9,18 +10,23 @@ from typing import Any
 import numpy as np
 
 from ragtune.errors import InputError
-from ragtune.runtime.arrays import Array, read_offsets, view_of
+from ragtune.runtime.arrays import Array, dtype_named, read_offsets, view_of
 from ragtune.runtime.manifest import Argument, Signature
+
+Shape = tuple[int, ...]
 
 
 class Batch:
-    """The offsets of one call."""
+    """The offsets of one call, and the sizes that its inputs' shapes give."""
 
-    __slots__ = ("offsets", "segments")
+    __slots__ = ("offsets", "segments", "sizes")
 
-    def __init__(self, signature: Signature, given: Mapping[str, Any]) -> None:
-        self.offsets: dict[str, array[int]] = {name: read_offsets(name, given[name]) for name in signature.offsets}
+    def __init__(self, signature: Signature, given: Mapping[str, Any], shapes: Mapping[str, Shape]) -> None:
         first = signature.offsets[0]
+        if first not in given:
+            given = {first: [0, _triangle_side(signature.inputs[0].name, shapes)]}
+        self.offsets: dict[str, array[int]] = {name: read_offsets(name, given[name]) for name in signature.offsets}
+        self.sizes = {name: _size(name, signature, shapes) for name in signature.sizes}
         self.segments = len(self.offsets[first]) - 1
         for name, offsets in self.offsets.items():
             if len(offsets) != self.segments + 1:
@@ -28,40 +34,106 @@ class Batch:
         if signature.segments not in (None, self.segments):
             raise InputError(f"{first} has {self.segments} segments, but this operator takes {signature.segments}")
 
+    def extents(self, dim: int | str) -> Array:
+        """A dimension's extent in each segment. Floats, so that a product of them cannot wrap round."""
+        if dim in self.offsets:
+            return np.diff(np.frombuffer(self.offsets[str(dim)], np.int64)).astype(np.float64)
+        return np.full(self.segments, float(dim if isinstance(dim, int) else self.sizes[dim]))
+
+
+def _triangle_side(name: str, shapes: Mapping[str, Shape]) -> int:
+    count = math.prod(shapes[name])
+    side = (math.isqrt(8 * count + 1) - 1) // 2
+    if len(shapes[name]) != 1 or side * (side + 1) // 2 != count:
+        raise InputError(f"{name} must be a triangle packed by rows, of shape [n(n+1)/2], not {list(shapes[name])}")
+    return side
+
+
+def _size(name: str, signature: Signature, shapes: Mapping[str, Shape]) -> int:
+    """From the first input that has it. If that has the wrong rank, its own check says so."""
+    argument = next(each for each in signature.inputs if name in each.dims and each.layout != "flat")
+    axis, shape = argument.dims.index(name) + (argument.layout == "per_segment"), shapes[argument.name]
+    return shape[axis] if axis < len(shape) else 0
+
 
 class Parameter:
     """An argument of the signature, with what can be worked out before any call."""
 
-    __slots__ = ("_dims", "_per_segment", "_rows", "dtype", "name")
+    __slots__ = ("_argument", "_fixed", "_rows", "_signature", "dtype", "index_into", "name")
 
-    def __init__(self, argument: Argument) -> None:
-        self.name, self.dtype = argument.name, np.dtype(argument.dtype)
-        self._per_segment = argument.layout == "per_segment"
+    def __init__(self, argument: Argument, signature: Signature) -> None:
+        self.name, self.dtype, self.index_into = argument.name, dtype_named(argument.dtype), argument.index_into
+        self._argument, self._signature = argument, signature
         self._rows = str(argument.dims[0]) if argument.layout == "packed" else None
-        self._dims = tuple(dim for dim in argument.dims if isinstance(dim, int))
+        rest = argument.dims[bool(self._rows) :]
+        sizes = tuple(dim for dim in rest if isinstance(dim, int))
+        self._fixed = sizes if len(sizes) == len(rest) else None
 
-    def shape(self, batch: Batch) -> tuple[int, ...]:
+    def shape(self, batch: Batch) -> Shape:
+        dims, layout, rest = self._argument.dims, self._argument.layout, self._fixed
+        if layout in ("flat", "triangle"):
+            if layout == "flat" and self._signature.one_matrix:
+                return tuple(int(batch.extents(dim)[0]) for dim in dims)
+            return (int(self._elements(batch).sum()),)
+        if rest is None:
+            rest = tuple(dim if isinstance(dim, int) else batch.sizes[dim] for dim in dims[bool(self._rows) :])
         if self._rows:
-            return (batch.offsets[self._rows][-1], *self._dims)
-        return (batch.segments, *self._dims) if self._per_segment else self._dims
+            return (batch.offsets[self._rows][-1], *rest)
+        return (batch.segments, *rest) if layout == "per_segment" else rest
+
+    def _elements(self, batch: Batch) -> Array:
+        extents = [batch.extents(dim) for dim in self._argument.dims]
+        if self._argument.layout == "triangle":
+            return extents[0] * (extents[0] + 1) / 2  # type: ignore[no-any-return]
+        return math.prod(extents, start=np.ones(batch.segments))
 
     def view(self, value: Any, name: str | None = None) -> Array:
+        if self.index_into and isinstance(value, list | tuple):
+            value = np.asarray(value, None if value else np.int64)
         values = value if type(value) is np.ndarray else view_of(name or self.name, value)
+        if self.index_into and values.dtype.kind in "iu":
+            return values.astype(np.int64, copy=False)
         if values.dtype != self.dtype:
-            raise InputError(f"{name or self.name} must have dtype {self.dtype}, not {values.dtype}")
+            wanted = "hold integers" if self.index_into else f"have dtype {self.dtype}"
+            raise InputError(f"{name or self.name} must {wanted}, not {values.dtype}")
         return values
 
-    def check_shape(self, actual: tuple[int, ...], batch: Batch, name: str | None = None) -> None:
-        expected, name = self.shape(batch), name or self.name
-        if actual == expected:
-            return
-        if self._rows and len(actual) == len(expected) and actual[1:] == expected[1:]:
-            raise InputError(f"{self._rows} must end at the {actual[0]} rows of {name}, not at {expected[0]}")
-        raise InputError(f"{name} must have shape {list(expected)}, not {list(actual)}")
+    def fits(self, actual: Shape, batch: Batch) -> bool:
+        expected = self.shape(batch)
+        return actual == expected or (self._argument.layout == "flat" and actual == (math.prod(expected),))
 
-    def check_constant(self, actual: tuple[int, ...], segments: int | None) -> None:
+    def check_shape(self, actual: Shape, batch: Batch) -> None:
+        if self.fits(actual, batch):
+            return
+        expected = self.shape(batch)
+        if self._rows and len(actual) == len(expected) and actual[1:] == expected[1:]:
+            raise InputError(f"{self._rows} must end at the {actual[0]} rows of {self.name}, not at {expected[0]}")
+        hint = ": it is flat, segment after segment" if self._argument.layout == "flat" and len(expected) == 1 else ""
+        raise InputError(f"{self.name} must have shape {list(expected)}, not {list(actual)}{hint}")
+
+    def check_indices(self, values: Array, batch: Batch) -> None:
+        into, flat = self._argument.index_into or 0, values.reshape(-1).view(np.uint64)  # negatives become huge
+        limits: Any
+        if into not in batch.offsets:
+            limits = into if isinstance(into, int) else batch.sizes[into]
+            if not flat.size or flat.max() < limits:
+                return
+        elif self._argument.layout == "shared":
+            limits = batch.extents(into).min(initial=math.inf)
+        else:
+            limits = np.repeat(batch.extents(into), self._elements(batch).astype(np.int64))
+        if (outside := flat >= limits).any():
+            at = int(outside.argmax())
+            place, limit = [int(n) for n in np.unravel_index(at, values.shape)], np.broadcast_to(limits, flat.shape)[at]
+            raise InputError(
+                f"{self.name}{place} is {values.flat[at]}, but it indexes a dimension of size {int(limit)}"
+            )
+
+    def check_constant(self, actual: Shape) -> None:
         """As much of the shape as is known before there is a batch."""
-        lead = ["T"] if self._rows else [segments or "B"] if self._per_segment else []
-        expected = [*lead, *self._dims]
+        if self._argument.layout in ("flat", "triangle"):
+            return
+        lead = [self._signature.segments or "B"] if self._argument.layout == "per_segment" else []
+        expected = [*lead, *("T" if dim in self._signature.offsets else dim for dim in self._argument.dims)]
         if len(actual) != len(expected) or any(a != e for a, e in zip(actual, expected, strict=True) if type(e) is int):
             raise InputError(f"{self.name} must have shape [{', '.join(map(str, expected))}], not {list(actual)}")

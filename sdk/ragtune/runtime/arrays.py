@@ -19,24 +19,45 @@ def view_of(name: str, value: Any) -> Array:
     """The same memory, as a NumPy array."""
     if isinstance(value, np.ndarray):
         return value
+    if isinstance(value, np.generic):
+        return np.asarray(value)
     if not hasattr(value, "__dlpack__"):
         raise InputError(f"{name} must be a NumPy or DLPack array, not {type(value).__name__}")
     try:
         if _is_torch(value):
-            return (value.detach() if value.requires_grad else value).numpy()  # type: ignore[no-any-return]
-        return np.from_dlpack(value)
+            return _from_torch(value.detach() if value.requires_grad else value)
+        # NumPy's side of DLPack has no bfloat16.
+        return np.asarray(value) if str(getattr(value, "dtype", "")) == "bfloat16" else np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{name} cannot be read as an array in the CPU's memory: {error}") from None
 
 
 def like(example: Any, result: Array) -> Any:
     """The result, as the kind of array that the example is. A kind with no `from_dlpack` gets NumPy's."""
+    plain = result.dtype.kind == "f"
     if _is_torch(example):
-        return sys.modules["torch"].from_numpy(result)
+        torch = sys.modules["torch"]
+        return torch.from_numpy(result) if plain else torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
     if hasattr(example, "__array_namespace__"):
-        return example.__array_namespace__().from_dlpack(result)
+        namespace = example.__array_namespace__()
+        return namespace.from_dlpack(result) if plain else namespace.asarray(result)
     convert = getattr(sys.modules.get(type(example).__module__.partition(".")[0]), "from_dlpack", None)
-    return convert(result) if convert else result
+    return convert(result) if convert and plain else result
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def _from_torch(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    halves = tensor.dtype is torch.bfloat16
+    values: Array = (tensor.view(torch.int16) if halves else tensor).numpy()
+    return values.view(dtype_named("bfloat16")) if halves else values
 
 
 def _is_torch(value: Any) -> bool:

@@ -3,7 +3,7 @@
 Calling convention 1. A library exports three C functions. The first two take a frame of 64-bit integers:
 
     threads, segments, scratch address, scratch bytes, packed address,
-    then the addresses of the outputs, the inputs and the offsets (int64), in the signature's order
+    then the addresses of the outputs, the inputs and the offsets (int64), and the sizes, in the signature's order
 
     ragtune_run(frame)   returns 0, or the scratch bytes that it needs, having done nothing.
                          With a packed address of 0 it packs the constants into scratch first.

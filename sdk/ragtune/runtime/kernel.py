@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from numbers import Integral
 from typing import Any, NoReturn
 
@@ -43,9 +43,11 @@ class Kernel:
         self._runner = CpuRunner(bundle.binaries[self.library.digest])
         self._memory = ResultMemory()
         self._signature = self.manifest.signature
-        self._inputs = [Parameter(argument) for argument in self._signature.inputs]
-        self._result = Parameter(self._signature.outputs[0])
+        self._inputs = [Parameter(argument, self._signature) for argument in self._signature.inputs]
+        self._result = Parameter(self._signature.outputs[0], self._signature)
         self._unbound = {parameter.name for parameter in self._inputs} | set(self._signature.offsets)
+        self._optional = set(self._signature.offsets if self._signature.one_matrix else ())
+        self._reads_shapes = bool(self._signature.sizes or self._optional)
         self._bound: dict[str, tuple[tuple[int, ...], Array | None, int]] = {}
         """Shape, copy and address. There is no copy of an input that is read only in its packed form."""
         self._packed: tuple[Array | None, int] = (None, 0)
@@ -62,7 +64,7 @@ class Kernel:
         for parameter in self._inputs:
             if parameter.name in constants:
                 given[parameter.name] = parameter.view(constants[parameter.name])
-                parameter.check_constant(given[parameter.name].shape, self._signature.segments)
+                parameter.check_constant(given[parameter.name].shape)
         kernel = copy.copy(self)
         kernel._unbound = self._unbound - given.keys()
         kernel._bound = dict(self._bound)
@@ -74,37 +76,47 @@ class Kernel:
             kernel._bound[name] = (kept.shape, kept, address_of(kept))
         if pack_now:
             addresses = [kernel._bound[p.name][2] if p.name in packs else 0 for p in self._inputs]
-            frame = [self.threads, 0, 0, 0, 0, 0, *addresses, *(0 for _ in self._signature.offsets)]
+            frame = [
+                self.threads,
+                0,
+                0,
+                0,
+                0,
+                0,
+                *addresses,
+                *(0 for _ in self._signature.offsets + self._signature.sizes),
+            ]
             packed = self._runner.pack(array("q", frame))
             kernel._packed = (packed, address_of(packed))
             kernel._bound |= {name: (kernel._bound[name][0], None, 0) for name in only_packed}
         return kernel
 
     def __call__(self, /, *positional: object, out: Any = None, **arguments: Any) -> Any:
-        """The result, as the kind of array that the first input is. With `out`, it is written there."""
+        """The result, as the kind of array that the inputs are. With `out`, it is written there."""
         if positional:
             raise InputError(f"give the arguments by name: {', '.join(f'{name}=...' for name in self._names())}")
-        if arguments.keys() != self._unbound:
+        if arguments.keys() != self._unbound and arguments.keys() != self._unbound - self._optional:
             self._refuse_names(arguments, self._names())
-        batch = Batch(self._signature, arguments)
-        addresses, held, example = [], [], None
+        given = {p.name: p.view(arguments[p.name]) for p in self._inputs if p.name not in self._bound}
+        batch = Batch(self._signature, arguments, self._shapes(given) if self._reads_shapes else {})
+        addresses = []
         for parameter in self._inputs:
             if bound := self._bound.get(parameter.name):
-                parameter.check_shape(bound[0], batch)
-                addresses.append(bound[2])
-                continue
-            given = arguments[parameter.name]
-            example = given if example is None else example
-            values = parameter.view(given)
-            parameter.check_shape(values.shape, batch)
-            if not is_dense(values):
-                values = np.array(values, order="C")
-            held.append(values)
-            addresses.append(address_of(values))
+                shape, values, address = bound
+            else:
+                values = given[parameter.name]
+                if not is_dense(values):
+                    values = given[parameter.name] = np.array(values, order="C")
+                shape, address = values.shape, address_of(values)
+            parameter.check_shape(shape, batch)
+            if parameter.index_into and values is not None:
+                parameter.check_indices(values, batch)
+            addresses.append(address)
         addresses += [offsets.buffer_info()[0] for offsets in batch.offsets.values()]
+        addresses += batch.sizes.values()
 
         destination = None if out is None else self._destination(out, batch)
-        if destination is not None and is_dense(destination) and not _overlaps(destination, held):
+        if destination is not None and is_dense(destination) and not _overlaps(destination, given.values()):
             result = destination
         else:
             result = self._memory.take(self._result.shape(batch), self._result.dtype)
@@ -113,18 +125,24 @@ class Kernel:
             self._runner.run(array("q", head + addresses))
 
         if destination is None:
-            return result if example is None or isinstance(example, np.ndarray) else like(example, result)
+            for name in given:
+                if not isinstance(arguments[name], np.ndarray | np.generic):
+                    return like(arguments[name], result)
+            return result
         if result is not destination:
-            destination[...] = result
+            destination[...] = result.reshape(destination.shape)
         return out
 
     def _destination(self, out: Any, batch: Batch) -> Array:
         values = self._result.view(out, "out")
-        if values.shape != (shape := self._result.shape(batch)):
-            raise InputError(f"out must have shape {list(shape)}, not {list(values.shape)}")
+        if not self._result.fits(values.shape, batch):
+            raise InputError(f"out must have shape {list(self._result.shape(batch))}, not {list(values.shape)}")
         if not values.flags.writeable:
             raise InputError("out is read-only")
         return values
+
+    def _shapes(self, given: dict[str, Array]) -> dict[str, tuple[int, ...]]:
+        return {name: values.shape for name, values in given.items()} | {n: b[0] for n, b in self._bound.items()}
 
     def _names(self) -> list[str]:
         names = [*(parameter.name for parameter in self._inputs), *self._signature.offsets]
@@ -132,9 +150,9 @@ class Kernel:
 
     def _refuse_names(self, given: Collection[str], expected: Collection[str]) -> NoReturn:
         problems = [f"{n} is {'already bound' if n in self._bound else 'unknown'}" for n in given if n not in expected]
-        problems = problems or [f"{name} is missing" for name in expected if name not in given]
+        problems = problems or [f"{name} is missing" for name in expected if name not in {*given, *self._optional}]
         raise InputError(f"{', '.join(problems)}: the arguments here are {', '.join(expected)}")
 
 
-def _overlaps(destination: Array, inputs: list[Array]) -> bool:
+def _overlaps(destination: Array, inputs: Iterable[Array]) -> bool:
     return any(np.may_share_memory(destination, values) for values in inputs)

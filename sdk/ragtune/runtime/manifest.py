@@ -19,10 +19,12 @@ class _Frozen(BaseModel):
 
 class Argument(_Frozen):
     name: str
-    dtype: Literal["float32"]
-    layout: Literal["packed", "per_segment", "shared"]
+    dtype: Literal["float32", "bfloat16", "float16", "int64"]
+    layout: Literal["packed", "flat", "triangle", "per_segment", "shared"]
     dims: tuple[Annotated[int, Field(ge=1)] | str, ...]
-    """One segment's shape: sizes, and names of offsets arguments."""
+    """One segment's shape: sizes, and names from the signature's `offsets` and `sizes`."""
+    index_into: Annotated[int, Field(ge=1)] | str | None = None
+    """For integers, the extent that they must stay below."""
     constant: bool = False
     """A weight, which is best given to `bind`."""
 
@@ -31,13 +33,17 @@ class Signature(_Frozen):
     inputs: tuple[Argument, ...]
     offsets: tuple[str, ...] = Field(min_length=1)
     outputs: tuple[Argument, ...] = Field(min_length=1, max_length=1)
+    sizes: tuple[str, ...] = ()
+    """Extents that the inputs' shapes give."""
     segments: int | None = None
+    one_matrix: bool = False
+    """The offsets may be left out: the first input is one packed triangle, whose size says them."""
 
     @model_validator(mode="after")
     def _names_are_declared(self) -> Self:
         for argument in (*self.inputs, *self.outputs):
-            for dim in argument.dims:
-                if isinstance(dim, str) and dim not in self.offsets:
+            for dim in (*argument.dims, argument.index_into):
+                if isinstance(dim, str) and dim not in self.offsets + self.sizes:
                     raise ValueError(f"{argument.name} has the unknown dimension {dim}")
         return self
 

@@ -17,12 +17,14 @@ def signature_of(plan: Plan) -> Signature:
     program = plan.program
 
     def argument(tensor: Tensor) -> Argument:
+        dims = [program.dims[name] for name in tensor.dims if name != SEGMENT]
         return Argument.model_validate(
             {
                 "name": tensor.name,
                 "dtype": tensor.dtype,
-                "layout": program.layout(tensor),
-                "dims": [extent_of(program.dims[name]) for name in tensor.dims if name != SEGMENT],
+                "layout": "triangle" if any(dim.upto for dim in dims) else program.layout(tensor),
+                "index_into": tensor.index_into and extent_of(program.dims[tensor.index_into]),
+                "dims": list(map(extent_of, dims)),
                 "constant": plan.is_constant(tensor.name),
             }
         )
@@ -31,5 +33,7 @@ def signature_of(plan: Plan) -> Signature:
         inputs=tuple(map(argument, program.inputs)),
         offsets=program.offsets,
         outputs=tuple(argument(program.tensor(name)) for name in program.outputs),
+        sizes=tuple(sizes_of(program)),
         segments=program.segments,
+        one_matrix=program.one_matrix,
     )
