@@ -42,11 +42,19 @@ def read_bytes(path: FilePath) -> bytes:
         else:
             with open(path, "rb") as file:
                 data = _read_within_limit(file, name)
-        if data.startswith(b"\x1f\x8b"):
-            data = _read_within_limit(gzip.GzipFile(fileobj=io.BytesIO(data)), name)
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror or error}") from None
+    return unpacked(data, name)
+
+
+def unpacked(data: bytes, name: str) -> bytes:
+    """What gzip holds. Other data stays as it is."""
+    if not data.startswith(b"\x1f\x8b"):
+        return data
+    try:
+        return _read_within_limit(gzip.GzipFile(fileobj=io.BytesIO(data)), name)
     except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
-    return data
+        raise InputError(f"cannot read {name}: {error}") from None
 
 
 def _read_within_limit(file: IO[bytes] | gzip.GzipFile, name: str) -> bytes:
