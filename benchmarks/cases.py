@@ -1,7 +1,9 @@
-"""The operators of the benchmark matrix, and their workloads for a length file."""
+"""The operators of the benchmark matrix, and the shapes that each is run on."""
 
 from __future__ import annotations
 
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,39 +16,80 @@ from ragtune.lengths import read_lengths
 BATCH_SIZE = 32
 _RECORDED_BATCHES = 64
 _EMPTY_GROUPS = 4
+_RECORDS = 2000
+ATTENTION = {"kind": "attention", "heads": 8, "head_dim": 64}
+
+Shapes = dict[str, Any]
+
+
+def example(name: str) -> dict[str, Any]:
+    return json.loads((Path(__file__).parent.parent / "examples" / f"{name}.json").read_text())
+
+
+def _sequences(lengths: Path, seed: int) -> Shapes:
+    return {**read_lengths(lengths), "batch_size": BATCH_SIZE}
+
+
+def _drawn(lengths: Path, size: int, count: int, seed: int) -> list[np.ndarray]:
+    workload = Workload.parse({"operator": ATTENTION, "shapes": {**read_lengths(lengths), "batch_size": size}})
+    return [batch["offsets"] for batch in workload.draw(size, count, seed)]
+
+
+def _routed(lengths: Path, seed: int) -> Shapes:
+    """Tokens per expert: a batch's tokens go to 16 experts by Zipf's law, in a new order each time, some to none."""
+    rng = np.random.default_rng(seed)
+    shares = 1 / np.arange(1, 17)
+    shares[-_EMPTY_GROUPS:] = 0
+    batches = _drawn(lengths, BATCH_SIZE, _RECORDED_BATCHES, seed)
+    return {"batches": [rng.multinomial(b.sum(), rng.permutation(shares / shares.sum())).tolist() for b in batches]}
+
+
+def _queries_and_documents(lengths: Path, seed: int) -> Shapes:
+    queries = np.random.default_rng(seed).integers(8, 33, _RECORDS).tolist()
+    documents = _drawn(lengths, _RECORDS, 1, seed)[0].tolist()
+    return {"lengths": [{"offsets": q, "doc_offsets": d} for q, d in zip(queries, documents, strict=True)]}
+
+
+def _matrices(sizes: Path, seed: int) -> Shapes:
+    sides = np.random.default_rng(seed).integers(16, 513, (_RECORDS, 3)).tolist()
+    return {"lengths": [dict(zip(("m_offsets", "n_offsets", "k_offsets"), each, strict=True)) for each in sides]}
+
+
+def _prompts(trace: Path, seed: int) -> Shapes:
+    return {**read_lengths(trace.with_name("AzureLLMInferenceTrace_conv.csv"), "ContextTokens"), "batch_size": 8}
 
 
 @dataclass(frozen=True)
 class Case:
     operator: dict[str, Any]
     goal: float
-    """The speed-up over the best peer to reach, in geometric mean over the files."""
+    """The speed-up over the best float32 peer to reach, in geometric mean."""
+    shapes: Callable[[Path, int], Shapes] = _sequences
+    """From a length file, or a name in `sources`, and a seed."""
+    sources: Sequence[str] = ()
+    """What it runs on, if not the length files."""
 
     def workload(self, lengths: Path, seed: int = 0) -> Workload:
-        shapes = {**read_lengths(lengths), "batch_size": BATCH_SIZE}
-        if "groups" in self.operator:
-            shapes = {"batches": _routed(shapes, self.operator["groups"], seed)}
-        return Workload.parse({"operator": self.operator, "shapes": shapes})
+        return Workload.parse({"operator": self.operator, "shapes": self.shapes(lengths, seed)})
 
 
-_ATTENTION = {"kind": "attention", "heads": 8, "head_dim": 64}
+_LINEAR = {"kind": "linear", "in_features": 512, "out_features": 2048, "bias": True, "activation": "gelu"}
+_GRAPH = example("neighbour_sum")
 CASES = {
-    "attention": Case(_ATTENTION, 1.25),
-    "causal": Case({**_ATTENTION, "causal": True}, 1.5),
-    "linear": Case(
-        {"kind": "linear", "in_features": 512, "out_features": 2048, "bias": True, "activation": "gelu"}, 1.0
+    "attention": Case(ATTENTION, 1.35),
+    "causal": Case({**ATTENTION, "causal": True}, 1.5),
+    "linear": Case(_LINEAR, 1.0),
+    "grouped_matmul": Case(
+        {"kind": "grouped_matmul", "groups": 16, "in_features": 512, "out_features": 1024}, 1.1, _routed
     ),
-    "grouped_matmul": Case({"kind": "grouped_matmul", "groups": 16, "in_features": 512, "out_features": 1024}, 1.1),
+    "attention_bfloat16": Case({**ATTENTION, "dtype": "bfloat16"}, 2.0),
+    "linear_bfloat16": Case({**_LINEAR, "precision": "bfloat16"}, 1.0),
+    "linear_int8": Case({**_LINEAR, "precision": "int8"}, 1.0),
+    "causal_prompts": Case({**ATTENTION, "causal": True}, 1.2, _prompts, ["azure"]),
+    "segment_reduce": Case({"kind": "segment_reduce", "features": 384, "reduce": "mean"}, 1.5),
+    "segment_softmax": Case({"kind": "segment_softmax", "features": 64}, 1.5),
+    "late_interaction": Case(example("late_interaction")["operator"], 1.3, _queries_and_documents),
+    "neighbour_sum": Case(_GRAPH["operator"], 1.2, lambda name, seed: _GRAPH["shapes"], ["power-law"]),
+    "vgemm": Case({"kind": "vgemm"}, 1.1, _matrices, ["16-512"]),
+    "trmm": Case({"kind": "trmm"}, 0.9, lambda size, seed: {"lengths": [int(size.stem)]}, ["512", "1024", "2048"]),
 }
-
-
-def _routed(shapes: dict[str, Any], groups: int, seed: int) -> list[list[int]]:
-    """Tokens per expert: a batch's tokens go to the experts by Zipf's law, in a new order each time, some to none."""
-    sequences = Workload.parse({"operator": _ATTENTION, "shapes": shapes})
-    rng = np.random.default_rng(seed)
-    shares = 1 / np.arange(1, groups + 1)
-    shares[-_EMPTY_GROUPS:] = 0
-    return [
-        rng.multinomial(batch["offsets"].sum(), rng.permutation(shares / shares.sum())).tolist()
-        for batch in sequences.draw(BATCH_SIZE, _RECORDED_BATCHES, seed)
-    ]

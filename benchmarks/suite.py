@@ -48,17 +48,21 @@ def main(
         raise click.UsageError(f"the .txt files in {folder} are: {', '.join(available) or 'none'}")
     # Cells that this run does not measure stay in the file.
     cells = {_key(cell): cell for cell in (json.loads(out.read_text()) if out.exists() else [])}
-    wanted = list(itertools.product(thread_counts, cases or CASES, names))
+    wanted = [
+        (threads, case, name)
+        for threads, case in itertools.product(thread_counts, cases or CASES)
+        for name in CASES[case].sources or names
+    ]
     todo = [key for key in wanted if not (resume and key in cells)]
 
     with serve() if todo else contextlib.nullcontext() as server:
         for threads, keys in itertools.groupby(todo, key=lambda key: key[0]):
             with Arena(threads) as arena:
                 for _, case, name in keys:
-                    workload = CASES[case].workload(available[name])
+                    workload = CASES[case].workload(folder / f"{name}.txt")
                     tuned = server.tune(workload, trials=trials, seconds=tune_seconds, threads=threads)
                     start = time.perf_counter()
-                    unseen = CASES[case].workload(available[name], seed=1)
+                    unseen = CASES[case].workload(folder / f"{name}.txt", seed=1)
                     report = arena.bench(tuned.bundle.read_bytes(), unseen, bench_seconds, "quick")
                     cell = cells[threads, case, name] = {
                         "case": case,
@@ -80,7 +84,7 @@ def table(cells: Sequence[Cell]) -> Iterator[str]:
     for (threads, case), members in itertools.groupby(cells, key=lambda cell: _key(cell)[:2]):
         group = list(members)
         yield from map(_row, group)
-        speedups = [cell["contests"][0]["speedup"] for cell in group]
+        speedups = [cell["contests"][0]["float32_speedup"] for cell in group]
         if all(speedups):
             mean, goal = statistics.geometric_mean(speedups), CASES[case].goal
             verdict = f"goal {goal:.2f}×: {'met' if mean >= goal else 'missed'}; lowest {min(speedups):.2f}×"
@@ -97,6 +101,8 @@ def _row(cell: Cell) -> str:
     times = [contest["seconds"], contest["default_seconds"], speedup and speedup * contest["seconds"]]
     columns = [cell["case"], cell["threads"], cell["file"], *(f"{t * 1e3:.2f}" if t else "–" for t in times)]
     columns += [f"{speedup:.2f}×" if speedup else "–", contest["best_peer"] or "none installed"]
+    if contest["float32_speedup"] not in (None, speedup):
+        columns[-1] += f"; {contest['float32_speedup']:.2f}× the best in float32"
     return f"| {' | '.join(map(str, columns))} |"
 
 

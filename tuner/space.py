@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from ragtune.errors import InputError
+from tuner import portfolio
 
 Value = int | str | bool
 
@@ -74,6 +75,8 @@ class Space:
     knobs: tuple[Knob, ...]
     objection: Callable[[Schedule], str | None]
     """Why a combination of choices cannot be built, or None if it can."""
+    swappable: tuple[str, ...] = ()
+    """The knobs that a portfolio may set otherwise for short sequences. Portfolios are paired, never sampled."""
 
     @property
     def default(self) -> Schedule:
@@ -85,9 +88,10 @@ class Space:
         return math.prod(len(knob.choices) for knob in self.knobs)
 
     def __contains__(self, schedule: Schedule) -> bool:
+        knobs = self._all_knobs()
         return (
-            len(schedule) == len(self.knobs)
-            and all(schedule.get(knob.name) in knob.choices for knob in self.knobs)
+            all(knob.name in schedule for knob in self.knobs)
+            and all(name in knobs and value in knobs[name].choices for name, value in schedule.items())
             and self.objection(schedule) is None
         )
 
@@ -127,25 +131,32 @@ class Space:
         """The space with these knobs held still. Its default is the legal schedule nearest to the old default."""
         held = self._choices(given)
         knobs = tuple(
-            replace(knob, choices=(held[knob.name],), default=held[knob.name]) if knob.name in held else knob
-            for knob in self.knobs
+            replace(knob, choices=(held[name],), default=held[name]) if name in held else knob
+            for name, knob in self._all_knobs().items()
+            if name in held or knob in self.knobs
         )
-        space = Space(knobs, self.objection)
+        space = replace(self, knobs=knobs, swappable=() if portfolio.is_portfolio(held) else self.swappable)
         if objection := self.objection(space.default):
             default = space._nearest_legal()
             if default is None:
                 settings = ", ".join(f"{name}={_text(value)}" for name, value in held.items())
                 raise InputError(f"no schedule with {settings} can be built: {objection}")
-            return Space(tuple(replace(knob, default=default[knob.name]) for knob in knobs), self.objection)
+            return replace(space, knobs=tuple(replace(knob, default=default[knob.name]) for knob in knobs))
         return space
+
+    def _all_knobs(self) -> dict[str, Knob]:
+        """With those that only a portfolio has."""
+        short = [replace(k, name=portfolio.PREFIX + k.name) for k in self.knobs if k.name in self.swappable]
+        threshold = Knob(portfolio.THRESHOLD, portfolio.THRESHOLDS, 32, "lengths below this take the short knobs")
+        return {knob.name: knob for knob in (*self.knobs, *short, *([threshold] if short else []))}
 
     def _choices(self, given: Mapping[str, object]) -> dict[str, Value]:
         if not isinstance(given, Mapping):
             raise InputError(f"a schedule is an object of knobs and their values, not {type(given).__name__}")
-        knobs = {knob.name: knob for knob in self.knobs}
+        knobs = self._all_knobs()
         for name in given:
             if name not in knobs:
-                raise InputError(f"there is no knob {name!r}: the knobs are {', '.join(knobs)}")
+                raise InputError(f"there is no knob {name!r}: the knobs are {', '.join(k.name for k in self.knobs)}")
         return {name: knobs[name].parse(value) for name, value in given.items()}
 
     def _nearest_legal(self) -> Schedule | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tuner.portfolio import is_portfolio
 from tuner.space import Schedule
 
 FailureStatus = Literal["build_error", "wrong_result", "timeout", "crash"]
@@ -59,18 +60,25 @@ class Trial:
 
 
 def fastest(history: Iterable[Trial], count: int) -> list[Schedule]:
-    """The best measured schedules, best first, each once."""
+    """The best measured schedules, each once. The best that is no portfolio leads, so that it always meets them."""
     timed = [(trial.outcome.relative, trial.schedule) for trial in history if isinstance(trial.outcome, Measurement)]
     timed.sort(key=lambda pair: pair[0])
-    return list(dict.fromkeys(schedule for _, schedule in timed))[:count]
+    ranked = [schedule for _, schedule in timed]
+    return list(dict.fromkeys([*[each for each in ranked if not is_portfolio(each)][:1], *ranked]))[:count]
 
 
 def winner(finals: Iterable[Trial], incumbent: Schedule) -> Trial | None:
-    """The best of finalists that were timed together. A tie keeps the incumbent. None if every one failed."""
+    """The best of finalists that were timed together. None if every one failed.
+
+    A tie keeps the incumbent, and a portfolio that only ties with a single schedule loses to it.
+    """
     timed = {trial.schedule: trial.outcome for trial in finals if isinstance(trial.outcome, Measurement)}
     if not timed:
         return None
     best = min(timed, key=lambda schedule: timed[schedule].relative)
+    single = min((each for each in timed if not is_portfolio(each)), key=lambda s: timed[s].relative, default=best)
+    if not timed[best].beats(timed[single]):
+        best = single
     if incumbent in timed and not timed[best].beats(timed[incumbent]):
         best = incumbent
     return Trial(best, timed[best])

@@ -19,9 +19,9 @@ from ragtune.runtime.kernel import Kernel, load
 from ragtune.runtime.target import host_target
 from service.bench import peers
 from service.bench.contestant import WARM_BELOW_SECONDS, Contestant, Prepared, of_kernel
-from service.bench.layouts import Batch
+from service.bench.layouts import Batch, as_float32
 from service.bench.results import Contest, Effort, Entry, Report
-from service.bench.screening import SAME_OUTPUT, Screened, Screening, difference
+from service.bench.screening import Screened, Screening, allowed_difference, difference
 from tuner import cores
 from tuner.ops import program_of
 from tuner.ops.samples import Sampler, bytes_of, work_of
@@ -39,7 +39,7 @@ def run_bench(
     """`seconds` is for the interleaved timing of each batch size."""
     kernels = [load(each, threads=threads) for each in (bundle, default) if each]
     libraries = peers.installed()
-    missing = [name for name in peers.LIBRARIES if name not in libraries]
+    missing = [name for name in peers.LIBRARIES if name not in libraries and name != peers.BFLOAT16]
     if "pytorch" in libraries:
         import torch
 
@@ -48,14 +48,17 @@ def run_bench(
         warnings.filterwarnings("ignore", module="torch")
         torch.set_num_threads(threads)
         torch.set_grad_enabled(False)
+    contests = [_contest(kernels, workload, size, seconds, effort) for size in workload.batch_sizes()]
+    notes = [f"Not installed: {', '.join(missing)}. pip install 'ragtune[bench]' adds them."] if missing else []
+    notes += [] if contests[0].peers else ["No installed peer computes this operator."]
     return Report(
         operator=workload.operator.canonical(),
         device_class=host_target().device_class,
         threads=threads,
         schedule=kernels[0].library.schedule,
         versions={name: importlib.metadata.version(peers.LIBRARIES[name][0]) for name in libraries},
-        notes=[f"Not installed: {', '.join(missing)}. pip install 'ragtune[bench]' adds them."] if missing else [],
-        contests=[_contest(kernels, workload, size, seconds, effort) for size in workload.batch_sizes()],
+        notes=notes,
+        contests=contests,
     )
 
 
@@ -63,13 +66,14 @@ def _contest(kernels: Sequence[Kernel], workload: Workload, size: int, seconds: 
     threads, tolerance = kernels[0].threads, program_of(workload.operator).tolerance
     batches, constants = _draw(kernels[0], workload, size)
     ours = [of_kernel(kernel.bind(**constants) if constants else kernel) for kernel in kernels]
+    weights = {name: as_float32(values) for name, values in constants.items()}
     with cores.reserve(threads):
         expected = ours[0](batches[0]).first_run()[1]
         screening = Screening(batches, expected, tolerance, effort)
         screened = [
             each
             for library in peers.installed()
-            for each in screening.run(library, peers.engines(library, workload.operator, constants, threads))
+            for each in screening.run(library, peers.engines(library, workload.operator, weights, threads))
         ]
         screened.sort(key=lambda each: each.seconds)
         timed = [each for each in screened if each.contestant]
@@ -79,7 +83,7 @@ def _contest(kernels: Sequence[Kernel], workload: Workload, size: int, seconds: 
         contestants = [*ours, *(each.contestant for each in finalists if each.contestant)]
         times, gaps, passes = _in_turns(contestants, batches, seconds)
 
-    if not max(gaps) <= SAME_OUTPUT * tolerance:
+    if not max(gaps) <= allowed_difference(tolerance):
         raise RagtuneError(
             f"outputs that agreed on the first batch differ by {max(gaps):.0e} of their scale on another"
         )
@@ -105,7 +109,9 @@ def _finalists(fastest_first: list[Screened], effort: Effort) -> list[Screened]:
         return fastest_first
     best = fastest_first[0].seconds
     count, margin = (3, 1.25) if best > WARM_BELOW_SECONDS else (6, 1.5)
-    return [each for each in fastest_first[:count] if each.seconds < margin * best]
+    close = [each for each in fastest_first[:count] if each.seconds < margin * best]
+    best_of_precision = {each.entry.is_float32: each for each in reversed(fastest_first)}
+    return close + [each for each in best_of_precision.values() if each not in close]
 
 
 def _draw(kernel: Kernel, workload: Workload, size: int) -> tuple[list[Batch], dict[str, Any]]:
@@ -113,7 +119,8 @@ def _draw(kernel: Kernel, workload: Workload, size: int) -> tuple[list[Batch], d
     program = program_of(workload.operator)
     work = np.mean([work_of(program, lengths).sum() for lengths in workload.draw(size, 4, _SEED, held_out=True)])
     count = min(max(int(_PASS_WORK / work), 2), _MOST_BATCHES)
-    drawn = [lengths for lengths in workload.draw(size, count, _SEED, held_out=True) if lengths["offsets"].any()]
+    first = program.offsets[0]
+    drawn = [lengths for lengths in workload.draw(size, count, _SEED, held_out=True) if lengths[first].any()]
     if not drawn:
         raise InputError(f"the batches of size {size} have no rows, so there is nothing to time")
     drawn.sort(key=lambda lengths: abs(work_of(program, lengths).sum() - work))
@@ -125,8 +132,8 @@ def _draw(kernel: Kernel, workload: Workload, size: int) -> tuple[list[Batch], d
     names = [each.name for each in kernel.manifest.signature.inputs if each.constant]
     for seed, lengths in enumerate(drawn):
         arrays = sampler.inputs(lengths, seed)
-        constants, offsets = {name: arrays.pop(name) for name in names}, arrays.pop("offsets")
-        batches.append(Batch(arrays, offsets))
+        constants, offsets = {name: arrays.pop(name) for name in names}, arrays.pop(first)
+        batches.append(Batch(arrays, offsets, first))
     return batches, constants
 
 

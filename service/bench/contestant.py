@@ -6,11 +6,11 @@ import functools
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ragtune.runtime.kernel import Kernel
-from service.bench.layouts import Array, Batch, Layout
+from service.bench.layouts import Array, Batch, Layout, as_float32
 from service.bench.peers import Call, Engine
 
 WARM_BELOW_SECONDS = 0.02
@@ -26,7 +26,7 @@ class Prepared:
     join: Callable[[Sequence[Any]], Array]
 
     def first_run(self) -> tuple[float, Array]:
-        """Seconds, and the output as `[T, features]`."""
+        """Seconds, and the output, flat."""
         start = time.perf_counter()
         outputs = [call() for call in self.calls]
         return time.perf_counter() - start, self.join(outputs)
@@ -50,15 +50,18 @@ def of_kernel(kernel: Kernel) -> Contestant:
     """A plain call, as in a user's program: it checks its arguments and allocates its result."""
 
     def prepare(batch: Batch) -> Prepared:
-        call = functools.partial(kernel, **batch.arrays, offsets=batch.offsets)
+        call = functools.partial(kernel, **batch.arguments)
         return Prepared([call], functools.partial(Layout("packed").join, batch))
 
     return prepare
 
 
 def of_engine(engine: Engine, layout: Layout) -> Contestant:
+    """Peers are given float32, whatever the operator's dtype. Those that want less convert it, untimed."""
+
     def prepare(batch: Batch) -> Prepared:
-        batch = layout.recut(batch)
+        arrays = {name: each if each.dtype.kind in "iu" else as_float32(each) for name, each in batch.arrays.items()}
+        batch = layout.recut(replace(batch, arrays=arrays))
         return Prepared([engine.prepare(piece) for piece in layout.split(batch)], functools.partial(layout.join, batch))
 
     return prepare

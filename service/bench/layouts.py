@@ -17,8 +17,13 @@ Array = NDArray[Any]
 @dataclass(frozen=True)
 class Batch:
     arrays: Mapping[str, Array]
-    """The inputs that change from call to call, packed: `[T, ...]`."""
+    """The inputs that change from call to call, with any offsets but the first."""
     offsets: NDArray[np.int64]
+    offsets_name: str = "offsets"
+
+    @property
+    def arguments(self) -> dict[str, Array]:
+        return {**self.arrays, self.offsets_name: self.offsets}
 
     @property
     def lengths(self) -> NDArray[np.int64]:
@@ -30,7 +35,10 @@ class Piece:
     """One call of a peer."""
 
     arrays: Mapping[str, Array]
-    """`[sequences, longest, ...]`, or `[1, T, ...]` in the layouts that keep the batch packed."""
+    """`[sequences, longest, ...]`, or `[1, T, ...]` in the layouts that keep the batch packed.
+
+    In the layout `ragged` they are the call's own arguments, and the peer takes them apart as it likes.
+    """
     segments: NDArray[np.int64]
     lengths: NDArray[np.int64]
 
@@ -46,7 +54,7 @@ class Piece:
 @dataclass(frozen=True)
 class Layout:
     name: str
-    """`packed`, `jagged`, `padded`, `loop`, `sorted`, or `blocks` of rows that ignore where sequences end."""
+    """`ragged`, `packed`, `jagged`, `padded`, `loop`, `sorted`, or `blocks` of rows that ignore sequences."""
     size: int = 0
     """Sequences in a sorted micro-batch, or rows in a block."""
 
@@ -61,7 +69,7 @@ class Layout:
 
     @property
     def is_packed(self) -> bool:
-        return self.name in ("packed", "jagged")
+        return self.name in ("ragged", "packed", "jagged")
 
     def groups(self, lengths: NDArray[np.int64]) -> list[NDArray[np.int64]]:
         """The segments of each call. Empty ones get no call of their own."""
@@ -76,6 +84,8 @@ class Layout:
 
     def split(self, batch: Batch) -> list[Piece]:
         lengths = batch.lengths
+        if self.name == "ragged":
+            return [Piece(batch.arguments, np.arange(len(lengths)), lengths)]
         return [
             Piece(
                 {name: self._gather(array, batch, group) for name, array in batch.arrays.items()}, group, lengths[group]
@@ -84,15 +94,16 @@ class Layout:
         ]
 
     def join(self, batch: Batch, outputs: Sequence[Any]) -> Array:
-        """The packed result, from the result of each piece."""
+        """The whole result, flat and in float32, from the result of each piece."""
         if self.is_packed:
-            return np.asarray(outputs[0]).reshape(batch.offsets[-1], -1)
+            parts = outputs[0] if isinstance(outputs[0], list) else outputs
+            return np.concatenate([as_float32(part).reshape(-1) for part in parts])
         lengths = batch.lengths
         rows = {}
         for group, output in zip(self.groups(lengths), outputs, strict=True):
-            dense = np.asarray(output).reshape(len(group), lengths[group].max(), -1)
+            dense = as_float32(output).reshape(len(group), lengths[group].max(), -1)
             rows.update({segment: dense[at, : lengths[segment]] for at, segment in enumerate(group)})
-        return np.concatenate([rows[segment] for segment in sorted(rows)])
+        return np.concatenate([rows[segment] for segment in sorted(rows)]).reshape(-1)
 
     def _gather(self, array: Array, batch: Batch, group: NDArray[np.int64]) -> Array:
         if self.is_packed:
@@ -104,6 +115,11 @@ class Layout:
         for row, part in zip(dense, parts, strict=True):
             row[: len(part)], row[len(part) :] = part, 0
         return dense
+
+
+def as_float32(values: Any) -> Array:
+    """Of a NumPy array or a PyTorch tensor."""
+    return np.asarray(values.float() if hasattr(values, "float") else values, np.float32)
 
 
 def variants(name: str, batch_size: int) -> list[Layout]:

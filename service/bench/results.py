@@ -28,6 +28,10 @@ class Entry(BaseModel):
     """Why there is no time."""
 
     @property
+    def is_float32(self) -> bool:
+        return not self.library.endswith("bfloat16")
+
+    @property
     def label(self) -> str:
         return f"{self.library} {self.layout}" + (f" ({self.variant})" if self.variant else "")
 
@@ -55,6 +59,13 @@ class Contest(BaseModel):
     def speedup(self) -> float | None:
         """The best peer's time over the bundle's."""
         return self.best.seconds / self.seconds if self.best and self.best.seconds else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def float32_speedup(self) -> float | None:
+        """The same, among the peers that compute in float32."""
+        best = next((peer for peer in self.peers if peer.timing == "interleaved" and peer.is_float32), None)
+        return best.seconds / self.seconds if best and best.seconds else None
 
 
 class Report(BaseModel):

@@ -12,12 +12,10 @@ import psutil
 
 from service.bench.contestant import WARM_BELOW_SECONDS, Contestant, of_engine
 from service.bench.layouts import Array, Batch, Layout, variants
-from service.bench.peers import Engine
+from service.bench.peers import BFLOAT16, Engine
 from service.bench.results import Effort, Entry
 from tuner import cores
 
-SAME_OUTPUT = 10
-"""A peer's output may differ from the bundle's by this many times the bundle's own tolerance."""
 _CLEAR_LOSS = 1.4
 _SET_UP_SECONDS = 0.03
 _FEW_FAULTS = 5000
@@ -37,6 +35,11 @@ class Screened:
         return self.entry.seconds or math.inf
 
 
+def allowed_difference(tolerance: float) -> float:
+    """Between a peer's output and the bundle's, each of which has its own error."""
+    return max(2 * tolerance, 1e-3)
+
+
 def difference(output: Array, expected: Array) -> float:
     """As a share of the expected output's scale."""
     scale = max(float(expected.max()), -float(expected.min())) or 1.0
@@ -48,11 +51,12 @@ class Screening:
     def __init__(self, batches: Sequence[Batch], expected: Array, tolerance: float, effort: Effort) -> None:
         """`expected` is the bundle's output for the first batch. The others must only fit in memory."""
         self._batches, self._expected = batches, expected
-        self._tolerance, self._effort = SAME_OUTPUT * tolerance, effort
+        self._tolerance, self._effort = allowed_difference(tolerance), effort
         self._fastest = math.inf
 
     def run(self, library: str, engines: Sequence[Engine]) -> Iterator[Screened]:
         """Every engine in its first layout, and in the others too. If calls are slow, only the best engine goes on."""
+        self._fastest = math.inf if library == BFLOAT16 else self._fastest  # a class of its own, which comes last
         firsts = [list(self._layout(library, engine, engine.layouts[0], math.inf)) for engine in engines]
         times = [min((each.seconds for each in first), default=math.inf) for first in firsts]
         for engine, first, seconds in zip(engines, firsts, times, strict=True):

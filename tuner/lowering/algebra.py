@@ -5,6 +5,9 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
 
 from tuner.ops.ir import Apply, Dim, Expr, Index, Number, Read, children, free_indices, walk, with_children
 
@@ -14,6 +17,11 @@ Interval = tuple[Expr, Expr]
 _FOLD: dict[str, Callable[..., int]] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod,
     "neg": operator.neg, "minimum": min, "maximum": max,
+}  # fmt: skip
+_ON_ARRAYS: dict[str, Callable[..., Any]] = _FOLD | {
+    "minimum": np.minimum, "maximum": np.maximum, "abs": np.abs, "where": np.where, "and": np.logical_and,
+    "or": np.logical_or, "not": np.logical_not, "<": np.less, "<=": np.less_equal, ">": np.greater,
+    ">=": np.greater_equal, "==": np.equal, "!=": np.not_equal,
 }  # fmt: skip
 
 
@@ -98,6 +106,15 @@ def interval(expr: Expr, ranges: Mapping[str, Interval]) -> Interval | None:
             ends = make("*", low, other_low), make("*", high, other_high)
             return ends[::-1] if any(isinstance(arg, Number) and arg.value < 0 for arg in expr.args) else ends
     return None
+
+
+def evaluate(expr: Expr, values: Mapping[Expr, Any]) -> Any:
+    """Index arithmetic on NumPy arrays. `values` has every Index and Length."""
+    if isinstance(expr, Number):
+        return expr.value
+    if not isinstance(expr, Apply):
+        return values[expr]
+    return _ON_ARRAYS[expr.op](*(evaluate(arg, values) for arg in expr.args))
 
 
 def extent_of(dim: Dim) -> int | str:

@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from tuner import cores
 from tuner.costmodel import CostModel, Row, knob_features, score
 from tuner.search import Features, Proposal
+from tuner.search.pairing import pairings
 from tuner.search.random_search import draw_new, step_rng
 from tuner.space import Schedule, Space
 from tuner.trial import Trial, fastest
 
 _TRIALS_TO_LEARN = 6
+_TRIALS_TO_PAIR = 24
+"""From here on, one trial of a round goes to a portfolio of the best so far."""
 _ELITE = 6
 _POPULATION = 80
 _GENERATIONS = 3
@@ -44,13 +47,19 @@ class Evolution:
         given = [s for s in dict.fromkeys((space.default, *self.hints)) if s in space and s not in tried][:count]
         proposals = [Proposal(schedule) for schedule in given]
         tried.update(given)
-        elite = fastest((trial for trial in history if trial.schedule in space), _ELITE) or [space.default]
+        # Portfolios do not breed, unless the user's fixed knobs make every schedule one.
+        plain = [trial for trial in history if trial.schedule in space and len(trial.schedule) == len(space.knobs)]
+        elite = fastest(plain, _ELITE) or [space.default]
 
         known = [trial for trial in history if trial.outcome is not None and trial.schedule in space]
         if len(known) >= _TRIALS_TO_LEARN and len(proposals) < count:
             explored = int(count * _EXPLORED_SHARE + rng.random())
             with cores.spare():
-                ratings = _evolve(space, elite, tried, self._rater(space, known, rng), rng)
+                rate = self._rater(space, known, rng)
+                ratings = _evolve(space, elite, tried, rate, rng)
+                settled = len(known) >= _TRIALS_TO_PAIR and count - len(proposals) > 2
+                paired = [s for s in pairings(space, elite, self.features) if s not in tried] if settled else []
+                proposals += _pick(rate(paired), 1) if paired else []
             proposals += _pick(ratings, count - len(proposals) - explored)
             tried.update(proposal.schedule for proposal in proposals)
 
@@ -130,6 +139,6 @@ def _pick(ratings: dict[Schedule, _Rating], count: int) -> list[Proposal]:
         picks.append(Proposal(best, ratings[best].predicted))
         del promise[best]
         for schedule in promise:
-            distance = sum(schedule[name] != best[name] for name in best)
+            distance = sum(schedule.get(name) != best[name] for name in best)
             promise[schedule] -= _LIKENESS_PENALTY * math.pow(0.5, distance - 1)
     return picks

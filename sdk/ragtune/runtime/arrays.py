@@ -50,7 +50,8 @@ def dtype_named(name: str) -> np.dtype[Any]:
         return np.dtype(name)
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    halves: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return halves
 
 
 def _from_torch(tensor: Any) -> Array:

@@ -4,17 +4,31 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ragtune.operators import Operator
+from ragtune.operators import Attention, Operator
 from service.bench.layouts import Array, Piece
 
-FAMILIES = {"attention": "attention", "linear": "linear", "grouped_matmul": "grouped_matmul"}
-"""The module for each kind of operator. It has `pytorch`, `onnxruntime` or `numpy`: `(Setting) -> list[Engine]`."""
+FAMILIES = {
+    **{kind: kind for kind in ("attention", "linear", "grouped_matmul", "layer_norm", "vgemm", "expression")},
+    **dict.fromkeys(("segment_reduce", "segment_softmax"), "segments"),
+    **dict.fromkeys(("trmm", "tradd", "trmul"), "triangular"),
+}
+"""The module for each kind of operator. It has a `(Setting) -> Iterator[Engine]` named after each library."""
 
-LIBRARIES = {"pytorch": ("torch",), "onnxruntime": ("onnxruntime", "onnx"), "numpy": ("numpy",)}
+BFLOAT16 = "pytorch_bfloat16"
+"""It takes part when the operator itself permits less than float32."""
+
+LIBRARIES = {
+    "pytorch": ("torch",),
+    "onnxruntime": ("onnxruntime", "onnx"),
+    "numpy": ("numpy",),
+    "scipy": ("scipy",),
+    BFLOAT16: ("torch",),
+}
 """The packages that each needs."""
 
 Call = Callable[[], Any]
@@ -40,12 +54,19 @@ class Engine:
     """For a piece, if that can dwarf its inputs."""
 
 
+def spans(offsets: Array) -> list[slice]:
+    return [slice(start, stop) for start, stop in itertools.pairwise(offsets.tolist())]
+
+
 def installed() -> list[str]:
     return [name for name, needs in LIBRARIES.items() if all(importlib.util.find_spec(need) for need in needs)]
 
 
 def engines(library: str, operator: Operator, constants: Mapping[str, Array], threads: int) -> list[Engine]:
-    if operator.kind not in FAMILIES:
+    if library == BFLOAT16 and (operator.precision or operator.dtype) not in ("bfloat16", "int8"):
         return []
-    make = getattr(importlib.import_module(f"{__name__}.{FAMILIES[operator.kind]}"), library, None)
+    family = FAMILIES[operator.kind]
+    if isinstance(operator, Attention) and (operator.cross or operator.window):
+        family = "masked_attention"
+    make = getattr(importlib.import_module(f"{__name__}.{family}"), library, None)
     return list(make(Setting(operator, constants, threads))) if make else []

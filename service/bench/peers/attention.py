@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from service.bench.peers import Call, Engine, Setting
 _LAYOUTS = ("loop", "sorted", "padded")
 
 
-def _scale(operator: Attention) -> float:
+def scale_of(operator: Attention) -> float:
     return operator.head_dim**-0.5 if operator.scale is None else operator.scale
 
 
@@ -32,26 +33,33 @@ def _with_a_key_head_each(piece: Piece, heads: int) -> list[Array]:
     return [array if array.shape[2] == heads else array.repeat(heads // array.shape[2], axis=2) for array in arrays]
 
 
-def pytorch(setting: Setting) -> Iterator[Engine]:
+def pytorch_bfloat16(setting: Setting) -> Iterator[Engine]:
+    return itertools.islice(pytorch(setting, "bfloat16"), 2)
+
+
+def pytorch(setting: Setting, dtype: str = "float32") -> Iterator[Engine]:
     import torch
     from torch.nn.functional import scaled_dot_product_attention
 
+    def tensor(array: Array) -> Any:
+        return torch.from_numpy(array).to(getattr(torch, dtype))
+
     operator: Attention = setting.operator
-    heads, causal, scale = operator.heads, operator.causal, _scale(operator)
+    heads, causal, scale = operator.heads, operator.causal, scale_of(operator)
     grouped = operator.kv_heads not in (None, heads)
 
     def fused(piece: Piece) -> Call:
-        q, k, v = (torch.from_numpy(piece.arrays[name]).transpose(1, 2) for name in "qkv")
-        mask = torch.from_numpy(_key_bias(piece)) if piece.is_padded and not causal else None
+        q, k, v = (tensor(piece.arrays[name]).transpose(1, 2) for name in "qkv")
+        mask = tensor(_key_bias(piece)) if piece.is_padded and not causal else None
         return lambda: scaled_dot_product_attention(
             q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped
         ).transpose(1, 2)
 
     def products(piece: Piece) -> Call:
-        q, k, v = (torch.from_numpy(array[0]).transpose(0, 1) for array in _with_a_key_head_each(piece, heads))
+        q, k, v = (tensor(array[0]).transpose(0, 1) for array in _with_a_key_head_each(piece, heads))
         keys, length = k.transpose(1, 2), q.shape[1]
         bias = torch.full((length, length), -np.inf).triu(1) if causal else torch.zeros(())
-        beta = float(causal)
+        bias, beta = bias.to(q.dtype), float(causal)
         return lambda: torch.bmm(torch.baddbmm(bias, q, keys, beta=beta, alpha=scale).softmax(-1), v).transpose(0, 1)
 
     def jagged(piece: Piece) -> Call:
@@ -77,7 +85,7 @@ def onnxruntime(setting: Setting) -> Iterator[Engine]:
     from service.bench.peers.onnx_graph import Graph, Kind, node
 
     operator: Attention = setting.operator
-    heads, causal, scale = operator.heads, operator.causal, _scale(operator)
+    heads, causal, scale = operator.heads, operator.causal, scale_of(operator)
     kv_heads = operator.kv_heads or heads
 
     def graph(kind: str, extra: list[str], types: dict[str, Kind], **attributes: Any) -> Graph:

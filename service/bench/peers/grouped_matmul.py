@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -12,17 +13,21 @@ from service.bench.layouts import Piece
 from service.bench.peers import Call, Engine, Setting
 
 
-def pytorch(setting: Setting) -> Iterator[Engine]:
+def pytorch_bfloat16(setting: Setting) -> Iterator[Engine]:
+    return itertools.islice(pytorch(setting, "bfloat16"), 2)
+
+
+def pytorch(setting: Setting, dtype: str = "float32") -> Iterator[Engine]:
     import torch
 
     from service.bench.peers.torch_linear import Product, Weights
 
-    weight = torch.from_numpy(setting.constants["weight"])
+    weight = torch.from_numpy(setting.constants["weight"]).to(getattr(torch, dtype))
     groups = [Weights(matrix) for matrix in weight]
     transposed = weight.transpose(1, 2).contiguous()
 
     def one_group(product: Callable[[Weights, int], Product], piece: Piece) -> Call:
-        x = torch.from_numpy(piece.arrays["x"][0])
+        x = torch.from_numpy(piece.arrays["x"][0]).to(weight.dtype)
         return functools.partial(product(groups[piece.segments[0]], len(x)), x)
 
     def padded(piece: Piece) -> Call:

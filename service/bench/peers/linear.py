@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,18 +16,22 @@ from service.bench.peers import Call, Engine, Setting
 _LAYOUTS = ("blocks", "packed", "loop", "sorted", "padded")
 
 
-def pytorch(setting: Setting) -> Iterator[Engine]:
+def pytorch_bfloat16(setting: Setting) -> Iterator[Engine]:
+    return itertools.islice(pytorch(setting, "bfloat16"), 2)
+
+
+def pytorch(setting: Setting, dtype: str = "float32") -> Iterator[Engine]:
     import torch
 
     from service.bench.peers.torch_linear import ACTIVATIONS, Product, Weights
 
     operator: Linear = setting.operator
-    weight = torch.from_numpy(setting.constants["weight"])
-    bias = torch.from_numpy(setting.constants["bias"]) if operator.bias else None
+    weight = torch.from_numpy(setting.constants["weight"]).to(getattr(torch, dtype))
+    bias = torch.from_numpy(setting.constants["bias"]).to(weight.dtype) if operator.bias else None
     weights = Weights(weight, bias, operator.activation)
 
     def dense(product: Callable[[int], Product], piece: Piece) -> Call:
-        x = torch.from_numpy(piece.arrays["x"]).flatten(0, 1)
+        x = torch.from_numpy(piece.arrays["x"]).flatten(0, 1).to(weight.dtype)
         return functools.partial(product(len(x)), x)
 
     def jagged(piece: Piece) -> Call:

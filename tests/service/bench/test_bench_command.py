@@ -68,7 +68,7 @@ def test_a_bundle_that_computes_something_else_gets_no_speedup(bundle):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--batch-size", "1,x"], "--batch-size takes"),
+        (["--batch-size", "1,x"], "--batch-size"),
         (["--threads", "9999"], "CPUs to use"),
         (["--column", "tokens"], "--column needs --lengths"),
         (["--lengths", "missing.txt"], "missing.txt"),

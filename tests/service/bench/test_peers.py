@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -15,12 +16,26 @@ OPERATORS = [
         for activation, bias in [("none", False), ("relu", True), ("gelu", True), ("gelu_tanh", True), ("silu", False)]
     ),
 ]
+EXAMPLES = Path(__file__).parents[3] / "examples"
+OTHERS = [
+    {"kind": "attention", "heads": 2, "kv_heads": 1, "head_dim": 16, "cross": True, "causal": True},
+    {"kind": "attention", "heads": 2, "head_dim": 16, "window": 4},
+    *({**spec, "precision": "bfloat16"} for spec in (OPERATORS[0], OPERATORS[2], OPERATORS[5])),
+    *({"kind": "segment_reduce", "features": 12, "reduce": reduce} for reduce in ("sum", "mean", "max")),
+    *({"kind": kind, "features": 12} for kind in ("segment_softmax", "layer_norm")),
+    *({"kind": kind} for kind in ("vgemm", "trmm", "tradd", "trmul")),
+    *(
+        json.loads((EXAMPLES / f"{name}.json").read_text())["operator"]
+        for name in ("late_interaction", "neighbour_sum")
+    ),
+]
 
 
 def try_every_peer():
     import numpy as np
+    from pydantic import TypeAdapter
 
-    from ragtune import Workload
+    from ragtune.operators import Operator
     from service.bench import peers
     from service.bench.layouts import Batch
     from service.bench.screening import Screening
@@ -28,17 +43,18 @@ def try_every_peer():
     from tuner.ops.reference import reference
     from tuner.ops.samples import sample_inputs
 
-    for spec in OPERATORS:
-        operator = Workload.parse({"operator": spec, "shapes": {"batch_size": 6, "lengths": [1]}}).operator
+    for spec in OPERATORS + OTHERS:
+        operator = TypeAdapter(Operator).validate_python(spec)
         program = program_of(operator)
-        arrays = sample_inputs(program, {"offsets": np.array([5, 0, 17, 1, 9, 9])})
-        expected = reference(program, arrays).reshape(41, -1)
+        lengths = np.array([5, int(spec in OTHERS), 17, 1, 9, 9][: operator.segments])
+        arrays = sample_inputs(program, {name: lengths + 3 * n for n, name in enumerate(program.offsets)})
+        expected = reference(program, arrays).reshape(-1)
         constants = {name: arrays.pop(name) for name in ("weight", "bias") if name in arrays}
-        batch = Batch(arrays, arrays.pop("offsets"))
+        batch = Batch(arrays, arrays.pop(program.offsets[0]), program.offsets[0])
         yield [
             each.entry.model_dump()
             for library in peers.LIBRARIES
-            for each in Screening([batch], expected, 1e-6, "thorough").run(
+            for each in Screening([batch], expected, program.tolerance, "thorough").run(
                 library, peers.engines(library, operator, constants, 1)
             )
         ]
@@ -59,6 +75,14 @@ def test_every_peer_computes_the_operator(entries, number):
         assert entry["seconds"] or (may_be_missing and entry["note"].startswith("does not run")), entry
     timed = {(entry["library"], entry["layout"]) for entry in entries[number] if entry["seconds"]}
     assert timed >= {("pytorch", "loop"), ("pytorch", "padded"), ("onnxruntime", "padded")}
+
+
+@pytest.mark.parametrize("number", range(len(OTHERS)))
+def test_the_other_kinds_have_peers_that_agree(entries, number):
+    tried = [entry for entry in entries[len(OPERATORS) + number] if not entry["variant"].startswith(("MKL", "oneDNN"))]
+    assert tried
+    assert all(entry["seconds"] for entry in tried), tried
+    assert any(entry["library"] == "pytorch_bfloat16" for entry in tried) == ("precision" in OTHERS[number])
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from tuner.backends.cpu.describe import describe_plan
 from tuner.backends.cpu.features import features_of
 from tuner.backends.cpu.plan import Plan
 from tuner.backends.cpu.space import space_of
-from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction
 from tuner.space import Schedule, Space
 
 
@@ -27,18 +26,7 @@ class CpuBackend:
         return features_of(Plan(operator, schedule, target), threads, batches)
 
     def edge_lengths(self, operator: Operator, schedule: Schedule, target: Target) -> list[int]:
-        plan = Plan(operator, schedule, target)
-        s, sizes = plan.settings, {plan.isa.lanes}
-        for stage in plan.nest.stages:
-            if isinstance(stage, Loops):
-                sizes |= {s.loop_rows, s.loop_vectors * plan.isa.lanes}
-                continue
-            sizes |= {s.tile_rows, plan.tile(stage).width, s.row_block}
-            if isinstance(stage, SoftmaxContraction):
-                sizes |= {s.value_rows, s.key_block}
-            if isinstance(stage, Contraction):
-                blocks = {stage.columns.index: plan.column_block, stage.rows.depth: plan.depth_block(stage)}
-                sizes |= {size for index, size in blocks.items() if plan.dims[index].ragged}
+        sizes = Plan(operator, schedule, target).boundaries()
         return sorted({size + offset for size in sizes for offset in (-1, 0, 1)})
 
     def describe(self, operator: Operator, schedule: Schedule, target: Target) -> str:

@@ -17,12 +17,17 @@ from tuner.backends.cpu.library import LibraryEmitter
 from tuner.backends.cpu.linker import link
 from tuner.backends.cpu.plan import Plan
 from tuner.backends.cpu.signature import signature_of
+from tuner.backends.cpu.tir import Code
 from tuner.lowering.algebra import reads
 from tuner.lowering.stages import Contraction
 from tuner.space import Schedule
 
 
 def compile_plan(plan: Plan) -> Any:
+    return compile_code(LibraryEmitter(plan).emit(), plan)
+
+
+def compile_code(code: Code, plan: Plan) -> Any:
     """TVM's LLVM module. The code is already tiled and vectorised, and a higher level would only unroll it more."""
     target = tvm.target.Target(
         {
@@ -33,8 +38,7 @@ def compile_plan(plan: Plan) -> Any:
             "opt-level": 1,
         }
     )
-    functions = LibraryEmitter(plan).emit().functions
-    module = tvm.IRModule({name: function.with_attr("target", target) for name, function in functions.items()})
+    module = tvm.IRModule({name: function.with_attr("target", target) for name, function in code.functions.items()})
     return tvm.get_global_func("target.build.llvm")(module, target)
 
 

@@ -25,7 +25,13 @@ def describe_plan(plan: Plan) -> str:
             lines.append((1, "over all tokens:" if group.over_tokens else "for segment b:"))
             chunks = plan.chunks(group)
             lines += [(2 + n, f"for {index} by {size}:   # parallel") for n, (index, size) in enumerate(chunks.items())]
-            lines += [(2 + len(chunks) + depth, text) for stage in group.stages for depth, text in _stage(plan, stage)]
+            index, level = plan.length_index(group), 2 + len(chunks)
+            if plan.short and index:
+                lines.append((level, f"if len({index}) < {plan.short_below}:"))
+                lines += [(level + 1 + n, text) for stage in group.stages for n, text in _stage(plan.short, stage)]
+                lines.append((level, "else:"))
+                level += 1
+            lines += [(level + n, text) for stage in group.stages for n, text in _stage(plan, stage)]
     return "\n".join("  " * depth + text for depth, text in lines)
 
 

@@ -36,7 +36,7 @@ def features_of(plan: Plan, threads: int, batches: Sequence[Lengths]) -> dict[st
         f"knob_{name}": float(_WORDS.index(value) if isinstance(value, str) else value)
         for name, value in dataclasses.asdict(plan.settings).items()
     }
-    shares = ("issued", "stalled", "loads", "tiles", "packed", "spilled", "streamed", "pieces")
+    shares = ("issued", "stalled", "loads", "tiles", "packed", "spilled", "streamed", "pieces", "short")
     return {
         **settings,
         **{f"{name}_share": tally.sums[name] / work for name in shares},
@@ -64,23 +64,26 @@ class _Tally:
         self.peaks: defaultdict[str, float] = defaultdict(float)
 
     def add_group(self, group: Group) -> None:
-        def extent(index: str) -> Sizes:
-            dim, sample = self.plan.dims[index], next(iter(self.lengths.values()))
-            sizes = (
-                self.lengths[dim.offsets] if dim.offsets else np.full(len(sample), float(dim.size or dim.typical or 1))
-            )
-            if not group.over_tokens:
-                return sizes
-            starts = np.arange(0, len(sizes), max(self.per_batch, 1))
-            return np.add.reduceat(sizes, starts) if dim.offsets else sizes[starts]
+        whole, count = self.plan, len(next(iter(self.lengths.values())))
+        starts = np.arange(0, count, max(self.per_batch, 1) if group.over_tokens else 1)
+        self.extents = {name: np.add.reduceat(sizes, starts) for name, sizes in self.lengths.items()}
+        self.chosen = np.ones(len(starts), bool)
+        self.count("pieces", math.prod(np.ceil(self.extent(n) / size) for n, size in whole.chunks(group).items()))
+        index = whole.length_index(group)
+        short = self.extent(index) < whole.short_below if index else ~self.chosen
+        for self.plan, self.chosen in ((whole.short or whole, short), (whole, ~short)):
+            before = self.sums["useful"]
+            for stage in group.stages if self.chosen.any() else ():
+                self.add_stage(stage)
+            self.sums["short"] += self.sums["useful"] - before if self.chosen is short else 0
 
-        self.extent = extent
-        pieces = [np.ceil(extent(index) / size) for index, size in self.plan.chunks(group).items()]
-        self.count("pieces", np.prod(pieces, axis=0) if pieces else np.ones(1))
-        for stage in group.stages:
-            self.add_stage(stage)
+    def extent(self, index: str) -> Sizes:
+        dim = self.plan.dims[index]
+        if dim.offsets:
+            return self.extents[dim.offsets][self.chosen]
+        return np.full(int(self.chosen.sum()), float(dim.size or dim.typical or 1))
 
-    def count(self, name: str, amounts: Sizes) -> None:
+    def count(self, name: str, amounts: Sizes | float) -> None:
         self.sums[name] += float(np.sum(amounts))
 
     def peak(self, **sizes: float) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ragtune.runtime.cpu import SEGMENTS
 from tuner.backends.cpu import dots, slots
@@ -141,7 +142,15 @@ class LibraryEmitter:
         if isinstance(unit.source, PackedWeights):
             unit.source.emit(scope, packed)
             return
-        for stage in unit.source.stages:
+        short, index = self.plan.short, self.plan.length_index(unit.source)
+        if short and index:
+            with self.code.when(scope.segment.extent(index) < self.plan.short_below):
+                self._stages(unit.source, replace(scope, plan=short), scratch, packed)
+        with self.code.otherwise() if short and index else contextlib.nullcontext():
+            self._stages(unit.source, scope, scratch, packed)
+
+    def _stages(self, group: Group, scope: Scope, scratch: Value, packed: Pointer) -> None:
+        for stage in group.stages:
             arena = Arena(self.code, scratch)
             if isinstance(stage, Contraction):
                 weights = self.weights.get(stage.target.name)

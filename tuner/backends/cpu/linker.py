@@ -31,12 +31,12 @@ def c_compiler(arch: str) -> list[str]:
     raise RagtuneError(f"linking a kernel needs a C compiler: run `apt install {package}` or `pip install ziglang`")
 
 
-def link(kernel: Path, arch: str) -> bytes:
-    """The shared library. It is written beside the object file."""
+def link(kernel: Path, arch: str, *, with_driver: bool = True) -> bytes:
+    """The shared library, which exports ragtune_run. It is written beside the object file."""
     exports, library = kernel.with_name("exports.map"), kernel.with_suffix(".so")
     exports.write_text(_EXPORTS)
     support = []
-    for name, content in _support_objects(arch).items():
+    for name, content in _support_objects(arch).items() if with_driver else ():
         support.append(kernel.with_name(name))
         support[-1].write_bytes(content)
     flags = ["-shared", "-s", "-pthread", f"-Wl,--version-script={exports}", "-Wl,-z,noexecstack", "-Wl,-z,defs"]

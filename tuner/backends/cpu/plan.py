@@ -9,6 +9,7 @@ from typing import Any
 
 from ragtune.operators import Operator
 from ragtune.runtime.target import Target
+from tuner import portfolio
 from tuner.backends.cpu.isa import FLOAT32, Arithmetic, arithmetics, isa_of
 from tuner.lowering.algebra import coefficient
 from tuner.lowering.definitions import read_of
@@ -89,7 +90,10 @@ def nest_of(operator: Operator, epilogues: bool, transpose: bool, fusion: Fusion
 
 class Plan:
     def __init__(self, operator: Operator, schedule: Schedule, target: Target) -> None:
-        values: dict[str, Any] = dict(schedule)
+        values: dict[str, Any] = portfolio.long_side(schedule)
+        self.short_below = int(schedule.get(portfolio.THRESHOLD, 0))
+        self.short = Plan(operator, Schedule(portfolio.short_side(schedule)), target) if self.short_below else None
+        """A portfolio's plan for segments shorter than `short_below`. It has the same pieces."""
         self.settings = s = Settings(**values)
         self.target, self.isa = target, isa_of(target)
         self.nest = nest_of(operator, s.fuse_epilogue, s.transpose, s.fuse_stages, s.fuse_tokens, s.side_by_side)
@@ -175,6 +179,26 @@ class Plan:
             return across * loads / min(self.dims[index].size or self.isa.lanes, self.isa.lanes)
 
         return min((*reversed(stage.target.dims), *stage.reduced), key=cost, default=None)
+
+    def boundaries(self) -> set[int]:
+        """The lengths at which the code takes another path."""
+        s, sizes = self.settings, {self.isa.lanes}
+        for stage in self.nest.stages:
+            if isinstance(stage, Loops):
+                sizes |= {s.loop_rows, s.loop_vectors * self.isa.lanes}
+                continue
+            sizes |= {s.tile_rows, self.tile(stage).width, s.row_block}
+            if isinstance(stage, SoftmaxContraction):
+                sizes |= {s.value_rows, s.key_block}
+            else:
+                blocks = {stage.columns.index: self.column_block, stage.rows.depth: self.depth_block(stage)}
+                sizes |= {size for index, size in blocks.items() if self.dims[index].ragged}
+        return sizes | {self.short_below} | self.short.boundaries() if self.short else sizes
+
+    def length_index(self, group: Group) -> str | None:
+        """The index whose extent a portfolio goes by. Over all tokens, that is the size of the batch."""
+        indices = (name for stage in group.stages for name in (*stage.target.dims, *stage.reduced))
+        return next((name for name in indices if self.dims[name].ragged), None)
 
     def chunks(self, group: Group) -> dict[str, int]:
         """The size of a piece along each index that the group is cut by, slowest first."""

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ragtune.operators import Operator
 from ragtune.runtime.target import Target
+from tuner import portfolio
 from tuner.backends.cpu.isa import Isa, arithmetics
 from tuner.backends.cpu.plan import Plan, nest_of
 from tuner.backends.cpu.slots import BALANCES
 from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction
-from tuner.space import Knob, Schedule, Space
+from tuner.space import Knob, Schedule, Space, Value
 
 _FLAG = (False, True)
+_SWAPPABLE = {
+    "tile_rows", "tile_vectors", "tail_step", "unroll", "pack_rows", "prefetch", "value_rows", "value_vectors",
+    "key_block", "pack_values", "loop_vectors", "loop_tail", "lookahead",
+}  # fmt: skip
+"""Knobs that act within a piece of work, and leave the pieces themselves as they are."""
 _TILE_ROWS = (2, 3, 4, 5, 6, 8, 12)
 _BEST_TILE = {"avx512": (6, 4), "avx2": (6, 2), "sse2": (4, 2), "neon": (6, 3)}
 
@@ -26,10 +32,23 @@ def space_of(operator: Operator, target: Target, threads: int) -> Space:
             Knob("balance", BALANCES, "equal_cost", "how tasks go to threads"),
             Knob("tasks_per_thread", (2, 4, 8, 16, 32, 64), 16, "how finely the work is cut"),
         ]
-    return Space(tuple(knob for knob in knobs if len(knob.choices) > 1), lambda s: _objection(s, plan.isa))
+    knobs = [knob for knob in knobs if len(knob.choices) > 1]
+    # Packed weights are laid out for one tile width.
+    fixed = {"tile_vectors"} if any(isinstance(stage, Contraction) for stage in plan.nest.stages) else set()
+    swappable = tuple(knob.name for knob in knobs if knob.name in _SWAPPABLE - fixed)
+    return Space(tuple(knobs), lambda schedule: _objection(schedule, plan.isa), swappable)
 
 
 def _objection(schedule: Schedule, isa: Isa) -> str | None:
+    long = portfolio.long_side(schedule)
+    if len(long) == len(schedule):
+        return _tile_objection(schedule, isa)
+    if not portfolio.is_portfolio(schedule):
+        return f"{portfolio.PREFIX}KNOB needs {portfolio.THRESHOLD}, the length below which it applies"
+    return _tile_objection(long, isa) or _tile_objection(portfolio.short_side(schedule), isa)
+
+
+def _tile_objection(schedule: Mapping[str, Value], isa: Isa) -> str | None:
     for name in ("tile", "value"):
         if f"{name}_rows" not in schedule:
             continue

@@ -29,6 +29,8 @@ class Value:
     node: Node
     kind: str
     lanes: int = 1
+    settled: bool = False
+    """It was computed earlier, and costs nothing to use again."""
 
     def __add__(self, other: Operand) -> Value:
         return self if other == 0 else combine(tirx.Add, self, other)
@@ -74,7 +76,7 @@ class Value:
         return combine(tirx.RShift, self, other)
 
     def __invert__(self) -> Value:
-        return replace(self, node=tirx.Not(self.node))
+        return Value(tirx.Not(self.node), self.kind, self.lanes)
 
     def __lt__(self, other: Operand) -> Value:
         return compare("<", self, other)
@@ -143,7 +145,7 @@ def compare(op: str, a: Operand, b: Operand) -> Value:
 
 def select(condition: Value, a: Operand, b: Operand) -> Value:
     x, y = _alike(a, b, lanes=condition.lanes)
-    return replace(x, node=tirx.Select(condition.spread(x.lanes).node, x.node, y.node))
+    return Value(tirx.Select(condition.spread(x.lanes).node, x.node, y.node), x.kind, x.lanes)
 
 
 def intrinsic(name: str, *operands: Operand) -> Value:
@@ -160,7 +162,7 @@ def call(name: str, kind: str, lanes: int, *args: Value) -> Value:
 def call_imported(name: str, *args: Value) -> Value:
     """A function of the LLVM source that the module imports. Its result is like its first argument."""
     node = tirx.call_pure_extern(type_name(args[0].kind, args[0].lanes), name, *(arg.node for arg in args))
-    return replace(args[0], node=node)
+    return Value(node, args[0].kind, args[0].lanes)
 
 
 def multiply_add(a: Operand, b: Operand, c: Operand) -> Value:
@@ -281,13 +283,11 @@ class Code:
     @overload
     def let(self, value: Int) -> Int: ...
     def let(self, value: Int) -> Int:
-        """Compute a value here, once."""
-        # TVM's analyser fails on a bound vector of booleans. LLVM merges the copies.
-        if isinstance(value, int) or value.kind == "bool" or isinstance(value.node, tirx.Var):
+        """Compute a value here, once. Not with TIR's `Bind`, whose analysis can take exponential time."""
+        # A vector of booleans has no form in memory. LLVM merges the copies.
+        if isinstance(value, int) or value.kind == "bool" or value.settled:
             return value
-        name = tirx.Var("v", type_name(value.kind, value.lanes))
-        self.emit(tirx.Bind(name, value.node))
-        return replace(value, node=name)
+        return replace(Variable(self, value).peek(), settled=True)
 
     def pin(self, pointer: Pointer) -> Pointer:
         """Compute an address here, once."""
@@ -308,7 +308,7 @@ class Code:
 
     @contextmanager
     def repeat(self, position: Variable, stop: Int) -> Iterator[None]:
-        """While position < stop. Not TIR's `For`: TVM expands the names in its bounds, and repeats their loads."""
+        """While position < stop."""
         test = (position.peek() < stop).node
         with self._block(lambda body: self.emit(tirx.While(test, body))):
             yield

@@ -1,0 +1,52 @@
+"""The options by which a command that runs a bundle says what to run it on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from ragtune import Workload
+from ragtune.errors import InputError
+from ragtune.lengths import read_lengths
+from ragtune.runtime.cpu import pick_library
+from ragtune.runtime.manifest import Manifest
+from ragtune.runtime.target import usable_cpus
+from service.cli.connect import Command
+from service.cli.workloads import parse_batch_size, parse_columns
+
+
+def bundle_options(command: Command) -> Command:
+    """The command gets `bundle`, `lengths`, `columns`, `batch_size` and `threads`."""
+    for decorate in (
+        click.option("--threads", type=click.IntRange(min=1), help="The default is the tuned count."),
+        click.option("--batch-size", metavar="N[,N...]", help="The default is the tuned one."),
+        click.option("--column", "columns", metavar="NAME", multiple=True, help="Its column; or ARGUMENT=COLUMN."),
+        click.option("--lengths", metavar="FILE", help="Draw batches from these lengths, instead of the tuned ones."),
+        click.argument("bundle"),
+    ):
+        command = decorate(command)
+    return command
+
+
+def workload_of(manifest: Manifest, lengths: str | None, columns: Sequence[str], batch_size: str | None) -> Workload:
+    shapes: dict[str, Any] = dict((manifest.workload or {}).get("shapes", {}))
+    if lengths:
+        tuned_size, shapes = shapes.get("batch_size"), read_lengths(lengths, parse_columns(columns))
+        if "batches" not in shapes and tuned_size:
+            shapes.setdefault("batch_size", tuned_size)
+    elif columns:
+        raise InputError("--column needs --lengths")
+    elif not shapes:
+        raise InputError("this bundle does not say which lengths it was tuned for: give --lengths")
+    if batch_size:
+        shapes["batch_size"] = parse_batch_size(batch_size)
+    return Workload.parse({"operator": manifest.operator.canonical(), "shapes": shapes})
+
+
+def threads_of(manifest: Manifest, threads: int | None) -> int:
+    threads = threads or min(pick_library(manifest.libraries, None).threads, usable_cpus())
+    if threads > usable_cpus():
+        raise InputError(f"--threads is {threads}, but this machine has {usable_cpus()} CPUs to use")
+    return threads

@@ -1,0 +1,45 @@
+"""`ragtune explain`."""
+
+from __future__ import annotations
+
+import textwrap
+
+import click
+
+from ragtune.runtime.bundle import read_bundle
+from service.cli.bundle_workload import bundle_options, threads_of, workload_of
+from service.cli.output import duration, json_option, print_json, print_table
+
+
+@click.command()
+@bundle_options
+@json_option
+def explain(
+    bundle: str,
+    lengths: str | None,
+    columns: tuple[str, ...],
+    batch_size: str | None,
+    threads: int | None,
+    as_json: bool,
+) -> None:
+    """Show BUNDLE's schedule, loop nest and padding, and measure its share of this core's peak."""
+    from tuner.explain import explain as explain_bundle
+
+    opened = read_bundle(bundle)
+    workload = workload_of(opened.manifest, lengths, columns, batch_size)
+    found = explain_bundle(opened, workload, threads_of(opened.manifest, threads))
+    if as_json:
+        print_json(found.model_dump())
+        return
+    click.echo(f"{workload.operator.kind} for {found.device_class}, threads={found.threads}\n\nSchedule")
+    print_table(("", name, str(value).lower(), found.knobs.get(name, "")) for name, value in found.schedule.items())
+    click.echo(f"\nLoop nest\n{textwrap.indent(found.loop_nest, '  ')}\n\nA batch of {found.batch_size}")
+    rows = [
+        ("", "work", f"{found.useful:,.0f} {found.unit}"),
+        ("", "padding", f"{found.padding:.1%} of what the kernel computes"),
+        ("", "time", f"{duration(found.seconds)}, moving {found.bytes_per_second / 1e9:.1f} GB/s of arguments"),
+    ]
+    if found.peak_share is not None:
+        peaks = ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {name}" for name, rate in found.peak_flops.items())
+        rows.append(("", "peak", f"{found.peak_share:.0%} of the measured peak ({peaks} a core)"))
+    print_table(rows)
