@@ -26,5 +26,16 @@ def _on_postgresql(*_: Any, **__: Any) -> str:
 
 
 def now(session: Session) -> float:
-    with session.no_autoflush:
-        return session.execute(select(Now())).scalar_one()
+    """It is read once in a transaction, and again after each lock, which may have been waited for."""
+    if session.info.get("now") is None:
+        with session.no_autoflush:
+            remember(session, session.execute(_READ).scalar_one())
+    seconds: float = session.info["now"]
+    return seconds
+
+
+def remember(session: Session, seconds: float | None) -> None:
+    session.info["now"] = seconds
+
+
+_READ = select(Now())

@@ -5,25 +5,37 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, select, update
+from sqlalchemy import ColumnElement, bindparam, select, update
 from sqlalchemy.orm import Session
 
 from db.clock import Now
 from db.engine import insert_if_absent
-from db.models import Device, Round
+from db.models import ControlTiming, Device, Round
+
+_USABLE = (Device.state == "online") & Device.hold.is_(None)
+_HOLDERS = select(Round.device_id).where(Round.state == "leased")
+_HEARD = (
+    update(Device)
+    .where(Device.id == bindparam("board"))
+    .values(state="online", last_seen_at=Now(), load=bindparam("share"))
+    .returning(Device)
+    .execution_options(synchronize_session=False)
+)
 
 
 def register(session: Session, name: str, **facts: Any) -> Device:
-    """A board that comes back under its name keeps its row, and so its history."""
-    facts |= {"state": "online", "last_seen_at": Now()}
-    if not insert_if_absent(session, Device, name=name, **facts):
-        session.execute(update(Device).where(Device.name == name).values(**facts))
-    return session.scalars(select(Device).where(Device.name == name)).one()
+    """The locked row of this name, which is made from `facts` if there is none."""
+    insert_if_absent(session, Device, name=name, state="online", last_seen_at=Now(), **facts)
+    return session.scalars(select(Device).where(Device.name == name).with_for_update(key_share=True)).one()
 
 
-def mark(session: Session, device_id: int, state: str) -> Device | None:
-    statement = update(Device).where(Device.id == device_id).values(state=state, last_seen_at=Now())
-    return session.scalar(statement.returning(Device))
+def lock(session: Session, device_id: int) -> Device:
+    return session.get_one(Device, device_id, with_for_update={"key_share": True}, populate_existing=True)
+
+
+def heard_from(session: Session, device_id: int, load: float) -> Device | None:
+    """This locks the row too."""
+    return session.scalar(_HEARD, {"board": device_id, "share": load})
 
 
 def _silent(seconds: float) -> ColumnElement[bool]:
@@ -35,22 +47,47 @@ def any_silent(session: Session, seconds: float) -> bool:
 
 
 def mark_silent_offline(session: Session, seconds: float) -> None:
-    session.execute(update(Device).where(_silent(seconds)).values(state="offline"))
+    silent = select(Device.id).where(_silent(seconds)).with_for_update(key_share=True, skip_locked=True)
+    session.execute(update(Device).where(Device.id.in_(silent)).values(state="offline"))
+
+
+def by_name(session: Session, name: str) -> Device | None:
+    return session.scalar(select(Device).where(Device.name == name))
 
 
 def named(session: Session, name: str) -> Sequence[Device]:
     """The board of this name, or else the boards of this class."""
-    board = session.scalars(select(Device).where(Device.name == name)).all()
-    return board or session.scalars(select(Device).where(Device.device_class == name).order_by(Device.id)).all()
+    if board := by_name(session, name):
+        return [board]
+    return session.scalars(select(Device).where(Device.device_class == name).order_by(Device.id)).all()
 
 
-def online(session: Session, device_class: str | None = None) -> Sequence[Device]:
-    query = select(Device).where(Device.state == "online").order_by(Device.id)
-    return session.scalars(query.where(Device.device_class == device_class) if device_class else query).all()
+def usable(session: Session) -> Sequence[Device]:
+    """Those that are online and may be given work."""
+    return session.scalars(select(Device).where(_USABLE).order_by(Device.id)).all()
+
+
+def usable_ids(session: Session, device_class: str, cpus: int = 1) -> set[int]:
+    return set(
+        session.scalars(select(Device.id).where(_USABLE, Device.device_class == device_class, Device.cpus >= cpus))
+    )
+
+
+def any_idle(session: Session, device_class: str) -> bool:
+    query = select(Device.id).where(_USABLE, Device.device_class == device_class, Device.id.not_in(_HOLDERS))
+    return session.scalar(query.limit(1)) is not None
 
 
 def busy_ids(session: Session) -> set[int | None]:
-    return set(session.scalars(select(Round.device_id).where(Round.state == "leased")))
+    return set(session.scalars(_HOLDERS))
+
+
+def quarantined(session: Session) -> Sequence[Device]:
+    return session.scalars(select(Device).where(Device.hold.in_(("failing", "drifting")))).all()
+
+
+def ids_of_token(session: Session, token_id: int) -> Sequence[int]:
+    return session.scalars(select(Device.id).where(Device.token_id == token_id).order_by(Device.id)).all()
 
 
 def classes(session: Session) -> Sequence[str]:
@@ -59,3 +96,19 @@ def classes(session: Session) -> Sequence[str]:
 
 def page(session: Session, after: int | None, limit: int) -> Sequence[Device]:
     return session.scalars(select(Device).where(Device.id > (after or 0)).order_by(Device.id).limit(limit)).all()
+
+
+def first_control_seconds(session: Session, device: Device, subject: str, count: int) -> Sequence[float]:
+    query = select(ControlTiming.seconds).where(ControlTiming.device_id == device.id, ControlTiming.subject == subject)
+    return session.scalars(query.order_by(ControlTiming.id).limit(count)).all()
+
+
+def forget_first_controls(session: Session, device: Device) -> None:
+    """The timings stay on record, but later ones are not compared with them."""
+    session.execute(update(ControlTiming).where(ControlTiming.device_id == device.id).values(subject=""))
+
+
+def control_page(session: Session, device_id: int, before: int | None, limit: int) -> Sequence[ControlTiming]:
+    """Newest first."""
+    query = select(ControlTiming).where(ControlTiming.device_id == device_id).order_by(ControlTiming.id.desc())
+    return session.scalars((query if before is None else query.where(ControlTiming.id < before)).limit(limit)).all()

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session, selectinload
 
+from db import clock
 from db.clock import Now
 from db.models import Event, Job, Task, Trial
 
@@ -20,6 +21,7 @@ def lock(session: Session, job_id: str) -> Job:
     """Hold the job until the transaction ends. Whatever was read before is read again when next used."""
     session.flush()
     session.expire_all()
+    clock.remember(session, None)
     return session.scalars(select(Job).where(Job.id == job_id).with_for_update(key_share=True)).one()
 
 
@@ -44,13 +46,19 @@ def page(
         query = query.where(Job.state == state)
     if workload_hash:
         query = query.where(Job.workload_hash == workload_hash)
-    results = selectinload(Job.tasks).selectinload(Task.best_trial).selectinload(Trial.device)
+    results = selectinload(Job.tasks).joinedload(Task.best_trial).joinedload(Trial.device)
     return session.scalars(query.options(selectinload(Job.workload), results)).all()
 
 
 def unplanned(session: Session) -> Sequence[Job]:
     """Jobs that wait for a board to attach."""
     return session.scalars(select(Job).where(Job.state == "queued", ~Job.tasks.any()).order_by(Job.number)).all()
+
+
+def count_searching(session: Session, device_class: str, priority: int) -> int:
+    """The tasks that share the class's boards with one of this priority."""
+    query = select(func.count()).select_from(Task).join(Task.job).where(Job.priority >= priority)
+    return session.scalar(query.where(Task.state == "searching", Task.device_class == device_class)) or 0
 
 
 def task_ids_needing_a_step(session: Session, patience: float) -> Sequence[int]:
@@ -62,7 +70,7 @@ def task_ids_needing_a_step(session: Session, patience: float) -> Sequence[int]:
 
 def add_event(session: Session, job: Job, kind: str, data: dict[str, Any]) -> None:
     job.event_count += 1
-    session.add(Event(job_id=job.id, number=job.event_count, kind=kind, data=data))
+    session.add(Event(job_id=job.id, number=job.event_count, kind=kind, data=data, created_at=clock.now(session)))
 
 
 def events_after(session: Session, job_id: str, number: int, limit: int) -> Sequence[Event]:

@@ -1,30 +1,86 @@
-"""Rounds, as a queue."""
+"""Rounds, as a queue. The statements that every call of a board runs are built once."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy import bindparam, func, select
+from sqlalchemy.orm import Session, joinedload
 
+from db import clock
 from db.clock import Now
 from db.models import Device, Job, Round, Task
 
+_SUITED = (
+    select(Round.id)
+    .join(Round.task)
+    .where(Round.state == "queued", Round.device_class == bindparam("device_class"), Task.threads <= bindparam("cpus"))
+    .where(Task.device_id.is_(None) | (Task.device_id == bindparam("board")))
+    .where(Round.shunned_id.is_distinct_from(bindparam("board")))
+)
+_HELD = (
+    select(Round.task_id, func.count().label("boards")).where(Round.state == "leased").group_by(Round.task_id)
+).subquery()
+_NEXT = (
+    _SUITED.join(Task.job)
+    .outerjoin(_HELD, _HELD.c.task_id == Round.task_id)
+    .order_by(Job.priority.desc(), Round.stage.desc(), func.coalesce(_HELD.c.boards, 0), Round.queued_at, Round.id)
+    .limit(1)
+)
+_ANY = _SUITED.limit(1)
+_JOB_OF_ROUND = select(Task.job_id).join(Round).where(Round.id == bindparam("round")).scalar_subquery()
+_LOCK = (
+    select(Job).where(Job.id == _JOB_OF_ROUND).with_for_update(key_share=True).execution_options(populate_existing=True)
+)
+_WHOLE = (
+    select(Round, Now())
+    .where(Round.id == bindparam("round"))
+    .options(joinedload(Round.task), joinedload(Round.trials))
+    .execution_options(populate_existing=True)
+)
 
-def next_for(session: Session, device: Device) -> Round | None:
-    """By priority, then longest waiting: a job's next round joins the back of the queue, so jobs take turns."""
-    query = (
-        select(Round)
-        .join(Round.task)
-        .join(Task.job)
-        .where(Round.state == "queued", Round.device_class == device.device_class, Task.threads <= device.cpus)
-        .where(Task.device_id.is_(None) | (Task.device_id == device.id))
-    )
-    return session.scalar(query.order_by(Job.priority.desc(), Round.queued_at, Round.id).limit(1))
+
+def _facts(device: Device) -> dict[str, object]:
+    return {"device_class": device.device_class, "cpus": device.cpus, "board": device.id}
+
+
+def next_for(session: Session, device: Device) -> int | None:
+    """By priority; then a round that is already built; then the task with fewest boards; then the longest waiting."""
+    return session.scalar(_NEXT, _facts(device))
+
+
+def any_for(session: Session, device: Device) -> bool:
+    return session.scalar(_ANY, _facts(device)) is not None
+
+
+def lock(session: Session, round_id: int) -> Round | None:
+    """Lock the round's job as `db.jobs.lock` does, and then read the round, its task and its trials."""
+    job = session.scalar(_LOCK, {"round": round_id})
+    found = job and session.execute(_WHOLE, {"round": round_id}).unique().first()
+    if not found:
+        return None
+    session.info["locked"] = job  # The session holds rows weakly, and would read this one again.
+    round_: Round = found[0]
+    clock.remember(session, found[1])
+    return round_
 
 
 def open_of(session: Session, task: Task) -> Sequence[Round]:
     return session.scalars(select(Round).where(Round.task_id == task.id, Round.state.in_(("queued", "leased")))).all()
+
+
+def open_states(session: Session) -> set[tuple[int, str]]:
+    """Each task's id with the states of its open rounds."""
+    query = select(Round.task_id, Round.state).where(Round.state.in_(("queued", "leased"))).distinct()
+    return {(task_id, state) for task_id, state in session.execute(query)}
+
+
+def count_set_aside(session: Session, task: Task) -> int:
+    return session.scalar(select(func.count()).where(Round.task_id == task.id, Round.state == "set_aside")) or 0
+
+
+def held_by(session: Session, device_id: int) -> Sequence[int]:
+    return session.scalars(select(Round.id).where(Round.state == "leased", Round.device_id == device_id)).all()
 
 
 def lapsed(session: Session) -> Sequence[Round]:
@@ -32,4 +88,5 @@ def lapsed(session: Session) -> Sequence[Round]:
 
 
 def unclaimed(session: Session, patience: float) -> Sequence[Round]:
-    return session.scalars(select(Round).where(Round.state == "queued", Round.woken_at < Now() - patience)).all()
+    query = select(Round).where(Round.state == "queued", Round.woken_at < Now() - patience)
+    return session.scalars(query.options(joinedload(Round.task)).order_by(Round.woken_at)).all()

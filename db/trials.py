@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session, selectinload
@@ -18,13 +19,18 @@ def page(session: Session, job_id: str, after: int | None, limit: int) -> Sequen
     return session.scalars(query.limit(limit).options(selectinload(Trial.device))).all()
 
 
-def history(session: Session, task: Task) -> list[Trial]:
-    """What any job has tried or is trying for this workload, device class, thread count and generator, oldest first."""
+def history(session: Session, task: Task) -> Sequence[Any]:
+    """What any job has tried or is trying for this workload, device class, thread count and generator, oldest first.
+
+    The rows have the fields of `Trial` that a search needs. They load several times faster than whole ones.
+    """
     alike = select(Task.id).where(
         Task.workload_hash == task.workload_hash,
         Task.device_class == task.device_class,
         Task.threads == task.threads,
         Task.generator_version == task.generator_version,
     )
-    query = select(Trial).where(Trial.task_id.in_(alike), Trial.role.in_(("search", "control")))
-    return list(session.scalars(query.order_by(Trial.id.desc()).limit(HISTORY_LIMIT)))[::-1]
+    outcome = Trial.status, Trial.detail, Trial.seconds, Trial.relative, Trial.noise, Trial.error
+    query = select(Trial.task_id, Trial.schedule, Trial.bundle_digest, *outcome)
+    query = query.where(Trial.task_id.in_(alike), Trial.role.in_(("search", "control")), ~Trial.withdrawn)
+    return session.execute(query.order_by(Trial.id.desc()).limit(HISTORY_LIMIT)).all()[::-1]

@@ -4,8 +4,16 @@ from __future__ import annotations
 
 import ipaddress
 import socket
+from dataclasses import dataclass
 
-from ragtune.errors import InputError, RagtuneError
+from ragtune.errors import RagtuneError
+
+
+@dataclass(frozen=True)
+class Tls:
+    certificate: str
+    key: str | None
+    """None if the certificate's file holds it."""
 
 
 def is_loopback(host: str) -> bool:
@@ -17,8 +25,6 @@ def is_loopback(host: str) -> bool:
 
 def listen(host: str = "127.0.0.1", port: int = 0) -> socket.socket:
     """Callers can connect from now on, and are answered once the API has started. Port 0 is any free one."""
-    if not is_loopback(host):
-        raise InputError(f"the service has no tokens to guard it, so it listens only on loopback, not on {host}")
     # asyncio turns Nagle's algorithm off, and with it 40 ms a request, only if the protocol is named.
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
@@ -27,10 +33,12 @@ def listen(host: str = "127.0.0.1", port: int = 0) -> socket.socket:
         listener.listen(1024)
     except OSError as error:
         listener.close()
-        raise RagtuneError(f"cannot listen on {host}:{port}: {error.strerror}; choose another --port") from None
+        raise RagtuneError(
+            f"cannot listen on {host}:{port}: {error.strerror}; choose another --port or --host"
+        ) from None
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, tls: Tls | None = None) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

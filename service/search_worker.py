@@ -2,21 +2,47 @@
 
 from __future__ import annotations
 
+import logging
+import threading
+import time
+
+from db.clock import now
 from service.context import Service
 from service.jobs.step import run_step
 from service.settings import Settings
-from wire import broker, lifetime
+from wire import broker, lifetime, logs
+
+log = logging.getLogger("service.search")
+
+_HEALTH_SECONDS = 10.0
 
 
 def main() -> None:
-    lifetime.start_logging()
+    logs.start()
     lifetime.exit_when_told()
     service = Service(Settings.from_environment())
+    service.migrate()
 
     def step(task_id: int) -> None:
         run_step(service, task_id)
 
-    broker.consume(service.broker_url, broker.SEARCH_QUEUE, broker.STEP_TASK, step)
+    if lifetime.health_file():
+        threading.Thread(target=_watch_health, args=(service,), name="health", daemon=True).start()
+    log.info("the search process is ready")
+    broker.consume(service.broker_url, broker.SEARCH_QUEUE, broker.STEP_TASK, step, service.settings.ca_file)
+
+
+def _watch_health(service: Service) -> None:
+    while True:
+        try:
+            with service.read() as session:
+                now(session)
+            if broker.is_redis(service.broker_url):
+                service.redis.ping()
+            lifetime.note_healthy()
+        except Exception as error:
+            log.warning("the database or the broker does not answer: %s", error)
+        time.sleep(_HEALTH_SECONDS)
 
 
 if __name__ == "__main__":

@@ -181,6 +181,8 @@ class BestView(BaseModel):
     tuned_workload_hash: str | None = None
     job_id: str | None = None
     tuned_at: datetime | None = None
+    trial_id: int | None = None
+    pinned: bool = False
 
 
 class WorkloadView(BaseModel):

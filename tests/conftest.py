@@ -3,10 +3,13 @@ import os
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
 import psutil
 import pytest
+
+from benchmarks.fleet.servers import Postgres, Redis
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,6 +19,33 @@ def _no_settings_from_outside(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("RAGTUNE_HOME", str(tmp_path_factory.mktemp("home")))
         yield
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres(["fsync=off"]) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture(params=["embedded", "fleet"])
+def stack_urls(request):
+    """An empty database and broker on each stack, as keyword arguments of `Settings`."""
+    if request.param == "embedded":
+        yield {}
+        return
+    postgres, redis_server = request.getfixturevalue("postgres"), request.getfixturevalue("redis_server")
+    name = f"test_{uuid.uuid4().hex}"
+    postgres.execute(f"CREATE DATABASE {name}")
+    with redis_server.client() as client:
+        client.flushall()
+    yield {"database_url": postgres.url(name), "broker_url": redis_server.url}
+    postgres.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
 def _until(condition, seconds=120):

@@ -1,12 +1,13 @@
-"""How a consumer process starts logging, and how it ends."""
+"""How a consumer process shows that it is well, and how it ends."""
 
 from __future__ import annotations
 
-import logging
+import contextlib
 import os
 import signal
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 LIFELINE = "RAGTUNE_LIFELINE"
 """Set by a parent that holds the other end of standard input. The pipe closes however the parent ends."""
@@ -14,10 +15,15 @@ LIFELINE = "RAGTUNE_LIFELINE"
 _FAREWELL_SECONDS = 3.0
 
 
-def start_logging() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(process)d %(levelname)s %(name)s: %(message)s")
-    for chatty in ("alembic", "celery", "httpx", "kombu", "uvicorn"):
-        logging.getLogger(chatty).setLevel(logging.WARNING)
+def health_file() -> str | None:
+    return os.environ.get("RAGTUNE_HEALTH_FILE")
+
+
+def note_healthy() -> None:
+    """A process without a port touches a file whenever it is in working order, for a health check to look at."""
+    if path := health_file():
+        with contextlib.suppress(OSError):
+            Path(path).touch()
 
 
 def exit_when_told(farewell: Callable[[], None] = lambda: None) -> None:

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-import math
+import base64
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
-from ragtune.runtime.target import Target
+from ragtune.limits import MAX_UPLOAD_BYTES
+from ragtune.runtime.target import INSTRUCTION_SETS, Target
 from tuner.space import Value
 from tuner.trial import Failure, Measurement
 
 DeviceName = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+$")]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+_Binary = Annotated[
+    bytes,
+    BeforeValidator(lambda value: base64.b64decode(value, validate=True) if isinstance(value, str) else value),
+    PlainSerializer(lambda value: base64.b64encode(value).decode(), when_used="json"),
+]
 
 LEASE_LOST = 409
 """The status of any call about a round that the board no longer holds. The board drops the round."""
+
+LOAD_HEADER = "Ragtune-Load"
 
 
 class _Message(BaseModel):
@@ -24,6 +32,9 @@ class _Message(BaseModel):
 
 class Registration(_Message):
     name: DeviceName
+    name_was_chosen: bool = True
+    """If not, the service may change a name that is taken."""
+    host: DeviceName
     target: Target
     cpus: Annotated[int, Field(ge=1, le=1 << 20)]
     memory_bytes: Annotated[int, Field(ge=1, le=1 << 60)]
@@ -31,12 +42,27 @@ class Registration(_Message):
     version: str
     generator_version: int
 
+    @model_validator(mode="after")
+    def _target_is_known(self) -> Self:
+        target = self.target
+        if target.backend == "cpu" and target.isa not in INSTRUCTION_SETS.get(target.arch, ()):
+            raise ValueError(f"there is no code generator for this CPU: the choices are {', '.join(INSTRUCTION_SETS)}")
+        if len(target.device_class) > 200:
+            raise ValueError("the name of a device class has at most 200 characters")
+        return self
+
 
 class Welcome(_Message):
     device_id: int
+    name: str
     broker_url: str
     queue: str
     heartbeat_seconds: float
+
+
+class Pulse(_Message):
+    work: bool
+    """A round waits for this board. A message reaches any one board of a class, and may have reached another."""
 
 
 class TrialOrder(_Message):
@@ -68,21 +94,22 @@ class TrialReport(_Message):
     """A build gives `bundle`, a timing `measurement`, and a passed check neither. Any of them may give `failure`."""
 
     trial_id: int
-    bundle: Digest | None = None
+    bundle: _Binary | None = None
     measurement: Measurement | None = None
     failure: Failure | None = None
     phases: dict[str, float] = {}
 
     @model_validator(mode="after")
-    def _times_are_positive(self) -> Self:
+    def _is_within_limits(self) -> Self:
         times = (self.measurement.seconds, self.measurement.relative) if self.measurement else ()
-        if not all(0 < time < math.inf for time in times):
+        if not all(1e-30 < time < 1e30 for time in times):
             raise ValueError("a measured time must be positive and finite")
+        if self.bundle and len(self.bundle) > MAX_UPLOAD_BYTES:
+            raise ValueError(f"a library is larger than the limit of {MAX_UPLOAD_BYTES >> 20} MiB")
         return self
 
 
-class Stored(_Message):
-    digest: Digest
+Reports = Annotated[list[TrialReport], Field(max_length=256)]
 
 
 class Refusal(_Message):

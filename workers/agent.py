@@ -2,60 +2,64 @@
 
 from __future__ import annotations
 
+import json
 import logging
+import socket
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from urllib.parse import urlsplit
 
-from ragtune.connection import Connection
-from ragtune.errors import InputError, ServiceError
+from ragtune.connection import LOOPBACK, Connection
+from ragtune.errors import InputError, RagtuneError, ServiceError
 from ragtune.version import VERSION
 from tuner.backends import get_backend
-from wire.messages import LEASE_LOST, Assignment, Registration, Welcome
+from wire import broker
+from wire.messages import LEASE_LOST, Assignment, Pulse, Registration, Welcome
 from workers.crew import Crew
 from workers.lease import BundleCache, Lease
+from workers.line import Line
 from workers.measuring import Interrupted
 from workers.probe import Device
 from workers.stages import run_stage
 
 log = logging.getLogger(__name__)
 
+_SHUT_OUT = (401, 403)
+
 
 class Agent:
-    def __init__(self, connection: Connection, device: Device, crew: Crew, patience: float = 0.0) -> None:
+    def __init__(
+        self, connection: Connection, device: Device, crew: Crew, patience: float = 0.0, name_was_chosen: bool = True
+    ) -> None:
         """Register, waiting `patience` seconds for a service that is still starting."""
         self._connection, self._crew = connection, crew
         self._cache = BundleCache()
         self._leaving = threading.Event()
         self._working = threading.Lock()
-        generator = get_backend(device.target.backend).generator_version
-        facts = Registration(**vars(device), version=VERSION, generator_version=generator).model_dump(mode="json")
-        self.welcome = Welcome.model_validate(connection.json("POST", "/v1/boards", patience, json=facts))
-        self._path = f"/v1/boards/{self.welcome.device_id}"
+        facts = Registration(
+            **vars(device),
+            name_was_chosen=name_was_chosen,
+            host=socket.gethostname(),
+            version=VERSION,
+            generator_version=get_backend(device.target.backend).generator_version,
+        )
+        answer = connection.json("POST", "/v1/boards", patience, json=facts.model_dump(mode="json"))
+        self.welcome = Welcome.model_validate(answer)
+        self._line = Line(connection, self.welcome.device_id)
 
-    def beat(self) -> None:
-        """Until the board leaves. A busy Celery worker sends no heartbeats of its own."""
-        while not self._leaving.wait(self.welcome.heartbeat_seconds):
-            try:
-                self._connection.request("POST", f"{self._path}/heartbeat")
-            except ServiceError as error:
-                log.warning("a heartbeat failed: %s", error)
+    def serve(self, on_shut_out: Callable[[RagtuneError], None]) -> None:
+        """Work for ever. `on_shut_out` is called, from another thread, if the service no longer accepts this board."""
+        threading.Thread(target=self._beat, args=(on_shut_out,), name="heartbeat", daemon=True).start()
+        url = reachable_broker(self.welcome.broker_url, self._connection.url)
+        broker.consume(url, self.welcome.queue, broker.WORK_TASK, self.work, self._connection.ca_file)
 
     def work(self) -> None:
         """Run stages until the service has none for this board."""
-        while self.work_once():
-            pass
-
-    def work_once(self) -> bool:
         with self._working:
-            self._crew.resume()
-            if self._leaving.is_set():
-                return False
-            try:
-                claimed = self._connection.json("POST", f"{self._path}/claim")
-            except ServiceError as error:
-                log.warning("a claim failed, so the service will wake this board again: %s", error)
-                return False
-            return claimed is not None and self._run(Lease(self._connection, Assignment(**claimed), self._cache))
+            while self._work_once():
+                pass
 
     def leave(self) -> None:
         """Hand back the round in hand, so that another board need not wait for its lease to lapse."""
@@ -64,28 +68,72 @@ class Agent:
         with self._working:
             self._crew.close()
         with suppress(ServiceError):
-            self._connection.request("POST", f"{self._path}/leave")
+            self._line.call("POST", "leave")
+
+    def _beat(self, on_shut_out: Callable[[RagtuneError], None]) -> None:
+        """A busy Celery worker sends no heartbeats of its own."""
+        period = self.welcome.heartbeat_seconds
+        while not self._leaving.wait(period):
+            if self._working.locked() and time.monotonic() < self._line.heard_at + 2 * period:
+                continue
+            try:
+                pulse = Pulse.model_validate_json(self._line.call("POST", "heartbeat"))
+            except (ServiceError, ValueError) as error:
+                if isinstance(error, ServiceError) and error.status in _SHUT_OUT:
+                    return on_shut_out(error)
+                log.warning("a heartbeat failed: %s", error)
+                continue
+            if pulse.work and not self._working.locked():
+                threading.Thread(target=self.work, name="work", daemon=True).start()
+
+    def _work_once(self) -> bool:
+        self._crew.resume()
+        if self._leaving.is_set():
+            return False
+        try:
+            claimed = json.loads(self._line.call("POST", "claim"))
+        except ServiceError as error:
+            log.warning("a claim failed, so the service will wake this board again: %s", error)
+            return False
+        return claimed is not None and self._run(Lease(self._line, Assignment(**claimed), self._cache))
 
     def _run(self, lease: Lease) -> bool:
         """Return whether to claim again at once."""
-        name = f"the {lease.assignment.stage} stage of round {lease.assignment.round_id}"
+        assignment = lease.assignment
+        name = f"the {assignment.stage} stage of round {assignment.round_id}"
+        facts = {"device": self.welcome.name, "round": assignment.round_id, "attempt": assignment.attempt}
         try:
-            with lease.renewing(on_lost=self._crew.interrupt):
-                run_stage(lease, self._crew)
-            log.info("finished %s", name)
-        except Interrupted:
-            log.info("stopped %s", name)
+            outcome = self._run_stage(lease)
+            lease.release()
+            log.info("%s %s", outcome, name, extra=facts)
         except ServiceError as error:
-            log.info("dropped %s: %s", name, error)
+            log.info("dropped %s: %s", name, error, extra=facts | {"status": error.status})
             if isinstance(error, InputError):
                 lease.refuse(f"the service refused a board's report: {error}", bad_input=False)
             return error.status == LEASE_LOST
         except InputError as error:
             lease.refuse(str(error), bad_input=True)
-            return True
         except Exception as error:
-            log.exception("%s failed", name)
+            log.exception("%s failed", name, extra=facts)
             lease.refuse(f"the board failed: {error!r}", bad_input=False)
-            return True
-        lease.release()
         return True
+
+    def _run_stage(self, lease: Lease) -> str:
+        self._line.load.note(busy=True)
+        try:
+            with lease.renewing(on_lost=self._crew.interrupt):
+                run_stage(lease, self._crew)
+        except Interrupted:
+            return "stopped"
+        finally:
+            self._line.load.note(busy=False)
+        return "finished"
+
+
+def reachable_broker(broker_url: str, server_url: str) -> str:
+    """A service that names its Redis by loopback means its own machine."""
+    parts, server = urlsplit(broker_url), urlsplit(server_url).hostname or ""
+    if not broker.is_redis(broker_url) or parts.hostname not in LOOPBACK or server in LOOPBACK:
+        return broker_url
+    host = f"[{server}]" if ":" in server else server
+    return parts._replace(netloc=f"{parts.netloc.rpartition('@')[0]}@{host}:{parts.port or 6379}").geturl()

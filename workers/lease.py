@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
+import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
-from ragtune.connection import Connection
+from ragtune.connection import is_transient
 from ragtune.errors import ServiceError
-from wire.messages import LEASE_LOST, Assignment, Refusal, Stored, TrialReport
+from ragtune.limits import MAX_UPLOAD_BYTES
+from wire.messages import Assignment, Refusal, TrialReport
+from workers.line import Line
+
+log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 60.0
 """How long a result is offered to a service that is away. After that, the round is run again."""
@@ -36,10 +41,14 @@ class BundleCache:
 
 
 class Lease:
-    def __init__(self, connection: Connection, assignment: Assignment, cache: BundleCache) -> None:
+    """Reports go with the next renewal, so the board never waits for the service between trials."""
+
+    def __init__(self, line: Line, assignment: Assignment, cache: BundleCache) -> None:
         self.assignment = assignment
-        self._connection, self._cache = connection, cache
-        self._path = f"/v1/boards/rounds/{assignment.round_id}/attempts/{assignment.attempt}"
+        self._line, self._cache = line, cache
+        self._path = f"rounds/{assignment.round_id}/attempts/{assignment.attempt}"
+        self._unsent: list[TrialReport] = []
+        self._sending = threading.Lock()
 
     @contextmanager
     def renewing(self, on_lost: Callable[[], None]) -> Iterator[None]:
@@ -49,10 +58,10 @@ class Lease:
         def renew() -> None:
             while not done.wait(self.assignment.renew_seconds):
                 try:
-                    self._connection.request("POST", f"{self._path}/renew")
+                    self._send("reports")
                 except ServiceError as error:
                     with guard:
-                        if error.status == LEASE_LOST and not done.is_set():
+                        if not is_transient(error) and not done.is_set():
                             return on_lost()
 
         threading.Thread(target=renew, name="lease", daemon=True).start()
@@ -62,27 +71,39 @@ class Lease:
             with guard:
                 done.set()
 
-    def upload(self, bundle: bytes) -> str:
-        answer = self._post("blobs", content=bundle, headers={"Content-Type": "application/octet-stream"})
-        digest = Stored.model_validate_json(answer).digest
-        self._cache.get(digest, lambda: bundle)
-        return digest
-
     def download(self, digest: str | None) -> bytes:
         path = f"{self._path}/blobs/{digest}"
-        return self._cache.get(str(digest), lambda: self._connection.request("GET", path, PATIENCE_SECONDS))
+        return self._cache.get(str(digest), lambda: self._line.call("GET", path, PATIENCE_SECONDS))
 
     def report(self, reports: Sequence[TrialReport]) -> None:
-        self._post("reports", json=[report.model_dump(mode="json") for report in reports])
+        for bundle in [report.bundle for report in reports if report.bundle]:
+            self._cache.get(hashlib.sha256(bundle).hexdigest(), bundle.__bytes__)
+        self._unsent.extend(reports)
 
     def refuse(self, reason: str, bad_input: bool) -> None:
         with suppress(ServiceError):
-            self._post("refuse", json=Refusal(reason=reason, bad_input=bad_input).model_dump())
+            refusal = Refusal(reason=reason, bad_input=bad_input).model_dump()
+            self._line.call("POST", f"{self._path}/refuse", PATIENCE_SECONDS, json=refusal)
 
     def release(self) -> None:
-        """If this fails, the lease lapses to the same effect."""
-        with suppress(ServiceError):
-            self._post("release")
+        """Send what is left, and end the lease."""
+        self._send("release", PATIENCE_SECONDS)
 
-    def _post(self, action: str, **options: Any) -> bytes:
-        return self._connection.request("POST", f"{self._path}/{action}", PATIENCE_SECONDS, **options)
+    def _send(self, action: str, patience: float = 0.0) -> None:
+        with self._sending:
+            batch = self._unsent[:]
+            if sum(len(report.bundle or b"") for report in batch) > MAX_UPLOAD_BYTES:
+                for report in batch:
+                    self._post("reports", [report], patience)
+                batch = []
+            self._post(action, batch, patience)
+
+    def _post(self, action: str, batch: list[TrialReport], patience: float) -> None:
+        self._line.call("POST", f"{self._path}/{action}", patience, json=[one.model_dump(mode="json") for one in batch])
+        del self._unsent[: len(batch)]
+        for report in batch:
+            if report.measurement:
+                facts = {"round": self.assignment.round_id, "trial": report.trial_id}
+                log.info(
+                    "trial %s was accepted", report.trial_id, extra=facts | {"seconds": report.measurement.seconds}
+                )

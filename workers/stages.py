@@ -1,4 +1,4 @@
-"""Running one stage of a round. Each trial is reported as it ends, so that a death loses only the one in hand."""
+"""Running one stage of a round. Each trial is reported as it ends, so that a death loses only the latest."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def run_stage(lease: Lease, crew: Crew) -> None:
     assignment, measurer = lease.assignment, crew.measurer
     task = Task(Workload.parse(assignment.workload), assignment.target, assignment.threads)
     if assignment.stage == "build":
-        crew.share(assignment.trials, lambda builder, order: lease.report([_build(lease, builder, task, order)]))
+        crew.share(assignment.trials, lambda builder, order: lease.report([_build(builder, task, order)]))
         return
     control = lease.download(assignment.control)
     if assignment.final:
@@ -28,11 +28,11 @@ def run_stage(lease: Lease, crew: Crew) -> None:
         lease.report([_report(order, outcome)])
 
 
-def _build(lease: Lease, measurer: Measurer, task: Task, order: TrialOrder) -> TrialReport:
+def _build(measurer: Measurer, task: Task, order: TrialOrder) -> TrialReport:
     built = measurer.build(task, Schedule(order.schedule), task.target.baseline() if order.baseline else None)
     if isinstance(built, Failure):
         return _report(order, built)
-    return TrialReport(trial_id=order.id, bundle=lease.upload(built.bundle), phases=built.phases)
+    return TrialReport(trial_id=order.id, bundle=built.bundle, phases=built.phases)
 
 
 def _report(order: TrialOrder, outcome: Outcome | Checked) -> TrialReport:

@@ -85,8 +85,12 @@ class Task(Base):
 
     job: Mapped[Job] = relationship(back_populates="tasks")
     workload: Mapped[Workload] = relationship()
-    best_trial: Mapped[Trial | None] = relationship(primaryjoin="foreign(Task.best_trial_id) == Trial.id")
-    baseline_trial: Mapped[Trial | None] = relationship(primaryjoin="foreign(Task.baseline_trial_id) == Trial.id")
+    best_trial: Mapped[Trial | None] = relationship(
+        primaryjoin="foreign(Task.best_trial_id) == Trial.id", post_update=True
+    )
+    baseline_trial: Mapped[Trial | None] = relationship(
+        primaryjoin="foreign(Task.baseline_trial_id) == Trial.id", post_update=True
+    )
 
     @property
     def ended(self) -> bool:

@@ -29,11 +29,17 @@ _RESTART_SECONDS = 60.0
 
 
 class Client:
-    """`url` and `token` default to RAGTUNE_SERVER and RAGTUNE_TOKEN."""
+    """`url`, `token` and `ca_file` (a private CA) default to RAGTUNE_SERVER, RAGTUNE_TOKEN and RAGTUNE_CA_FILE."""
 
-    def __init__(self, url: str | None = None, token: str | None = None, timeout: float = 60.0) -> None:
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        timeout: float = 60.0,
+        ca_file: files.FilePath | None = None,
+    ) -> None:
         url = url or os.environ.get("RAGTUNE_SERVER") or DEFAULT_URL
-        self._connection = Connection(url, token or os.environ.get("RAGTUNE_TOKEN"), timeout)
+        self._connection = Connection(url, token or os.environ.get("RAGTUNE_TOKEN"), timeout, ca_file)
         self.url = self._connection.url
 
     def submit(
@@ -46,6 +52,7 @@ class Client:
         threads: int = 1,
         strategy: str = "model",
         seed: int = 0,
+        priority: int = 0,
         fix: Mapping[str, Any] | None = None,
         schedule: Mapping[str, Any] | None = None,
         idempotency_key: str | None = None,
@@ -58,6 +65,7 @@ class Client:
             "threads": threads,
             "strategy": strategy,
             "seed": seed,
+            "priority": priority,
             "fix": fix or {},
             "schedule": schedule,
         }
@@ -76,6 +84,29 @@ class Client:
 
     def devices(self) -> list[Record]:
         return list(_items(self._connection, "/v1/devices", {"limit": MAX_PAGE}))
+
+    def drain(self, device: str) -> Record:
+        """The board finishes what it holds, and gets no more work until `resume`."""
+        return self._act_on(device, "drain")
+
+    def resume(self, device: str) -> Record:
+        """End a board's drain or quarantine."""
+        return self._act_on(device, "resume")
+
+    def revoke_device(self, device: str, withdraw: bool = False) -> Record:
+        """Revoke a board and its token. With `withdraw`, what it built or timed is no longer served."""
+        return self._act_on(device, "revoke", withdraw=withdraw)
+
+    def create_token(self, name: str, role: str) -> Record:
+        """The answer's `token` cannot be read again."""
+        return Record(self._connection.json("POST", "/v1/tokens", json={"name": name, "role": role}))
+
+    def tokens(self) -> list[Record]:
+        return list(_items(self._connection, "/v1/tokens", {"limit": MAX_PAGE}))
+
+    def revoke_token(self, token_id: int, withdraw: bool = False) -> Record:
+        path = f"/v1/tokens/{_segment(str(token_id))}/revoke"
+        return Record(self._connection.json("POST", path, params={"withdraw": withdraw}))
 
     def best(self, workload: str | WorkloadLike, device: str | None = None, threads: int | None = None) -> Record:
         """The best schedule for a workload or its hash. `match` is exact, stale, nearest or default."""
@@ -101,6 +132,10 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _act_on(self, device: str, action: str, **query: Any) -> Record:
+        name = quote(device, safe="").replace(".", "%2E")
+        return Record(self._connection.json("POST", f"/v1/devices/{name}/{action}", params=query))
 
     def _path_of(self, workload: str | WorkloadLike) -> str:
         if not isinstance(workload, str):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,18 +16,28 @@ if TYPE_CHECKING:
     import httpx
 
 _BAD_INPUT = (400, 404, 413, 422)
-_AWAY = (None, 502, 503, 504)
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_TOO_FAST = 429
+_AWAY = (None, _TOO_FAST, 502, 503, 504)
+_RATE_PATIENCE_SECONDS = 30.0
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+class _Untrusted(ServiceError):
+    """The server's certificate was refused, which waiting will not mend."""
 
 
 def is_transient(error: ServiceError) -> bool:
-    return error.status in _AWAY
+    return error.status in _AWAY and not isinstance(error, _Untrusted)
 
 
 class Connection:
     """Any number of threads may share one."""
 
-    def __init__(self, url: str, token: str | None = None, timeout: float = 60.0) -> None:
+    def __init__(
+        self, url: str, token: str | None = None, timeout: float = 60.0, ca_file: str | os.PathLike[str] | None = None
+    ) -> None:
+        import ssl
+
         import httpx  # Programs that only load bundles never pay for it.
 
         try:
@@ -40,18 +51,29 @@ class Connection:
         self.url = url.rstrip("/")
         headers = {"User-Agent": f"ragtune/{VERSION}"} | ({"Authorization": f"Bearer {token.strip()}"} if token else {})
         # A proxy from the environment cannot reach this machine's loopback.
-        trust_env = address.host not in _LOOPBACK
-        self._http = httpx.Client(base_url=address, headers=headers, timeout=timeout, trust_env=trust_env)
+        trust_env = address.host not in LOOPBACK
+        self.ca_file = os.fspath(ca_file or os.environ.get("RAGTUNE_CA_FILE") or "") or None
+        try:
+            verify = ssl.create_default_context(cafile=self.ca_file) if self.ca_file else True
+        except OSError as error:
+            raise InputError(f"cannot use {self.ca_file} as a CA's PEM certificate: {error.strerror}") from None
+        self._http = httpx.Client(
+            base_url=address, headers=headers, timeout=timeout, trust_env=trust_env, verify=verify
+        )
 
     def request(self, method: str, path: str, patience: float = 0.0, **options: Any) -> bytes:
-        """Send again for `patience` seconds while the service is away. Only for requests that are safe to repeat."""
-        give_up, pause = time.monotonic() + patience, 0.1
+        """Send again for `patience` seconds while the service is away. Only for requests that are safe to repeat.
+
+        A request that was refused for its rate did nothing, so any such is sent again.
+        """
+        started, pause = time.monotonic(), 0.1
         while True:
             try:
                 with self.stream(method, path, **options) as response:
                     return response.read()
             except ServiceError as error:
-                if not is_transient(error) or time.monotonic() + pause > give_up:
+                allowed = max(patience, _RATE_PATIENCE_SECONDS) if error.status == _TOO_FAST else patience
+                if not is_transient(error) or time.monotonic() + pause > started + allowed:
                     raise
             time.sleep(pause)
             pause = min(pause * 2, 2.0)
@@ -75,6 +97,9 @@ class Connection:
                 yield response
         except httpx.HTTPError as error:
             cause = str(error) or type(error).__name__
+            if "CERTIFICATE_VERIFY_FAILED" in cause:
+                advice = "if its CA is private, name the CA's certificate with --ca-file or RAGTUNE_CA_FILE"
+                raise _Untrusted(f"cannot trust {self.url}: {cause}; {advice}") from None
             raise ServiceError(f"cannot reach {self.url}: {cause}; is `ragtune serve` running there?") from None
 
     def close(self) -> None:

@@ -16,6 +16,11 @@ MAX_FILE_BYTES = 1 << 30
 MAX_BODY_BYTES = 64 << 20
 """One HTTP request."""
 
+MAX_UPLOAD_BYTES = 16 << 20
+"""One library that a board has built."""
+
+MAX_BOARDS_FOR_A_TOKEN = 1024
+MAX_PRIORITY = 100
 MAX_TRIALS = 100_000
 MAX_JOB_SECONDS = 30 * 24 * 3600
 MAX_THREADS = 1024

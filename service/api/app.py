@@ -9,12 +9,26 @@ from contextlib import asynccontextmanager
 from fastapi import Depends, FastAPI
 
 from ragtune.version import VERSION
-from service.api import access, boards, devices, events, health, jobs, problems, workloads
+from service import dashboard
+from service.api import (
+    access,
+    bests,
+    boards,
+    devices,
+    events,
+    health,
+    history,
+    jobs,
+    metrics,
+    problems,
+    tokens,
+    workloads,
+)
 from service.api.guard import Guard
 from service.context import Service
 from service.jobs import reaper
 
-_TOPICS = (jobs, events, workloads, devices, health)
+_TOPICS = (tokens, metrics, jobs, events, workloads, devices, health, bests, history, dashboard)
 
 
 def create_app(service: Service, reap: bool = True, exposed: bool = False) -> FastAPI:
@@ -28,8 +42,9 @@ def create_app(service: Service, reap: bool = True, exposed: bool = False) -> Fa
         thread.join()
 
     app = FastAPI(title="ragtune", version=VERSION, redoc_url=None, lifespan=lifespan if reap else None)
-    app.state.service = service
+    app.state.service, app.state.exposed, app.state.metrics = service, exposed, metrics.Metrics(service)
     app.add_middleware(Guard, service=service, exposed=exposed)
+    app.add_middleware(metrics.Timing, metrics=app.state.metrics)
     problems.install(app)
     for topic in _TOPICS:
         app.include_router(topic.router, responses=problems.RESPONSES, dependencies=[Depends(access.by_method)])

@@ -1,112 +1,135 @@
-"""/v1/boards: what workers call. It is no part of the public API, and changes with the release."""
+"""/v1/boards: what workers call. It is no part of the public API, and changes with the release.
+
+Every call but the first is a heartbeat too, so a busy board sends no others.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Response
+from fastapi import APIRouter, Body, Depends, Header, Request, Response
 from sqlalchemy.orm import Session
 
-from db import blobs, devices
+from db import blobs, devices, rounds
 from db.models import Device, Round
-from ragtune.errors import InputError
-from ragtune.version import VERSION
-from service.api.parameters import Key, RowId, TheService
-from service.context import Service, wake_board
-from service.errors import NotFound
-from service.jobs import ending, leases, reports
-from service.jobs.submit import plan_waiting
-from tuner.backends import get_backend
-from wire.broker import board_queue
-from wire.messages import Assignment, Refusal, Registration, Stored, TrialReport, Welcome
+from service.api.access import Board
+from service.api.parameters import Key, RowId
+from service.context import Service, request_step
+from service.errors import Forbidden, NotFound
+from service.fleet import attaching, health
+from service.jobs import ending, leases, reports, setbacks
+from wire.messages import LOAD_HEADER, Assignment, Pulse, Refusal, Reports, TrialReport, Welcome
 
 router = APIRouter(prefix="/v1/boards", include_in_schema=False)
 
-_LEASE = "/rounds/{round_id}/attempts/{attempt}"
+_LEASE = "/{device_id}/rounds/{round_id}/attempts/{attempt}"
+_REPORTS_A_SECOND = 25
+"""From one class. The boards of a larger one report less often than once a second, and more at a time."""
+
+
+@dataclass(frozen=True)
+class _Call:
+    service: Service
+    token_id: int | None
+    device_id: int
+    load: float
+
+    @contextmanager
+    def heard(self) -> Iterator[tuple[Session, Device]]:
+        with self.service.write() as session:
+            device = devices.heard_from(session, self.device_id, self.load)
+            if device is None or device.token_id != self.token_id:
+                raise Forbidden(f"board {self.device_id} did not attach with this token")
+            if device.hold == "revoked":
+                raise Forbidden(f"the board {device.name} has been revoked")
+            yield session, device
+
+    @contextmanager
+    def holding(self, round_id: int, attempt: int) -> Iterator[tuple[Session, Device, Round]]:
+        with self.heard() as (session, device):
+            yield session, device, leases.hold(session, device, round_id, attempt, self.service.settings.lease_seconds)
+
+
+async def _call(
+    request: Request, caller: Board, device_id: RowId, load: Annotated[float, Header(alias=LOAD_HEADER, ge=0, le=1)] = 0
+) -> _Call:
+    return _Call(request.app.state.service, caller.token_id, device_id, load)
+
+
+Call = Annotated[_Call, Depends(_call)]
 
 
 @router.post("")
-def register(service: TheService, board: Registration) -> Welcome:
-    target = board.target
-    if (board.version, board.generator_version) != (VERSION, get_backend(target.backend).generator_version):
-        raise InputError(f"this board's ragtune {board.version} is not the service's: install the same {VERSION} on it")
-    with service.write() as session:
-        facts = board.model_dump(mode="json", exclude={"generator_version"})
-        device = devices.register(session, backend=target.backend, device_class=target.device_class, **facts)
-        wake_board(session, device.device_class)
-    plan_waiting(service)
-    return Welcome(
-        device_id=device.id,
-        broker_url=service.broker_url,
-        queue=board_queue(device.device_class),
-        heartbeat_seconds=service.settings.lease_seconds / 5,
-    )
-
-
-def _mark(session: Session, device_id: int, state: str) -> Device:
-    if device := devices.mark(session, device_id, state):
-        return device
-    raise NotFound(f"there is no board {device_id}: register again")
+def register(request: Request, caller: Board, fields: Annotated[dict[str, Any], Body()]) -> Welcome:
+    return attaching.attach(request.app.state.service, fields, caller.token_id)
 
 
 @router.post("/{device_id}/heartbeat")
-def heartbeat(service: TheService, device_id: RowId) -> None:
-    with service.write() as session:
-        _mark(session, device_id, "online")
+def heartbeat(call: Call) -> Pulse:
+    with call.heard() as (session, device):
+        return Pulse(work=device.hold is None and rounds.any_for(session, device))
 
 
 @router.post("/{device_id}/leave")
-def leave(service: TheService, device_id: RowId) -> None:
-    with service.write() as session:
-        _mark(session, device_id, "offline")
+def leave(call: Call) -> None:
+    with call.heard() as (_, device):
+        device.state = "offline"
 
 
 @router.post("/{device_id}/claim")
-def claim(service: TheService, device_id: RowId) -> Assignment | None:
-    with service.write() as session:
-        return leases.claim(session, _mark(session, device_id, "online"), service.settings.lease_seconds)
-
-
-@contextmanager
-def _holding(service: Service, round_id: int, attempt: int) -> Iterator[tuple[Session, Round]]:
-    with service.write() as session:
-        yield session, leases.hold(session, round_id, attempt, service.settings.lease_seconds)
-
-
-@router.post(f"{_LEASE}/renew")
-def renew(service: TheService, round_id: RowId, attempt: RowId) -> None:
-    with _holding(service, round_id, attempt):
-        pass
-
-
-@router.post(f"{_LEASE}/blobs")
-def upload(service: TheService, round_id: RowId, attempt: RowId, data: Annotated[bytes, Body()]) -> Stored:
-    with _holding(service, round_id, attempt) as (session, _):
-        return Stored(digest=blobs.put(session, data))
+def claim(call: Call) -> Assignment | None:
+    lease_seconds = call.service.settings.lease_seconds
+    while True:  # A transaction for each try, since one that held two jobs' locks could deadlock.
+        with call.heard() as (session, device):
+            round_id = None if device.hold else rounds.next_for(session, device)
+            if round_id is None:
+                return None
+            if round_ := leases.claim(session, device, round_id, lease_seconds):
+                boards = len(setbacks.suited_boards(session, round_.task))
+                if boards > 1 and (round_.kind, round_.attempt) == ("search", 1):
+                    request_step(session, round_.task)  # The next board to come free should find a round waiting.
+                return leases.assignment_of(round_, min(max(1, boards / _REPORTS_A_SECOND), lease_seconds / 4))
 
 
 @router.get(f"{_LEASE}/blobs/{{digest}}")
-def download(service: TheService, round_id: RowId, attempt: RowId, digest: Key) -> Response:
-    with _holding(service, round_id, attempt) as (session, round_):
+def download(call: Call, round_id: RowId, attempt: RowId, digest: Key) -> Response:
+    with call.holding(round_id, attempt) as (session, _, round_):
         if digest not in (round_.task.control_digest, *(trial.bundle_digest for trial in round_.trials)):
             raise NotFound(f"round {round_id} has no bundle {digest}")
         return Response(blobs.get(session, digest), media_type="application/octet-stream")
 
 
 @router.post(f"{_LEASE}/reports")
-def report(service: TheService, round_id: RowId, attempt: RowId, found: list[TrialReport]) -> None:
-    with _holding(service, round_id, attempt) as (session, round_):
-        reports.record(session, round_, found)
+def report(call: Call, round_id: RowId, attempt: RowId, found: Reports) -> None:
+    """With no reports, it only renews the lease."""
+    with call.holding(round_id, attempt) as (session, device, round_):
+        _record(session, device, round_, found)
 
 
 @router.post(f"{_LEASE}/release")
-def release(service: TheService, round_id: RowId, attempt: RowId) -> None:
+def release(call: Call, round_id: RowId, attempt: RowId, found: Reports) -> None:
     """The board has finished the stage, or is leaving."""
-    with _holding(service, round_id, attempt) as (session, round_):
-        leases.hand_back(session, round_)
+    with call.holding(round_id, attempt) as (session, device, round_):
+        _record(session, device, round_, found)
+        if round_.state == "leased":
+            leases.hand_back(session, round_, claims_next=device.hold is None)
+        if round_.state == "done":
+            health.note_measured(session, device, round_, call.service.settings.max_drift)
 
 
 @router.post(f"{_LEASE}/refuse")
-def refuse(service: TheService, round_id: RowId, attempt: RowId, refusal: Refusal) -> None:
-    with _holding(service, round_id, attempt) as (session, round_):
-        ending.fail(session, round_.task, refusal.reason, refusal.bad_input)
+def refuse(call: Call, round_id: RowId, attempt: RowId, refusal: Refusal) -> None:
+    with call.holding(round_id, attempt) as (session, device, round_):
+        reason = reports.storable(refusal.reason)
+        if refusal.bad_input or not setbacks.try_elsewhere(session, device, round_, reason):
+            ending.fail(session, round_.task, reason, refusal.bad_input)
+
+
+def _record(session: Session, device: Device, round_: Round, found: list[TrialReport]) -> None:
+    """A board that cannot build or time a task's default may be the one at fault, so another board tries first."""
+    failures = [one.failure for one in found if one.failure]
+    is_vital = round_.kind == "opening" or (round_.kind == "final" and len(failures) == len(round_.trials))
+    reason = reports.storable(f"{failures[0].status}: {failures[0].detail}") if failures else ""
+    if not (failures and is_vital and setbacks.try_elsewhere(session, device, round_, reason)):
+        reports.record(session, device, round_, found)

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from db import jobs, trials
 from db.models import Job
 from service import results
+from service.api.access import User
 from service.api.paging import Page, Window
 from service.api.parameters import PRINTABLE, Key, TheService
 from service.api.responses import BUNDLE_ROUTE, bundle_file
@@ -28,7 +29,7 @@ def find_job(session: Session, job_id: str) -> Job:
     raise NotFound(f"there is no job {job_id!r}")
 
 
-def _view(session: Session, job: Job) -> JobView:
+def job_view(session: Session, job: Job) -> JobView:
     session.flush()
     return JobView.of(job, waiting_for(session, job))
 
@@ -36,15 +37,18 @@ def _view(session: Session, job: Job) -> JobView:
 @router.post("", status_code=202)
 def submit_job(
     service: TheService,
+    caller: User,
     request: JobRequest,
     response: Response,
     idempotency_key: Annotated[str | None, Header(max_length=255, pattern=PRINTABLE)] = None,
 ) -> JobView:
     """The same request under the same `Idempotency-Key` gives the job that it gave before."""
+    if idempotency_key and caller.token_id:
+        idempotency_key = f"{caller.name}\n{idempotency_key}"  # Each name has keys of its own.
     with service.write() as session:
-        job = submit(session, request, idempotency_key or None)
+        job = submit(session, request, idempotency_key or None, caller.name)
         response.headers["Location"] = f"{router.prefix}/{job.id}"
-        return _view(session, job)
+        return job_view(session, job)
 
 
 @router.get("")
@@ -57,13 +61,13 @@ def list_jobs(
     """Newest first."""
     with service.read() as session:
         fetch = partial(jobs.page, session, state=state, workload_hash=workload_hash)
-        return window.page(fetch, lambda job: job.number, partial(_view, session))
+        return window.page(fetch, lambda job: job.number, partial(job_view, session))
 
 
 @router.get("/{id}")
 def get_job(service: TheService, id: Key) -> JobView:
     with service.read() as session:
-        return _view(session, find_job(session, id))
+        return job_view(session, find_job(session, id))
 
 
 @router.get("/{id}/trials")
@@ -80,7 +84,7 @@ def cancel_job(service: TheService, id: Key) -> JobView:
     with service.write() as session:
         job = jobs.lock(session, find_job(session, id).id)
         ending.cancel(session, job)
-        return _view(session, job)
+        return job_view(session, job)
 
 
 @router.get("/{id}/bundle", **BUNDLE_ROUTE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -16,10 +17,19 @@ from service.settings import Settings
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
+def _trust(_: click.Context, __: click.Parameter, path: str | None) -> None:
+    """Every connection reads the setting, in this process and in those that it starts."""
+    if path:
+        os.environ["RAGTUNE_CA_FILE"] = os.path.abspath(path)
+
+
 def server_options(command: Command) -> Command:
     server = click.option("--server", metavar="URL", envvar="RAGTUNE_SERVER", help="A service to use. [RAGTUNE_SERVER]")
     token = click.option("--token", metavar="TOKEN", envvar="RAGTUNE_TOKEN", help="Its token. [RAGTUNE_TOKEN]")
-    return server(token(command))
+    ca_file = click.option(
+        "--ca-file", metavar="FILE", expose_value=False, callback=_trust, help="Its private CA. [RAGTUNE_CA_FILE]"
+    )
+    return server(token(ca_file(command)))
 
 
 @contextmanager
@@ -30,5 +40,5 @@ def connected(server: str | None, token: str | None, tuning: bool = False) -> It
         return
     settings = Settings.from_environment()
     logging.basicConfig(filename=settings.folder("logs") / "api.log", format="%(asctime)s %(name)s: %(message)s")
-    with running(settings, search=tuning, worker=tuning) as stack, Client(stack.url, token) as client:
+    with running(settings, search=tuning, worker=tuning) as stack, Client(stack.url, stack.token) as client:
         yield client, stack

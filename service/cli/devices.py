@@ -1,13 +1,16 @@
-"""`ragtune devices`"""
+"""`ragtune devices` and `ragtune device`"""
 
 from __future__ import annotations
 
+import time
+
 import click
 
+from ragtune.records import Record
 from service.cli.connect import connected, server_options
 from service.cli.output import json_option, print_json, print_table
 
-_COLUMNS = ("name", "state", "backend", "device_class", "cpus", "timing")
+withdraw_option = click.option("--withdraw", is_flag=True, help="Also withdraw what the board built or timed.")
 
 
 @click.command()
@@ -19,5 +22,59 @@ def devices(server: str | None, token: str | None, as_json: bool) -> None:
         boards = client.devices()
     if as_json:
         print_json(boards)
+        return
+    rows = [("NAME", "STATE", "LOAD", "DRIFT", "BACKEND", "DEVICE_CLASS", "CPUS", "TIMING", "")]
+    for one in boards:
+        drift = "-" if one.control_drift is None else f"{one.control_drift:+.0%}"
+        facts = one.backend, one.device_class, one.cpus, one.timing, " ".join((one.reason or "").split())
+        rows.append((one.name, one.state, f"{one.load:.0%}", drift, *facts))
+    print_table(rows)
+
+
+@click.group()
+def device() -> None:
+    """Drain, resume or revoke a board."""
+
+
+@device.command()
+@click.argument("name")
+@click.option("--wait", is_flag=True, help="Return only when the board is idle.")
+@server_options
+@json_option
+def drain(name: str, wait: bool, server: str | None, token: str | None, as_json: bool) -> None:
+    """Let a board finish what it holds, and give it no more."""
+    with connected(server, token) as (client, _):
+        board = client.drain(name)
+        while wait and board.state == "draining":
+            time.sleep(0.5)
+            board = next(one for one in client.devices() if one.name == name)
+    _show(board, as_json)
+
+
+@device.command()
+@click.argument("name")
+@server_options
+@json_option
+def resume(name: str, server: str | None, token: str | None, as_json: bool) -> None:
+    """End a board's drain or quarantine."""
+    with connected(server, token) as (client, _):
+        _show(client.resume(name), as_json)
+
+
+@device.command()
+@click.argument("name")
+@withdraw_option
+@server_options
+@json_option
+def revoke(name: str, withdraw: bool, server: str | None, token: str | None, as_json: bool) -> None:
+    """Cut off a board, by revoking its token. Other boards that share the token are cut off too."""
+    with connected(server, token) as (client, _):
+        board = client.revoke_device(name, withdraw)
+    _show(board, as_json, f", and {board.trials_withdrawn} trials are withdrawn" if withdraw else "")
+
+
+def _show(board: Record, as_json: bool, more: str = "") -> None:
+    if as_json:
+        print_json(board)
     else:
-        print_table([[name.upper() for name in _COLUMNS], *([board[name] for name in _COLUMNS] for board in boards)])
+        click.echo(f"{board.name} is {board.state}{more}")

@@ -13,7 +13,7 @@ import click
 from ragtune import Client, Job, files
 from ragtune.connection import is_transient
 from ragtune.errors import InputError, JobError, ServiceError
-from ragtune.limits import MAX_JOB_SECONDS, MAX_THREADS, MAX_TRIALS
+from ragtune.limits import MAX_JOB_SECONDS, MAX_PRIORITY, MAX_THREADS, MAX_TRIALS
 from ragtune.runtime.bundle import read_bundle
 from service.cli.connect import Command, connected, server_options
 from service.cli.output import duration, json_option, knobs, note, out_option, print_json, print_table
@@ -53,6 +53,9 @@ def job_options(command: Command) -> Command:
         click.option("--device", "devices", metavar="NAME", multiple=True, help="A board or a class. It repeats."),
         click.option("--strategy", type=click.Choice(["model", "random"]), default="model", show_default=True),
         click.option("--seed", type=int, default=0, help="Seeds the search."),
+        click.option(
+            "--priority", type=click.IntRange(-MAX_PRIORITY, MAX_PRIORITY), default=0, help="Higher goes first."
+        ),
         click.option("--fix", metavar="KNOB=VALUE", multiple=True, callback=_parse_fix, help="Hold a knob still."),
         click.option("--schedule", metavar="FILE", callback=_read_schedule, help="Time this one schedule."),
     ]
@@ -86,11 +89,11 @@ def tune(
     stop = StopRequest()
     with connected(server, token, tuning=True) as (client, stack):
         if stack and request["devices"]:
-            _require_boards(client, stack, request["devices"], stop)
+            require_boards(client, stack, request["devices"], stop)
         job = client.submit(workload, **request)
         note(f"job {job.id}: tuning {workload.operator.kind}")
         with stack.watching(job.id) if stack else nullcontext():
-            _follow(job, stack, stop)
+            follow(job, stack, stop)
         if as_json:
             print_json(job)
         if job.state == "failed":
@@ -104,9 +107,9 @@ def tune(
         _print_usage(job, out)
 
 
-def _require_boards(client: Client, stack: Stack, names: Sequence[str], stop: StopRequest) -> None:
+def require_boards(client: Client, stack: Stack, names: Sequence[str], stop: StopRequest) -> None:
     """No other board will attach to a stack that this command started, so a job must not wait for one."""
-    while not (online := [board for board in client.devices() if board.state == "online"]) and not stop:
+    while not (online := [board for board in client.devices() if board.state != "offline"]) and not stop:
         stack.keep_alive()
         time.sleep(_POLL_SECONDS)
     known = sorted({name for board in online for name in (board.name, board.device_class)})
@@ -115,7 +118,7 @@ def _require_boards(client: Client, stack: Stack, names: Sequence[str], stop: St
             raise InputError(f"there is no device {name!r} here: the choices are {', '.join(known)}")
 
 
-def _follow(job: Job, stack: Stack | None, stop: StopRequest) -> None:
+def follow(job: Job, stack: Stack | None, stop: StopRequest) -> None:
     with JobProgress() as progress:
         heard_at = time.monotonic()
         while not job.ended:

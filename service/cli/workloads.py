@@ -40,11 +40,11 @@ def load_workload(path: str, lengths: str | None, columns: Sequence[str], batch_
         return Workload.parse(fields)
     replaced = fields.get("shapes")
     if lengths is not None:
-        fields["shapes"] = read_lengths(lengths, _column(columns))
+        fields["shapes"] = read_lengths(lengths, parse_columns(columns))
     elif "shapes" not in fields and "operator" in fields:
         raise InputError(f"{files.display_name(path)} has no shapes: add them, or give --lengths FILE")
     if batch_size is not None and isinstance(fields.get("shapes"), dict):
-        fields["shapes"]["batch_size"] = _batch_size(batch_size)
+        fields["shapes"]["batch_size"] = parse_batch_size(batch_size)
     workload = Workload.parse(fields)
     used = workload.shapes.to_json().get("batch_size")
     if lengths and not batch_size and used and isinstance(replaced, dict) and replaced.get("batch_size", used) != used:
@@ -52,7 +52,7 @@ def load_workload(path: str, lengths: str | None, columns: Sequence[str], batch_
     return workload
 
 
-def _column(columns: Sequence[str]) -> Column:
+def parse_columns(columns: Sequence[str]) -> Column:
     pairs = {name: column for name, equals, column in (text.partition("=") for text in columns) if equals}
     if columns and len(pairs) == len(columns) and all(name.isidentifier() for name in pairs):
         return pairs
@@ -61,7 +61,7 @@ def _column(columns: Sequence[str]) -> Column:
     return columns[0] if columns else None
 
 
-def _batch_size(text: str) -> Any:
+def parse_batch_size(text: str) -> Any:
     try:
         if ":" in text:
             return {int(size): float(weight) for size, weight in (part.split(":") for part in text.split(","))}
@@ -89,7 +89,7 @@ def print_hash(as_json: bool, **source: Any) -> None:
 @json_option
 def describe_lengths(path: str, column: str | None, batch_size: str | None, as_json: bool) -> None:
     """Summarise a length file, and the share that padding would waste."""
-    fields = read_lengths(path, column) | ({} if batch_size is None else {"batch_size": _batch_size(batch_size)})
+    fields = read_lengths(path, column) | ({} if batch_size is None else {"batch_size": parse_batch_size(batch_size)})
     try:
         shapes = Shapes.model_validate(fields).canonical_for(["offsets"], None)
     except ValueError as error:

@@ -21,11 +21,11 @@ _DEATHS, _WITHIN_SECONDS = 4, 60.0
 
 
 class Child:
-    def __init__(self, name: str, module: str, arguments: Sequence[str], settings: Settings) -> None:
+    def __init__(self, name: str, module: str, arguments: Sequence[str], settings: Settings, token: str = "") -> None:
         self._name = name
         # -P keeps the user's folder, which may hold a db.py or a service.py, off the module path.
         self._command = [sys.executable, "-P", "-m", module, *arguments]
-        self._environment = os.environ | settings.to_environment() | {LIFELINE: "1"}
+        self._environment = os.environ | settings.to_environment() | {LIFELINE: "1", "RAGTUNE_TOKEN": token}
         self._log = settings.folder("logs") / f"{name}.log"
         self._deaths: list[float] = []
         self._family: list[psutil.Process] = []

@@ -3,48 +3,47 @@
 from __future__ import annotations
 
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from typing import Any
 
 import uvicorn
-from sqlalchemy.exc import DBAPIError
+from fastapi import FastAPI
 
-from db import migrations
-from ragtune.errors import RagtuneError
-from service.api.app import create_app
-from service.context import Service
-from service.embedded import watched
-from service.settings import Settings
+from ragtune.errors import InputError, RagtuneError
+from service.network import Tls
 
 
 @contextmanager
-def serving(settings: Settings, listener: socket.socket, reap: bool = True) -> Iterator[Service]:
-    with closing(Service(settings)) as service:
-        try:
-            migrations.upgrade(service.database)
-            watched.cancel_abandoned(service)
-        except DBAPIError as error:
-            raise RagtuneError(f"cannot use the database {service.database.engine.url}: {error.orig}") from None
-        # Clients drop an idle connection after 5 s. Outlasting them means that none sends on one that is closing.
-        config = uvicorn.Config(
-            create_app(service, reap),
-            timeout_keep_alive=30,
-            timeout_graceful_shutdown=1,
-            log_config=None,
-            access_log=False,
-            ws="none",
-        )
-        server = uvicorn.Server(config)
-        thread = threading.Thread(target=server.run, args=([listener],), name="api", daemon=True)
-        thread.start()
-        try:
-            while not server.started:
-                if not thread.is_alive():
-                    raise RagtuneError("the API did not start")
-                time.sleep(0.01)
-            yield service
-        finally:
-            server.should_exit = True
-            thread.join()
+def serving(app: FastAPI, listener: socket.socket, tls: Tls | None = None, lifespan: bool = True) -> Iterator[None]:
+    files: dict[str, Any] = {"ssl_certfile": tls.certificate, "ssl_keyfile": tls.key} if tls else {}
+    # Clients drop an idle connection after 5 s. Outlasting them means that none sends on one that is closing.
+    config = uvicorn.Config(
+        app,
+        timeout_keep_alive=30,
+        timeout_graceful_shutdown=1,
+        log_config=None,
+        access_log=False,
+        ws="none",
+        lifespan="on" if lifespan else "off",
+        **files,
+    )
+    try:
+        config.load()
+    except (ssl.SSLError, OSError) as error:
+        raise InputError(f"--tls-cert and --tls-key must be a PEM certificate and its key: {error}") from None
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), name="api", daemon=True)
+    thread.start()
+    try:
+        while not server.started:
+            if not thread.is_alive():
+                raise RagtuneError("the API did not start")
+            time.sleep(0.01)
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Stack:
     url: str
+    token: str
+    """An admin's, for the process that started the stack. That process can read the database in any case."""
     service: Service
     children: list[Child]
 
@@ -34,7 +37,13 @@ class Stack:
 
 @contextmanager
 def running(
-    settings: Settings, host: str = "127.0.0.1", port: int = 0, search: bool = True, worker: bool = True
+    settings: Settings,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    search: bool = True,
+    worker: bool = True,
+    reap: bool = False,
+    tls: network.Tls | None = None,
 ) -> Iterator[Stack]:
     """With neither `search` nor `worker` it is the API alone, which can answer from what is stored."""
     children: list[Child] = []
@@ -47,15 +56,29 @@ def running(
 
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(network.listen(host, port))
-        url = network.url_of(listener)
+        exposed = not network.is_loopback(host)
+        # The stack's own board gets a plain way in, as the certificate need not name this machine's loopback.
+        inner = cleanup.enter_context(network.listen()) if worker and (exposed or tls) else listener
+        admin_token, board_token = secrets.token_hex(32), secrets.token_hex(32)
         cleanup.callback(stop_children)
         if worker:
-            children.append(Child("worker", "workers", ["--server", url], settings))
+            children.append(Child("worker", "workers", ["--server", network.url_of(inner)], settings, board_token))
         # Imported only now, so that the worker loads the compiler while this process loads FastAPI.
+        from db.tokens import digest_of
+        from service.api.app import create_app
+        from service.context import Service
+        from service.embedded import watched
         from service.embedded.server import serving
 
-        service = cleanup.enter_context(serving(settings, listener, reap=search))
+        service = cleanup.enter_context(closing(Service(settings)))
+        service.own_tokens.update({digest_of(admin_token): "admin", digest_of(board_token): "device"})
+        service.migrate()
+        watched.cancel_abandoned(service)
+        app = create_app(service, reap or search, exposed)
+        cleanup.enter_context(serving(app, listener, tls))
+        if inner is not listener:
+            cleanup.enter_context(serving(app, inner, lifespan=False))
         cleanup.callback(stop_children)  # Again, since the worker needs the API to hand back its round.
         if search:
             children.append(Child("search", "service.search_worker", [], settings))
-        yield Stack(url, service, children)
+        yield Stack(network.url_of(listener, tls), admin_token, service, children)

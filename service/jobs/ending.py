@@ -44,16 +44,16 @@ def cancel(session: Session, job: Job) -> None:
     if not job.ended:
         for task in job.tasks:
             if not task.ended:
-                _stop(session, task, "cancelled")
+                _stop(session, task, "cancelled", keep=True)
         set_state(session, job, "cancelled")
 
 
-def fail(session: Session, task: Task, reason: str, bad_input: bool = False) -> None:
-    """The job's other tasks go on. It fails when they have ended."""
+def fail(session: Session, task: Task, reason: str, bad_input: bool = False, keep: bool = False) -> None:
+    """The job's other tasks go on, and it fails when they have ended. With `keep`, the best so far is served."""
     if task.job.error is None:
         task.job.error = f"on {task.device_class}: {reason}" if len(task.job.tasks) > 1 else reason
         task.job.bad_input = bad_input
-    _end_task(session, task, "failed")
+    _end_task(session, task, "failed", keep)
 
 
 def fail_on(session: Session, task: Task, trial: Trial, what: str) -> None:
@@ -72,13 +72,13 @@ def drop_open_rounds(session: Session, task: Task) -> None:
         round_.trials = [trial for trial in round_.trials if trial.status != "pending"]
 
 
-def _end_task(session: Session, task: Task, state: str) -> None:
-    _stop(session, task, state)
+def _end_task(session: Session, task: Task, state: str, keep: bool = False) -> None:
+    _stop(session, task, state, keep)
     if all(task.ended for task in task.job.tasks):
         set_state(session, task.job, "failed" if task.job.error else "succeeded")
 
 
-def _stop(session: Session, task: Task, state: str) -> None:
+def _stop(session: Session, task: Task, state: str, keep: bool) -> None:
     drop_open_rounds(session, task)
     task.state, task.step_due_at = state, None
     if state == "succeeded" or task.best_trial is None or task.baseline_trial_id is None:
@@ -86,7 +86,7 @@ def _stop(session: Session, task: Task, state: str) -> None:
     incumbent = bests.incumbent(session, task)
     held = incumbent.trial if incumbent else task.best_trial
     champion = _winner([task.best_trial, held], Schedule(held.schedule))
-    if state == "cancelled" and champion and (incumbent is None or champion is not held):
+    if champion and keep and (incumbent is None or champion is not held):
         bests.add(session, task, champion, "partial")
     if task.job.unconstrained:
         task.best_trial = champion

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sqlalchemy.orm import Session
 
-from db import jobs, rounds, workloads
+from db import rounds, workloads
 from db.clock import now
 from db.models import Device, Round, Trial
 from ragtune.runtime.target import Target
@@ -13,50 +13,49 @@ from service.errors import Conflict
 from service.jobs import ending
 from wire.messages import Assignment, TrialOrder
 
-_RENEW_SECONDS = 1.0
-"""A renewal is also how a busy board learns of a cancellation."""
+
+def claim(session: Session, device: Device, round_id: int, lease_seconds: float) -> Round | None:
+    """None if another board got there first."""
+    round_ = rounds.lock(session, round_id)
+    if round_ is None or round_.state != "queued":
+        return None
+    task, started = round_.task, now(session)
+    round_.state, round_.device_id, round_.lease_expires_at = "leased", device.id, started + lease_seconds
+    round_.attempt += 1
+    if task.deadline is None and task.job.budget_seconds:
+        task.deadline = started + task.job.budget_seconds
+    if task.job.state == "queued":
+        task.job.started_at = started
+        ending.set_state(session, task.job, "running")
+    return round_
 
 
-def claim(session: Session, device: Device, lease_seconds: float) -> Assignment | None:
-    while round_ := rounds.next_for(session, device):
-        task = jobs.lock_task(session, round_.task_id)
-        if round_.state != "queued":
-            continue  # Another process got there first.
-        started = now(session)
-        round_.state, round_.device_id, round_.lease_expires_at = "leased", device.id, started + lease_seconds
-        round_.attempt += 1
-        if task.deadline is None and task.job.budget_seconds:
-            task.deadline = started + task.job.budget_seconds
-        if task.job.state == "queued":
-            task.job.started_at = started
-            ending.set_state(session, task.job, "running")
-        return Assignment(
-            round_id=round_.id,
-            attempt=round_.attempt,
-            stage="build" if round_.stage == "build" else "measure",
-            final=round_.kind == "final",
-            workload=workloads.to_json(task.workload),
-            target=Target.model_validate(task.target),
-            threads=task.threads,
-            control=task.control_digest,
-            trials=[
-                TrialOrder(
-                    id=trial.id, schedule=trial.schedule, baseline=trial.role == "baseline", bundle=trial.bundle_digest
-                )
-                for trial in outstanding(round_)
-            ],
-            renew_seconds=min(_RENEW_SECONDS, lease_seconds / 4),
-        )
-    return None
+def assignment_of(round_: Round, renew_seconds: float) -> Assignment:
+    task = round_.task
+    return Assignment(
+        round_id=round_.id,
+        attempt=round_.attempt,
+        stage="build" if round_.stage == "build" else "measure",
+        final=round_.kind == "final",
+        workload=workloads.to_json(task.workload),
+        target=Target.model_validate(task.target),
+        threads=task.threads,
+        control=task.control_digest,
+        trials=[
+            TrialOrder(
+                id=trial.id, schedule=trial.schedule, baseline=trial.role == "baseline", bundle=trial.bundle_digest
+            )
+            for trial in outstanding(round_)
+        ],
+        renew_seconds=renew_seconds,
+    )
 
 
-def hold(session: Session, round_id: int, attempt: int, lease_seconds: float) -> Round:
-    """Lock the round's job and renew its lease. Raises Conflict if the caller no longer has it."""
-    round_ = session.get(Round, round_id)
-    if round_:
-        jobs.lock_task(session, round_.task_id)
-    if round_ is None or round_.state != "leased" or round_.attempt != attempt:
-        raise Conflict(f"attempt {attempt} does not hold round {round_id}")
+def hold(session: Session, device: Device, round_id: int, attempt: int, lease_seconds: float) -> Round:
+    """Lock the round's job and renew its lease. Raises Conflict if the board does not have it."""
+    round_ = rounds.lock(session, round_id)
+    if round_ is None or (round_.state, round_.device_id, round_.attempt) != ("leased", device.id, attempt):
+        raise Conflict(f"attempt {attempt} of this board does not hold round {round_id}")
     round_.lease_expires_at = now(session) + lease_seconds
     return round_
 
@@ -67,12 +66,16 @@ def outstanding(round_: Round) -> list[Trial]:
     return [trial for trial in pending if round_.stage == "measure" or trial.bundle_digest is None]
 
 
-def hand_back(session: Session, round_: Round) -> None:
-    """End a lease. What was reported under it stays, and what is left is queued."""
-    if not outstanding(round_):
+def hand_back(session: Session, round_: Round, claims_next: bool = False) -> None:
+    """End a lease. What was reported under it stays, and what is left is queued.
+
+    A board that `claims_next` has what it built at hand, so no other is woken to time it.
+    """
+    is_through = not outstanding(round_)
+    if is_through:
         round_.stage = "measure"
     if outstanding(round_):
-        queue_round(session, round_)
+        queue_round(session, round_, wake=not (is_through and claims_next))
         return
     round_.state, round_.finished_at = "done", now(session)
     if round_.kind == "final":

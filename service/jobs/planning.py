@@ -8,13 +8,14 @@ from typing import Literal
 
 from sqlalchemy.orm import Session
 
-from db import bests, devices, rounds, trials, workloads
+from db import bests, devices, jobs, rounds, trials, workloads
 from db.clock import now
 from db.models import Task, Trial
 from ragtune import Workload
 from ragtune.errors import RagtuneError
 from ragtune.limits import MAX_TRIALS
 from ragtune.runtime.target import Target
+from service.jobs.setbacks import suited_boards
 from service.jobs.spaces import spaces_of, trial_of
 from tuner.backends import get_backend
 from tuner.search import features_of, get_strategy
@@ -24,57 +25,92 @@ from tuner.trial import fastest
 ROUND_SIZE = 8
 FINALISTS = 4
 HINTS = 3
+_SMALLEST_ROUND = 4
+_BOARDS_FOR_A_SPARE_ROUND = 4
+ROUNDS_AT_ONCE = 8
+"""The most that one step proposes."""
 
 
 @dataclass(frozen=True)
 class RoundPlan:
     kind: Literal["opening", "search", "final"]
     trials: list[Trial]
-    more: bool = False
-    """Whether another board is free for a round beside this one."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    open_rounds: int
+    wanted: int
+    """How many more search rounds the task's boards can use now."""
+    boards: int
+
+
+def demand_for(session: Session, task: Task) -> Demand | None:
+    """None if the task needs no round now. This costs far less than a `Planner`.
+
+    A lone board gets one round at a time, each chosen from all that is known. Several boards must not wait for the
+    search, so a few rounds are kept queued: no more, since a round proposed early is proposed from less.
+    """
+    open_rounds = rounds.open_of(session, task)
+    suited = suited_boards(session, task)
+    boards = max(1, len(suited))
+    if task.state != "searching":
+        return Demand(0, 1, boards) if task.state == "opening" and not open_rounds else None
+    wanted = 0 if open_rounds else 1
+    if boards > 1:
+        ahead = math.ceil(
+            boards
+            / _BOARDS_FOR_A_SPARE_ROUND
+            / max(1, jobs.count_searching(session, task.device_class, task.job.priority))
+        )
+        idle = len(suited - devices.busy_ids(session))
+        queued = sum(round_.state == "queued" for round_ in open_rounds)
+        if queued < idle + math.ceil(ahead / 2):  # Waiting until half are gone makes steps fewer and larger.
+            wanted = min(idle + ahead - queued, boards + ahead - len(open_rounds))
+    is_late = task.deadline is not None and task.deadline <= now(session)
+    return Demand(len(open_rounds), min(wanted, ROUNDS_AT_ONCE), boards) if wanted > 0 or is_late else None
 
 
 class Planner:
-    """It reads all that it needs when made, so that `next_round` runs outside any transaction."""
+    """It reads all that it needs when made, so that `next_rounds` runs outside any transaction."""
 
-    def __init__(self, session: Session, task: Task) -> None:
+    def __init__(self, session: Session, task: Task, demand: Demand) -> None:
         self._task, self._job = task, task.job
         self._workload = Workload.parse(workloads.to_json(task.workload))
         self._target = Target.model_validate(task.target)
         self._spaces = spaces_of(task.job, self._target)
         self._rows = trials.history(session, task)
         self._history = [trial_of(row) for row in self._rows]
-        self._open_rounds = len(rounds.open_of(session, task))
-        self._boards = 1 if task.device_id else max(1, len(devices.online(session, task.device_class)))
+        self._demand = demand
         self._seconds_left = task.deadline - now(session) if task.deadline else math.inf
         incumbent = bests.incumbent(session, task)
         self._incumbent = incumbent.trial if incumbent else None
-        neighbours = bests.nearest(session, task.workload, task.device_class)[:HINTS]
+        neighbours = bests.nearest(session, task.workload, task.device_class, HINTS)
         self._hints = [Schedule(best.trial.schedule) for best in neighbours]
 
-    def next_round(self) -> RoundPlan | None:
+    def next_rounds(self) -> list[RoundPlan]:
         if self._task.generator_version != get_backend(self._target.backend).generator_version:
             raise RagtuneError("the code generator was upgraded while the job ran: submit it again")
-        if self._task.round_count == 0:
-            return self._opening()
-        if self._task.state != "searching":
-            return None
+        if self._task.state == "opening":
+            return [self._opening()]
         if self._seconds_left <= 0 and self._job.schedule is None:
-            return self._final()
-        if self._open_rounds < self._boards and (chosen := self._candidates()):
-            return RoundPlan("search", chosen, more=self._open_rounds + 1 < self._boards)
-        return None if self._open_rounds else self._final()
+            return [self._final()]
+        if chosen := self._candidates():
+            # A budget too small to fill a round for each board is spread over them.
+            count = max(math.ceil(len(chosen) / ROUND_SIZE), min(self._demand.wanted, len(chosen) // _SMALLEST_ROUND))
+            return [RoundPlan("search", chosen[start::count]) for start in range(count)]
+        return [] if self._demand.open_rounds else [self._final()]
 
     def _opening(self) -> RoundPlan:
         """The baseline and the default, after which the job has a whole bundle whenever it stops."""
         default = self._spaces.default
         is_new = self._job.schedule is not None or all(trial.schedule != default for trial in self._history)
-        counts = is_new and self._job.budget_trials != 0 and default in self._spaces.allowed
+        counts = is_new and self._trials_left() > 0 and default in self._spaces.allowed
         control = _trial("search" if counts else "control", default)
         return RoundPlan("opening", [_trial("baseline", self._spaces.baseline), control])
 
     def _candidates(self) -> list[Trial]:
-        count = self._round_size()
+        count = self._trials_wanted()
         if count <= 0:
             return []
         if self._job.schedule is not None:
@@ -84,15 +120,18 @@ class Planner:
         proposals = strategy.propose(self._spaces.allowed, self._history, count)
         return [Trial(role="search", schedule=dict(one.schedule), predicted=one.predicted) for one in proposals]
 
-    def _round_size(self) -> int:
-        task, job = self._task, self._job
-        asked = sum(row.task_id == task.id and row.status == "pending" for row in self._rows) + task.trials_done
-        size = min(ROUND_SIZE, (MAX_TRIALS if job.budget_trials is None else job.budget_trials) - asked)
-        if job.budget_seconds:
+    def _trials_left(self) -> int:
+        task, budget = self._task, self._job.budget_trials
+        pending = sum(row.task_id == task.id and row.status == "pending" for row in self._rows)
+        return int((MAX_TRIALS if budget is None else budget) - pending - task.trials_done)
+
+    def _trials_wanted(self) -> int:
+        size, seconds = ROUND_SIZE, self._job.budget_seconds
+        if seconds and self._seconds_left > 0:
             # A round is built before it is timed, so one that the deadline cuts short wastes its builds.
-            pace = max(job.budget_seconds - self._seconds_left, 1e-3) / (task.trials_done + 1)
+            pace = max(seconds - self._seconds_left, 1e-3) / (self._task.trials_done / self._demand.boards + 1)
             size = min(size, max(1, int(self._seconds_left / pace)))
-        return size
+        return min(size * self._demand.wanted, self._trials_left())
 
     def _final(self) -> RoundPlan:
         """The job's finalists, and as rivals the default and the stored best where they are not among them."""

@@ -9,31 +9,42 @@ from sqlalchemy.orm import Session
 
 from db import blobs, jobs
 from db.clock import now
-from db.models import Round, Task, Trial
+from db.models import Device, Round, Task, Trial
 from ragtune.errors import InputError
 from service.jobs import ending, leases
 from service.views import TrialView
 from wire.messages import TrialReport
 
 _DETAIL_CHARACTERS = 4000
+_MOST_PHASES = 32
 
 
-def record(session: Session, round_: Round, reports: Sequence[TrialReport]) -> None:
+def record(session: Session, device: Device, round_: Round, reports: Sequence[TrialReport]) -> None:
     """A report that comes twice is stored once."""
     if strangers := {report.trial_id for report in reports} - {trial.id for trial in round_.trials}:
         raise InputError(f"trial {min(strangers)} is not in round {round_.id}")
-    for report in reports:
-        for trial in leases.outstanding(round_):
-            if trial.id == report.trial_id:
-                _record_one(session, round_, trial, report)
+    with session.no_autoflush:  # One write for all of them.
+        for report in reports:
+            for trial in leases.outstanding(round_):
+                if trial.id == report.trial_id:
+                    record_one(session, device, round_, trial, report)
+    if round_.kind == "opening" and (failed := [trial for trial in round_.trials if trial.detail is not None]):
+        what = "the baseline library" if failed[-1].role == "baseline" else "the default schedule"
+        ending.fail_on(session, round_.task, failed[-1], what)
 
 
 def add_phases(row: Task | Trial, phases: Mapping[str, float]) -> None:
-    spent = {name: seconds for name, seconds in phases.items() if 0 <= seconds < math.inf}
-    row.phases = row.phases | {name: row.phases.get(name, 0.0) + seconds for name, seconds in spent.items()}
+    spent = {name[:40]: seconds for name, seconds in phases.items() if 0 <= seconds < 1e9}
+    summed = row.phases | {name: row.phases.get(name, 0.0) + seconds for name, seconds in spent.items()}
+    row.phases = dict(list(summed.items())[:_MOST_PHASES])
 
 
-def _record_one(session: Session, round_: Round, trial: Trial, report: TrialReport) -> None:
+def storable(text: str) -> str:
+    """The end of a board's text, without what a database cannot take."""
+    return text[-_DETAIL_CHARACTERS:].replace("\0", "").encode(errors="replace").decode()
+
+
+def record_one(session: Session, device: Device, round_: Round, trial: Trial, report: TrialReport) -> None:
     task, outcome = round_.task, report.failure or report.measurement
     add_phases(trial, phases := outcome.phases if outcome else report.phases)
     # Finalists are timed together, and each reports the time of all.
@@ -41,14 +52,13 @@ def _record_one(session: Session, round_: Round, trial: Trial, report: TrialRepo
         add_phases(task, phases)
     is_control = round_.kind == "opening" and trial.role != "baseline"
     if report.failure:
-        trial.status = report.failure.status
-        trial.detail = report.failure.detail[-_DETAIL_CHARACTERS:].replace("\0", "")
+        trial.status, trial.detail = report.failure.status, storable(report.failure.detail)
     elif round_.stage == "build":
-        if report.bundle is None or not blobs.has(session, report.bundle):
-            raise InputError(f"the build of trial {trial.id} names no uploaded bundle")
-        trial.bundle_digest = report.bundle
+        if report.bundle is None:
+            raise InputError(f"the build of trial {trial.id} has neither a bundle nor a failure")
+        trial.bundle_digest, trial.builder_id = blobs.put(session, report.bundle), device.id
         if is_control:
-            task.control_digest = report.bundle
+            task.control_digest = trial.bundle_digest
         return
     elif trial.role == "baseline":
         trial.status, task.baseline_trial_id = "ok", trial.id
@@ -58,21 +68,17 @@ def _record_one(session: Session, round_: Round, trial: Trial, report: TrialRepo
         trial.by_batch_size = {str(size): seconds for size, seconds in timed.by_batch_size.items()}
     else:
         raise InputError(f"the report on trial {trial.id} has neither a measurement nor a failure")
-    trial.device_id, trial.finished_at = round_.device_id, now(session)
+    trial.device, trial.device_id, trial.finished_at = device, device.id, now(session)
     if trial.role == "search":
         _count(session, task, trial)
     if trial.role == "search" or (is_control and task.job.unconstrained):
         _lead(session, task, trial)
-    if report.failure and round_.kind == "opening":
-        ending.fail_on(session, task, trial, "the default schedule" if is_control else "the baseline library")
 
 
 def _count(session: Session, task: Task, trial: Trial) -> None:
     task.trials_done += 1
     task.job.trials_done += 1
     trial.number = task.job.trials_done
-    session.flush()
-    session.refresh(trial, ["device"])
     jobs.add_event(session, task.job, "trial", TrialView.of(trial).model_dump(mode="json"))
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
 from ragtune import Workload
-from ragtune.limits import MAX_JOB_SECONDS, MAX_THREADS, MAX_TRIALS
+from ragtune.limits import MAX_JOB_SECONDS, MAX_PRIORITY, MAX_THREADS, MAX_TRIALS
 from wire.messages import DeviceName
 
 DEFAULT_TRIALS = 64
@@ -36,6 +36,9 @@ class JobRequest(BaseModel):
     threads: Annotated[int, Field(strict=True, ge=1, le=MAX_THREADS)] = 1
     strategy: Literal["model", "random"] = "model"
     seed: Annotated[int, Field(strict=True, ge=-(2**63), lt=2**63)] = 0
+    priority: Annotated[
+        int, Field(strict=True, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher goes first.")
+    ] = 0
     fix: Annotated[Knobs, Field(description="Knobs to hold still.")] = {}
     schedule: Annotated[Knobs | None, Field(description="Time this one schedule, without a search.")] = None
 

@@ -10,15 +10,15 @@ import logging
 import time
 from dataclasses import dataclass
 
-from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
 from db import jobs
+from db.engine import AWAY
 from db.models import Round, Task
 from ragtune.errors import InputError
-from service.context import Service, queue_round
+from service.context import Service, queue_round, request_step
 from service.jobs import ending
-from service.jobs.planning import Planner, RoundPlan
+from service.jobs.planning import ROUNDS_AT_ONCE, Planner, RoundPlan, demand_for
 from service.jobs.reports import add_phases
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ def run_step(service: Service, task_id: int) -> None:
     try:
         while _step_once(service, task_id):
             pass
-    except OperationalError:
-        log.exception("the database is away; the reaper will ask for a step of task %s again", task_id)
+    except AWAY:
+        log.warning("the database is away; the reaper will ask for a step of task %s again", task_id)
     except Exception as error:
         log.exception("the step of task %s failed", task_id)
         bad_input = isinstance(error, InputError)
@@ -46,25 +46,29 @@ def run_step(service: Service, task_id: int) -> None:
 
 
 def _step_once(service: Service, task_id: int) -> bool:
-    """Return whether there may be more to do."""
+    """Return whether another step got ahead of this one, which must then look again."""
     started = time.perf_counter()
     with service.read() as session:
         task = session.get(Task, task_id)
         if task is None or task.step_due_at is None:
             return False
         seen = _Seen(task.round_count, task.step_requests)
-        planner = Planner(session, task)
-    plan = planner.next_round()
+        demand = demand_for(session, task)
+        planner = demand and Planner(session, task, demand)
+    plans = planner.next_rounds() if planner else []
     with service.write() as session:
         task = jobs.lock_task(session, task_id)
         if task.ended or task.round_count != seen.round_count:
             return not task.ended
-        if plan:
-            add_phases(task, {"search": time.perf_counter() - started})
+        for plan in plans:
             _add_round(session, task, plan)
-        if task.step_requests == seen.step_requests and not (plan and plan.more):
+        if plans:
+            add_phases(task, {"search": time.perf_counter() - started})
+        if task.step_requests != seen.step_requests or len(plans) == ROUNDS_AT_ONCE:
+            request_step(session, task)  # At the back of the queue, so that one busy task does not keep this process.
+        else:
             task.step_due_at = None
-        return task.step_due_at is not None
+        return False
 
 
 def _add_round(session: Session, task: Task, plan: RoundPlan) -> None:

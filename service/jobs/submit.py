@@ -21,7 +21,7 @@ from tuner.backends import get_backend
 from tuner.ops import program_of
 
 
-def submit(session: Session, request: JobRequest, idempotency_key: str | None = None) -> Job:
+def submit(session: Session, request: JobRequest, idempotency_key: str | None = None, by: str | None = None) -> Job:
     program_of(request.workload.operator)  # An operator that cannot be compiled is refused even with no board attached.
     job_id = uuid.uuid4().hex
     is_new = insert_if_absent(
@@ -29,11 +29,12 @@ def submit(session: Session, request: JobRequest, idempotency_key: str | None = 
         Job,
         id=job_id,
         idempotency_key=idempotency_key,
+        submitted_by=by,
         request_digest=request.digest(),
         workload_hash=workloads.put(session, request.workload).hash,
         budget_trials=request.trials,
         budget_seconds=request.budget.seconds,
-        **request.model_dump(include={"devices", "threads", "strategy", "seed", "fix", "schedule"}),
+        **request.model_dump(include={"devices", "threads", "strategy", "seed", "priority", "fix", "schedule"}),
     )
     if not is_new:
         job = jobs.by_idempotency_key(session, idempotency_key)
@@ -49,7 +50,10 @@ def submit(session: Session, request: JobRequest, idempotency_key: str | None = 
 def plan_waiting(service: Service) -> None:
     """Give tasks to the jobs whose boards have attached since they were submitted."""
     with service.read() as session:
-        ready = [job.id for job in jobs.unplanned(session) if all(_boards(session, job).values())]
+        waiting = jobs.unplanned(session)
+        by_request = {tuple(job.devices): job for job in waiting}
+        met = {names for names, job in by_request.items() if not missing_boards(session, job)}
+        ready = [job.id for job in waiting if tuple(job.devices) in met]
     for job_id in ready:
         with service.write() as session:
             job = jobs.lock(session, job_id)
@@ -68,7 +72,7 @@ def _boards(session: Session, job: Job) -> dict[str, Sequence[Device]]:
     """The boards behind each name. A job that names none gets the class with most boards online."""
     if job.devices:
         return {name: devices.named(session, name) for name in job.devices}
-    online = devices.online(session)
+    online = devices.usable(session)
     counts = Counter(board.device_class for board in online)
     best = max(online, key=lambda board: (board.timing == "measured", counts[board.device_class]), default=None)
     return {"": [board for board in online if best and board.device_class == best.device_class]}

@@ -2,13 +2,14 @@ import subprocess
 import sys
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import text
 
 from db import migrations
 from db.engine import Database
-from db.models import Base, Blob
+from db.models import Base, Blob, Device
 from ragtune import RagtuneError
 
 COUNTER = """
@@ -21,13 +22,13 @@ database = Database(sys.argv[1])
 migrations.upgrade(database)
 for _ in range(100):
     with database.write() as session:
-        session.get_one(Blob, blobs.put(session, b"")).size += 1
+        session.get_one(Blob, blobs.put(session, b""), with_for_update=True).size += 1
 """
 
 
 @pytest.fixture
-def database(tmp_path):
-    database = Database(f"sqlite:///{tmp_path}/test.db")
+def database(tmp_path, stack_urls):
+    database = Database(stack_urls.get("database_url", f"sqlite:///{tmp_path}/test.db"))
     yield database
     database.close()
 
@@ -39,7 +40,8 @@ def test_the_migrations_give_the_tables_of_the_models(database):
 
 
 def test_processes_that_start_and_write_at_once_lose_nothing(database):
-    processes = [subprocess.Popen([sys.executable, "-c", COUNTER, str(database.engine.url)]) for _ in range(3)]
+    url = database.engine.url.render_as_string(hide_password=False)
+    processes = [subprocess.Popen([sys.executable, "-c", COUNTER, url]) for _ in range(3)]
     assert [process.wait() for process in processes] == [0, 0, 0]
     with database.read() as session:
         assert session.query(Blob).one().size == 300
@@ -51,3 +53,14 @@ def test_a_database_from_a_later_release_is_left_alone(database):
         session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
     with pytest.raises(RagtuneError, match="later release"):
         migrations.upgrade(database)
+
+
+def test_rows_of_the_first_revision_are_whole_after_an_upgrade(database):
+    with database.writer.begin() as connection:
+        command.upgrade(migrations.alembic_config(connection), "0001")
+        values = "1, 'old', 'cpu', 'alpha', '{}', 4, 1024, 'measured', '0.1.0', 'offline', 5, 5"
+        connection.execute(text(f"INSERT INTO devices VALUES ({values})"))
+    migrations.upgrade(database)
+    with database.read() as session:
+        device = session.query(Device).one()
+        assert (device.name, device.cpus, device.hold, device.failures, device.load) == ("old", 4, None, 0, 0)

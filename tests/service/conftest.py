@@ -1,18 +1,21 @@
 """A real API on a real port, with the test itself as the search process, the reaper and the boards."""
 
+import base64
+import socket
 import zlib
 from contextlib import ExitStack
 
 import httpx
 import pytest
-from sqlalchemy import select
+from sqlalchemy import select, update
 
 import ragtune
-from db.models import Task
+from db.models import Round, Task
 from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
 from ragtune.runtime.target import Target, host_target
 from ragtune.version import VERSION
 from service.embedded.stack import running
+from service.jobs import reaper
 from service.jobs.step import run_step
 from service.settings import Settings
 from tuner.backends import get_backend
@@ -35,8 +38,10 @@ class ScriptedBoard:
         self.http, self.template = http, template
         self.target = Target(arch="x86_64", isa="avx2", model=model)
         self.relative = lambda order: 0.5 + zlib.crc32(repr(order.schedule).encode()) % 9973 / 9973
+        self.slowness = 1
         self.facts = {
             "name": name,
+            "host": socket.gethostname(),
             "target": self.target.model_dump(),
             "cpus": cpus,
             "memory_bytes": 1 << 30,
@@ -44,32 +49,31 @@ class ScriptedBoard:
             "version": VERSION,
             "generator_version": get_backend("cpu").generator_version,
         }
-        self.path = f"/v1/boards/{http.post('/v1/boards', json=self.facts).raise_for_status().json()['device_id']}"
+        self.welcome = http.post("/v1/boards", json=self.facts).raise_for_status().json()
+        self.path = f"/v1/boards/{self.welcome['device_id']}"
 
     def claim(self):
         claimed = self.http.post(f"{self.path}/claim").raise_for_status().json()
         return claimed and Assignment(**claimed)
 
     def call(self, assignment, action, **options):
-        lease = f"/v1/boards/rounds/{assignment.round_id}/attempts/{assignment.attempt}"
-        return self.http.post(f"{lease}/{action}", **options)
+        lease = f"{self.path}/rounds/{assignment.round_id}/attempts/{assignment.attempt}"
+        return self.http.post(f"{lease}/{action}", **{"json": [], **options})
 
     def report_on(self, assignment, order):
         if assignment.stage == "build":
-            headers = {"Content-Type": "application/octet-stream"}
-            stored = self.call(assignment, "blobs", content=self._bundle(assignment, order), headers=headers)
-            return {"trial_id": order.id, "bundle": stored.json()["digest"], "phases": {"build": 0.25}}
+            bundle = base64.b64encode(self._bundle(assignment, order)).decode()
+            return {"trial_id": order.id, "bundle": bundle, "phases": {"build": 0.25}}
         if order.baseline:
             return {"trial_id": order.id}
         relative = 1.0 if order.bundle == assignment.control else self.relative(order)
         if isinstance(relative, str):
             return {"trial_id": order.id, "failure": {"status": relative, "detail": "as scripted"}}
-        return {"trial_id": order.id, "measurement": {"seconds": relative / 100, "relative": relative}}
+        return {"trial_id": order.id, "measurement": {"seconds": relative / 100 * self.slowness, "relative": relative}}
 
     def run(self, assignment):
         reports = [self.report_on(assignment, order) for order in assignment.trials]
-        self.call(assignment, "reports", json=reports).raise_for_status()
-        self.call(assignment, "release").raise_for_status()
+        self.call(assignment, "release", json=reports).raise_for_status()
 
     def _bundle(self, assignment, order):
         target = self.target.baseline() if order.baseline else self.target
@@ -81,8 +85,9 @@ class ScriptedBoard:
 
 
 class Rig:
-    def __init__(self, stack, http, client, template):
+    def __init__(self, stack, http, client, template, cleanup):
         self.service, self.http, self.client, self._template = stack.service, http, client, template
+        self.stack, self._cleanup = stack, cleanup
 
     def workload(self, lengths=(5, 40)):
         return {"operator": OPERATOR, "shapes": {"lengths": list(lengths)}}
@@ -90,12 +95,27 @@ class Rig:
     def submit(self, trials=4, lengths=(5, 40), **options):
         return self.client.submit(self.workload(lengths), trials, **{"strategy": "random", **options})
 
-    def board(self, name="one", model="alpha", **facts):
-        return ScriptedBoard(self.http, self._template, name, model, **facts)
+    def board(self, name="one", model="alpha", token=None, **facts):
+        return ScriptedBoard(self.http_with(token) if token else self.http, self._template, name, model, **facts)
+
+    def token(self, role, name=None):
+        """From the first token on, `http` has none and is refused, while `client` is an admin."""
+        self.client = self._cleanup.enter_context(ragtune.Client(self.stack.url, self.stack.token))
+        return self.client.create_token(name or role, role).token
+
+    def http_with(self, token):
+        options = {"headers": {"Authorization": f"Bearer {token}"}, "trust_env": False, "timeout": 60}
+        return self._cleanup.enter_context(httpx.Client(base_url=self.stack.url, **options))
+
+    def lapse(self):
+        """Let every lease run out."""
+        with self.service.write() as session:
+            session.execute(update(Round).values(lease_expires_at=1.0))
+        reaper.reap(self.service)
 
     def step(self):
         with self.service.read() as session:
-            due = session.scalars(select(Task.id).where(Task.step_due_at.is_not(None))).all()
+            due = session.scalars(select(Task.id).where(Task.step_due_at.is_not(None)).order_by(Task.id)).all()
         for task_id in due:
             run_step(self.service, task_id)
 
@@ -116,9 +136,9 @@ class Rig:
 
 
 @pytest.fixture
-def rig(tmp_path, template):
+def rig(tmp_path, template, stack_urls):
     with ExitStack() as cleanup:
-        settings = Settings(tmp_path / "home", lease_seconds=600)
+        settings = Settings(tmp_path / "home", lease_seconds=600, **stack_urls)
         stack = cleanup.enter_context(running(settings, search=False, worker=False))
         http = cleanup.enter_context(httpx.Client(base_url=stack.url, trust_env=False, timeout=60))
-        yield Rig(stack, http, cleanup.enter_context(ragtune.Client(stack.url)), template)
+        yield Rig(stack, http, cleanup.enter_context(ragtune.Client(stack.url)), template, cleanup)

@@ -28,10 +28,10 @@ def test_each_message_reaches_one_consumer_once(tmp_path, until):
     command = [sys.executable, "-c", CONSUMER, url, heard]
     options = {"stdin": subprocess.PIPE, "env": environment, "cwd": tmp_path}
     with subprocess.Popen(command, **options) as one, subprocess.Popen(command, **options) as other:
-        app = broker.make_app(url)
-        app.send_task("note", [-1], queue="queue-2")
+        sender = broker.Sender(url)
+        sender.send("queue-2", "note", [-1])
         with ThreadPoolExecutor(2) as pool:
-            list(pool.map(lambda number: app.send_task("note", [number], queue="queue"), range(400)))
+            list(pool.map(lambda number: sender.send("queue", "note", [number]), range(400)))
         until(lambda: len(heard.read_text().split()) >= 400)
     assert sorted(map(int, heard.read_text().split())) == list(range(400))
     assert (one.returncode, other.returncode) == (0, 0)

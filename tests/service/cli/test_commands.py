@@ -15,6 +15,7 @@ OPERATOR = {"kind": "attention", "heads": 2, "head_dim": 8}
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAGTUNE_CA_FILE", "")  # So that what --ca-file sets is undone.
     (tmp_path / "bare.json").write_text(json.dumps({"operator": OPERATOR}), "utf-8-sig")
     (tmp_path / "whole.json").write_text(
         json.dumps({"operator": OPERATOR, "shapes": {"batch_size": 4, "lengths": [9]}})
@@ -66,6 +67,11 @@ def test_lengths_gives_the_range_and_the_waste(run):
         ("best a/b", "not a job's id or a workload's hash"),
         ("best abc", "there is no workload 'abc'"),
         ("worker", "--server"),
+        ("tune whole.json --priority 101", "--priority"),
+        ("token revoke nobody", "there is no token 'nobody'"),
+        ("device drain nobody", "there is no board 'nobody'"),
+        ("serve --tls-key table.csv", "needs --tls-cert"),
+        ("jobs --server https://127.0.0.1:1 --ca-file table.csv", "as a CA's PEM certificate"),
     ],
 )
 def test_bad_input_is_named_and_exits_with_2(run, line, message):
@@ -74,10 +80,9 @@ def test_bad_input_is_named_and_exits_with_2(run, line, message):
     assert message in result.stderr
 
 
-def test_serve_refuses_a_port_in_use_and_an_open_address(cli):
+def test_serve_refuses_a_port_in_use(cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "choose another --port" in cli.run("serve", "--port", taken.getsockname()[1], status=1).stderr
-    assert "only on loopback" in cli.run("serve", "--host", "0.0.0.0", status=2).stderr
 
 
 def test_a_service_that_is_away_is_a_failure_with_advice(run):

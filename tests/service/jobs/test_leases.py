@@ -3,15 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from sqlalchemy import update
 
-from db.models import Device, Round
+from db.models import Device
 from service.jobs import reaper
 from service.jobs.step import run_step
-
-
-def lapse(rig):
-    with rig.service.write() as session:
-        session.execute(update(Round).values(lease_expires_at=1.0))
-    reaper.reap(rig.service)
+from wire import broker
 
 
 def test_a_lapsed_round_goes_on_where_it_stopped_and_the_old_attempt_is_refused(rig):
@@ -22,7 +17,7 @@ def test_a_lapsed_round_goes_on_where_it_stopped_and_the_old_attempt_is_refused(
     for _ in range(2):
         board.call(old, "reports", json=reports[:3]).raise_for_status()
     assert board.claim() is None
-    lapse(rig)
+    rig.lapse()
     new = board.claim()
     assert (new.round_id, new.attempt, new.trials) == (old.round_id, old.attempt + 1, old.trials[3:])
     assert board.call(old, "reports", json=reports).status_code == 409
@@ -51,10 +46,22 @@ def test_lost_messages_are_sent_again(rig):
     rig.submit()
     rig.step()
     rig.submit(lengths=[9])
-    folder = rig.service.settings.folder("broker")
-    shutil.rmtree(folder)
+    rig.service.flush()
+    if broker.is_redis(rig.service.broker_url):
+        rig.service.redis.flushall()
+    else:
+        shutil.rmtree(rig.service.settings.folder("broker"))
+    assert waiting_messages(rig) == [0, 0]
     reaper.reap(rig.service, patience=-1)
-    assert sorted(path.parent.name for path in folder.glob("*/*.json")) == ["boards-alpha-avx2", "search"]
+    assert waiting_messages(rig) == [1, 1]
+
+
+def waiting_messages(rig):
+    rig.service.flush()
+    queues = ("boards-alpha-avx2", "search")
+    if broker.is_redis(rig.service.broker_url):
+        return [rig.service.redis.llen(broker.key_prefix(queue) + queue) for queue in queues]
+    return [len(list(rig.service.settings.folder("broker").glob(f"{queue}/*.json"))) for queue in queues]
 
 
 def test_a_silent_board_goes_offline_and_the_job_says_so(rig):

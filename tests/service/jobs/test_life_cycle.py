@@ -107,7 +107,7 @@ def test_cancelling_keeps_the_best_so_far_without_a_board(rig, tmp_path):
     rig.work(board, stages=5)
     held = board.claim()
     assert (job.cancel().state, job.trials_done, job.results[0].confirmed) == ("cancelled", 9, False)
-    assert board.call(held, "renew").status_code == 409
+    assert board.call(held, "reports").status_code == 409
     assert rig.client.best(job.workload_hash).schedule == job.results[0].schedule == fastest(job).schedule
     assert len(read_bundle(job.download(tmp_path / "a.ragtune")).manifest.libraries) == 2
     assert job.cancel().state == "cancelled"
@@ -122,7 +122,7 @@ def test_the_deadline_ends_the_search_in_mid_round(rig):
     reaper.reap(rig.service)
     rig.work(board)
     assert (job.refresh().state, job.trials_done) == ("succeeded", 9)
-    assert board.call(held, "renew").status_code == 409
+    assert board.call(held, "reports").status_code == 409
 
 
 def test_a_job_waits_for_its_boards_and_gets_a_result_for_each_class(rig, tmp_path):
@@ -141,7 +141,9 @@ def test_a_job_waits_for_its_boards_and_gets_a_result_for_each_class(rig, tmp_pa
 
 def test_boards_of_one_class_share_a_job_unless_it_names_one(rig):
     boards = rig.board(), rig.board("twin")
-    shared, pinned = rig.submit(33), rig.submit(17, lengths=[9], devices="twin")
+    shared = rig.submit(33)
+    rig.work(*boards)
+    pinned = rig.submit(17, lengths=[9], devices="twin")
     rig.work(*boards)
     assert (len(schedules(shared)), {trial.device for trial in shared.trials()}) == (33, {"one", "twin"})
     assert (pinned.wait().trials_done, {trial.device for trial in pinned.trials()}) == (17, {"twin"})

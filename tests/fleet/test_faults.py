@@ -1,0 +1,7 @@
+"""Real processes, servers and kernels, with each fault once in the middle of jobs."""
+
+from benchmarks.fleet import chaos
+
+
+def test_every_job_finishes_and_no_result_is_lost_or_counted_twice():
+    assert chaos.run(chaos.FAULTS).startswith(f"{len(chaos.FAULTS)} faults")

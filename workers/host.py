@@ -1,0 +1,79 @@
+"""One machine as several boards: a process for each set of cores."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+
+from ragtune.errors import InputError
+from wire import lifetime
+
+log = logging.getLogger(__name__)
+
+_CPU_LIST = re.compile(r"[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?)*")
+
+
+def parse_core_sets(texts: Sequence[str]) -> list[set[int]]:
+    """Each text is a list of CPUs as `taskset` takes it."""
+    if not hasattr(os, "sched_getaffinity"):
+        raise InputError("--cores needs Linux")
+    allowed = os.sched_getaffinity(0)
+    sets: list[set[int]] = []
+    for text in texts:
+        ranges = (
+            [[int(end) for end in part.split("-")] for part in text.split(",")] if _CPU_LIST.fullmatch(text) else []
+        )
+        if not ranges or any(ends[0] > ends[-1] for ends in ranges):
+            raise InputError(f"--cores takes CPU numbers such as 0-3 or 0,2,8-11, not {text!r}")
+        cpus = {cpu for ends in ranges for cpu in range(ends[0], ends[-1] + 1)}
+        if cpus - allowed:
+            usable = ",".join(map(str, sorted(allowed)))
+            raise InputError(f"--cores names CPU {min(cpus - allowed)}, and this process may use only {usable}")
+        if shared := cpus & set().union(*sets):
+            raise InputError(f"CPU {min(shared)} is in two sets of --cores: boards must not share one")
+        sets.append(cpus)
+    return sets
+
+
+def supervise(arguments: Sequence[str], name: str | None, cores: Sequence[str], as_json: bool) -> int:
+    """Start again any board that is killed. When one is refused or stopped, end with its status."""
+    parse_core_sets(cores)
+    leaving = threading.Event()
+
+    def start(cpus: str) -> subprocess.Popen[bytes]:
+        own = [f"--cores={cpus}", f"--name={name or socket.gethostname()}-cpu{cpus}", "--json"]
+        command = [sys.executable, "-P", "-m", "workers", *arguments, *own]
+        environment = os.environ | {lifetime.LIFELINE: "1"}
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+
+    def stop_all() -> None:
+        leaving.set()
+        for board in boards.values():
+            board.terminate()
+        for board in boards.values():
+            board.wait()
+
+    boards = {cpus: start(cpus) for cpus in cores}
+    lifetime.exit_when_told(stop_all)
+    attached = [board.stdout.readline() for board in boards.values() if board.stdout]
+    if as_json and all(attached):
+        print(json.dumps([json.loads(line) for line in attached]), flush=True)
+    while not leaving.is_set():
+        for cpus, board in boards.items():
+            if (status := board.poll()) is not None and status >= 0:
+                stop_all()
+                return status
+            if status is not None and not leaving.is_set():
+                log.warning("the board on CPUs %s was killed by signal %s, and starts again", cpus, -status)
+                boards[cpus] = start(cpus)
+        time.sleep(0.5)
+    stop_all()
+    return 0
