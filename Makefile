@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests run ARM kernels under an emulator. Each pair is a program and the Debian package that has it.
-TEST_PROGRAMS := cc:gcc qemu-aarch64:qemu-user aarch64-linux-gnu-gcc:gcc-aarch64-linux-gnu
+TEST_PROGRAMS := cc:gcc chromium:chromium qemu-aarch64:qemu-user aarch64-linux-gnu-gcc:gcc-aarch64-linux-gnu
 MISSING = $(foreach pair,$(TEST_PROGRAMS),\
 	$(if $(shell command -v $(firstword $(subst :, ,$(pair)))),,$(lastword $(subst :, ,$(pair)))))
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)

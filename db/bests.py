@@ -1,10 +1,11 @@
-"""The best schedules that are served."""
+"""The best schedules that are served. A place is a workload, a device class and a thread count."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, Select, func, select
 from sqlalchemy.orm import Session, joinedload
 
 from db import workloads
@@ -13,44 +14,102 @@ from db.models import Best, Task, Trial, Workload
 _NEIGHBOURS_LIMIT = 500
 """The most recently tuned, among which the nearest is looked for."""
 
+_WHOLE = select(Best).options(joinedload(Best.trial).options(joinedload(Trial.device), joinedload(Trial.task)))
+
+
+def lock(session: Session, workload_hash: str) -> None:
+    """Hold the workload's bests until the transaction ends. Whoever needs a job's lock too takes that first."""
+    session.execute(select(Workload.hash).where(Workload.hash == workload_hash).with_for_update(key_share=True))
+
 
 def add(session: Session, task: Task, trial: Trial, reason: str) -> None:
-    session.add(
-        Best(
-            workload_hash=task.workload_hash,
-            operator_hash=task.workload.operator_hash,
-            device_class=task.device_class,
-            threads=task.threads,
-            generator_version=task.generator_version,
-            trial=trial,
-            baseline_trial_id=task.baseline_trial_id,
-            reason=reason,
-        )
+    """Serve a job's winner, unless the best is pinned."""
+    lock(session, task.workload_hash)
+    served = at(session, task)
+    if not (served and served.pinned):
+        append(session, trial, task.baseline_trial_id, reason)
+
+
+def append(session: Session, trial: Trial, baseline_trial_id: int | None, reason: str, **more: Any) -> Best:
+    """It needs the lock."""
+    task = trial.task
+    best = Best(
+        workload_hash=task.workload_hash,
+        operator_hash=task.workload.operator_hash,
+        device_class=task.device_class,
+        threads=task.threads,
+        generator_version=task.generator_version,
+        trial=trial,
+        baseline_trial_id=baseline_trial_id,
+        reason=reason,
+        **more,
     )
+    session.add(best)
+    session.flush()
+    return best
 
 
 def of_workload(session: Session, workload_hash: str) -> Sequence[Best]:
     """One for each device class and thread count."""
-    return _current(session, Best.workload_hash == workload_hash)
+    return _load(session, Best.id.in_(_served(Best.workload_hash == workload_hash)))
+
+
+def of_workloads(session: Session, hashes: Collection[str]) -> Sequence[Best]:
+    return _load(session, Best.id.in_(_served(Best.workload_hash.in_(hashes))))
+
+
+def at(session: Session, place: Task | Best) -> Best | None:
+    return next(iter(_load(session, Best.id.in_(_served(_same_place(place))))), None)
 
 
 def incumbent(session: Session, task: Task) -> Best | None:
     """The best that this task's result must beat. One from another generator is no rival."""
-    key = (task.device_class, task.threads, task.generator_version)
-    bests = of_workload(session, task.workload_hash)
-    return next((best for best in bests if (best.device_class, best.threads, best.generator_version) == key), None)
+    best = at(session, task)
+    return best if best and best.generator_version == task.generator_version else None
 
 
-def nearest(session: Session, workload: Workload, device_class: str | None = None) -> list[Best]:
+def lineage(session: Session, place: Task | Best) -> Sequence[Best]:
+    """Every row of a place, oldest first, withdrawn or not."""
+    return _load(session, _same_place(place))[::-1]
+
+
+def page(session: Session, workload_hash: str, before: int | None, limit: int) -> Sequence[Best]:
+    """Every row of a workload, newest first."""
+    condition = Best.workload_hash == workload_hash
+    return _load(session, condition if before is None else condition & (Best.id < before), limit)
+
+
+def nearest(session: Session, workload: Workload, device_class: str | None = None, limit: int = 3) -> list[Best]:
     """The bests of the workload's operator, by the distance of their shapes from its own."""
+    ids = [row.id for row in _neighbours(session, workload, device_class)[:limit]]
+    return sorted(_load(session, Best.id.in_(ids)), key=lambda best: ids.index(best.id))
+
+
+def nearest_of_each_class(session: Session, workload: Workload, threads: int | None) -> Sequence[Best]:
+    """The right thread count matters more than the distance."""
+    ranked = sorted(_neighbours(session, workload, None), key=lambda row: threads not in (None, row.threads))
+    return _load(session, Best.id.in_({row.device_class: row.id for row in reversed(ranked)}.values()))
+
+
+def _neighbours(session: Session, workload: Workload, device_class: str | None) -> list[Any]:
     condition = Best.operator_hash == workload.operator_hash
     if device_class:
         condition &= Best.device_class == device_class
-    bests = _current(session, condition, _NEIGHBOURS_LIMIT)
-    return sorted(bests, key=lambda best: workloads.distance(workload, best.workload))
+    recent = _served(condition).order_by(func.max(Best.id).desc()).limit(_NEIGHBOURS_LIMIT)
+    query = select(Best.id, Best.device_class, Best.threads, Workload.profile).join(Best.workload)
+    rows: Sequence[Any] = session.execute(query.where(Best.id.in_(recent)).order_by(Best.id.desc())).all()
+    return sorted(rows, key=lambda row: workloads.distance(workload, row))
 
 
-def _current(session: Session, condition: ColumnElement[bool], limit: int | None = None) -> Sequence[Best]:
-    latest = select(func.max(Best.id)).where(condition).group_by(Best.workload_hash, Best.device_class, Best.threads)
-    query = select(Best).where(Best.id.in_(latest)).order_by(Best.id.desc()).limit(limit)
-    return session.scalars(query.options(joinedload(Best.workload))).all()
+def _same_place(place: Task | Best) -> ColumnElement[bool]:
+    on_class = (Best.workload_hash == place.workload_hash) & (Best.device_class == place.device_class)
+    return on_class & (Best.threads == place.threads)
+
+
+def _served(condition: ColumnElement[bool]) -> Select[Any]:
+    latest = select(func.max(Best.id)).where(condition, ~Best.withdrawn)
+    return latest.group_by(Best.workload_hash, Best.device_class, Best.threads)
+
+
+def _load(session: Session, condition: ColumnElement[bool], limit: int | None = None) -> Sequence[Best]:
+    return session.scalars(_WHOLE.where(condition).order_by(Best.id.desc()).limit(limit)).all()

@@ -20,7 +20,7 @@ from tuner.backends import get_backend
 
 def best_of(session: Session, workload: Workload, device: str | None, threads: int | None) -> BestView:
     found = _found(session, workload, [device] if device else [], threads)
-    names = list(found) or ([_class_of(session, device)] if device else list(devices.classes(session)))
+    names = list(found) or ([class_of(session, device)] if device else list(devices.classes(session)))
     if len(names) > 1:
         raise InputError(f"several device classes could answer: name one as the device, from {', '.join(names)}")
     if not names:
@@ -36,7 +36,7 @@ def best_of(session: Session, workload: Workload, device: str | None, threads: i
 
 def bundle_of_workload(session: Session, workload: Workload, names: Sequence[str], threads: int | None) -> bytes:
     found = _found(session, workload, names, threads)
-    missing = [name for name in names if _class_of(session, name) not in found]
+    missing = [name for name in names if class_of(session, name) not in found]
     if missing or not found:
         where = f" on {missing[0]}" if missing else ""
         raise NotFound(f"nothing is built for this operator{where}: tune it, with 0 trials for the default schedule")
@@ -52,7 +52,7 @@ def bundle_of_job(session: Session, job: Job) -> bytes:
     return _bundle(session, job.workload, built)
 
 
-def _class_of(session: Session, name: str) -> str:
+def class_of(session: Session, name: str) -> str:
     if boards := devices.named(session, name):
         return boards[0].device_class
     known = ", ".join(devices.classes(session)) or "none yet"
@@ -61,12 +61,11 @@ def _class_of(session: Session, name: str) -> str:
 
 def _found(session: Session, workload: Workload, names: Sequence[str], threads: int | None) -> dict[str, Best]:
     """The best for each class asked for; if none is, each class that has this workload, or else one like it."""
-    own = sorted(bests.of_workload(session, workload.hash), key=lambda best: (_is_stale(best), best.threads))
+    own = sorted(bests.of_workload(session, workload.hash), key=lambda best: (is_stale(best), best.threads))
     found = _first_of_each_class(best for best in own if threads in (None, best.threads))
-    wanted = {_class_of(session, name) for name in names} or set(found)
+    wanted = {class_of(session, name) for name in names} or set(found)
     if not wanted or wanted - set(found):
-        near = sorted(bests.nearest(session, workload), key=lambda best: threads not in (None, best.threads))
-        found = _first_of_each_class(near) | found
+        found = _first_of_each_class(bests.nearest_of_each_class(session, workload, threads)) | found
     return {name: found[name] for name in sorted(found) if not wanted or name in wanted}
 
 
@@ -74,13 +73,13 @@ def _first_of_each_class(ordered: Iterable[Best]) -> dict[str, Best]:
     return {best.device_class: best for best in reversed(list(ordered))}
 
 
-def _is_stale(best: Best) -> bool:
+def is_stale(best: Best) -> bool:
     return best.generator_version != get_backend(best.trial.task.target["backend"]).generator_version
 
 
 def _view(workload: Workload, best: Best, threads: int | None) -> BestView:
     is_own = best.workload_hash == workload.hash and threads in (None, best.threads)
-    match: Literal["exact", "stale", "nearest"] = "stale" if _is_stale(best) else "exact" if is_own else "nearest"
+    match: Literal["exact", "stale", "nearest"] = "stale" if is_stale(best) else "exact" if is_own else "nearest"
     return BestView(
         workload_hash=workload.hash,
         match=match,
@@ -89,6 +88,8 @@ def _view(workload: Workload, best: Best, threads: int | None) -> BestView:
         threads=best.threads,
         tuned_workload_hash=best.workload_hash,
         job_id=best.trial.job_id,
+        trial_id=best.trial_id,
+        pinned=best.pinned and is_own,
         tuned_at=moment(best.created_at),
         **board_of(best.trial),
         **(_times(best.trial) if is_own else {}),
@@ -111,6 +112,5 @@ def _bundle(session: Session, workload: Workload, pairs: Sequence[tuple[Trial, T
 
 def _provenance(trial: Trial) -> dict[str, Any]:
     board = board_of(trial)
-    return {"board": board["device"], "timing": board["timing"], "workload_hash": trial.task.workload_hash} | _times(
-        trial
-    )
+    source = {"board": board["device"], "timing": board["timing"], "workload_hash": trial.task.workload_hash}
+    return source | _times(trial)

@@ -29,7 +29,13 @@ class Best(Base):
     trial_id: Mapped[int] = mapped_column(ForeignKey("trials.id"), index=True)
     baseline_trial_id: Mapped[int] = mapped_column(ForeignKey("trials.id"), index=True)
     reason: Mapped[str]
-    """`final` if it won a final round; `partial` if its job stopped before one."""
+    """`final` if it won a final round, or `partial` if its job stopped before one. From a person: `promote`, `pin`,
+    `unpin`, `rollback` or `import`."""
+    actor: Mapped[str | None]
+    """The name of that person's token."""
+    note: Mapped[str | None]
+    pinned: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """While this row is served, no job or import adds one after it."""
     withdrawn: Mapped[bool] = mapped_column(default=False, server_default=false())
     """Its trial or its baseline is withdrawn, so the row before it is served."""
     created_at: Mapped[float] = mapped_column(default=Now())

@@ -35,7 +35,11 @@ def best(
     if as_json:
         print_json(found)
         return
-    rows = [("match", found.match), ("device", found.device_class), ("threads", found.threads)]
+    rows = [
+        ("match", found.match + (", pinned" if found.get("pinned") else "")),
+        ("device", found.device_class),
+        ("threads", found.threads),
+    ]
     rows.append(("schedule", knobs(found.schedule)))
     if found.seconds:
         rows.append(("default", f"{duration(found.default_seconds, found.timing)} a batch"))

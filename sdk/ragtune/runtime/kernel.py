@@ -16,6 +16,7 @@ from ragtune.runtime.arrays import Array, is_dense, like
 from ragtune.runtime.bundle import Bundle, Source, read_bundle
 from ragtune.runtime.cpu import CpuRunner, pick_library
 from ragtune.runtime.memory import ResultMemory, address_of
+from ragtune.runtime.recorder import LengthRecord
 from ragtune.runtime.target import usable_cpus
 
 MAX_THREADS = 256
@@ -51,6 +52,7 @@ class Kernel:
         self._bound: dict[str, tuple[tuple[int, ...], Array | None, int]] = {}
         """Shape, copy and address. There is no copy of an input that is read only in its packed form."""
         self._packed: tuple[Array | None, int] = (None, 0)
+        self._record: LengthRecord | None = None
 
     def __repr__(self) -> str:
         kind, target = self.manifest.operator.kind, self.library.target
@@ -91,6 +93,15 @@ class Kernel:
             kernel._bound |= {name: (kernel._bound[name][0], None, 0) for name in only_packed}
         return kernel
 
+    def record_lengths(self) -> LengthRecord:
+        """Count the lengths of this kernel's calls from now on, and those of kernels that are later bound from it.
+
+        Asking again gives the same record.
+        """
+        if self._record is None:
+            self._record = LengthRecord(self._signature.offsets, self._signature.segments)
+        return self._record
+
     def __call__(self, /, *positional: object, out: Any = None, **arguments: Any) -> Any:
         """The result, as the kind of array that the inputs are. With `out`, it is written there."""
         if positional:
@@ -123,6 +134,8 @@ class Kernel:
         if result.size:
             head = [self.threads, batch.segments, 0, 0, self._packed[1], address_of(result)]
             self._runner.run(array("q", head + addresses))
+        if self._record is not None:
+            self._record.add(batch.offsets, batch.segments)
 
         if destination is None:
             for name in given:

@@ -1,0 +1,136 @@
+"""Queries for export, import and pruning."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+from sqlalchemy import Column, ColumnElement, Row, delete, exists, func, select, update
+from sqlalchemy.orm import Session
+
+from db.models import Base, Best, Blob, ControlTiming, Device, Event, Job, Round, Task, Trial, Workload
+
+_LIVE = Job.state.in_(("queued", "running"))
+_AT_ONCE = 2000
+
+
+def job_ids(session: Session, workload_hashes: Collection[str], job_id: str | None, live_too: bool) -> Sequence[str]:
+    """In the order in which they ended, so that a job comes after any whose result it kept."""
+    query = select(Job.id).order_by(func.coalesce(Job.finished_at, Job.created_at), Job.number)
+    if workload_hashes:
+        query = query.where(Job.workload_hash.in_(workload_hashes))
+    if job_id:
+        query = query.where(Job.id == job_id)
+    return session.scalars(query if live_too else query.where(~_LIVE)).all()
+
+
+def finished_trials(session: Session, job_id: str) -> Iterator[Row[Any]]:
+    query = select(Trial.__table__).where(Trial.job_id == job_id, Trial.status != "pending").order_by(Trial.id)
+    yield from session.connection().execute(query.execution_options(yield_per=_AT_ONCE))
+
+
+def boards(session: Session) -> dict[int | None, Device]:
+    return {board.id: board for board in session.scalars(select(Device))}
+
+
+def boards_of(session: Session, job_id: str) -> Sequence[int | None]:
+    query = select(Trial.device_id).where(Trial.job_id == job_id, Trial.device_id.is_not(None))
+    return session.scalars(query.distinct().order_by(Trial.device_id)).all()
+
+
+def standing_bests(session: Session, workload_hash: str) -> Sequence[Best]:
+    query = select(Best).where(Best.workload_hash == workload_hash, ~Best.withdrawn)
+    return session.scalars(query.order_by(Best.id)).all()
+
+
+def results_of(session: Session, job: Job) -> dict[int, str | None]:
+    """The job's trials that are or were a best or a job's result, and their baselines, each with its binary."""
+    tasks = select(Task.best_trial_id, Task.baseline_trial_id).where(Task.workload_hash == job.workload_hash)
+    bests = select(Best.trial_id, Best.baseline_trial_id).where(Best.workload_hash == job.workload_hash)
+    named = {trial_id for pair in session.execute(tasks.union(bests)) for trial_id in pair}
+    query = select(Trial.id, Trial.job_id, Trial.bundle_digest)
+    rows = (row for part in _in_parts(list(named)) for row in session.execute(query.where(Trial.id.in_(part))))
+    return {trial_id: digest for trial_id, job_id, digest in rows if job_id == job.id}
+
+
+def trials_like(session: Session, task: Task, role: str, number: int | None) -> Sequence[Trial]:
+    query = select(Trial).where(Trial.job_id == task.job_id, Trial.number == number, Trial.role == role)
+    return [trial for trial in session.scalars(query) if trial.task_id == task.id]
+
+
+def ended_before(session: Session, moment: float) -> Sequence[str]:
+    return session.scalars(select(Job.id).where(~_LIVE, Job.finished_at < moment).order_by(Job.number)).all()
+
+
+def is_being_tuned(session: Session, operator_hash: str) -> bool:
+    query = select(Job.number).join(Job.workload).where(_LIVE, Workload.operator_hash == operator_hash)
+    return session.scalar(query.limit(1)) is not None
+
+
+def any_round_is_leased(session: Session) -> bool:
+    return session.scalar(select(Round.id).where(Round.state == "leased").limit(1)) is not None
+
+
+def binaries_by_trial(session: Session, job: Job) -> dict[int, str | None]:
+    return _pairs(session.execute(select(Trial.id, Trial.bundle_digest).where(Trial.job_id == job.id)))
+
+
+def drop_trials(session: Session, job: Job, trial_ids: Sequence[int], only_binaries: bool) -> None:
+    change = update(Trial).values(bundle_digest=None) if only_binaries else delete(Trial)
+    for part in _in_parts(trial_ids):
+        session.connection().execute(change.where(Trial.id.in_(part)))
+    if not only_binaries:
+        session.execute(delete(Event).where(Event.job_id == job.id, Event.kind == "trial"))
+        session.execute(delete(Round).where(Round.task_id.in_([task.id for task in job.tasks]), ~Round.trials.any()))
+
+
+def references(session: Session, digests: Sequence[str]) -> tuple[Counter[str], dict[str, int]]:
+    """How many rows name each binary, and its size."""
+    counts: Counter[str] = Counter()
+    sizes: dict[str, int] = {}
+    for part in _in_parts(digests):
+        for column in _referring_columns():
+            counts.update(session.scalars(select(column).where(column.in_(part))))
+        sizes |= _pairs(session.execute(select(Blob.digest, Blob.size).where(Blob.digest.in_(part))))
+    return counts, sizes
+
+
+def unused_binaries(session: Session, before: float) -> dict[str, int]:
+    return _pairs(session.execute(select(Blob.digest, Blob.size).where(Blob.created_at < before, *_unused())))
+
+
+def drop_unused_binaries(session: Session, digests: Sequence[str]) -> dict[str, int]:
+    """Return the sizes of those that nothing named."""
+    dropped: dict[str, int] = {}
+    for part in _in_parts(digests):
+        statement = delete(Blob).where(Blob.digest.in_(part), *_unused()).returning(Blob.digest, Blob.size)
+        dropped |= _pairs(session.connection().execute(statement))
+    return dropped
+
+
+def drop_control_timings(session: Session, before: float) -> None:
+    """A board's first timings stay, since its drift is measured from them."""
+    session.execute(delete(ControlTiming).where(ControlTiming.created_at < before, ControlTiming.drift.is_not(None)))
+
+
+def _referring_columns() -> list[Column[str]]:
+    keys = (key for table in Base.metadata.tables.values() for key in table.foreign_keys)
+    return [key.parent for key in keys if key.column.table is Blob.__table__]
+
+
+def _unused() -> list[ColumnElement[bool]]:
+    return [
+        ~exists().where(column == Blob.digest)
+        if column.index
+        else Blob.digest.not_in(select(column).where(column.is_not(None)))
+        for column in _referring_columns()
+    ]
+
+
+def _in_parts(keys: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    return (keys[start : start + _AT_ONCE] for start in range(0, len(keys), _AT_ONCE))
+
+
+def _pairs(rows: Iterable[Any]) -> dict[Any, Any]:
+    return {row[0]: row[1] for row in rows}

@@ -1,0 +1,122 @@
+"""`ragtune check`"""
+
+from __future__ import annotations
+
+import json
+import math
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from ragtune import Workload
+from ragtune.errors import InputError, RagtuneError
+from ragtune.runtime.bundle import read_bundle
+from ragtune.runtime.cpu import pick_library
+from ragtune.runtime.manifest import Library
+from ragtune.runtime.target import host_target
+from service.cli.bundle_workload import bundle_options, threads_of, workload_of
+from service.cli.output import duration, json_option, note, print_json, print_table
+from service.cli.percent import parse_percent
+
+_AGAINST = {
+    "recorded": "the time recorded in the bundle",
+    "speedup": "its recorded speed-up over the default schedule",
+    "default": "the default schedule",
+}
+
+
+@click.command()
+@bundle_options
+@click.option("--threshold", metavar="PERCENT", default="25", callback=parse_percent, help="The slowdown allowed. [25]")
+@click.option("--against", type=click.Choice(list(_AGAINST)), help="What it may not be slower than.")
+@json_option
+def check(
+    bundle: str,
+    threshold: float,
+    against: str | None,
+    lengths: str | None,
+    columns: Sequence[str],
+    batch_size: str | None,
+    threads: int | None,
+    as_json: bool,
+) -> None:
+    """Verify BUNDLE and time it again. Fail if it is wrong, or has slowed.
+
+    It is held to its recorded time where that was measured on this device class, with these lengths and threads.
+    Elsewhere it is held to the default schedule, built here and timed in turns with it. No service is needed.
+    """
+    manifest = read_bundle(bundle).manifest
+    workload, threads = workload_of(manifest, lengths, columns, batch_size), threads_of(manifest, threads)
+    library = pick_library(manifest.libraries, threads)
+    objection = _objection(library, workload, threads, same_class=against != "speedup")
+    if objection and against in ("recorded", "speedup"):
+        raise InputError(f"--against {against} cannot be used, since {objection}: use --against default")
+    if objection and not against:
+        note(f"Comparing with the default schedule, since {objection}.")
+    against = against or ("default" if objection else "recorded")
+
+    recorded = library.provenance
+    expected = recorded["seconds"] / recorded["default_seconds"] if against == "speedup" else 1.0
+    allowed = 1 + threshold / 100
+    limit = {
+        "most_seconds": recorded["seconds"] * allowed if against == "recorded" else None,
+        "most_relative": None if against == "recorded" else expected * allowed,
+    }
+    found = _examine(bundle, {"workload": workload.to_json(), "threads": threads, **limit})
+    report = {"correct": "seconds" in found, "against": against, "threshold": threshold, "threads": threads}
+    report |= dict.fromkeys(("seconds", "default_seconds", "expected_seconds", "slowdown")) | found
+    if report["correct"]:
+        due = recorded["seconds"] if against == "recorded" else expected * found["default_seconds"]
+        report |= {"expected_seconds": due, "slowdown": (found["seconds"] / due - 1) * 100}
+    fault = _fault(report)
+    print_json({"passed": not fault, **report}) if as_json else _print(report, fault)
+    if fault:
+        raise RagtuneError(f"{bundle} {fault}")
+
+
+def _objection(library: Library, workload: Workload, threads: int, same_class: bool) -> str | None:
+    """Why the bundle's recorded times say nothing of a timing here."""
+    recorded = library.provenance
+    times = [recorded.get("seconds"), recorded.get("default_seconds")]
+    if not all(isinstance(time, int | float) and 0 < time < math.inf for time in times):
+        return "the library that runs here has no recorded time"
+    if recorded.get("timing", "measured") != "measured":
+        return f"its recorded time is {recorded['timing']}"
+    if same_class and library.target.device_class != host_target().device_class:
+        return f"it was timed on {library.target.device_class}, and this is {host_target().device_class}"
+    if recorded.get("workload_hash") != workload.hash:
+        return "it was timed on other lengths"
+    return None if library.threads == threads else f"it was timed with {library.threads} threads"
+
+
+def _examine(path: str, asked: dict[str, Any]) -> dict[str, Any]:
+    command = [sys.executable, "-P", "-m", "workers.check", path]
+    done = subprocess.run(command, input=json.dumps(asked), capture_output=True, text=True)
+    if done.returncode:
+        last_line = done.stderr.strip().rpartition("\n")[2]
+        raise RagtuneError(f"the check stopped with status {done.returncode}: {last_line}")
+    found: dict[str, Any] = json.loads(done.stdout)
+    if "refusal" in found:
+        raise InputError(found["refusal"])
+    return found
+
+
+def _fault(report: dict[str, Any]) -> str | None:
+    for library in report["libraries"]:
+        if library["status"] not in ("ok", "skipped"):
+            return f"is wrong: its library for {library['device_class']} gave {library['status']}: {library['detail']}"
+    if report["slowdown"] > report["threshold"]:
+        amounts = f"{report['slowdown']:.0f}% slower than {_AGAINST[report['against']]}"
+        return f"has slowed: it is {amounts}, and the threshold is {report['threshold']:g}%"
+    return None
+
+
+def _print(report: dict[str, Any], fault: str | None) -> None:
+    rows = [("library", f"{one['device_class']}: {one['status']}; {one['detail']}") for one in report["libraries"]]
+    if report["correct"]:
+        rows.append(("expected", f"{duration(report['expected_seconds'])} a batch, by {_AGAINST[report['against']]}"))
+        rows.append(("measured", f"{duration(report['seconds'])} a batch, {report['slowdown']:+.1f}%"))
+    print_table([*rows, ("result", "failed" if fault else "passed")])

@@ -1,0 +1,96 @@
+"""`ragtune export`, `ragtune import` and `ragtune prune`"""
+
+from __future__ import annotations
+
+import gzip
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from ragtune import files
+from ragtune.errors import InputError
+from ragtune.limits import MAX_BODY_BYTES
+from service.cli.connect import connected, server_options
+from service.cli.output import json_option, note, print_json
+
+_PATIENCE_SECONDS = 3600.0
+_DAYS = {"": 1.0, "d": 1.0, "w": 7.0, "h": 1 / 24, "m": 1 / 1440, "s": 1 / 86_400}
+
+
+@click.command("export")
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="A file; one named *.gz is packed.")
+@click.option("--format", "kind", type=click.Choice(["jsonl", "csv"]), help="jsonl, unless --out is named *.csv.")
+@click.option("--workload", "hashes", metavar="HASH", multiple=True, help="Only this workload's jobs. It repeats.")
+@click.option("--job", metavar="JOB", help="Only this job.")
+@server_options
+@json_option
+def export_history(
+    out: Path | None,
+    kind: str | None,
+    hashes: Sequence[str],
+    job: str | None,
+    server: str | None,
+    token: str | None,
+    as_json: bool,
+) -> None:
+    """Write history as JSON lines that `import` reads, or trials as CSV, to --out or standard output."""
+    if as_json and not out:
+        raise InputError("--json describes the file that was written: name one with --out")
+    name = out.name.lower() if out else ""
+    kind = kind or ("csv" if name.removesuffix(".gz").endswith(".csv") else "jsonl")
+    query = {"format": kind, "workload_hash": list(hashes)} | ({"job": job} if job else {})
+    with connected(server, token) as (client, _):
+        data = client._connection.request("GET", "/v1/history", params=query, timeout=_PATIENCE_SECONDS)
+    if out is None:
+        click.echo(data, nl=False)
+        return
+    data = gzip.compress(data, 6) if name.endswith(".gz") else data
+    files.write_bytes(out, data)
+    print_json({"path": str(out), "format": kind, "bytes": len(data)}) if as_json else note(f"wrote {out}")
+
+
+@click.command("import")
+@click.argument("path", metavar="FILE")
+@server_options
+@json_option
+def import_history(path: str, server: str | None, token: str | None, as_json: bool) -> None:
+    """Add an export's jobs, trials and bests. What is there already is left as it is.
+
+    A history holds native code, which the service will serve: import only one that you trust.
+    """
+    name, packed = files.display_name(path), gzip.compress(files.read_bytes(path), 3)
+    if len(packed) > MAX_BODY_BYTES:
+        raise InputError(f"{name} packs to more than the limit of {MAX_BODY_BYTES >> 20} MiB: export it by --workload")
+    request = {"content": packed, "headers": {"Content-Type": "application/octet-stream"}, "timeout": _PATIENCE_SECONDS}
+    label = "".join(character if character.isprintable() else "?" for character in name[-200:])
+    with connected(server, token) as (client, _):
+        added = client._connection.json("POST", "/v1/history", 0.0, params={"name": label}, **request)
+    counts = ", ".join(f"{what} {count:,}" for what, count in added.items() if count)
+    print_json(added) if as_json else click.echo(f"added: {counts}" if counts else "added nothing: all of it is there")
+
+
+def _days(_: click.Context, __: click.Parameter, text: str) -> float:
+    if found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([wdhms]?)", text.strip()):
+        return float(found[1]) * _DAYS[found[2]]
+    raise InputError(f"--older-than takes an age such as 30d, 2w, 12h or 5m (minutes), not {text!r}")
+
+
+@click.command()
+@click.option(
+    "--older-than", "days", metavar="AGE", required=True, callback=_days, help="Since the job ended: 30d, 12h."
+)
+@click.option("--keep-trials", is_flag=True, help="Delete only their binaries, so that searches still learn from them.")
+@click.option("--dry-run", is_flag=True, help="Count, and delete nothing.")
+@server_options
+@json_option
+def prune(days: float, keep_trials: bool, dry_run: bool, server: str | None, token: str | None, as_json: bool) -> None:
+    """Delete old trials and binaries. Every best, past or present, and each job's result stay."""
+    request = {"older_than_days": days, "keep_trials": keep_trials, "dry_run": dry_run}
+    with connected(server, token) as (client, _):
+        pruned = client._connection.json("POST", "/v1/history/prune", json=request, timeout=_PATIENCE_SECONDS)
+    if pruned["jobs_in_use"]:
+        note(f"{pruned['jobs_in_use']} old jobs are left alone, since their operators are being tuned")
+    amounts = f"{pruned['trials']:,} trials and {pruned['binaries']:,} binaries ({pruned['bytes'] / 2**20:,.1f} MiB)"
+    print_json(pruned) if as_json else click.echo(f"{'would delete' if dry_run else 'deleted'} {amounts}")

@@ -1,0 +1,121 @@
+"""What the pages of jobs show."""
+
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from fastapi import APIRouter, Query
+from numpy.typing import NDArray
+from sqlalchemy.orm import Session
+
+from db import analysis, finding
+from db.models import Job, Task
+from service.api.jobs import find_job
+from service.api.paging import Page, Window
+from service.api.parameters import Key, TheService
+from service.dashboard.importance import importance
+from service.dashboard.knobs import default_and_help
+from service.dashboard.parameters import Limit, Offset, Words
+from service.errors import NotFound
+from service.jobs.waiting import waiting_for
+from service.trial_briefs import TrialBrief
+from service.views import JobView, TrialView
+
+router = APIRouter(prefix="/jobs")
+
+_POINTS = 2000
+"""Trials that a chart draws and knobs are judged by. The best so far is worked out from all."""
+_LOGS = 5
+
+
+@router.get("")
+def find_jobs(service: TheService, window: Window, q: Words = "", state: Words = "") -> Page[JobView]:
+    with service.read() as session:
+        fetch = partial(finding.jobs, session, q, state)
+        return window.page(fetch, lambda job: job.number, lambda job: JobView.of(job, waiting_for(session, job)))
+
+
+@router.get("/{id}")
+def analyse_job(service: TheService, id: Key, device: Words = "") -> dict[str, Any]:
+    """One task of the job: that of the device class named, or else the first."""
+    with service.read() as session:
+        job = find_job(session, id)
+        task = _task_on(job, device) if job.tasks else None
+        return {"device_classes": [one.device_class for one in job.tasks], "task": task and _analyse(session, task)}
+
+
+@router.get("/{id}/trials")
+def rank_trials(
+    service: TheService,
+    id: Key,
+    device: Words = "",
+    order: Annotated[analysis.Order, Query()] = "fastest",
+    offset: Offset = 0,
+    limit: Limit = 25,
+) -> dict[str, Any]:
+    with service.read() as session:
+        total, trials = analysis.ranked(session, _task_on(find_job(session, id), device), order, offset, limit)
+        return {"total": total, "items": [TrialView.of(trial) for trial in trials]}
+
+
+def _task_on(job: Job, device_class: str) -> Task:
+    for task in job.tasks:
+        if device_class in ("", task.device_class):
+            return task
+    raise NotFound(f"job {job.id} has not run on {device_class or 'any device'}")
+
+
+def _analyse(session: Session, task: Task) -> dict[str, Any]:
+    table = np.array(analysis.timed(session, task), np.float64).reshape(-1, 6)
+    ids, numbers, finished, relative, predicted, boards = table[np.argsort(table[:, 1])].T
+    elapsed = np.nan_to_num(finished - (task.job.started_at or task.job.created_at)).clip(0)
+    leaders = np.flatnonzero(np.diff(np.minimum.accumulate(relative), prepend=np.inf) < 0)
+    sample = np.sort(np.random.default_rng(0).permutation(len(ids))[:_POINTS])
+
+    def points(places: NDArray[np.intp]) -> list[dict[str, Any]]:
+        columns = (column[places].tolist() for column in (numbers.astype(int), elapsed, relative, predicted))
+        return [
+            {"number": number, "elapsed": seconds, "relative": time, "predicted": guess if np.isfinite(guess) else None}
+            for number, seconds, time, guess in zip(*columns, strict=True)
+        ]
+
+    default, helps = default_and_help(task)
+    knobs = importance(analysis.schedules(session, ids[sample].astype(int).tolist()))
+    unreal = set(analysis.timings(session, np.unique(boards[np.isfinite(boards)]).astype(int).tolist())) - {"measured"}
+    return {
+        "device_class": task.device_class,
+        "state": task.state,
+        "best_trial_id": task.best_trial_id,
+        "default_schedule": default,
+        "default_seconds": _default_seconds(session, task, ids[leaders].astype(int).tolist()),
+        "timing": " and ".join(sorted(unreal)) or "measured",
+        "phases": task.phases,
+        "timed": len(ids),
+        "points": points(np.union1d(sample, leaders)),
+        "leaders": points(leaders),
+        "end": {"number": int(numbers.max(initial=0)), "elapsed": float(elapsed.max(initial=0))},
+        "correlation": _rank_correlation(predicted, -relative),
+        "knobs": [knob | {"help": helps.get(knob["name"])} for knob in knobs],
+        "failures": [
+            {"status": status, "count": count, "latest": [TrialBrief.of(trial) for trial in latest]}
+            for status, count, latest in analysis.failures(session, task, _LOGS)
+        ],
+    }
+
+
+def _default_seconds(session: Session, task: Task, leader_ids: list[int]) -> float | None:
+    """As timed beside the job's result, so that the chart agrees with the figures above it."""
+    trials = [task.best_trial] if task.best_trial else analysis.with_ids(session, leader_ids[-1:])
+    return next((trial.seconds / trial.relative for trial in trials if trial.seconds and trial.relative), None)
+
+
+def _rank_correlation(one: NDArray[np.float64], other: NDArray[np.float64]) -> float | None:
+    """Spearman's, over the pairs that are whole. None for too few, or if either side never varies."""
+    whole = np.isfinite(one)
+    ranks = []
+    for values in (one[whole], other[whole]):
+        _, places, ties = np.unique(values, return_inverse=True, return_counts=True)
+        if len(values) < 3 or len(ties) < 2:
+            return None
+        ranks.append((np.cumsum(ties) - ties / 2)[places])
+    return float(np.corrcoef(ranks[0], ranks[1])[0, 1])

@@ -1,0 +1,126 @@
+// A job: is it faster, why, and what is it waiting for?
+import { address, download, post, useData } from "../api.js";
+import { count, duration, fields, percent, plural, sentence, short, speedup, words } from "../format.js";
+import { Action, Badge, Bars, Card, Choice, Empty, Heading, Knobs, Pending, Problem, Stat, Time, Timing, When } from "../parts.js";
+import { html, useQuery, useTitle } from "../view.js";
+import { BestSoFar, Importance, Predictions } from "./job-charts.js";
+import { Trials } from "./job-trials.js";
+import { isLive, Progress } from "./jobs.js";
+
+const PHASES = {
+  search: "Proposing schedules, and training the cost model",
+  build: "Generating and compiling code",
+  prepare: "Making inputs and the reference result",
+  load: "Loading libraries",
+  check: "Comparing results with the reference",
+  wait: "Waiting for free cores",
+  time: "Timing",
+};
+
+export function Job({ id }) {
+  const [query, change] = useQuery();
+  const { data: job, error, reload } = useData(`/v1/jobs/${id}`, { every: (job) => isLive(job) && 1000 });
+  const version = job && `${job.state} ${job.trials_done} ${job.results.length}`;
+  const found = useData(job && address(`/v1/dashboard/jobs/${id}`, { device: query.device }), { version });
+  useTitle(job && `${words(job.operator.kind)} ${short(job.id)}`);
+  if (!job) return html`<${Pending} error=${error} />`;
+  const task = found.data?.task;
+  const result = job.results.find((result) => result.device_class === task?.device_class);
+  const threads = plural(job.threads, "thread");
+  const detail = html`${[fields(job.operator), threads, `${job.strategy} search`].filter(Boolean).join(" · ")} · submitted <${When} at=${job.created_at} />`;
+  return html`
+    <${Heading} title=${words(job.operator.kind)} badge=${html`<${Badge} state=${job.state} />`} detail=${detail}
+      trail=${html`<a href="/">Jobs</a> / ${short(job.id)}`}>
+      <a class="button" href="/workloads/${job.workload_hash}">Workload</a>
+      ${job.trials_done > 0 && html`
+        <${Action} label="Export CSV" act=${() => download(address("/v1/history", { job: id, format: "csv" }), `trials-${short(id)}.csv`)} />`}
+      ${job.results.length > 0 && html`
+        <${Action} label="Download bundle" kind="primary" act=${() => download(`/v1/jobs/${id}/bundle`, `${job.operator.kind}.ragtune`)} />`}
+      ${isLive(job) && html`
+        <${Action} label="Cancel job" role="user" kind="danger" ask="Cancel this job?" act=${() => post(`/v1/jobs/${id}/cancel`).then(reload)}>
+          <p>It stops at once. Its trials and its best schedule so far are kept.</p>
+        <//>`}
+    <//>
+    <${Problem} error=${error ?? found.error} />
+    ${job.error && html`<p class="notice bad log">${sentence(job.error)}</p>`}
+    ${isLive(job) && html`<${Activity} job=${job} task=${task} />`}
+    ${found.data?.device_classes.length > 1 && html`
+      <div class="filters">
+        <${Choice} label="Device class" value=${task.device_class} choose=${(device) => change({ device, page: "" })}
+          options=${found.data.device_classes.map((name) => [name, name])} />
+      </div>`}
+    <${Figures} job=${job} task=${task} result=${result} />
+    ${task && html`
+      <div class="grid">
+        <${BestSoFar} task=${task} live=${isLive(job)} query=${query} change=${change} />
+        ${result && html`<${Winner} job=${job} task=${task} result=${result} />`}
+        <${Importance} task=${task} query=${query} change=${change} />
+        <${Predictions} task=${task} strategy=${job.strategy} />
+        <${Phases} phases=${task.phases} />
+        <${Failures} task=${task} />
+        <${Trials} job=${job} task=${task} version=${version} query=${query} change=${change} />
+      </div>`}`;
+}
+
+function Activity({ job, task }) {
+  if (job.waiting_for) {
+    return html`<p class="notice warn" role="status">Waiting for ${job.waiting_for}. <a href="/devices">See the devices</a>.</p>`;
+  }
+  const doing = { searching: "Building, checking and timing schedules", finishing: "Timing the finalists on batches that the search never saw" };
+  return html`<p class="notice live" role="status">${doing[task?.state] ?? "Building and checking the default schedule"}…</p>`;
+}
+
+function Figures({ job, task, result }) {
+  const failed = task?.failures.reduce((sum, failure) => sum + failure.count, 0);
+  const elapsed = job.started_at && (new Date(job.finished_at ?? Date.now()) - new Date(job.started_at)) / 1000;
+  const certainty = result?.confirmed ? "confirmed on held-out batches" : "not confirmed by a final round";
+  return html`
+    <dl class="stats">
+      <${Stat} label="Speed-up" note=${result ? certainty : "nothing is timed yet"}>
+        <span class=${result?.speedup > 1.005 ? "gain" : ""}>${speedup(result?.speedup)}</span><${Timing} timing=${result?.timing} />
+      <//>
+      <${Stat} label="Best" note=${result && `a batch, on ${result.device}`}><${Time} seconds=${result?.best_seconds} timing=${result?.timing} /><//>
+      <${Stat} label="Default" note=${result && "a batch, timed in turns with it"}><${Time} seconds=${result?.default_seconds} timing=${result?.timing} /><//>
+      <${Stat} label="Trials" note=${task && (failed ? `${count(failed)} failed` : "none failed")}><${Progress} job=${job} /><//>
+      <${Stat} label="Elapsed" note=${job.budget.seconds && `of ${duration(job.budget.seconds)}`}>${duration(elapsed)}<//>
+    </dl>`;
+}
+
+function Winner({ job, task, result }) {
+  const compare = address(`/workloads/${job.workload_hash}`, { a: "default", b: task.best_trial_id });
+  return html`
+    <${Card} wide title="What the best schedule changes" hint="Its knobs that differ from the default's, on ${task.device_class}."
+      tools=${html`<a class="button" href="${compare}#compare">Compare loop nests</a>`}>
+      <${Knobs} schedule=${result.schedule} base=${task.default_schedule} />
+    <//>`;
+}
+
+function Phases({ phases }) {
+  const total = Object.values(phases).reduce((sum, seconds) => sum + seconds, 0);
+  const bars = Object.entries(phases)
+    .sort((a, b) => b[1] - a[1])
+    .map(([name, size]) => ({ name, size, help: PHASES[name], text: `${duration(size)} · ${percent(size / total)}` }));
+  return html`
+    <${Card} title="Time by phase" hint="Summed over processes, some of which run at once.">
+      ${total ? html`<${Bars} bars=${bars} />` : html`<${Empty} title="No time spent yet" />`}
+    <//>`;
+}
+
+function Failures({ task }) {
+  const reason = ({ status, count: total, latest }) => html`
+    <details key=${status}>
+      <summary><${Badge} state=${status} /> ${plural(total, "trial")}</summary>
+      ${latest.map((trial) => html`
+        <div class="failure" key=${trial.id}>
+          <p class="small"><b>${trial.number ? `Trial ${trial.number}` : sentence(trial.role)}</b> on ${trial.device ?? "no board"}</p>
+          <${Knobs} schedule=${trial.schedule} base=${task.default_schedule} />
+          <pre tabindex="0">${trial.detail}</pre>
+        </div>`)}
+      ${total > latest.length && html`<p class="muted small">These are the latest. Choose “failed” under Trials for the rest.</p>`}
+    </details>`;
+  return html`
+    <${Card} title="Failures" hint="By reason. Open one for its logs.">
+      ${task.failures.length ? task.failures.map(reason) : html`
+        <${Empty} title="No failures"><p>A schedule fails if it does not build, crashes, hangs or gives a wrong result.</p><//>`}
+    <//>`;
+}

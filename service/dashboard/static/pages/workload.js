@@ -1,0 +1,166 @@
+// A workload: its lengths, what is served for it, and how that came about.
+import { address, download, post, session, useData } from "../api.js";
+import { axis, chart, Histogram, line, Plot, range } from "../charts.js";
+import { clock, count, duration, fields, marked, percent, plural, quoted, short, speedup, words } from "../format.js";
+import { Action, Badge, Card, Code, Empty, Field, Heading, Pending, Problem, Stat, Table, Time, When } from "../parts.js";
+import { html, useQuery, useTitle } from "../view.js";
+import { Compare } from "./compare.js";
+import { isLive, JobTable } from "./jobs.js";
+
+const CHANGES = {
+  final: "won a job",
+  partial: "led a cancelled job",
+  promote: "promoted",
+  pin: "pinned",
+  unpin: "unpinned",
+  rollback: "rolled back",
+  import: "imported",
+};
+
+export const placeOf = (row) => `${row.device_class}${row.threads > 1 ? `, ${row.threads} threads` : ""}`;
+
+export function Workload({ id }) {
+  const [query, change] = useQuery();
+  const jobs = useData(address("/v1/jobs", { workload_hash: id.toLowerCase(), limit: 10 }), { every: (page) => (page.items.some(isLive) ? 1000 : 5000) });
+  const version = jobs.data?.items.map((job) => job.state).join();
+  const { data: workload, error, reload } = useData(jobs.data && `/v1/dashboard/workloads/${id}`, { version });
+  useTitle(workload && `${words(workload.operator.kind)} ${short(workload.hash)}`);
+  if (!workload) return html`<${Pending} error=${error ?? jobs.error} />`;
+  const { operator, lengths, hash, changes } = workload;
+  const operate = (verb, body) => (form) => post(`/v1/workloads/${hash}/${verb}`, { ...body, note: form.note || null, ...(form.pin && { pin: true }) }).then(reload);
+  const exported = (format) => () => download(address("/v1/history", { workload_hash: hash, format }), `${operator.kind}-${short(hash)}.${format}`);
+  const isLong = Object.values(operator).some((value) => typeof value === "object");
+  return html`
+    <${Heading} title=${words(operator.kind)} detail=${fields(operator)} trail=${html`<a href="/workloads">Workloads</a> / ${short(hash)}`}>
+      <${Action} label="Export CSV" act=${exported("csv")} />
+      <${Action} label="Export history" act=${exported("jsonl")} />
+    <//>
+    <${Problem} error=${error} />
+    <${Figures} lengths=${lengths} />
+    <div class="grid">
+      <${Served} workload=${workload} operate=${operate} />
+      ${lengths.arguments.map((one) => html`
+        <${Card} title=${lengths.arguments.length > 1 ? `Lengths by ${one.name}` : "Lengths"}
+          hint=${one.count ? `A sample of ${count(one.count)}.` : "From a parametric distribution."}><${Histogram} lengths=${one} /><//>`)}
+      <${OverTime} changes=${changes} />
+      ${isLong && html`<${Card} wide title="Operator"><${Code} label="the operator" text=${spelled(operator)} /><//>`}
+      ${workload.choices.length > 0 && html`<${Compare} workload=${workload} query=${query} change=${change} operate=${operate} />`}
+      ${workload.call && html`<${Usage} workload=${workload} />`}
+      ${changes.length > 0 && html`<${Record} changes=${changes} />`}
+      ${jobs.data.items.length > 0 && html`
+        <${Card} wide title="Jobs" tools=${html`<a class="button" href=${address("/", { q: hash })}>All its jobs</a>`}><${JobTable} jobs=${jobs.data.items} /><//>`}
+    </div>`;
+}
+
+const spelled = (operator) => `{${Object.entries(operator).map(([name, value]) => `"${name}": ${JSON.stringify(value)}`).join(",\n ")}}`;
+
+function Figures({ lengths }) {
+  const [first] = lengths.arguments;
+  const sizes = Object.keys(lengths.batch_sizes);
+  return html`
+    <dl class="stats">
+      <${Stat} label="Padding would waste" note="of the rows, padded to each batch's longest">${percent(lengths.padding_waste)}<//>
+      <${Stat} label="Median length" note="mean ${first.mean.toFixed(1)}">${count(first.median)}<//>
+      <${Stat} label="Range" note="95% are up to ${count(first.p95)}">${count(first.min)} – ${count(first.max)}<//>
+      <${Stat} label="Batch size" note=${sizes.length > 1 && plural(sizes.length, "size")}>${sizes.length > 3 ? `${sizes[0]} – ${sizes.at(-1)}` : sizes.join(", ")}<//>
+    </dl>`;
+}
+
+export const Note = () => html`<${Field} label="Note" hint="Optional. It is recorded with your name."><input name="note" maxlength="500" /><//>`;
+
+function Served({ workload, operate }) {
+  const pinToo = html`<label class="check"><input type="checkbox" name="pin" />Pin it too, so that no job undoes this</label>`;
+  const row = (best) => {
+    const place = { device: best.device_class, threads: best.threads };
+    const verb = (name, label, ask, text, more) => html`
+      <${Action} key=${name} label=${label} role="user" ask=${ask} act=${operate(name, place)}><p>${text}</p>${more}<${Note} /><//>`;
+    const save = () => download(address(`/v1/workloads/${workload.hash}/bundle`, place), `${workload.operator.kind}.ragtune`);
+    return {
+      key: placeOf(best),
+      cells: [
+        html`<b>${placeOf(best)}</b> ${best.pinned && html`<${Badge} state="pinned" />`} ${best.stale && html`<${Badge} state="stale" />`}
+          <div class="muted small">from <a href="/jobs/${best.job_id}">job ${short(best.job_id)}</a>, on ${best.device}</div>`,
+        html`<b class=${best.speedup > 1.005 ? "gain" : ""}>${speedup(best.speedup)}</b>`,
+        html`<${Time} seconds=${best.seconds} timing=${best.timing} />`,
+        html`<div class="actions end">
+          ${best.pinned
+            ? verb("unpin", "Unpin", "Unpin this schedule?", "It is still served, until a job finds a faster one.")
+            : verb("pin", "Pin", "Pin this schedule?", "No job or import replaces it until it is unpinned.")}
+          ${best.can_roll_back && verb("rollback", "Roll back", "Roll back?", "The schedule that was served before this one is served again.", pinToo)}
+          <${Action} key="save" label="Download" kind="primary" act=${save} />
+        </div>`,
+      ],
+    };
+  };
+  return html`
+    <${Card} wide title="Served" hint="The best schedule for each device class and thread count.">
+      ${workload.served.length
+        ? html`<${Table} label="Served schedules" columns=${["Device class", ">Speed-up", ">Time", ""]} rows=${workload.served.map(row)} />`
+        : html`<${Empty} title="Nothing is served yet"><p>The winner of this workload's first job will be.</p><//>`}
+    <//>`;
+}
+
+function OverTime({ changes }) {
+  function make(colors) {
+    const name = (row) => marked(placeOf(row), row.timing);
+    const oldestFirst = changes.filter((row) => row.seconds).reverse();
+    const moments = oldestFirst.map((row) => +new Date(row.created_at));
+    const margin = Math.max((moments.at(-1) - moments[0]) * 0.08, 30_000);
+    const [min, max] = [moments[0] - margin, moments.at(-1) + margin];
+    const datasets = [...new Set(oldestFirst.map(name))].map((label, at) => {
+      const points = oldestFirst.filter((row) => name(row) === label).map((row) => ({
+        x: +new Date(row.created_at),
+        y: row.seconds,
+        tip: `${marked(duration(row.seconds), row.timing)}, ${speedup(row.speedup)}: ${CHANGES[row.reason] ?? row.reason}, ${clock(row.created_at)}`,
+      }));
+      const pointRadius = [...points.map(() => 4), 0];
+      return line(label, colors.series(at), [...points, { x: max, y: points.at(-1).y }], { stepped: "before", pointRadius });
+    });
+    const style = max - min > 2 * 86_400_000 ? { month: "short", day: "numeric" } : { timeStyle: max - min > 600_000 ? "short" : "medium" };
+    const x = axis(colors, "", (moment) => new Date(moment).toLocaleString(undefined, style), { min, max, ticks: { maxTicksLimit: 5 } });
+    const y = axis(colors, "time a batch", duration, range(oldestFirst.map((row) => row.seconds)));
+    return chart(colors, "scatter", datasets, { x, y }, { legend: true });
+  }
+  return html`
+    <${Card} title="Best over time" hint="The time of the schedule that was served. Lower is faster.">
+      ${changes.length ? html`<${Plot} label="The served schedule's time, for each device class" make=${make} watch=${[changes]} />` : html`<${Empty} title="No history yet" />`}
+    <//>`;
+}
+
+function Usage({ workload }) {
+  const { hash, call, served } = workload;
+  const file = `${workload.operator.kind}.ragtune`;
+  const named = (names) => names.map((name) => `${name}=${name}`).join(", ");
+  const several = new Set(served.map((best) => best.device_class)).size > 1;
+  const device = several ? ` --device ${quoted(served[0].device_class)}` : "";
+  const shell = `ragtune best ${hash}${device} --server ${quoted(location.origin)} --out ${file}`;
+  const python = [
+    "import ragtune",
+    `kernel = ragtune.load("${file}")${call.constants.length ? `.bind(${named(call.constants)})` : ""}`,
+    `out = kernel(${named(call.arguments)})`,
+  ];
+  return html`
+    <${Card} wide title="Use it" hint="Fetch the bundle${session.open ? "" : ", with your token in RAGTUNE_TOKEN"}. It then runs with no compiler and no server.">
+      <${Code} label="the command" text=${shell} />
+      <${Code} label="the Python lines" text=${python.join("\n")} />
+    <//>`;
+}
+
+function Record({ changes }) {
+  const row = (change) => ({
+    key: change.id,
+    cells: [
+      html`<${When} at=${change.created_at} />`,
+      html`${CHANGES[change.reason] ?? change.reason} ${change.withdrawn && html`<${Badge} state="withdrawn" />`}`,
+      change.actor ?? html`<a href="/jobs/${change.job_id}">job ${short(change.job_id)}</a>`,
+      placeOf(change),
+      speedup(change.speedup),
+      html`<${Time} seconds=${change.seconds} timing=${change.timing} />`,
+      change.note,
+    ],
+  });
+  return html`
+    <${Card} wide title="Record of changes">
+      <${Table} label="Changes" columns=${["When", "What", "Who", "~Device class", ">Speed-up", "~>Time", "Note"]} rows=${changes.map(row)} />
+    <//>`;
+}

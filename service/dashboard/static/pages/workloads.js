@@ -1,0 +1,44 @@
+// The list of workloads.
+import { address, useData } from "../api.js";
+import { count, fields, short, speedup, words } from "../format.js";
+import { Badge, Empty, Heading, Pager, Pending, Table, Time, When } from "../parts.js";
+import { html, useQuery, useTitle } from "../view.js";
+import { NewJobLink, Search } from "./jobs.js";
+
+const PAGE = 25;
+
+function row(workload) {
+  const best = (best) => html`
+    <div><b>${speedup(best.speedup)}</b> · <${Time} seconds=${best.seconds} timing=${best.timing} />
+      <span class="muted"> on ${best.device_class}${best.threads > 1 && `, ${best.threads} threads`} </span>
+      ${best.pinned && html`<${Badge} state="pinned" />`}</div>`;
+  return {
+    key: workload.hash,
+    cells: [
+      html`<a class="strong" href="/workloads/${workload.hash}">${words(workload.operator.kind)} <span class="id">${short(workload.hash)}</span></a>
+        <div class="muted small">${fields(workload.operator)}</div>`,
+      workload.bests.length ? workload.bests.map(best) : html`<span class="muted">not tuned</span>`,
+      count(workload.jobs),
+      html`<${When} at=${workload.created_at} />`,
+    ],
+  };
+}
+
+export function Workloads() {
+  useTitle("Workloads");
+  const [query, change] = useQuery();
+  const page = Number(query.page) || 0;
+  const { data, error } = useData(address("/v1/dashboard/workloads", { q: query.q, offset: page * PAGE, limit: PAGE }));
+  const turn = (by) => () => change({ page: page + by });
+  return html`
+    <${Heading} title="Workloads" detail="An operator with its lengths, and the schedules that are served for it."><${NewJobLink} /><//>
+    <div class="filters"><${Search} value=${query.q} label="Search by operator or hash" search=${(q) => change({ q, page: "" })} /></div>
+    ${!data ? html`<${Pending} error=${error} />` : html`
+      <div class="card flush">
+        ${data.items.length
+          ? html`<${Table} label="Workloads" columns=${["Workload", "Served", "~>Jobs", "~First seen"]} rows=${data.items.map(row)} />`
+          : html`<${Empty} title=${query.q ? "No workload matches" : "No workloads yet"}>
+              <p>A workload appears with its first job. <a href="/new">Start one</a>, or <a href="/history">import history</a>.</p><//>`}
+      </div>
+      <${Pager} back=${page > 0 && turn(-1)} forward=${data.more && turn(1)} />`}`;
+}

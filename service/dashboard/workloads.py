@@ -1,0 +1,119 @@
+"""What the pages of workloads show."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+from sqlalchemy.orm import Session
+
+import ragtune
+from db import analysis, bests, blobs, finding, workloads
+from db.models import Best, Trial
+from ragtune.errors import InputError
+from ragtune.runtime.bundle import read_bundle
+from service import lengths, promotion, results
+from service.api.parameters import Key, TheService
+from service.api.workloads import find_workload
+from service.dashboard.knobs import default_and_help, loop_nest, mark_differences
+from service.dashboard.parameters import Limit, Offset, Words
+from service.promotion import ChangeView
+from service.trial_briefs import TrialBrief
+from service.views import board_of, moment
+
+router = APIRouter(prefix="/workloads")
+
+_CHANGES = 200
+_RESULTS = 30
+_Side = Annotated[str, Query(pattern=r"^(default|[0-9]{1,18})$")]
+
+
+@router.get("")
+def find_workloads(service: TheService, q: Words = "", offset: Offset = 0, limit: Limit = 25) -> dict[str, Any]:
+    with service.read() as session:
+        found = finding.workloads(session, q, offset, limit + 1)
+        hashes = [workload.hash for workload in found]
+        served, counts = _by_place(bests.of_workloads(session, hashes)), finding.job_counts(session, hashes)
+        items = [
+            {
+                "hash": workload.hash,
+                "operator": workload.operator,
+                "created_at": moment(workload.created_at),
+                "jobs": counts.get(workload.hash, 0),
+                "bests": [ChangeView.of(best) for best in served if best.workload_hash == workload.hash],
+            }
+            for workload in found[:limit]
+        ]
+        return {"items": items, "more": len(found) > limit}
+
+
+@router.get("/{hash}")
+def describe_workload(service: TheService, hash: Key) -> dict[str, Any]:
+    with service.read() as session:
+        stored = find_workload(session, hash)
+        served = _by_place(bests.of_workload(session, stored.hash))
+        changes = bests.page(session, stored.hash, None, _CHANGES)
+        choices = {best.trial_id for best in (*served, *changes)} | {
+            *analysis.results_of(session, stored.hash, _RESULTS)
+        }
+        return {
+            "hash": stored.hash,
+            "operator": stored.operator,
+            "lengths": lengths.describe(ragtune.Workload.parse(workloads.to_json(stored))),
+            "served": [_served(session, best) for best in served],
+            "changes": [ChangeView.of(best) for best in changes],
+            "choices": [TrialBrief.of(trial) for trial in analysis.with_ids(session, choices)],
+            "call": _call(session, served[0]) if served else None,
+        }
+
+
+@router.get("/{hash}/compare")
+def compare_schedules(service: TheService, hash: Key, a: _Side, b: _Side) -> dict[str, Any]:
+    """Each side is a trial's id, or `default`: the default schedule that the other side was timed against."""
+    with service.read() as session:
+        workload = find_workload(session, hash)
+        trials = [None if side == "default" else promotion.trial_of(session, workload, int(side)) for side in (a, b)]
+        if not (known := trials[0] or trials[1]):
+            raise InputError("at least one of the two schedules must be a trial's")
+        default, helps = default_and_help(known.task)
+        one, other = (trial.schedule if trial else default for trial in trials)
+        tasks = [(trial or known).task for trial in trials]
+        nests = mark_differences(loop_nest(tasks[0], one), loop_nest(tasks[1], other))
+        names = sorted({*one, *other}, key=lambda name: (one.get(name) == other.get(name), name))
+        return {
+            "a": _side(trials[0], known) | {"nest": nests[0]},
+            "b": _side(trials[1], known) | {"nest": nests[1]},
+            "knobs": [
+                {"name": name, "a": one.get(name), "b": other.get(name), "help": helps.get(name)} for name in names
+            ],
+        }
+
+
+def _by_place(served: Sequence[Best]) -> list[Best]:
+    return sorted(served, key=lambda best: (best.device_class, best.threads))
+
+
+def _served(session: Session, best: Best) -> dict[str, Any]:
+    can_roll_back = not best.pinned and promotion.predecessor(session, best) is not None
+    return ChangeView.of(best).model_dump() | {"stale": results.is_stale(best), "can_roll_back": can_roll_back}
+
+
+def _call(session: Session, best: Best) -> dict[str, list[str]]:
+    signature = read_bundle(blobs.get(session, best.trial.bundle_digest)).manifest.signature
+    offsets = () if signature.one_matrix else signature.offsets
+    return {
+        "constants": [argument.name for argument in signature.inputs if argument.constant],
+        "arguments": [*(argument.name for argument in signature.inputs if not argument.constant), *offsets],
+    }
+
+
+def _side(trial: Trial | None, known: Trial) -> dict[str, Any]:
+    if trial is None:
+        seconds = known.seconds / known.relative if known.seconds and known.relative else None
+        return {"trial": None, "seconds": seconds, "speedup": 1.0, **board_of(known)}
+    brief = TrialBrief.of(trial).model_dump() | {"objection": promotion.objection_to(trial)}
+    return {
+        "trial": brief,
+        "seconds": trial.seconds,
+        "speedup": trial.relative and 1 / trial.relative,
+        **board_of(trial),
+    }

@@ -1,0 +1,1 @@
+"""History in bulk: export, import and pruning."""

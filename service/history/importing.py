@@ -1,0 +1,168 @@
+"""Adding an export to this service's history. A job is known by its id, so a second import adds nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import BaseModel
+from sqlalchemy import insert, select
+from sqlalchemy.orm import Session
+
+from db import bests, blobs, history, jobs, workloads
+from db.engine import insert_if_absent
+from db.models import Best, Device, Job, Round, Task, Trial, Workload
+from ragtune import files
+from service.context import Service
+from service.history.reading import Export, WholeJob, read
+from service.history.records import BestRecord, DeviceRecord
+from service.jobs.spaces import trial_of
+from tuner.trial import Measurement
+
+_AT_ONCE = 5000
+
+
+class Imported(BaseModel):
+    """What was added."""
+
+    workloads: int = 0
+    devices: int = 0
+    jobs: int = 0
+    trials: int = 0
+    binaries: int = 0
+    bests: int = 0
+
+
+def import_history(service: Service, data: bytes, name: str, actor: str) -> Imported:
+    """A faulty file adds nothing. Jobs are stored one at a time, and an import that is cut short can be repeated."""
+    text, added = files.decode(files.unpacked(data, name), name), Imported()
+    for _ in read(text, name):
+        pass
+    for export, job in read(text, name):
+        if job:
+            with service.write() as session:
+                _Import(session, export, added).add_job(job)
+            continue
+        for lineage in export.lineages():
+            with service.write() as session:
+                _Import(session, export, added).add_bests(lineage, actor)
+    return added
+
+
+class _Import:
+    def __init__(self, session: Session, export: Export, added: Imported) -> None:
+        self._session, self._export, self._added = session, export, added
+
+    def add_job(self, whole: WholeJob) -> None:
+        session, record = self._session, whole.record
+        if session.get(Workload, record.workload_hash) is None:
+            workloads.put(session, whole.workload)
+            self._added.workloads += 1
+        if not insert_if_absent(session, Job, request_digest="", **record.model_dump(exclude={"type", "tasks"})):
+            return
+        job = jobs.lock(session, record.id)
+        for task in record.tasks:
+            self._put_binary(task.control_digest)
+            fields = task.model_dump(mode="json", exclude={"baseline_trial_id", "best_trial_id"})
+            job.tasks.append(Task(workload_hash=job.workload_hash, device_class=task.target.device_class, **fields))
+        session.flush()
+        self._add_trials(job, whole)
+        for stored, task in zip(job.tasks, record.tasks, strict=True):
+            stored.best_trial, stored.baseline_trial = (
+                self._find(task.best_trial_id),
+                self._find(task.baseline_trial_id),
+            )
+        jobs.add_event(session, job, "state", {"state": job.state, "trials_done": job.trials_done, "error": job.error})
+        self._added.jobs += 1
+        self._added.trials += len(whole.trials)
+
+    def add_bests(self, lineage: Sequence[BestRecord], actor: str) -> None:
+        """One place's rows. They are added as they are if nothing else has happened at that place here.
+
+        Otherwise only the last is, and only if it is better than what is served, and that is not pinned.
+        """
+        session = self._session
+        bests.lock(session, self._export.place_of(lineage[0].trial_id, is_baseline=False)[0])
+        found = [(row, self._find(row.trial_id), self._find(row.baseline_trial_id)) for row in lineage]
+        rows = [(row, one, base) for row, one, base in found if one and base and not (one.withdrawn or base.withdrawn)]
+        if not rows:
+            return
+        _, latest, baseline = rows[-1]
+        here = [best for best in bests.lineage(session, latest.task) if not best.withdrawn]
+        theirs = [(row.created_at, row.reason, trial.id) for row, trial, _ in rows]
+        if [(best.created_at, best.reason, best.trial_id) for best in here] == theirs[: len(here)]:
+            for row, trial, base in rows[len(here) :]:
+                bests.append(
+                    session, trial, base.id, **row.model_dump(exclude={"type", "trial_id", "baseline_trial_id"})
+                )
+                self._added.bests += 1
+        elif all(best.trial_id != latest.id for best in here) and _displaces(latest, here[-1]):
+            bests.append(session, latest, baseline.id, "import", actor=actor)
+            self._added.bests += 1
+
+    def _add_trials(self, job: Job, whole: WholeJob) -> None:
+        closed = {"kind": "search", "stage": "measure", "state": "done", "finished_at": job.finished_at}
+        rounds = [Round(task_id=task.id, device_class=task.device_class, **closed) for task in job.tasks]
+        self._session.add_all(rounds)
+        self._session.flush()
+        names = dict.fromkeys(trial.device for trial in whole.trials)
+        boards = {name: self._board_id(self._export.devices[name]) for name in names if name}
+        for digest in {trial.bundle_digest for trial in whole.trials}:
+            self._put_binary(digest)
+        for start in range(0, len(whole.trials), _AT_ONCE):
+            rows = [
+                trial.model_dump(exclude={"type", "id", "task", "device"})
+                | {"task_id": rounds[trial.task].task_id, "round_id": rounds[trial.task].id}
+                | {"device_id": boards.get(trial.device or "")}
+                for trial in whole.trials[start : start + _AT_ONCE]
+            ]
+            self._session.connection().execute(insert(Trial), rows)
+
+    def _board_id(self, record: DeviceRecord) -> int:
+        """A board of the same name is taken to be the same one only if its times mean the same."""
+        target = record.target
+        facts: dict[str, Any] = record.model_dump(mode="json", exclude={"type", "name"})
+        facts |= {"backend": target.backend, "device_class": target.device_class, "state": "offline"}
+        for name in (record.name, f"{record.name[:100]} ({target.device_class[:80]}, {record.timing})"):
+            self._added.devices += insert_if_absent(self._session, Device, name=name, **facts)
+            board = self._session.scalars(select(Device).where(Device.name == name)).one()
+            if (board.device_class, board.timing) == (target.device_class, record.timing):
+                break
+        return board.id
+
+    def _put_binary(self, digest: str | None) -> None:
+        if digest and not blobs.has(self._session, digest):
+            blobs.put(self._session, self._export.binaries[digest])
+            self._added.binaries += 1
+
+    def _find(self, trial_id: int | None) -> Trial | None:
+        """The stored trial that one in the file stands for, with its binary. None if it was pruned here."""
+        record = None if trial_id is None else self._export.built[trial_id]
+        job = record and jobs.get(self._session, record.job_id)
+        if not record or not job or record.task >= len(job.tasks):
+            return None
+        for trial in history.trials_like(self._session, job.tasks[record.task], record.role, record.number):
+            if (trial.schedule, trial.status, trial.finished_at) == (
+                record.schedule,
+                record.status,
+                record.finished_at,
+            ):
+                if trial.bundle_digest is None:
+                    self._put_binary(record.bundle_digest)
+                    trial.bundle_digest = record.bundle_digest
+                return trial
+        return None
+
+
+def _displaces(trial: Trial, served: Best) -> bool:
+    """Times compare only within one generator and one kind of timing. A measured time outranks any other."""
+    if served.pinned:
+        return False
+    timings = [one.device and one.device.timing for one in (trial, served.trial)]
+    if timings[0] != timings[1]:
+        return timings[0] == "measured"
+    if trial.task.generator_version != served.generator_version:
+        return trial.task.generator_version > served.generator_version
+    theirs, ours = trial_of(trial).outcome, trial_of(served.trial).outcome
+    is_faster = isinstance(theirs, Measurement) and isinstance(ours, Measurement) and theirs.beats(ours)
+    return is_faster and trial.schedule != served.trial.schedule

@@ -1,0 +1,65 @@
+"""Deleting old trials and binaries. Whatever is or was a best, or is a job's result, stays whole."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool
+
+from db import bests, history, jobs
+from db.clock import now
+from service.context import Service
+
+
+class PruneRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    older_than_days: Annotated[float, Field(strict=True, ge=0, le=36_500, description="Since the job ended.")]
+    keep_trials: Annotated[StrictBool, Field(description="Delete only their binaries.")] = False
+    dry_run: Annotated[StrictBool, Field(description="Count, and delete nothing.")] = False
+
+
+class Pruned(BaseModel):
+    trials: int = 0
+    binaries: int = 0
+    bytes: int = 0
+    jobs_in_use: Annotated[int, Field(description="Left alone, since their operator is being tuned.")] = 0
+
+
+def prune(service: Service, request: PruneRequest) -> Pruned:
+    """A job at a time, so that no lock is held for long."""
+    begin = service.read if request.dry_run else service.write
+    with service.read() as session:
+        cutoff = now(session) - request.older_than_days * 86_400
+        job_ids = history.ended_before(session, cutoff)
+    pruned, released, freed = Pruned(), Counter[str](), dict[str, int]()
+    for job_id in job_ids:
+        with begin() as session:
+            job = jobs.get(session, job_id) if request.dry_run else jobs.lock(session, job_id)
+            # A running job's final round takes binaries from earlier jobs, and equal builds share one.
+            if job is None or history.is_being_tuned(session, job.workload.operator_hash):
+                pruned.jobs_in_use += 1
+                continue
+            if not request.dry_run:
+                bests.lock(session, job.workload_hash)
+            kept = history.results_of(session, job)
+            old = {key: digest for key, digest in history.binaries_by_trial(session, job).items() if key not in kept}
+            digests = Counter(filter(None, old.values()))
+            pruned.trials += 0 if request.keep_trials else len(old)
+            if request.dry_run:
+                released.update(digests)
+            elif chosen := [key for key, digest in old.items() if digest or not request.keep_trials]:
+                history.drop_trials(session, job, chosen, request.keep_trials)
+                freed |= history.drop_unused_binaries(session, list(digests))
+    with begin() as session:
+        # A board uploads a binary a moment before any row names it.
+        orphans = {} if history.any_round_is_leased(session) else history.unused_binaries(session, cutoff)
+        if request.dry_run:
+            counts, sizes = history.references(session, list(released))
+            freed = orphans | {digest: size for digest, size in sizes.items() if counts[digest] <= released[digest]}
+        else:
+            freed |= history.drop_unused_binaries(session, list(orphans))
+            history.drop_control_timings(session, cutoff)
+    pruned.binaries, pruned.bytes = len(freed), sum(freed.values())
+    return pruned
