@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The tests run ARM kernels under an emulator. Each pair is a program and the Debian package that has it.
-TEST_PROGRAMS := cc:gcc chromium:chromium qemu-aarch64:qemu-user aarch64-linux-gnu-gcc:gcc-aarch64-linux-gnu
+# The tests run ARM kernels under an emulator, and start servers of their own. Each pair is a program and the Debian package that has it.
+TEST_PROGRAMS := cc:gcc chromium:chromium qemu-aarch64:qemu-user aarch64-linux-gnu-gcc:gcc-aarch64-linux-gnu \
+	redis-server:redis-server docker-compose:docker-compose $(lastword initdb $(wildcard /usr/lib/postgresql/*/bin/initdb)):postgresql
 MISSING = $(foreach pair,$(TEST_PROGRAMS),\
 	$(if $(shell command -v $(firstword $(subst :, ,$(pair)))),,$(lastword $(subst :, ,$(pair)))))
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo lint test test-full test-programs
+.PHONY: chaos install demo lint test test-full test-programs
 
 install: .venv/installed
 
@@ -32,10 +33,14 @@ lint: .venv/installed-dev
 
 test-programs:
 	$(if $(strip $(MISSING)),$(SUDO) apt-get update -qq && \
-		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y $(strip $(MISSING)) libc6-dev-arm64-cross)
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends \
+		$(strip $(MISSING)) libc6-dev libc6-dev-arm64-cross)
 
 test: lint test-programs
 	$(BIN)/pytest
 
 test-full: lint test-programs
 	$(BIN)/pytest -m 'full or not full'
+
+chaos: .venv/installed-dev test-programs
+	$(BIN)/python -m benchmarks.fleet.chaos --faults 100

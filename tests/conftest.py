@@ -5,9 +5,11 @@ import sys
 import time
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import trustme
 
 from benchmarks.fleet.servers import Postgres, Redis
 
@@ -46,6 +48,18 @@ def stack_urls(request):
         client.flushall()
     yield {"database_url": postgres.url(name), "broker_url": redis_server.url}
     postgres.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+def certificates(tmp_path):
+    """A private CA, and its certificate for 127.0.0.1 alone."""
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    parts = {"ca": authority.cert_pem, "cert": issued.cert_chain_pems[0], "key": issued.private_key_pem}
+    parts |= {"both": issued.private_key_and_cert_chain_pem, "other_ca": trustme.CA().cert_pem}
+    for name, part in parts.items():
+        part.write_to_path(tmp_path / f"{name}.pem")
+    return SimpleNamespace(**{name: tmp_path / f"{name}.pem" for name in parts})
 
 
 def _until(condition, seconds=120):

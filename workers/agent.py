@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import socket
 import threading
 import time
@@ -52,7 +53,9 @@ class Agent:
     def serve(self, on_shut_out: Callable[[RagtuneError], None]) -> None:
         """Work for ever. `on_shut_out` is called, from another thread, if the service no longer accepts this board."""
         threading.Thread(target=self._beat, args=(on_shut_out,), name="heartbeat", daemon=True).start()
-        url = reachable_broker(self.welcome.broker_url, self._connection.url)
+        url = reachable_broker(
+            self.welcome.broker_url, self._connection.url, os.environ.get("RAGTUNE_BOARD_BROKER_URL")
+        )
         broker.consume(url, self.welcome.queue, broker.WORK_TASK, self.work, self._connection.ca_file)
 
     def work(self) -> None:
@@ -130,10 +133,16 @@ class Agent:
         return "finished"
 
 
-def reachable_broker(broker_url: str, server_url: str) -> str:
-    """A service that names its Redis by loopback means its own machine."""
+def reachable_broker(broker_url: str, server_url: str, instead: str | None = None) -> str:
+    """A service that names its Redis by loopback means its own machine. `instead` replaces all but the login."""
     parts, server = urlsplit(broker_url), urlsplit(server_url).hostname or ""
-    if not broker.is_redis(broker_url) or parts.hostname not in LOOPBACK or server in LOOPBACK:
+    if not broker.is_redis(broker_url):
         return broker_url
-    host = f"[{server}]" if ":" in server else server
-    return parts._replace(netloc=f"{parts.netloc.rpartition('@')[0]}@{host}:{parts.port or 6379}").geturl()
+    if instead:
+        broker.check_url(instead, "RAGTUNE_BOARD_BROKER_URL")
+        scheme, address = urlsplit(instead).scheme, urlsplit(instead).netloc.rpartition("@")[2]
+    elif parts.hostname in LOOPBACK and server not in LOOPBACK:
+        scheme, address = parts.scheme, f"{f'[{server}]' if ':' in server else server}:{parts.port or 6379}"
+    else:
+        return broker_url
+    return parts._replace(scheme=scheme, netloc=f"{parts.netloc.rpartition('@')[0]}@{address}").geturl()

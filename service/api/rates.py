@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections import OrderedDict
+from time import monotonic
 
 BURST_SECONDS = 5
 """A caller that has been quiet may spend this many seconds' worth at once."""
@@ -18,7 +18,7 @@ class Rates:
         self._full_at: OrderedDict[object, float] = OrderedDict()
 
     def admit(self, caller: object) -> bool:
-        now = time.monotonic()
+        now = monotonic()
         full_at = max(self._full_at.get(caller, now), now) + 1 / self.per_second
         if full_at > now + BURST_SECONDS:
             return False

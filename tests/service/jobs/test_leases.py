@@ -82,3 +82,39 @@ def test_a_board_of_another_release_and_an_impossible_time_are_refused(rig):
     held = board.claim()
     report = {"trial_id": held.trials[1].id, "measurement": {"seconds": 0}}
     assert board.call(held, "reports", json=[report]).status_code == 422
+
+
+def test_a_higher_priority_goes_first(rig):
+    board = rig.board()
+    plain, urgent = rig.submit(17), rig.submit(17, lengths=[9], priority=5)
+    rig.work(board, stages=7)
+    assert (urgent.refresh().state, urgent.priority, plain.refresh().trials_done) == ("succeeded", 5, 0)
+    assert plain.waiting_for is None
+    rig.work(board)
+    assert plain.refresh().state == "succeeded"
+
+
+def test_a_late_job_gets_its_share_of_many_boards(rig):
+    boards = [rig.board(f"board {number}") for number in range(4)]
+    early = rig.submit(1000)
+    rig.work(*boards, stages=4)
+    late = rig.submit(1000, lengths=[9])
+    rig.work(*boards, stages=4)
+    before = early.refresh().trials_done, late.refresh().trials_done
+    rig.work(*boards, stages=6)
+    assert (early.refresh().trials_done - before[0], late.refresh().trials_done - before[1]) == (48, 48)
+
+
+def test_boards_and_steps_all_at_once_spend_exactly_the_budget(rig):
+    boards = [rig.board(f"board {number}") for number in range(4)]
+    jobs = [rig.submit(41, lengths=[length]) for length in (5, 9)]
+
+    def work(board):
+        while not all(rig.client.job(job.id).ended for job in jobs):
+            rig.work(board)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, boards))
+    for job in jobs:
+        assert [trial.number for trial in job.wait().trials()] == list(range(1, 42))
+        assert len({str(trial.schedule) for trial in job.trials()}) == 41
