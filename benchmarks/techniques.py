@@ -14,6 +14,7 @@ from typing import Any
 
 import click
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from benchmarks.cases import ATTENTION, CASES, example
 from ragtune import Workload, load
@@ -36,7 +37,7 @@ class Side:
     threads: int = 1
 
 
-def _calls(side: Side, shapes: Mapping[str, Any]) -> list[timing.Call]:
+def _calls(side: Side, shapes: Mapping[str, Any]) -> list[functools.partial[Any]]:
     workload, backend, target = (
         Workload.parse({"operator": side.operator, "shapes": shapes}),
         get_backend("cpu"),
@@ -70,6 +71,16 @@ def gain(before: Side, after: Side, shapes: Mapping[str, Any]) -> float:
             [c[:count] for c in calls], [1] * count, {1: 1.0}, _EFFORT, lambda _: cores.settle()
         )
     return 1 / times[1].relative
+
+
+def bandwidth_share(side: Side, shapes: Mapping[str, Any]) -> float:
+    """Against the quickest of NumPy's ways to read the same input once."""
+    calls = _calls(side, shapes)
+    inputs = [call.keywords["x"].reshape(-1) for call in calls]
+    readers = [[x.max for x in inputs], [functools.partial(np.dot, x, x) for x in inputs]]
+    with cores.reserve(1), threadpool_limits(1):
+        times = timing.time_in_turns([calls, *readers], [1] * len(calls), {1: 1.0}, _EFFORT, lambda _: None)
+    return min(each.relative for each in times[1:])
 
 
 def _expression(dims: dict[str, Any], inputs: dict[str, str], *compute: str) -> dict[str, Any]:
@@ -136,6 +147,9 @@ def _tables(folder: Path, files: tuple[str, ...]) -> Iterator[str]:
     yield f"\n| Share of plain attention's rate | {' | '.join(files)} |\n|---|{rule}"
     for name, (operator, work) in VARIANTS.items():
         yield f"| {name} | {' | '.join(f'{work * gain(Side(ATTENTION), Side(operator), s):.0%}' for s in shapes)} |"
+
+    shares = [f"{bandwidth_share(Side(CASES['segment_reduce'].operator), each):.0%}" for each in shapes]
+    yield f"\nsegment_reduce, share of the measured read bandwidth: {', '.join(shares)}"
 
     lopsided = {"batches": [[2048, 30, 12, 45, 7, 60, 21, 33]]}
     for case in ("attention", "causal"):

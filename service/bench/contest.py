@@ -45,7 +45,7 @@ def run_bench(
 
         # A peer that cannot run gets a note in the report, and need not say so on the terminal too.
         logging.disable(logging.WARNING)
-        warnings.filterwarnings("ignore", module="torch")
+        warnings.filterwarnings("ignore", module="torch|service.bench.peers")
         torch.set_num_threads(threads)
         torch.set_grad_enabled(False)
     contests = [_contest(kernels, workload, size, seconds, effort) for size in workload.batch_sizes()]

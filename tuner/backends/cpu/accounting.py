@@ -83,7 +83,7 @@ class _Segment:
         _, steps = self._steps(stage.condition, columns.depth, row, 1)
         width, repeats = self.extents[columns.index], self._volume(stage, row, columns.index)
         computed = float(_up(steps, tile.arithmetic.depth).sum())
-        if isinstance(stage, Contraction) and self.plan.packs_rows(stage.rows, tile.arithmetic) and len(steps):
+        if isinstance(stage, Contraction) and self.plan.packs_rows(stage) and len(steps):
             computed *= self._padded_rows(len(steps), tile) / len(steps)
         return Work(
             tile.arithmetic.name, float(steps.sum()) * width * repeats, computed * int(_up(width, tile.lanes)) * repeats
@@ -97,7 +97,7 @@ class _Segment:
         """A panel of queries scores every key that any of them needs."""
         tile, (row, key) = self.plan.tile(stage), (stage.queries.index, stage.keys.index)
         queries, keys = self._steps(stage.condition, key, row, tile.width)
-        if self.plan.packs_rows(stage.keys, tile.arithmetic):
+        if self.plan.packs_rows(stage):
             keys = np.array([self._padded_rows(count, tile) for count in keys.tolist()], np.int64)
         depth, repeats = self.extents[stage.keys.depth], self._volume(stage, row, stage.values.index)
         useful = float(self._steps(stage.condition, key, row, 1)[1].sum()) * depth

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -12,6 +13,10 @@ from tuner.backends.cpu.tile import Panel, Rows, each_size, emit_tile, row_mask,
 from tuner.backends.cpu.tir import Int, Pointer, Value, divide_up, greatest, least
 from tuner.backends.cpu.weights import PackedWeights
 from tuner.lowering.stages import Contraction
+from tuner.ops.ir import Read
+
+_FETCH_RATE = 4
+"""Elements of the next segment that are fetched at each step of a tile."""
 
 
 class ContractionEmitter:
@@ -30,7 +35,7 @@ class ContractionEmitter:
         self.tile = tile = self.plan.tile(stage)
         self.block = self.plan.depth_block(stage)
         self.one_block = (self.plan.dims[stage.rows.depth].size or self.block + 1) <= self.block
-        self.padded = self.plan.packs_rows(stage.rows, tile.arithmetic)
+        self.padded = self.plan.packs_rows(stage)
         self.row_stride = row_stride(self.block, tile.lanes, tile.arithmetic)
         self.panel_words = panel_size(self.block, tile.width, tile.lanes, tile.arithmetic)
         rows = self.settings.row_block
@@ -48,6 +53,7 @@ class ContractionEmitter:
             code.loop(*rows, self.settings.row_block) as row,
             code.loop(*columns, self.plan.column_block) as column,
         ):
+            self.fetched = code.variable(0)
             self.rows = row, code.let(least(row + self.settings.row_block, rows[1]))
             self.columns = column, code.let(least(column + self.plan.column_block, columns[1]))
             depth = self.scope.segment.extent(stage.rows.depth)
@@ -74,10 +80,8 @@ class ContractionEmitter:
         else:
             rows = rows_in_place(scope, stage.rows, tile.arithmetic, self.rows[0], steps[0])
         if not self.weights:
-            with code.loop(*self.columns, tile.width) as column:
-                items = column, least(column + tile.width, self.columns[1])
-                packer = Packer(scope, stage.columns, tile.arithmetic, items, steps, banded)
-                packer.to_panel(self._panel(column, steps[0]))
+            packer = Packer(scope, stage.columns, tile.arithmetic, self.columns, steps, banded)
+            packer.to_panels(self._panel(self.columns[0], steps[0]), self.panel_words)
 
         def one_tile(row: Span, column: Value, number: Value) -> None:
             self._multiply(rows.from_row(row[0] - self.rows[0]), row, column, steps, number)
@@ -110,7 +114,7 @@ class ContractionEmitter:
         else:
             steps = self._steps(offered, row).in_words(code, offered[0], depth)
             mask = row_mask(self.scope, stage.condition, stage.rows.index, row, stage.rows.depth, offered)
-        ahead = self._ahead(rows, panel, number) if self.settings.prefetch else None
+        ahead = list(self._ahead(rows, panel, number, steps.stop)) if self.settings.prefetch else []
 
         def variant(height: int, vectors: int) -> None:
             shape = replace(tile, rows=height, vectors=vectors)
@@ -122,15 +126,23 @@ class ContractionEmitter:
         needed = code.let(divide_up(self.columns[1] - column, tile.lanes))
         each_size(code, needed, widths, lambda v: each_size(code, row[1] - row[0], heights, lambda h: variant(h, v)))
 
-    def _ahead(self, rows: Rows, panel: Panel, number: Value) -> Panel | None:
+    def _ahead(self, rows: Rows, panel: Panel, number: Value, steps: Int) -> Iterator[Callable[[Int], Pointer]]:
         """What streams from memory is fetched while the tiles before it compute, a little at each step."""
-        if self.settings.stationary == "columns" and not self.padded and isinstance(rows.stride, int):
-            return Panel(self.code.pin(rows.from_row(self.tile.rows).first), self.tile.rows) if self.one_block else None
-        if not self.weights:
-            return None
-        share = min(16, self.tile.width)
-        turn = least(number, self.tile.width // share - 1) * (self.panel_words * share // self.tile.width)
-        return Panel(self.code.pin(panel.first + (self.panel_words + turn)), share)
+        code, tile, columns = self.code, self.tile, self.stage.columns.term
+        if self.weights and self.settings.stationary == "rows":
+            share = min(16, tile.width)
+            turn = least(number, tile.width // share - 1) * (self.panel_words * share // tile.width)
+            next_panel = code.pin(panel.first + (self.panel_words + turn))
+            yield lambda step: next_panel + step * share
+        elif not self.padded:
+            next_rows = code.pin(rows.from_row(tile.rows).first)
+            yield lambda step: next_rows + ((step & (7 if tile.rows <= 8 else 15)) * rows.stride + step)
+        if isinstance(columns, Read) and self.plan.follows_on(columns.tensor):
+            # The next segment's columns lie just past these, and nothing else would compute while they are packed.
+            size, fetched = self.scope.segment.elements(columns.tensor), self.fetched.get()
+            next_columns = code.pin(self.scope.storage[columns.tensor].base + (size + least(fetched, 2 * size)))
+            self.fetched.set(fetched + steps * _FETCH_RATE)
+            yield lambda step: next_columns + step * _FETCH_RATE
 
     def _finish(self, rows: Span, first_column: Value, first: Value | bool, last: Value | bool) -> None:
         code, stage, lanes = self.code, self.stage, self.tile.lanes

@@ -63,7 +63,7 @@ def _where(condition: Expr | None) -> str:
 def _contraction(plan: Plan, stage: Contraction) -> Iterator[Line]:
     tile, rows, columns = plan.tile(stage), stage.rows, stage.columns
     yield 0, f"for {rows.depth} by {plan.depth_block(stage)}{_where(stage.condition)}:"
-    if plan.packs_rows(rows, tile.arithmetic):
+    if plan.packs_rows(stage):
         yield 1, f"pack {show(rows.term)}"
     if not plan.prepacks(stage):
         yield 1, f"pack {show(columns.term)}"
@@ -77,7 +77,7 @@ def _online_softmax(plan: Plan, stage: SoftmaxContraction) -> Iterator[Line]:
     tile = plan.tile(stage)
     yield 0, f"pack {show(stage.queries.term)}, transposed"
     yield 0, f"for {stage.keys.index} by {plan.settings.key_block}{_where(stage.condition)}:"
-    if plan.packs_rows(stage.keys, tile.arithmetic):
+    if plan.packs_rows(stage):
         yield 1, f"pack {show(stage.keys.term)}"
     if plan.packs_values(stage):
         yield 1, f"pack {show(stage.values.term)}"

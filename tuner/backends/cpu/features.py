@@ -116,7 +116,7 @@ class _Tally:
         plan, s, tile = self.plan, self.plan.settings, self.plan.tile(stage)
         rows, columns, depth = map(self.extent, (stage.rows.index, stage.columns.index, stage.rows.depth))
         repeats = self.volume([n for n in stage.target.dims if n not in (stage.rows.index, stage.columns.index)])
-        padded, block = plan.packs_rows(stage.rows, tile.arithmetic), plan.depth_block(stage)
+        padded, block = plan.packs_rows(stage), plan.depth_block(stage)
         self.add_tiles(tile, repeats, rows, columns, depth, s.tail_step if padded else 1)
         left = repeats * rows * depth * np.ceil(columns / plan.column_block) / tile.lanes
         right = repeats * columns * depth * np.ceil(rows / s.row_block) / tile.lanes
@@ -134,7 +134,7 @@ class _Tally:
         repeats = self.volume([name for name in stage.target.dims if name not in indices])
         # A condition is taken to be a triangle: a panel skips half the keys, but not those beside its own rows.
         scored = np.minimum(keys, (keys + tile.width) / 2) if stage.condition else keys
-        packs_keys = plan.packs_rows(stage.keys, tile.arithmetic)
+        packs_keys = plan.packs_rows(stage)
         self.add_tiles(tile, repeats, scored, queries, depth, s.tail_step if packs_keys else 1)
         self.sums["useful"] -= (
             float(np.sum((scored - keys / 2) * queries * depth * repeats)) / tile.lanes * bool(stage.condition)

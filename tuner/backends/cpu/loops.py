@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -35,46 +36,47 @@ def emit_loops(scope: Scope, stage: Loops) -> None:
     if any(scope.plan.dims[name].upto == vector for name in dims):
         vector = dims[-1]
 
-    def element(inner: Scope) -> None:
+    def elements(scopes: list[Scope]) -> None:
         if stage.reduction:
-            inner = inner.with_total(_reduce(inner, stage.reduction, along=vector == stage.reduction.index))
-        inner.write(stage.target, inner.number(stage.value))
+            totals = _reduce(scopes, stage.reduction, along=vector == stage.reduction.index)
+            scopes = [inner.with_total(total) for inner, total in zip(scopes, totals, strict=True)]
+        for inner in scopes:
+            inner.write(stage.target, inner.number(stage.value))
 
     with scope.loops([name for name in dims if name != vector]) as inner:
         if vector is None or vector not in dims:
-            element(inner)
-            return
-        span = inner.span(vector)
-        _vectors(inner, vector, span, _widths(inner, vector), element, whole=True)
+            elements([inner])
+        else:
+            _vectors(inner, vector, inner.span(vector), elements, whole=True)
 
 
-def _widths(scope: Scope, index: str) -> tuple[int, int]:
-    """Lanes in the main loop and in the tail. Neither is much wider than the index is long."""
+def _widths(scope: Scope, index: str) -> tuple[list[int], int]:
+    """The vectors of one turn of the main loop, and of the tail. Neither is much wider than the index is long.
+
+    LLVM splits a vector into registers well only if its lanes are a power of two.
+    """
     size = min(scope.plan.dims[index].size or 2**20, scope.chunks.get(index, 2**20))
     narrow = max(2, min(scope.plan.isa.lanes, 1 << (size - 1).bit_length()))
-    return max(narrow, min(scope.plan.isa.lanes * scope.plan.settings.loop_vectors, 1 << size.bit_length() - 1)), narrow
+    wide = max(narrow, min(scope.plan.isa.lanes * scope.plan.settings.loop_vectors, size // narrow * narrow))
+    return [1 << bit for bit in reversed(range(wide.bit_length())) if wide >> bit & 1], narrow
 
 
-def _vectors(
-    scope: Scope, index: str, span: Span, widths: tuple[int, int], body: Callable[[Scope], None], *, whole: bool
-) -> None:
+def _vectors(scope: Scope, index: str, span: Span, body: Callable[[list[Scope]], None], *, whole: bool) -> None:
     """`whole` says that the span is a piece of the index, not a part that a condition chose."""
-    code, (start, stop), (wide, narrow) = scope.code, span, widths
+    code, (start, stop), (parts, narrow) = scope.code, span, _widths(scope, index)
+    wide = sum(parts)
     exact = whole and scope.is_whole(index, wide)
     if exact or scope.plan.settings.loop_tail == "split":
         rest = code.let(stop if exact else stop - (stop - start) % wide)
         with code.loop(start, rest, wide) as first:
-            body(scope.across(index, first, wide))
+            body([scope.across(index, first + sum(parts[:n]), lanes) for n, lanes in enumerate(parts)])
         start, lanes = rest, narrow
     else:
-        lanes = wide if scope.plan.isa.name == "avx512" else narrow
+        lanes = parts[0] if scope.plan.isa.name == "avx512" else narrow
     if not exact:
         with code.loop(start, stop, lanes) as first:
-            body(
-                scope.across(
-                    index, first, lanes, scope.remaining(index, lanes, stop - first) if whole else stop - first
-                )
-            )
+            count = scope.remaining(index, lanes, stop - first) if whole else stop - first
+            body([scope.across(index, first, lanes, count)])
 
 
 class _Total:
@@ -99,48 +101,57 @@ class _Total:
         self.part.set(self.neutral)
 
 
-def _reduce(scope: Scope, reduction: Reduce, along: bool) -> Value:
+def _reduce(scopes: list[Scope], reduction: Reduce, along: bool) -> list[Value]:
+    """A result for each of some neighbouring vectors, or with `along` one that is reduced across the lanes."""
+    scope, last = scopes[0], scopes[-1]
     code, index, condition = scope.code, reduction.index, reduction.condition
     extent = scope.segment.extent(index)
-    widths = _widths(scope, index) if along else (scope.lanes, scope.lanes)
-    totals = {lanes: _Total(scope, reduction, lanes) for lanes in widths}
+    parts, narrow = _widths(scope, index) if along else ([each.lanes for each in scopes], scope.lanes)
+    totals = {lanes: _Total(scope, reduction, lanes) for lanes in dict.fromkeys([*parts, narrow])}
     rows: Span = (0, 1)
     if scope.vector:
-        first = scope.indices[scope.vector]
-        rows = first, first + (scope.lanes if scope.count is None else scope.count)
+        rows = (
+            scope.indices[scope.vector],
+            last.indices[scope.vector] + (last.lanes if last.count is None else last.count),
+        )
 
-    def add_vector(inner: Scope) -> None:
-        tests = [] if inner.count is None else [tir.first_lanes(inner.count, inner.lanes)]
-        tests += [inner.test(condition)] if condition else []
-        totals[inner.lanes].add(inner, tests[0] & tests[-1] if tests else None)
+    def add_vectors(vectors: list[Scope]) -> None:
+        for inner in vectors:
+            tests = [] if inner.count is None else [tir.first_lanes(inner.count, inner.lanes)]
+            tests += [inner.test(condition)] if condition else []
+            totals[inner.lanes].add(inner, tests[0] & tests[-1] if tests else None)
 
-    block = _BLOCK * (widths[0] if along else 1)
+    block = _BLOCK * (sum(parts) if along else 1)
     needed = scope.steps(condition, index, (0, extent), scope.vector, rows)
     with code.loop(needed.start, needed.stop, block) as start:
         steps = scope.steps(condition, index, (start, code.let(least(start + block, needed.stop))), scope.vector, rows)
         if along:
-            _vectors(scope, index, (steps.start, steps.stop), widths, add_vector, whole=condition is None)
+            _vectors(scope, index, (steps.start, steps.stop), add_vectors, whole=condition is None)
         else:
             with code.loop(steps.core_start, steps.core_stop) as step:
-                _look_ahead(scope, reduction, step)
-                totals[scope.lanes].add(scope.at({index: step}), None)
+                for each in scopes:
+                    _look_ahead(each, reduction, step)
+                    totals[each.lanes].add(each.at({index: step}), None)
             if condition:
                 with steps.edges(code) as step:
-                    inner = scope.at({index: step})
-                    totals[scope.lanes].add(inner, inner.test(condition))
+                    for inner in (each.at({index: step}) for each in scopes):
+                        totals[inner.lanes].add(inner, inner.test(condition))
         for total in totals.values():
             total.end_block()
 
-    def combined(variables: list[Variable], merge: Callable[[Value, Value], Value]) -> Value:
+    def merged(variables: list[Variable], merge: Callable[[Value, Value], Value]) -> Value:
         values = [vector_math.fold_lanes(code, v.get(), merge) if along else v.get() for v in variables]
-        return code.let(merge(*values)) if len(values) > 1 else values[0]
+        return functools.reduce(lambda a, b: code.let(merge(a, b)), values)
 
-    result = combined([total.value for total in totals.values()], _MERGE[reduction.op][1])
-    if reduction.op == "sum":
-        return result
-    counters = [total.terms for total in totals.values() if total.terms]
-    terms = code.let((combined(counters, Value.__add__) if counters else value_of(extent)).cast("float32"))
-    return select(terms > 0.0, result * code.let(1.0 / terms) if reduction.op == "mean" else result, 0.0)
+    def result(of: list[_Total]) -> Value:
+        value = merged([total.value for total in of], _MERGE[reduction.op][1])
+        if reduction.op == "sum":
+            return value
+        counters = [total.terms for total in of if total.terms]
+        terms = code.let((merged(counters, Value.__add__) if counters else value_of(extent)).cast("float32"))
+        return select(terms > 0.0, value * code.let(1.0 / terms) if reduction.op == "mean" else value, 0.0)
+
+    return [result(list(totals.values()))] if along else [result([totals[each.lanes]]) for each in scopes]
 
 
 def _look_ahead(scope: Scope, reduction: Reduce, step: Value) -> None:

@@ -44,7 +44,7 @@ class OnlineSoftmaxEmitter:
         self.tile, self.value_tile, self.lanes = plan.tile(stage), plan.value_tile(), plan.isa.lanes
         self.depth, self.columns = (plan.dims[name].size or 1 for name in (stage.keys.depth, stage.values.index))
         self.outer = [name for name in stage.target.dims if name not in (stage.queries.index, stage.values.index)]
-        self.packs_keys, self.packs_values = plan.packs_rows(stage.keys, self.tile.arithmetic), plan.packs_values(stage)
+        self.packs_keys, self.packs_values = plan.packs_rows(stage), plan.packs_values(stage)
         width, panels = self.tile.width, math.ceil(s.row_block / self.tile.width)
         self.total_stride = math.ceil(self.columns / self.lanes) * self.lanes
         self.query_words = panel_size(self.depth, width, self.lanes, self.tile.arithmetic)
@@ -87,7 +87,7 @@ class OnlineSoftmaxEmitter:
     def _start_panel(self, rows: Span) -> None:
         code, place = self.code, rows[0] - self.rows[0]
         packer = Packer(self.scope, self.stage.queries, self.tile.arithmetic, rows, (0, self.depth))
-        packer.to_panel(self._query_panel(rows[0]))
+        packer.to_panels(self._query_panel(rows[0]), self.query_words)
         code.store(self.started + place // self.tile.width, 0.0)
         for lane in range(0, self.tile.width, self.lanes):
             # Not -inf, so that a row whose scores all are has weights of 0 and not NaN.
@@ -103,13 +103,8 @@ class OnlineSoftmaxEmitter:
         else:
             keys = rows_in_place(scope, stage.keys, self.tile.arithmetic, self.keys[0], 0)
         if self.packs_values:
-            for_each = self.value_tile.width
-            with code.loop(0, self.columns, for_each) as column:
-                items = (
-                    (0, self.columns) if self.columns <= for_each else (column, least(column + for_each, self.columns))
-                )
-                packer = Packer(scope, stage.values, self.value_tile.arithmetic, items, self.keys, banded)
-                packer.to_panel(self._value_panel(column))
+            packer = Packer(scope, stage.values, self.value_tile.arithmetic, (0, self.columns), self.keys, banded)
+            packer.to_panels(self._value_panel(0), self.value_words)
         with code.loop(*self.rows, self.tile.width) as first:
             rows = self._panel_rows(first)
             needed = self._steps(self.keys, rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from tuner.backends.cpu import dots, tir, vector_math
@@ -57,34 +58,43 @@ class Packer:
             biased = (value.bits_as("int32") ^ bias).bits_as("float32") if bias else value
             code.store(rows.first + (item * rows.stride + word), biased)
 
-        scales = rows.first + -1
+        def scales(item: Int) -> Pointer:
+            return rows.first + (item * rows.stride - 1)
+
         if self.arithmetic.scaled:
-            self._find_scales(scales, rows.stride)
-        words = self._words(scales, rows.stride)
+            self._find_scales(scales)
+        words = self._words(scales)
         if self._loads_along_depth(prefer=True):
             with code.loop(0, self.count) as item, code.loop(0, self.words, self.lanes) as word:
                 store(item, word, words(item, word, True))
         else:
             self._transpose(self.count, self.words, lambda item, word: words(item, word, False), store)
 
-    def to_panel(self, panel: Panel) -> None:
-        """panel[word, item]. Lanes past the last item hold rubbish, which reaches no real column."""
-        code = self.code
+    def to_panels(self, panel: Panel, size: int) -> None:
+        """panels[item // width, word, item % width], `size` words apart.
+
+        Lanes past the last item hold rubbish, which reaches no real column.
+        """
+        code, width = self.code, panel.stride
+        several = not (isinstance(self.count, int) and isinstance(width, int) and self.count <= width)
+
+        def place(word: Int, item: Int) -> Pointer:
+            return panel.first + (word * width + item + (item // width * (size - width) if several else 0))
 
         def store(word: Int, item: Int, value: Value) -> None:
-            code.store(panel.first + (word * panel.stride + item), value)
+            code.store(place(word, item), value)
 
-        scales = panel.first + -2 * panel.stride
+        scales = functools.partial(place, -2)
         if self.arithmetic.scaled:
-            self._find_scales(scales, 1)
-        words = self._words(scales, 1)
+            self._find_scales(scales)
+        words = self._words(scales)
         if self._loads_along_depth(prefer=False):
             self._transpose(self.words, self.count, lambda word, item: words(item, word, True), store)
         else:
             with code.loop(0, self.words) as word, code.loop(0, self.count, self.lanes) as item:
                 store(word, item, words(item, word, False))
         if self.arithmetic.scaled:
-            self._cancel_bias(panel)
+            self._cancel_bias(place)
 
     def _loads_along_depth(self, prefer: bool) -> bool:
         nest, accesses = self.scope.plan.nest, reads(self.operand.term)
@@ -121,16 +131,16 @@ class Packer:
             values.append(select(value_of(step) < self.steps[1], value, 0.0) if extra else value)
         return values
 
-    def _words(self, scales: Pointer, stride: Int) -> Callable[[Int, Int, bool], Value]:
+    def _words(self, scales: Callable[[Int], Pointer]) -> Callable[[Int, Int, bool], Value]:
         """A function that gives a register of words, from an item and a word on, along the depth or the items."""
         code, arithmetic = self.code, self.arithmetic
 
         def inverse(item: Int, lanes: int) -> Value:
-            if lanes > 1 and not (isinstance(stride, int) and stride == 1):
-                with code.loop(0, lanes) as lane:
-                    code.store(self.scope.staging + lane, code.load(scales + (item + lane) * stride))
-                return code.let(1.0 / code.load(self.scope.staging, lanes))
-            return code.let(1.0 / code.load(scales + item * stride, lanes))
+            if lanes == 1:
+                return code.let(1.0 / code.load(scales(item)))
+            with code.loop(0, lanes) as lane:
+                code.store(self.scope.staging + lane, code.load(scales(item + lane)))
+            return code.let(1.0 / code.load(self.scope.staging, lanes))
 
         def words(item: Int, word: Int, along_depth: bool) -> Value:
             values = [self._along_depth(item, word)] if along_depth else self._along_items(item, word)
@@ -160,7 +170,7 @@ class Packer:
             for n, vector in enumerate(square):
                 store(line + n, place, vector)
 
-    def _find_scales(self, scales: Pointer, stride: Int) -> None:
+    def _find_scales(self, scales: Callable[[Int], Pointer]) -> None:
         """An item's largest magnitude, over 127. Magnitudes are compared as integers, so that a NaN wins."""
         code, along_depth = self.code, self._loads_along_depth(prefer=True)
         with code.loop(0, self.count, 1 if along_depth else self.lanes) as item:
@@ -171,25 +181,27 @@ class Packer:
                     peak.set(tir.intrinsic("smax", peak.get(), value.bits_as("int32") & 0x7FFFFFFF))
             if along_depth:
                 largest = vector_math.fold_lanes(code, peak.get(), lambda a, b: tir.intrinsic("smax", a, b))
-                code.store(scales + item * stride, largest.bits_as("float32") * (1 / 127))
+                code.store(scales(item), largest.bits_as("float32") * (1 / 127))
                 return
             code.store(self.scope.staging, peak.get().bits_as("float32") * (1 / 127))
             with code.loop(0, self.lanes) as lane:
-                code.store(scales + (item + lane) * stride, code.load(self.scope.staging + lane))
+                code.store(scales(item + lane), code.load(self.scope.staging + lane))
 
-    def _cancel_bias(self, panel: Panel) -> None:
+    def _cancel_bias(self, place: Callable[[Int, Int], Pointer]) -> None:
         """Each column's sum starts at minus what the rows' bias will add to it."""
         code = self.code
         bias = value_of(dots.row_bias(self.scope.plan.isa), "int32").bits_as("float32")
         with code.loop(0, self.count, self.lanes) as item:
             total = code.variable(value_of(0, "int32"), self.lanes)
             with code.loop(0, self.words) as word:
-                column = code.load(panel.first + (word * panel.stride + item), self.lanes)
+                column = code.load(place(word, item), self.lanes)
                 total.set(dots.dot(self.arithmetic, total.get(), bias, column))
-            code.store(panel.first + (item - panel.stride), (0 - total.get()).bits_as("float32"))
+            code.store(place(-1, item), (0 - total.get()).bits_as("float32"))
 
 
 def rows_in_place(scope: Scope, operand: Operand, arithmetic: Arithmetic, first_row: Int, first_step: Int) -> Rows:
     read = reads(operand.term)[0]
     first = scope.at({operand.index: first_row, operand.depth: first_step}).address(read)
+    if scope.storage[read.tensor].triangle:
+        return Rows(scope.code.pin(first), first_row + 1, triangle=True)
     return Rows(scope.code.pin(first.as_kind("float32")), scope.stride(read, operand.index) // arithmetic.depth)

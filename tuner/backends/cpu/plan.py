@@ -11,13 +11,13 @@ from ragtune.operators import Operator
 from ragtune.runtime.target import Target
 from tuner import portfolio
 from tuner.backends.cpu.isa import FLOAT32, Arithmetic, arithmetics, isa_of
-from tuner.lowering.algebra import coefficient
+from tuner.lowering.algebra import coefficient, make, parts
 from tuner.lowering.definitions import read_of
 from tuner.lowering.fusion import fuse
 from tuner.lowering.nest import Fusion, Group, Nest, build_nest
 from tuner.lowering.stages import Contraction, Loops, Operand, SoftmaxContraction, Stage
 from tuner.ops import program_of
-from tuner.ops.ir import SEGMENT, Length, Read, free_indices, walk
+from tuner.ops.ir import SEGMENT, Index, Length, Read, free_indices, walk
 from tuner.space import Schedule
 
 
@@ -139,8 +139,22 @@ class Plan:
         triangle = any(self.dims[name].upto for name in tensor.dims)
         return tensor.dtype == arithmetic.name and not tensor.index_into and whole_words and regular and not triangle
 
-    def packs_rows(self, rows: Operand, arithmetic: Arithmetic) -> bool:
-        return self.settings.pack_rows or not self.in_place(rows, rows.depth, arithmetic)
+    def packs_rows(self, stage: Contraction | SoftmaxContraction) -> bool:
+        """Whether the side that the first tile broadcasts is copied."""
+        rows, arithmetic = stage.rows if isinstance(stage, Contraction) else stage.keys, self.tile(stage).arithmetic
+        return self.settings.pack_rows or not (self.in_place(rows, rows.depth, arithmetic) or self._is_triangle(stage))
+
+    def _is_triangle(self, stage: Contraction | SoftmaxContraction) -> bool:
+        """Whether the rows are a packed triangle of float32, and the condition keeps a tile inside it."""
+        if not isinstance(stage, Contraction) or not isinstance(read := stage.rows.term, Read):
+            return False
+        tensor, (row, step) = self.symbols.tensors[read.tensor], map(Index, (stage.rows.index, stage.rows.depth))
+        return (
+            read.subscripts == (row, step)
+            and self.dims[tensor.dims[1]].upto is not None
+            and make("<=", step, row) in parts("and", stage.condition)
+            and tensor.dtype == self.tile(stage).arithmetic.name == "float32"
+        )
 
     def packs_values(self, stage: SoftmaxContraction) -> bool:
         whole_vectors = (self.dims[stage.values.index].size or 0) % self.isa.lanes == 0
@@ -153,6 +167,11 @@ class Plan:
         if tensor is None or tensor.index_into:
             return False
         return all(self.program.segments if dim == SEGMENT else self.dims[dim].size for dim in tensor.dims)
+
+    def follows_on(self, name: str) -> bool:
+        """Whether this is an input in which another segment's part comes right after this one's."""
+        ragged = any(dim.ragged for dim in self.nest.stored_dims(name))
+        return ragged and self.symbols.is_argument(name) and self.program.segments != 1
 
     def prepacks(self, stage: Stage) -> bool:
         """Whether the columns are made of weights alone, and can be packed ahead of any call."""

@@ -88,7 +88,14 @@ def _tile_knobs(plan: Plan) -> Iterator[Knob]:
     yield Knob("tile_vectors", (1, 2, 3, 4), fitting, "vectors in a row of the register tile")
     yield Knob("tail_step", (1, 2, 4), 2 if softmaxes else 1, "a short last tile has code for multiples of this")
     yield Knob("unroll", (1, 2, 4), 1, "steps of the reduction in one turn of the tile's loop")
-    yield Knob("row_block", (48, 96, 192, 384, 768), 192, "rows in a piece of work")
+    # Columns that are not weights are packed again for each block of rows.
+    repacks = any(not plan.prepacks(stage) for stage in products)
+    yield Knob(
+        "row_block",
+        (48, 96, 192, 384, 768),
+        768 if repacks and len(plan.nest.stages) == 1 else 192,
+        "rows in a piece of work",
+    )
     yield Knob("pack_rows", _FLAG, False, "copy the broadcast side, which lets a short tile be padded")
     yield Knob("prefetch", _FLAG, True, "fetch what comes next while a tile computes")
     choices = tuple(arithmetics(plan.program.precision, plan.target))
@@ -97,7 +104,7 @@ def _tile_knobs(plan: Plan) -> Iterator[Knob]:
         depth = largest([stage.rows.depth for stage in products])
         panels = _up_to((1, 2, 4, 8, 16, 32), columns / isa.lanes)
         block = min(depth, 512)
-        wanted = plan.target.l2_bytes / 2 / (4 * block * fitting * isa.lanes)
+        wanted = plan.target.l2_bytes / (1 if repacks else 2) / (4 * block * fitting * isa.lanes)
         yield _sized("column_panels", panels, wanted, "tile widths in a piece of work")
         blocks = _up_to((64, 128, 256, 512, 1024, 2048), depth)
         yield _sized("depth_block", blocks, 512, "words of the reduction that are summed at one go")
@@ -114,12 +121,22 @@ def _loop_knobs(plan: Plan) -> Iterator[Knob]:
     loops = [stage for stage in plan.nest.stages if isinstance(stage, Loops)]
     if not loops:
         return
-    widest = (1, 2, 4, 8, 16) if plan.isa.registers == 32 else (1, 2, 4, 8)
-    yield Knob("loop_vectors", widest, 4, "vectors in one turn of a plain loop")
+    widest = (1, 2, 4, 8, 16, 24) if plan.isa.registers == 32 else (1, 2, 4, 8, 12)
+    # A sum down the rows goes through memory once for each part of a row, so it wants rows whole.
+    sums_rows = all(stage.reduction and plan.vector_index(stage) in stage.target.dims for stage in loops)
+    yield Knob(
+        "loop_vectors",
+        widest,
+        widest[-1] if sums_rows and len(plan.nest.stages) == 1 else 4,
+        "vectors in one turn of a plain loop",
+    )
     yield Knob("loop_rows", (4, 16, 64), 16, "rows in a piece of plain loops")
     yield Knob("loop_tail", ("split", "pad"), "split", "full vectors and a tail, or one loop padded under a mask")
+    gathers = any(tensor.index_into for tensor in plan.program.inputs)
     if any(plan.dims[index].ragged for stage in loops for index in stage.reduced):
-        yield Knob("lookahead", (0, 4, 8, 16, 32), 8, "rows ahead that a ragged reduction fetches")
+        yield Knob(
+            "lookahead", (0, 4, 8, 16, 32, 64, 128), 64 if gathers else 0, "rows ahead that a ragged reduction fetches"
+        )
 
 
 def _nest_knobs(operator: Operator, plan: Plan) -> Iterator[Knob]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tuner.backends.cpu.dots import dot
 from tuner.backends.cpu.plan import Tile
@@ -23,9 +23,14 @@ class Rows:
     first: Pointer
     stride: Int
     step_stride: int = 1
+    triangle: bool = False
+    """Each row is a word longer than the one before."""
+
+    def distance(self, row: Int) -> Int:
+        return row * self.stride + (row * (row - 1) // 2 if self.triangle else 0)
 
     def from_row(self, row: Int) -> Rows:
-        return Rows(self.first + row * self.stride, self.stride, self.step_stride)
+        return replace(self, first=self.first + self.distance(row), stride=self.stride + (row if self.triangle else 0))
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ def emit_tile(
     *,
     mask: Mask | None = None,
     unroll: int = 1,
-    ahead: Panel | None = None,
+    ahead: Sequence[Callable[[Int], Pointer]] = (),
 ) -> None:
     """Multiply a few rows by a panel, in registers, and store the sums as float32.
 
@@ -81,10 +86,10 @@ def emit_tile(
 
     def take(step: Int) -> None:
         vectors, words = load(step)
-        if ahead:
-            code.prefetch(ahead.first + step * ahead.stride)
+        for address in ahead:
+            code.prefetch(address(step))
         for r, row in enumerate(sums):
-            accumulate(row, code.load(words + r * rows.stride), vectors)
+            accumulate(row, code.load(words + rows.distance(r)), vectors)
 
     start = steps.core_start
     if unroll > 1:
@@ -103,7 +108,7 @@ def emit_tile(
             for r, row in enumerate(sums):
                 if arithmetic.depth == 1:
                     with code.when(mask(r, step)):
-                        accumulate(row, code.load(words + r * rows.stride), vectors)
+                        accumulate(row, code.load(words + rows.distance(r)), vectors)
                     continue
                 # Zero times NaN is NaN, so an excluded half of a word is cleared on both sides.
                 keep = code.let(
@@ -111,7 +116,7 @@ def emit_tile(
                 )
                 word, *kept = (
                     (x.bits_as("int32") & keep).bits_as("float32")
-                    for x in (code.load(words + r * rows.stride), *vectors)
+                    for x in (code.load(words + rows.distance(r)), *vectors)
                 )
                 with code.when(compare("!=", keep, 0)):
                     accumulate(row, word, kept)

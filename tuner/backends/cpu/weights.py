@@ -51,4 +51,4 @@ class PackedWeights:
         ):
             spans = (column, least(column + self.tile.width, last)), (step, least(step + self.block, depth))
             packer = Packer(inner, columns, self.tile.arithmetic, *spans)
-            packer.to_panel(self.panel(inner, packed, column, step))
+            packer.to_panels(self.panel(inner, packed, column, step), self.panel_words)
