@@ -11,10 +11,14 @@ from db.models import Best, Task, Trial
 
 
 def _tainted(device_id: int) -> ColumnElement[bool]:
-    """What the board timed, and every trial of a binary that it built, since finalists reuse binaries."""
-    built = aliased(Trial)
-    binaries = select(built.bundle_digest).where(built.builder_id == device_id)
-    return ~Trial.withdrawn & or_(Trial.device_id == device_id, Trial.bundle_digest.in_(binaries))
+    """What the board timed or built, and finalists that reuse its binaries, unless another board built the same."""
+    built, twin = aliased(Trial), aliased(Trial)
+    vouched = select(twin.id).where(
+        twin.bundle_digest == built.bundle_digest, twin.builder_id != device_id, ~twin.withdrawn
+    )
+    binaries = select(built.bundle_digest).where(built.builder_id == device_id, ~vouched.exists())
+    reused = Trial.builder_id.is_(None) & Trial.bundle_digest.in_(binaries)
+    return ~Trial.withdrawn & or_(Trial.device_id == device_id, Trial.builder_id == device_id, reused)
 
 
 def tasks_touched(session: Session, device_id: int) -> Sequence[int]:

@@ -128,8 +128,10 @@ def refuse(call: Call, round_id: RowId, attempt: RowId, refusal: Refusal) -> Non
 
 def _record(session: Session, device: Device, round_: Round, found: list[TrialReport]) -> None:
     """A board that cannot build or time a task's default may be the one at fault, so another board tries first."""
-    failures = [one.failure for one in found if one.failure]
-    is_vital = round_.kind == "opening" or (round_.kind == "final" and len(failures) == len(round_.trials))
-    reason = reports.storable(f"{failures[0].status}: {failures[0].detail}") if failures else ""
-    if not (failures and is_vital and setbacks.try_elsewhere(session, device, round_, reason)):
-        reports.record(session, device, round_, found)
+    failed = [one for one in found if one.failure]
+    is_vital = round_.kind == "opening" or (round_.kind == "final" and len(failed) == len(round_.trials))
+    if is_vital and failed and (failure := failed[0].failure):
+        reports.record(session, device, round_, [one for one in found if not one.failure])
+        if setbacks.try_elsewhere(session, device, round_, reports.storable(f"{failure.status}: {failure.detail}")):
+            return
+    reports.record(session, device, round_, found)

@@ -51,7 +51,8 @@ def reconcile(service: Service) -> None:
     from redis import RedisError
 
     query = select(Device.id, Device.device_class, Token.digest, Device.state)
-    query = query.outerjoin(Token, Token.id == Device.token_id).where(Device.hold.is_distinct_from("revoked"))
+    query = query.outerjoin(Token, Token.id == Device.token_id)
+    query = query.where(Device.hold.is_distinct_from("revoked"), Token.revoked_at.is_(None))
     try:
         # Redis is read first: a login that it has by then belongs to a row that is already committed.
         present = {user for user in service.redis.acl_users() if user.startswith(_prefix(service))}

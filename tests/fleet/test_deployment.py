@@ -8,6 +8,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -25,9 +26,10 @@ WORKLOAD = {"operator": {"kind": "linear", "in_features": 8, "out_features": 16}
 
 def compose_config(variables, *overrides):
     files = [part for name in ("docker-compose.yml", *overrides) for part in ("-f", name)]
-    command = [program("docker-compose"), "--env-file", os.devnull, *files, "--profile", "gpu", "config"]
     environment = {"PATH": os.environ["PATH"], **variables}
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    with tempfile.NamedTemporaryFile() as empty:  # In place of a .env of the developer's own.
+        command = [program("docker-compose"), "--env-file", empty.name, *files, "--profile", "gpu", "config"]
+        return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
 class Containers:
