@@ -105,7 +105,15 @@ class RandomExpression:
     def statement(self, scope):
         rng, last = self.rng, list(self.made.items())[-1:]
         others = [name for name in "ijde" if name not in scope]
-        if len(scope) > 1 and rng.random() < 0.4:
+        if len(scope) == 2 and rng.random() < 0.45:
+            (row, column), (key, depth) = (sorted(pair, key=lambda name: name in "de") for pair in (scope, others))
+            query, keys, values = (self.term(pair, 1, True) for pair in ([row, depth], [key, depth], [key, column]))
+            score, condition = (
+                f"tanh(sum({depth}, {query} * {keys})) + {self.leaf([row, key], False)}",
+                self.condition(key, [row]),
+            )
+            value = f"sum({key}, softmax({key}, {score}{condition}) * {values}{condition})"
+        elif len(scope) > 1 and rng.random() < 0.4:
             depth, (row, column, *outer) = rng.choice(others), rng.sample(scope, len(scope))
             left, right = (self.term(rng.sample([side, depth], 2) + outer, 1, True) for side in (row, column))
             value = f"sum({depth}, {left} * {right}{self.condition(depth, [row])})"

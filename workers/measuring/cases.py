@@ -36,7 +36,10 @@ _KEPT_TILE_CASES = 64
 _EDGE_BATCHES: tuple[list[int], ...] = ([], [0, 0, 0], [0, 1, 0, 1], [5, 0])
 _COMMON_EDGES = [tile + step for tile in (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512) for step in (0, 1)]
 _SPREADS = (Spread(), Spread(positive=True), *(Spread(4.0**-power) for power in range(1, 27)))
-_ROUNDING = 2.0**-24
+_ROUNDING = {"bfloat16": (2.0**-9, 2.0), "int8": (2.0**-7, 2.0)}
+"""The relative error of an operand, and how many times over it must fit in the tolerance."""
+_FLOAT32_ROUNDING = (2.0**-24, 100.0)
+_FEW_OUTPUTS = 64
 _NUDGE = 2.0**-6
 """Far more than rounding, so that a few rows show a steep step that rounding would hit only once in thousands."""
 
@@ -59,10 +62,13 @@ class Case:
         self._expected = reference_rows(program, self.arrays, work_limit, edges)
         self._finite = np.isfinite(self._expected.values)
         self._all_finite = bool(self._finite.all())
-        self._scale = float(np.abs(self._expected.values[self._finite]).max(initial=0)) or 1.0
+        self.scale = float(np.abs(self._expected.values[self._finite]).max(initial=0)) or 1.0
 
-    def verify(self) -> float:
-        """The error of the result in `out`, as a share of its scale. Raises WrongResult."""
+    def verify(self, usual_scale: float) -> float:
+        """The error of the result in `out`, as a share of its scale. Raises WrongResult.
+
+        A few outputs can all cancel to nearly 0 by chance, so their scale is at least a tenth of the usual one.
+        """
         out = self.out.array
         if not self.out.guards_are_intact():
             raise WrongResult("it wrote outside its output")
@@ -77,7 +83,7 @@ class Case:
             difference = np.abs(out[expected.positions] - expected.values)
         if not self._all_finite:
             difference[~self._finite] = 0
-        error = float(difference.max(initial=0)) / self._scale
+        error = float(difference.max(initial=0)) / max(self.scale, usual_scale / 10 if out.size < _FEW_OUTPUTS else 0)
         if not error <= self._program.tolerance:
             row, *rest = np.unravel_index(difference.argmax(), difference.shape)
             place = (int(expected.positions[row]), *map(int, rest))
@@ -166,6 +172,7 @@ def _well_conditioned_spread(program: Program) -> Spread:
     Attention with a large `scale`, for one, magnifies the last bit of a score beyond it on unit inputs.
     """
     lengths, rng = next(_batches(program, [96])), np.random.default_rng(0)
+    rounding, margin = _ROUNDING.get(program.precision, _FLOAT32_ROUNDING)
     for spread in _SPREADS:
         arrays = sample_inputs(program, lengths, 0, spread)
         exact = reference_rows(program, arrays, _EDGE_REFERENCE_WORK).values
@@ -174,7 +181,7 @@ def _well_conditioned_spread(program: Program) -> Spread:
                 arrays[tensor.name] = arrays[tensor.name] * rng.normal(1, _NUDGE, arrays[tensor.name].shape)
         if np.isfinite(exact).all():
             moved = np.abs(reference_rows(program, arrays, _EDGE_REFERENCE_WORK).values - exact).max(initial=0)
-            if moved * _ROUNDING / _NUDGE <= np.abs(exact).max(initial=0) * program.tolerance / 100:
+            if moved * rounding / _NUDGE <= np.abs(exact).max(initial=0) * program.tolerance / margin:
                 return spread
     return _SPREADS[0]
 

@@ -121,7 +121,7 @@ class Runner:
                 candidate.call(case)()
                 self._tell(Step("being checked", _PREPARE_SECONDS, number))
                 try:
-                    candidate.error = max(candidate.error, case.verify())
+                    candidate.error = max(candidate.error, case.verify(max(batch.scale for batch in batches)))
                 except WrongResult as error:
                     raise WrongResult(f"on {case.label}, {error}") from None
             # Cases share their weights, so each array is read once.
