@@ -8,12 +8,18 @@ from typing import Any
 from sqlalchemy import ColumnElement, bindparam, select, update
 from sqlalchemy.orm import Session
 
-from db.clock import Now
+from db.clock import Now, now
 from db.engine import insert_if_absent
 from db.models import ControlTiming, Device, Round
 
 _USABLE = (Device.state == "online") & Device.hold.is_(None)
 _HOLDERS = select(Round.device_id).where(Round.state == "leased")
+_CLASS_OF = (
+    select(Device.device_class)
+    .where((Device.name == bindparam("name")) | (Device.device_class == bindparam("name")))
+    .order_by(Device.name != bindparam("name"))
+    .limit(1)
+)
 _HEARD = (
     update(Device)
     .where(Device.id == bindparam("board"))
@@ -25,7 +31,7 @@ _HEARD = (
 
 def register(session: Session, name: str, **facts: Any) -> Device:
     """The locked row of this name, which is made from `facts` if there is none."""
-    insert_if_absent(session, Device, name=name, state="online", last_seen_at=Now(), **facts)
+    insert_if_absent(session, Device, name=name, state="online", last_seen_at=now(session), **facts)
     return session.scalars(select(Device).where(Device.name == name).with_for_update(key_share=True)).one()
 
 
@@ -60,6 +66,11 @@ def named(session: Session, name: str) -> Sequence[Device]:
     if board := by_name(session, name):
         return [board]
     return session.scalars(select(Device).where(Device.device_class == name).order_by(Device.id)).all()
+
+
+def class_of(session: Session, name: str) -> str | None:
+    """The class of the board of this name, or else this name if it is a class's."""
+    return session.scalar(_CLASS_OF, {"name": name})
 
 
 def usable(session: Session) -> Sequence[Device]:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+from sqlalchemy import URL, Connection, Engine, Executable, create_engine, event, exc, make_url
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from db.models import Base
 from ragtune.errors import InputError
+
+Found = TypeVar("Found")
 
 AWAY = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError)
 """The database is down or overloaded, or chose this transaction to end a deadlock. Trying again may work."""
@@ -25,26 +28,37 @@ class Database:
         try:
             address = make_url(url)
             if address.get_backend_name() == "sqlite":
-                self.engine = _sqlite(address)
+                self.engine = self._glancer = _sqlite(address)
                 self.writer = self.engine.execution_options(writes=True)
             elif address.get_backend_name() in ("postgresql", "postgres"):
                 # A reader sees one moment, as on SQLite. A writer sees what was committed before it got its lock.
                 self.engine = _postgresql(address, "REPEATABLE READ")
                 self.writer = _postgresql(address, "READ COMMITTED")
+                self._glancer = _postgresql(address, "AUTOCOMMIT", size=2, ping=False)
                 event.listen(self.writer, "connect", _limit_idle_locks)
             else:
                 raise ValueError("it must start with postgresql:// or sqlite://")
         except (exc.ArgumentError, ImportError, TypeError, ValueError) as error:
             raise InputError(f"RAGTUNE_DATABASE_URL cannot be used: {error}") from None
 
-    def glance(self) -> Connection:
-        """For a query or two that need no session. Use it in a `with`."""
-        return self.engine.connect()
+    def glance(self, query: Callable[[Connection], Found]) -> Found:
+        """Run a query or two that need no transaction. On PostgreSQL that saves three round trips of four."""
+        try:
+            with self._glancer.connect() as connection:
+                return query(connection)
+        except exc.DBAPIError as error:
+            if not error.connection_invalidated:
+                raise
+        with self._glancer.connect() as connection:  # The server had closed that one.
+            return query(connection)
 
     @contextmanager
     def read(self) -> Iterator[Session]:
         with Session(self.engine) as session:
             yield session
+            # Nothing is saved. A rollback would do as well, but it makes psycopg forget its prepared statements.
+            session.expunge_all()
+            session.commit()
 
     @contextmanager
     def write(self) -> Iterator[Session]:
@@ -53,20 +67,26 @@ class Database:
             yield session
 
     def close(self) -> None:
-        self.engine.dispose()
-        self.writer.dispose()
+        for engine in (self.engine, self.writer, self._glancer):
+            engine.dispose()
 
 
 def insert_if_absent(session: Session, table: type[Base], **values: Any) -> bool:
     """Return False if a row with one of its unique keys is there, even from a transaction running beside this one."""
-    insert = sqlite.insert(table) if session.get_bind().dialect.name == "sqlite" else postgresql.insert(table)
-    statement = insert.values(**values).on_conflict_do_nothing().returning(*table.__table__.primary_key)
-    return session.execute(statement).first() is not None
+    if session.autoflush:
+        session.flush()
+    return session.connection().execute(_insert(session.get_bind().dialect.name, table), values).first() is not None
 
 
-def _postgresql(url: URL, isolation: str) -> Engine:
+@functools.cache
+def _insert(dialect: str, table: type[Base]) -> Executable:
+    insert = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+    return insert.on_conflict_do_nothing().returning(*table.__table__.primary_key)
+
+
+def _postgresql(url: URL, isolation: str, size: int = 8, ping: bool = True) -> Engine:
     url = url.set(drivername="postgresql+psycopg", query={**_POSTGRESQL_OPTIONS, **url.query})
-    return create_engine(url, isolation_level=isolation, pool_pre_ping=True, pool_size=8, max_overflow=2)
+    return create_engine(url, isolation_level=isolation, pool_pre_ping=ping, pool_size=size, max_overflow=0)
 
 
 def _limit_idle_locks(connection: Any, _: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import Row, func, select
 from sqlalchemy.orm import Session, selectinload
 
 from db import clock
@@ -50,9 +50,10 @@ def page(
     return session.scalars(query.options(selectinload(Job.workload), results)).all()
 
 
-def unplanned(session: Session) -> Sequence[Job]:
-    """Jobs that wait for a board to attach."""
-    return session.scalars(select(Job).where(Job.state == "queued", ~Job.tasks.any()).order_by(Job.number)).all()
+def unplanned(session: Session) -> Sequence[Row[str, list[str]]]:
+    """The id and the `devices` of each job that waits for a board to attach."""
+    query = select(Job.id, Job.devices).where(Job.state == "queued", ~Job.tasks.any())
+    return session.execute(query.order_by(Job.number)).all()
 
 
 def count_searching(session: Session, device_class: str, priority: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 from sqlalchemy.orm import Session
@@ -33,7 +34,7 @@ def to_json(stored: Workload) -> dict[str, Any]:
 
 def distance(one: Workload, other: Workload) -> float:
     """Within one operator: the mean log ratio of their quantiles, plus a quarter of their batch sizes'."""
-    sizes, *lengths = (abs(a - b) for a, b in zip(one.profile, other.profile, strict=True))
+    sizes, *lengths = map(abs, map(operator.sub, one.profile, other.profile))
     return sizes / 4 + sum(lengths) / len(lengths)
 
 

@@ -61,8 +61,9 @@ class Agent:
     def work(self) -> None:
         """Run stages until the service has none for this board."""
         with self._working:
-            while self._work_once():
-                pass
+            lease = self._claim()
+            while lease:
+                lease = self._run(lease)
 
     def leave(self) -> None:
         """Hand back the round in hand, so that another board need not wait for its lease to lapse."""
@@ -89,39 +90,44 @@ class Agent:
             if pulse.work and not self._working.locked():
                 threading.Thread(target=self.work, name="work", daemon=True).start()
 
-    def _work_once(self) -> bool:
-        self._crew.resume()
-        if self._leaving.is_set():
-            return False
+    def _claim(self) -> Lease | None:
         try:
-            claimed = json.loads(self._line.call("POST", "claim"))
+            return None if self._leaving.is_set() else self._lease_from(self._line.call("POST", "claim"))
         except ServiceError as error:
             log.warning("a claim failed, so the service will wake this board again: %s", error)
-            return False
-        return claimed is not None and self._run(Lease(self._line, Assignment(**claimed), self._cache))
+            return None
 
-    def _run(self, lease: Lease) -> bool:
-        """Return whether to claim again at once."""
+    def _lease_from(self, answer: bytes) -> Lease | None:
+        claimed = json.loads(answer)
+        return None if claimed is None else Lease(self._line, Assignment(**claimed), self._cache)
+
+    def _run(self, lease: Lease) -> Lease | None:
+        """Returns the next one."""
         assignment = lease.assignment
         name = f"the {assignment.stage} stage of round {assignment.round_id}"
         facts = {"device": self.welcome.name, "round": assignment.round_id, "attempt": assignment.attempt}
         try:
             outcome = self._run_stage(lease)
-            lease.release()
+            answer = lease.release(go_on=not self._leaving.is_set())
             log.info("%s %s", outcome, name, extra=facts)
+            return self._lease_from(answer)
         except ServiceError as error:
             log.info("dropped %s: %s", name, error, extra=facts | {"status": error.status})
             if isinstance(error, InputError):
                 lease.refuse(f"the service refused a board's report: {error}", bad_input=False)
-            return error.status == LEASE_LOST
+            if error.status != LEASE_LOST:
+                return None
         except InputError as error:
             lease.refuse(str(error), bad_input=True)
         except Exception as error:
             log.exception("%s failed", name, extra=facts)
             lease.refuse(f"the board failed: {error!r}", bad_input=False)
-        return True
+        return self._claim()
 
     def _run_stage(self, lease: Lease) -> str:
+        self._crew.resume()
+        if self._leaving.is_set():
+            return "handed back"
         self._line.load.note(busy=True)
         try:
             with lease.renewing(on_lost=self._crew.interrupt):

@@ -85,21 +85,23 @@ class Lease:
             refusal = Refusal(reason=reason, bad_input=bad_input).model_dump()
             self._line.call("POST", f"{self._path}/refuse", PATIENCE_SECONDS, json=refusal)
 
-    def release(self) -> None:
-        """Send what is left, and end the lease."""
-        self._send("release", PATIENCE_SECONDS)
+    def release(self, go_on: bool) -> bytes:
+        """Send what is left, and end the lease. With `go_on`, the answer is that of a claim."""
+        return self._send(f"release?go_on={go_on}", PATIENCE_SECONDS)
 
-    def _send(self, action: str, patience: float = 0.0) -> None:
+    def _send(self, action: str, patience: float = 0.0) -> bytes:
         with self._sending:
             batch = self._unsent[:]
             if sum(len(report.bundle or b"") for report in batch) > MAX_UPLOAD_BYTES:
                 for report in batch:
                     self._post("reports", [report], patience)
                 batch = []
-            self._post(action, batch, patience)
+            return self._post(action, batch, patience)
 
-    def _post(self, action: str, batch: list[TrialReport], patience: float) -> None:
-        self._line.call("POST", f"{self._path}/{action}", patience, json=[one.model_dump(mode="json") for one in batch])
+    def _post(self, action: str, batch: list[TrialReport], patience: float) -> bytes:
+        answer = self._line.call(
+            "POST", f"{self._path}/{action}", patience, json=[one.model_dump(mode="json") for one in batch]
+        )
         del self._unsent[: len(batch)]
         for report in batch:
             if report.measurement:
@@ -107,3 +109,4 @@ class Lease:
                 log.info(
                     "trial %s was accepted", report.trial_id, extra=facts | {"seconds": report.measurement.seconds}
                 )
+        return answer

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from fastapi import Depends, Request
+from sqlalchemy import Connection
 
 from db import tokens
 from service.context import Service
@@ -41,10 +42,13 @@ def identify(service: Service, secret: str, exposed: bool) -> Caller | None:
     """None if the service needs a token, and this is not one."""
     if role := service.own_tokens.get(tokens.digest_of(secret)):
         return Caller(OPEN.name, role)
-    with service.database.glance() as connection:
+
+    def look_up(connection: Connection) -> Caller | None:
         if secret and (token := tokens.live(connection, secret)):
             return Caller(token.name, token.role, token.id)
         return None if exposed or tokens.any_made(connection) else OPEN
+
+    return service.database.glance(look_up)
 
 
 def _check(request: Request, needed: Role) -> Caller:

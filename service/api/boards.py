@@ -3,6 +3,7 @@
 Every call but the first is a heartbeat too, so a busy board sends no others.
 """
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,7 +25,11 @@ from wire.messages import LOAD_HEADER, Assignment, Pulse, Refusal, Reports, Tria
 router = APIRouter(prefix="/v1/boards", include_in_schema=False)
 
 _LEASE = "/{device_id}/rounds/{round_id}/attempts/{attempt}"
-_REPORTS_A_SECOND = 25
+_CLAIMING = threading.Lock()
+"""Claims that ran side by side would all choose the same round, and all but one would have to choose again."""
+_TURNS = threading.Semaphore(4)
+"""More threads than this only wait for the interpreter, while they hold their jobs' locks."""
+_REPORTS_A_SECOND = 20
 """From one class. The boards of a larger one report less often than once a second, and more at a time."""
 
 
@@ -37,7 +42,7 @@ class _Call:
 
     @contextmanager
     def heard(self) -> Iterator[tuple[Session, Device]]:
-        with self.service.write() as session:
+        with _TURNS, self.service.write() as session:
             device = devices.heard_from(session, self.device_id, self.load)
             if device is None or device.token_id != self.token_id:
                 raise Forbidden(f"board {self.device_id} did not attach with this token")
@@ -79,17 +84,25 @@ def leave(call: Call) -> None:
 
 @router.post("/{device_id}/claim")
 def claim(call: Call) -> Assignment | None:
+    with _CLAIMING:
+        while True:  # A transaction for each try, since one that held two jobs' locks could deadlock.
+            with call.heard() as (session, device):
+                round_id = None if device.hold else rounds.next_for(session, device)
+                if round_id is None:
+                    return None
+                round_ = rounds.lock(session, round_id)
+                if round_ and round_.state == "queued":
+                    return _lease(call, session, device, round_)
+
+
+def _lease(call: _Call, session: Session, device: Device, round_: Round) -> Assignment:
     lease_seconds = call.service.settings.lease_seconds
-    while True:  # A transaction for each try, since one that held two jobs' locks could deadlock.
-        with call.heard() as (session, device):
-            round_id = None if device.hold else rounds.next_for(session, device)
-            if round_id is None:
-                return None
-            if round_ := leases.claim(session, device, round_id, lease_seconds):
-                boards = len(setbacks.suited_boards(session, round_.task))
-                if boards > 1 and (round_.kind, round_.attempt) == ("search", 1):
-                    request_step(session, round_.task)  # The next board to come free should find a round waiting.
-                return leases.assignment_of(round_, min(max(1, boards / _REPORTS_A_SECOND), lease_seconds / 4))
+    with session.no_autoflush:
+        boards = len(setbacks.suited_boards(session, round_.task))
+    leases.grant(session, device, round_, lease_seconds)
+    if boards > 1 and (round_.kind, round_.attempt) == ("search", 1):
+        request_step(session, round_.task)  # The next board to come free should find a round waiting.
+    return leases.assignment_of(round_, min(max(1, boards / _REPORTS_A_SECOND), lease_seconds / 3))
 
 
 @router.get(f"{_LEASE}/blobs/{{digest}}")
@@ -108,14 +121,21 @@ def report(call: Call, round_id: RowId, attempt: RowId, found: Reports) -> None:
 
 
 @router.post(f"{_LEASE}/release")
-def release(call: Call, round_id: RowId, attempt: RowId, found: Reports) -> None:
-    """The board has finished the stage, or is leaving."""
+def release(call: Call, round_id: RowId, attempt: RowId, found: Reports, go_on: bool = False) -> Assignment | None:
+    """The board has finished the stage, or is leaving.
+
+    With `go_on` it gets its next stage: the timing of what it has just built, which it need not download, or a claim.
+    """
     with call.holding(round_id, attempt) as (session, device, round_):
         _record(session, device, round_, found)
         if round_.state == "leased":
-            leases.hand_back(session, round_, claims_next=device.hold is None)
+            stays = go_on and device.hold is None
+            leases.hand_back(session, round_, wake=not stays)
+            if stays and round_.state == "queued":
+                return _lease(call, session, device, round_)
         if round_.state == "done":
             health.note_measured(session, device, round_, call.service.settings.max_drift)
+    return claim(call) if go_on else None
 
 
 @router.post(f"{_LEASE}/refuse")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import time
 
@@ -38,6 +39,7 @@ def serve(
     tls = Tls(tls_cert, tls_key) if tls_cert else None
     logs.start()
     with running(settings, host, port, search=not no_search, worker=not no_worker, reap=True, tls=tls) as stack:
+        gc.freeze()  # Else each full collection walks all that was imported, and stalls a request by tens of ms.
         place = "" if settings.database_url else f", with its data in {settings.home}"
         log.info(
             "ragtune is serving at %s (dashboard at /, API docs at /docs)%s", stack.url, place, extra={"url": stack.url}

@@ -14,11 +14,8 @@ from service.jobs import ending
 from wire.messages import Assignment, TrialOrder
 
 
-def claim(session: Session, device: Device, round_id: int, lease_seconds: float) -> Round | None:
-    """None if another board got there first."""
-    round_ = rounds.lock(session, round_id)
-    if round_ is None or round_.state != "queued":
-        return None
+def grant(session: Session, device: Device, round_: Round, lease_seconds: float) -> None:
+    """It needs the lock."""
     task, started = round_.task, now(session)
     round_.state, round_.device_id, round_.lease_expires_at = "leased", device.id, started + lease_seconds
     round_.attempt += 1
@@ -27,7 +24,6 @@ def claim(session: Session, device: Device, round_id: int, lease_seconds: float)
     if task.job.state == "queued":
         task.job.started_at = started
         ending.set_state(session, task.job, "running")
-    return round_
 
 
 def assignment_of(round_: Round, renew_seconds: float) -> Assignment:
@@ -66,16 +62,12 @@ def outstanding(round_: Round) -> list[Trial]:
     return [trial for trial in pending if round_.stage == "measure" or trial.bundle_digest is None]
 
 
-def hand_back(session: Session, round_: Round, claims_next: bool = False) -> None:
-    """End a lease. What was reported under it stays, and what is left is queued.
-
-    A board that `claims_next` has what it built at hand, so no other is woken to time it.
-    """
-    is_through = not outstanding(round_)
-    if is_through:
+def hand_back(session: Session, round_: Round, wake: bool = True) -> None:
+    """End a lease. What was reported under it stays, and what is left is queued."""
+    if not outstanding(round_):
         round_.stage = "measure"
     if outstanding(round_):
-        queue_round(session, round_, wake=not (is_through and claims_next))
+        queue_round(session, round_, wake)
         return
     round_.state, round_.finished_at = "done", now(session)
     if round_.kind == "final":

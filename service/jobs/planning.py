@@ -15,10 +15,11 @@ from ragtune import Workload
 from ragtune.errors import RagtuneError
 from ragtune.limits import MAX_TRIALS
 from ragtune.runtime.target import Target
+from service.jobs.features import remembered_features
 from service.jobs.setbacks import suited_boards
 from service.jobs.spaces import spaces_of, trial_of
 from tuner.backends import get_backend
-from tuner.search import features_of, get_strategy
+from tuner.search import get_strategy
 from tuner.space import Schedule
 from tuner.trial import fastest
 
@@ -26,7 +27,7 @@ ROUND_SIZE = 8
 FINALISTS = 4
 HINTS = 3
 _SMALLEST_ROUND = 4
-_BOARDS_FOR_A_SPARE_ROUND = 4
+_BOARDS_FOR_A_SPARE_ROUND = 2
 ROUNDS_AT_ONCE = 8
 """The most that one step proposes."""
 
@@ -115,7 +116,7 @@ class Planner:
             return []
         if self._job.schedule is not None:
             return [_trial("search", self._spaces.allowed.default)]
-        features = features_of(self._workload, self._target, self._task.threads)
+        features = remembered_features(self._workload, self._target, self._task.threads)
         strategy = get_strategy(self._job.strategy, features, self._job.seed, self._hints)
         proposals = strategy.propose(self._spaces.allowed, self._history, count)
         return [Trial(role="search", schedule=dict(one.schedule), predicted=one.predicted) for one in proposals]

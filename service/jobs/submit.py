@@ -51,9 +51,9 @@ def plan_waiting(service: Service) -> None:
     """Give tasks to the jobs whose boards have attached since they were submitted."""
     with service.read() as session:
         waiting = jobs.unplanned(session)
-        by_request = {tuple(job.devices): job for job in waiting}
-        met = {names for names, job in by_request.items() if not missing_boards(session, job)}
-        ready = [job.id for job in waiting if tuple(job.devices) in met]
+        asked = {tuple(names) for _, names in waiting}
+        met = {names for names in asked if not missing_boards(session, names)}
+        ready = [job_id for job_id, names in waiting if tuple(names) in met]
     for job_id in ready:
         with service.write() as session:
             job = jobs.lock(session, job_id)
@@ -64,14 +64,14 @@ def plan_waiting(service: Service) -> None:
                 ending.fail_unplanned(session, job, str(error))
 
 
-def missing_boards(session: Session, job: Job) -> list[str]:
-    return [name for name, boards in _boards(session, job).items() if not boards]
+def missing_boards(session: Session, names: Sequence[str]) -> list[str]:
+    return [name for name, boards in _boards(session, names).items() if not boards]
 
 
-def _boards(session: Session, job: Job) -> dict[str, Sequence[Device]]:
+def _boards(session: Session, names: Sequence[str]) -> dict[str, Sequence[Device]]:
     """The boards behind each name. A job that names none gets the class with most boards online."""
-    if job.devices:
-        return {name: devices.named(session, name) for name in job.devices}
+    if names:
+        return {name: devices.named(session, name) for name in names}
     online = devices.usable(session)
     counts = Counter(board.device_class for board in online)
     best = max(online, key=lambda board: (board.timing == "measured", counts[board.device_class]), default=None)
@@ -79,7 +79,7 @@ def _boards(session: Session, job: Job) -> dict[str, Sequence[Device]]:
 
 
 def _plan(session: Session, job: Job) -> None:
-    named = _boards(session, job)
+    named = _boards(session, job.devices)
     if not all(named.values()):
         return
     by_class: dict[str, dict[str, Sequence[Device]]] = {}

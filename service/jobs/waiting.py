@@ -31,7 +31,7 @@ def waiting_for(session: Session, job: Job) -> str | None:
     fleet: _Fleet = session.info["fleet"]
     if not job.tasks:
         if (asked := tuple(job.devices)) not in fleet.missing:
-            fleet.missing[asked] = missing_boards(session, job)
+            fleet.missing[asked] = missing_boards(session, asked)
         names = " and ".join(fleet.missing[asked])
         return f"a board or class named {names} to attach" if names else "a board to attach"
     reasons = (_task_waits_for(fleet, task) for task in job.tasks if not task.ended)

@@ -7,6 +7,7 @@ from db.models import Device
 from service.jobs import reaper
 from service.jobs.step import run_step
 from wire import broker
+from wire.messages import Assignment
 
 
 def test_a_lapsed_round_goes_on_where_it_stopped_and_the_old_attempt_is_refused(rig):
@@ -118,3 +119,20 @@ def test_boards_and_steps_all_at_once_spend_exactly_the_budget(rig):
     for job in jobs:
         assert [trial.number for trial in job.wait().trials()] == list(range(1, 42))
         assert len({str(trial.schedule) for trial in job.trials()}) == 41
+
+
+def test_a_board_that_goes_on_times_what_it_built_and_then_gets_other_work(rig):
+    board, other = rig.board(), rig.board("two")
+    rig.submit()
+    rig.step()
+
+    def go_on(held):
+        reports = [board.report_on(held, order) for order in held.trials]
+        return Assignment(**board.call(held, "release?go_on=true", json=reports).json())
+
+    built = board.claim()
+    timing = go_on(built)
+    assert (timing.round_id, timing.stage, timing.attempt, other.claim()) == (built.round_id, "measure", 2, None)
+    rig.submit(lengths=[9])
+    rig.step()
+    assert go_on(timing).workload != built.workload
