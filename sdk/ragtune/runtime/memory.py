@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections import deque
+from ctypes import addressof, c_char
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,10 @@ _WORTH_KEEPING = 1 << 20
 
 
 def address_of(values: Array) -> int:
-    return values.ctypes.data
+    try:
+        return addressof(c_char.from_buffer(values))  # a third of the cost of the other way
+    except (TypeError, ValueError):  # read-only, empty or bfloat16
+        return values.ctypes.data
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -130,7 +130,7 @@ def _loop_knobs(plan: Plan) -> Iterator[Knob]:
         widest[-1] if sums_rows and len(plan.nest.stages) == 1 else 4,
         "vectors in one turn of a plain loop",
     )
-    yield Knob("loop_rows", (4, 16, 64), 16, "rows in a piece of plain loops")
+    yield Knob("loop_rows", (1, 4, 16, 64), 4 if len(loops) == len(plan.nest.stages) > 1 else 16, "rows in a piece of plain loops")
     yield Knob("loop_tail", ("split", "pad"), "split", "full vectors and a tail, or one loop padded under a mask")
     gathers = any(tensor.index_into for tensor in plan.program.inputs)
     if any(plan.dims[index].ragged for stage in loops for index in stage.reduced):
