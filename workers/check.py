@@ -1,29 +1,45 @@
 """Check and time a bundle on this machine, for `ragtune check`: `python -P -m workers.check BUNDLE`.
 
-It reads a workload and a thread count as JSON from standard input, and prints what it found as JSON.
+It reads a workload, a thread count and an `Expectation` as JSON from standard input, and prints what it found as JSON.
 """
 
 from __future__ import annotations
 
 import json
+import math
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 from ragtune import Workload
-from ragtune.errors import InputError
+from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.bundle import Bundle, read_bundle, write_bundle
 from ragtune.runtime.cpu import pick_library
 from ragtune.runtime.manifest import Library
 from ragtune.runtime.target import host_arch, host_flags, host_target
 from tuner.backends import get_backend
 from tuner.trial import Failure, Measurement
-from workers.measuring import Built, Measurer, Task
+from workers.measuring import Measurer, Task
 
 _TIMINGS = 3
 """A busy machine only ever adds time, so a timing over the limit is repeated, and the best one counts."""
 
 
-def examine(bundle: Bundle, task: Task, most_seconds: float | None, most_relative: float | None) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Expectation:
+    relative: float
+    """Of the default schedule's time here."""
+    bounds: tuple[float, float] | None
+    """The expected time stays between these, however the default schedule fares."""
+    allowed: float
+    """How many times the expected time still passes."""
+
+    def seconds(self, default_seconds: float) -> float:
+        low, high = self.bounds or (0.0, math.inf)
+        return min(max(self.relative * default_seconds, low), high)
+
+
+def examine(bundle: Bundle, task: Task, expected: Expectation) -> dict[str, Any]:
     chosen = pick_library(bundle.manifest.libraries, task.threads)
     with Measurer() as measurer:
         measurer.start()
@@ -32,20 +48,20 @@ def examine(bundle: Bundle, task: Task, most_seconds: float | None, most_relativ
             return {"libraries": libraries}
         space = get_backend(task.target.backend).space(task.workload.operator, task.target, task.threads)
         default, ours = measurer.build(task, space.default), _alone(bundle, chosen)
-        if isinstance(default, Failure) and most_relative:
-            raise InputError(f"the default schedule is needed to compare with, and does not build: {default.detail}")
-        timings: list[Measurement] = []
+        if isinstance(default, Failure):
+            raise RagtuneError(f"the default schedule, which is timed beside it, does not build: {default.detail}")
+        timings: dict[float, Measurement] = {}
         for _ in range(_TIMINGS):
-            _, (timed,) = measurer.retime(task, [ours], default.bundle if isinstance(default, Built) else ours)
+            _, (timed,) = measurer.retime(task, [ours], default.bundle)
             if isinstance(timed, Failure):
                 libraries[bundle.manifest.libraries.index(chosen)] |= {"status": timed.status, "detail": timed.detail}
                 return {"libraries": libraries}
-            timings.append(timed)
-            if timed.seconds <= (most_seconds or timed.seconds) and timed.relative <= (most_relative or timed.relative):
+            timings[timed.seconds / expected.seconds(timed.control_seconds)] = timed
+            if min(timings) <= expected.allowed:
                 break
-    best = min(timings, key=lambda timed: timed.relative if most_relative else timed.seconds)
-    default_seconds = best.control_seconds if isinstance(default, Built) else None
-    return {"libraries": libraries, "seconds": best.seconds, "default_seconds": default_seconds}
+    ratio, best = min(timings), timings[min(timings)]
+    times = {"seconds": best.seconds, "default_seconds": best.control_seconds, "expected_seconds": best.seconds / ratio}
+    return {"libraries": libraries, **times, "slowdown": (ratio - 1) * 100}
 
 
 def _verdict(measurer: Measurer, task: Task, bundle: Bundle, library: Library) -> dict[str, Any]:
@@ -67,9 +83,9 @@ def main() -> None:
     asked = json.load(sys.stdin)
     try:
         task = Task(Workload.parse(asked["workload"]), host_target(), asked["threads"])
-        found = examine(read_bundle(sys.argv[1]), task, asked["most_seconds"], asked["most_relative"])
-    except InputError as error:
-        found = {"refusal": str(error)}
+        found = examine(read_bundle(sys.argv[1]), task, Expectation(**asked["expectation"]))
+    except RagtuneError as error:
+        found = {"refusal": str(error), "bad_input": isinstance(error, InputError)}
     print(json.dumps(found, allow_nan=False))
 
 

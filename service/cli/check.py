@@ -21,6 +21,8 @@ from service.cli.bundle_workload import bundle_options, threads_of, workload_of
 from service.cli.output import duration, json_option, note, print_json, print_table
 from service.cli.percent import parse_percent
 
+_LEEWAY = 2.0
+"""A shared machine's speed varies. Where the default schedule has slowed too, up to this much is put down to that."""
 _AGAINST = {
     "recorded": "the time recorded in the bundle",
     "speedup": "its recorded speed-up over the default schedule",
@@ -32,11 +34,13 @@ _AGAINST = {
 @bundle_options
 @click.option("--threshold", metavar="PERCENT", default="25", callback=parse_percent, help="The slowdown allowed. [25]")
 @click.option("--against", type=click.Choice(list(_AGAINST)), help="What it may not be slower than.")
+@click.option("--strict", is_flag=True, help="Make no allowance for a machine that is slower than it was.")
 @json_option
 def check(
     bundle: str,
     threshold: float,
     against: str | None,
+    strict: bool,
     lengths: str | None,
     columns: Sequence[str],
     batch_size: str | None,
@@ -58,23 +62,22 @@ def check(
         note(f"Comparing with the default schedule, since {objection}.")
     against = against or ("default" if objection else "recorded")
 
-    recorded = library.provenance
-    expected = recorded["seconds"] / recorded["default_seconds"] if against == "speedup" else 1.0
-    allowed = 1 + threshold / 100
-    limit = {
-        "most_seconds": recorded["seconds"] * allowed if against == "recorded" else None,
-        "most_relative": None if against == "recorded" else expected * allowed,
-    }
-    found = _examine(bundle, {"workload": workload.to_json(), "threads": threads, **limit})
+    expectation = _expectation(library, against, strict) | {"allowed": 1 + threshold / 100}
+    found = _examine(bundle, {"workload": workload.to_json(), "threads": threads, "expectation": expectation})
     report = {"correct": "seconds" in found, "against": against, "threshold": threshold, "threads": threads}
     report |= dict.fromkeys(("seconds", "default_seconds", "expected_seconds", "slowdown")) | found
-    if report["correct"]:
-        due = recorded["seconds"] if against == "recorded" else expected * found["default_seconds"]
-        report |= {"expected_seconds": due, "slowdown": (found["seconds"] / due - 1) * 100}
     fault = _fault(report)
     print_json({"passed": not fault, **report}) if as_json else _print(report, fault)
     if fault:
         raise RagtuneError(f"{bundle} {fault}")
+
+
+def _expectation(library: Library, against: str, strict: bool) -> dict[str, Any]:
+    if against == "default":
+        return {"relative": 1.0, "bounds": None}
+    seconds = library.provenance["seconds"]
+    bounds = (seconds, seconds * (1 if strict else _LEEWAY)) if against == "recorded" else None
+    return {"relative": seconds / library.provenance["default_seconds"], "bounds": bounds}
 
 
 def _objection(library: Library, workload: Workload, threads: int, same_class: bool) -> str | None:
@@ -100,7 +103,7 @@ def _examine(path: str, asked: dict[str, Any]) -> dict[str, Any]:
         raise RagtuneError(f"the check stopped with status {done.returncode}: {last_line}")
     found: dict[str, Any] = json.loads(done.stdout)
     if "refusal" in found:
-        raise InputError(found["refusal"])
+        raise (InputError if found["bad_input"] else RagtuneError)(found["refusal"])
     return found
 
 

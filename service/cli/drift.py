@@ -26,6 +26,7 @@ from service.cli.percent import parse_percent
 from service.cli.signals import StopRequest
 from service.cli.tune import follow, require_boards
 from service.embedded.stack import Stack
+from tuner.backends import get_backend
 from tuner.trial import TIE
 
 _TRIALS = click.IntRange(0, MAX_TRIALS)
@@ -112,7 +113,7 @@ def drift(
             client, stack = connect()
             in_use = _library_in_use(client, manifest, device, threads)
             jobs = _Jobs(client, stack, seen, device or in_use.target.device_class, threads or in_use.threads, stop)
-            report["probe"] = _probe(jobs, in_use.schedule, probe) if probe else None
+            report["probe"] = _probe(jobs, _schedule_at(in_use, seen, jobs.threads), probe) if probe else None
             if retune and (min_gain is None or report["probe"]["gain"] >= min_gain):
                 report["job"] = _retune(jobs, trials, out)
     print_json(report) if as_json else print_table(_outcome(report, retune))
@@ -136,8 +137,17 @@ def _library_in_use(client: Client, manifest: Manifest, device: str | None, thre
     return min(of_class, key=lambda library: abs(library.threads - (threads or 1)))
 
 
+def _schedule_at(library: Library, workload: Workload, threads: int) -> dict[str, Any]:
+    """Without the knobs that only its own thread count has."""
+    backend = get_backend(library.target.backend)
+    own, asked = (
+        backend.space(workload.operator, library.target, count).default for count in (library.threads, threads)
+    )
+    return {name: value for name, value in library.schedule.items() if name in asked or name not in own}
+
+
 def _probe(jobs: _Jobs, schedule: dict[str, Any], trials: int) -> dict[str, Any]:
-    search = jobs.finish(jobs.start(trials=trials), f"trying {trials} schedules on the new lengths")
+    search = jobs.finish(jobs.start(trials=trials), "a short search on the new lengths")
     try:
         # Its final round has the given schedule meet the stored best, which is now the search's winner.
         match = jobs.start(schedule=schedule)

@@ -1,7 +1,8 @@
 """Which knobs mattered.
 
-A ridge regression gives each value of each knob an effect on the logarithm of the time. A knob's importance is how much
-worse trials are predicted, each left out of the fit in turn, without that knob. So one that only fits noise has none.
+A ridge regression gives each value of each knob an effect on the logarithm of the time. Knobs join it one at a time,
+the most helpful first. A knob's importance is how much better trials are then predicted, each left out of the fit in
+turn. So one that only fits noise has none, and of knobs that always change together, one takes the credit.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ from numpy.typing import NDArray
 
 _FEWEST_TRIALS = 12
 _RIDGE = 1.0
+_LEAST_GAIN = 0.002
+"""Of the variance of the times."""
 _ABSENT = "none"
 """The value of a knob that a schedule does not have."""
 
@@ -25,26 +28,31 @@ def importance(trials: Sequence[tuple[Mapping[str, Any], float]]) -> list[dict[s
     times = np.log([relative for _, relative in trials])
     knobs = {name: _by_value(trials, name) for name in sorted({name for schedule, _ in trials for name in schedule})}
     knobs = {name: values for name, values in knobs.items() if len(values) > 1}
-    if not knobs or np.ptp(times) == 0:
-        return []
-    design = np.array([np.ones(len(times)), *(has for values in knobs.values() for has in values.values())]).T
-    owners = np.array(["", *(name for name, values in knobs.items() for _ in values)])
-    whole = _held_out_error(design, times)
-    losses = {name: _held_out_error(design[:, owners != name], times) - whole for name in knobs}
-    mattered = {name: loss for name, loss in losses.items() if loss > 0}
-    if _held_out_error(design[:, np.isin(owners, ["", *mattered])], times) >= times.var():
-        return []
+    mattered = _gains(knobs, times) if np.ptp(times) else {}
     return [
         {
             "name": name,
-            "share": loss / sum(mattered.values()),
+            "share": gain / sum(mattered.values()),
             "values": [
                 {"value": value, "count": int(has.sum()), "speedup": float(np.exp(-np.median(times[has])))}
                 for value, has in knobs[name].items()
             ],
         }
-        for name, loss in sorted(mattered.items(), key=lambda pair: -pair[1])
+        for name, gain in sorted(mattered.items(), key=lambda pair: -pair[1])
     ]
+
+
+def _gains(knobs: Mapping[str, Mapping[Any, NDArray[np.bool_]]], times: NDArray[np.float64]) -> dict[str, float]:
+    left = {name: np.array(list(values.values()), np.float64).T for name, values in knobs.items()}
+    design, gains = np.ones((len(times), 1)), {}
+    error = _held_out_error(design, times)
+    while left:
+        errors = {name: _held_out_error(np.hstack([design, columns]), times) for name, columns in left.items()}
+        name = min(errors, key=errors.__getitem__)
+        if error - errors[name] < _LEAST_GAIN * times.var():
+            break
+        gains[name], error, design = error - errors[name], errors[name], np.hstack([design, left.pop(name)])
+    return gains
 
 
 def _by_value(trials: Sequence[tuple[Mapping[str, Any], float]], name: str) -> dict[Any, NDArray[np.bool_]]:

@@ -143,7 +143,7 @@ class Export:
 
 def read(text: str, name: str) -> Iterator[tuple[Export, WholeJob | None]]:
     """Each job once its trials are read, and None at the end of each export. Exports may follow one another."""
-    export, at, decoder = None, _skip(text, 0), json.JSONDecoder()
+    export, at, decoder = None, _skip(text, 0), json.JSONDecoder(parse_float=_number)
     if at == len(text):
         raise InputError(f"{name} is empty")
     while at < len(text):
@@ -175,6 +175,11 @@ def _begin(header: Any) -> Export:
             f"the format's version is {found!r}, and this release reads up to {records.VERSION}: upgrade ragtune"
         )
     return Export()
+
+
+def _number(text: str) -> float:
+    """Some tools write 8 as 8.0."""
+    return int(text[:-2]) if text.endswith(".0") else float(text)
 
 
 def _skip(text: str, at: int) -> int:

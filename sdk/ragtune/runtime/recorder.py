@@ -18,8 +18,10 @@ from ragtune.errors import InputError
 from ragtune.limits import MAX_BATCH_SIZE, MAX_LENGTH
 from ragtune.shapes import Entry, histogram_key
 
-_QUEUED_LENGTHS = 2048
+_QUEUED_LENGTHS = 8192
 """Enough to share out NumPy's cost of a call, and few enough that counting them is a short pause."""
+_LENGTHS_LIKE_A_CALL = 16
+"""A queued call takes about as long to count as this many lengths."""
 _MOST_ROWS = 1 << 16
 _MOST_SIZES = 8
 _MOST_BATCHES = 1024
@@ -34,7 +36,8 @@ class LengthRecord:
     def __init__(self, arguments: Sequence[str], segments: int | None) -> None:
         self._arguments = tuple(arguments)
         # Where each segment is a group of its own, such as an expert, a batch's make-up matters.
-        self._keeps_batches = (segments or 1) > 1
+        self._kind: type[_BatchSample | _RowCounts | _LengthCounts]
+        self._kind = _BatchSample if (segments or 1) > 1 else _RowCounts if len(arguments) > 1 else _LengthCounts
         self._queue: deque[Mapping[str, array[int]]] = deque()
         self._queued = 0
         self._lock = threading.Lock()
@@ -44,7 +47,7 @@ class LengthRecord:
         """For the kernel, which gives its own checked copy of the offsets."""
         if segments:
             self._queue.append(offsets)
-            self._queued += segments
+            self._queued += segments + _LENGTHS_LIKE_A_CALL
             if self._queued >= _QUEUED_LENGTHS and self._lock.acquire(blocking=False):
                 try:
                     self._count_queue()
@@ -55,7 +58,7 @@ class LengthRecord:
         """Forget what has been seen."""
         with self._lock:
             self._queue.clear()
-            self._tally = _BatchSample() if self._keeps_batches else _Histogram()
+            self._tally = self._kind()
             self._sizes: Counter[int] = Counter()
 
     @property
@@ -73,7 +76,7 @@ class LengthRecord:
                 raise InputError("no lengths are recorded yet: call the kernel first")
             if isinstance(self._tally, _BatchSample):
                 return {"batches": [list(map(self._entry, batch.tolist())) for batch in self._tally.batches]}
-            counts = sorted(self._tally.counts.items())
+            counts = self._tally.counted()
             histogram = {histogram_key(self._entry(row)): count for row, count in counts}
             return {"batch_size": _few_sizes(self._sizes), "histogram": histogram}
 
@@ -93,30 +96,42 @@ class LengthRecord:
         sizes = [len(call[first]) - 1 for call in calls]
         joined = [np.frombuffer(b"".join([call[name] for call in calls]), np.int64) for name in self._arguments]
         seams = np.cumsum(np.add(sizes[:-1], 1), dtype=np.int64) - 1
-        rows = np.stack([np.delete(np.diff(offsets), seams) for offsets in joined], axis=1)
+        rows = np.array([np.delete(offsets[1:] - offsets[:-1], seams) for offsets in joined]).T
         self._sizes.update(sizes)
         self._tally.add(np.minimum(rows, MAX_LENGTH), len(calls))
 
 
-class _Histogram:
+class _LengthCounts:
+    """Of one offsets argument. It takes 8 bytes for each length up to the longest."""
+
+    def __init__(self) -> None:
+        self._counts = np.zeros(0, np.int64)
+
+    def add(self, rows: Rows, calls: int) -> None:
+        shorter, self._counts = sorted((np.bincount(rows[:, 0]), self._counts), key=len)
+        self._counts[: len(shorter)] += shorter
+
+    def counted(self) -> list[tuple[tuple[int, ...], int]]:
+        return [((length,), int(self._counts[length])) for length in np.flatnonzero(self._counts).tolist()]
+
+
+class _RowCounts:
     """Exact until it has 65,536 different rows. Lengths are then rounded down to fewer significant bits."""
 
     def __init__(self) -> None:
-        self.counts: Counter[tuple[int, ...]] = Counter()
+        self._counts: Counter[tuple[int, ...]] = Counter()
         self._bits = MAX_LENGTH.bit_length()
 
     def add(self, rows: Rows, calls: int) -> None:
-        rows = self._rounded(rows)
-        if rows.shape[1] == 1:
-            lengths, repeats = np.unique(rows, return_counts=True)
-            self.counts.update(dict(zip(zip(lengths.tolist(), strict=True), repeats.tolist(), strict=True)))
-        else:
-            self.counts.update(zip(*rows.T.tolist(), strict=True))
-        while len(self.counts) > _MOST_ROWS and self._bits > 1:
+        self._counts.update(zip(*self._rounded(rows).T.tolist(), strict=True))
+        while len(self._counts) > _MOST_ROWS and self._bits > 1:
             self._bits = min(self._bits - 1, 8)
-            fine, self.counts = self.counts, Counter()
+            fine, self._counts = self._counts, Counter()
             for row, count in zip(self._rounded(np.array(list(fine))).tolist(), fine.values(), strict=True):
-                self.counts[tuple(row)] += count
+                self._counts[tuple(row)] += count
+
+    def counted(self) -> list[tuple[tuple[int, ...], int]]:
+        return sorted(self._counts.items())
 
     def _rounded(self, rows: Rows) -> Rows:
         if self._bits == MAX_LENGTH.bit_length():

@@ -13,10 +13,17 @@ export function address(path, query = {}) {
   return given.length ? `${path}?${new URLSearchParams(given)}` : path;
 }
 
+/** In gzip, a much larger file fits within the limit on a request. */
+async function packed(file) {
+  const [first, second] = new Uint8Array(await file.slice(0, 2).arrayBuffer());
+  if (first === 0x1f && second === 0x8b) return file;
+  return new Response(file.stream().pipeThrough(new CompressionStream("gzip"))).blob();
+}
+
 export async function send(path, { method = "GET", body, token = localStorage.getItem("token"), headers = {} } = {}) {
   if (token) headers.Authorization = `Bearer ${token}`;
   if (body) headers["Content-Type"] = body instanceof Blob ? "application/octet-stream" : "application/json";
-  const content = body instanceof Blob ? body : JSON.stringify(body);
+  const content = body instanceof Blob ? await packed(body) : JSON.stringify(body);
   const response = await fetch(path, { method, headers, body: content }).catch(() => {
     throw new Error("the service does not answer");
   });

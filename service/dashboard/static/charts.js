@@ -35,7 +35,7 @@ export function axis(colors, title, format, { ticks, ...more } = {}) {
     title: { display: Boolean(title), text: title, color: colors.muted },
     grid: { color: colors.line, tickLength: 6, tickColor: "transparent" },
     border: { display: false },
-    ticks: { color: colors.muted, maxTicksLimit: 7, maxRotation: 0, includeBounds: false, ...(format && { callback: format }), ...ticks },
+    ticks: { color: colors.muted, maxTicksLimit: 7, maxRotation: 0, autoSkipPadding: 14, includeBounds: false, ...(format && { callback: format }), ...ticks },
     ...more,
   };
 }

@@ -9,7 +9,7 @@ export const speedup = (ratio) => (ratio ? `${ratio.toFixed(2)}×` : DASH);
 export const short = (id) => id.slice(0, 8);
 export const words = (name) => name.replaceAll("_", " ");
 export const sentence = (text) => text[0].toUpperCase() + text.slice(1);
-export const knobs = (schedule) => Object.entries(schedule).map(([name, value]) => `${name}=${value}`).join(" ");
+export const placeOf = (row) => `${row.device_class}${row.threads > 1 ? `, ${row.threads} threads` : ""}`;
 
 export function duration(seconds) {
   if (seconds === null || seconds === undefined) return DASH;

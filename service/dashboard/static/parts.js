@@ -56,16 +56,20 @@ export const Problem = ({ error }) => error && html`<p class="notice bad" role="
 export const Pending = ({ error }) =>
   error ? html`<${Problem} error=${error} />` : html`<p class="loading" role="status">Loading…</p>`;
 
-/** A heading that starts with > is a column of numbers. One that starts with ~ is left out of a narrow layout. */
-export function Table({ label, columns, rows }) {
+/**
+ * A heading that starts with > is a column of numbers.
+ * A narrow layout leaves out one that starts with ~, and unless the table is `slim`, folds each row into a block.
+ */
+export function Table({ label, columns, rows, slim }) {
+  const names = columns.map((name) => name.replace(/^~?>?/, ""));
   const kind = (at) => `${/^~?>/.test(columns[at]) ? "number" : ""} ${columns[at].startsWith("~") ? "spare" : ""}`;
   return html`
     <div class="scroll" role="group" aria-label=${label} tabindex="0">
-      <table>
-        <thead><tr>${columns.map((name, at) => html`<th scope="col" class=${kind(at)}>${name.replace(/^~?>?/, "")}</th>`)}</tr></thead>
+      <table class=${slim ? "" : "folds"}>
+        <thead><tr>${names.map((name, at) => html`<th scope="col" class=${kind(at)}>${name}</th>`)}</tr></thead>
         <tbody>
           ${rows.map(({ key, cells, tone }) => html`
-            <tr key=${key} class=${tone}>${cells.map((cell, at) => html`<td class=${kind(at)}>${cell}</td>`)}</tr>`)}
+            <tr key=${key} class=${tone}>${cells.map((cell, at) => html`<td class=${kind(at)} data-label=${names[at]}>${cell}</td>`)}</tr>`)}
         </tbody>
       </table>
     </div>`;
@@ -86,6 +90,8 @@ export function Field({ label, hint, wide, children }) {
       ${hint && html`<p class="muted small" id="${id}-hint">${hint}</p>`}
     </div>`;
 }
+
+export const Note = () => html`<${Field} label="Note" hint="Optional. It is recorded with your name."><input name="note" maxlength="500" /><//>`;
 
 export const Pager = ({ back, forward, labels = ["Previous", "Next"], children }) => (back || forward) && html`
   <div class="pager">

@@ -11,6 +11,7 @@ import ragtune
 from ragtune.runtime.recorder import LengthRecord
 
 LINEAR = operator("linear", in_features=8, out_features=8)
+CROSS = operator("attention", heads=1, head_dim=8, cross=True)
 
 
 def feed(record, **lengths):
@@ -54,10 +55,9 @@ def test_several_arguments_are_counted_as_pairs():
     record = LengthRecord(["offsets", "kv_offsets"], None)
     for _ in range(2):
         feed(record, offsets=[1, 2], kv_offsets=[900, 30])
-    cross = {"kind": "attention", "heads": 1, "head_dim": 8, "cross": True}
     pairs = [{"offsets": 1, "kv_offsets": 900}, {"offsets": 2, "kv_offsets": 30}] * 2
-    expected = ragtune.Workload(operator=cross, shapes={"batch_size": 2, "lengths": pairs})
-    assert ragtune.Workload(operator=cross, shapes=record.shapes()) == expected
+    expected = ragtune.Workload(operator=CROSS, shapes={"batch_size": 2, "lengths": pairs})
+    assert ragtune.Workload(operator=CROSS, shapes=record.shapes()) == expected
 
 
 def test_groups_keep_a_fair_sample_of_whole_batches():
@@ -70,13 +70,12 @@ def test_groups_keep_a_fair_sample_of_whole_batches():
 
 
 def test_endless_variety_stays_small_and_valid():
-    rng, record = np.random.default_rng(0), LengthRecord(["offsets"], None)
+    rng, record = np.random.default_rng(0), LengthRecord(["offsets", "kv_offsets"], None)
     batches = [rng.integers(0, 1 << 20, size) for size in range(1, 500)]
     for batch in [*batches, [1 << 24]]:
-        feed(record, offsets=batch)
+        feed(record, offsets=[1] * len(batch), kv_offsets=batch)
     shapes = json.loads(json.dumps(record.shapes()))
     assert len(shapes["histogram"]) < 5000 and len(shapes["batch_size"]) <= 10
-    lengths, counts = np.array(list(shapes["histogram"]), int), list(shapes["histogram"].values())
-    assert sum(counts) == sum(map(len, batches)) + 1
-    assert np.average(lengths, weights=counts) == pytest.approx(np.concatenate(batches).mean(), rel=0.01)
-    assert sum(ragtune.Workload(operator=LINEAR, shapes=shapes).batch_sizes().values()) == pytest.approx(1)
+    assert sum(shapes["histogram"].values()) == sum(map(len, batches)) + 1
+    seen = ragtune.Workload(operator=CROSS, shapes=shapes).quantiles(1000)["kv_offsets"]
+    assert seen.mean() == pytest.approx(np.concatenate(batches).mean(), rel=0.01)

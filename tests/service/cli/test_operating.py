@@ -2,6 +2,7 @@
 
 import csv
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -46,7 +47,7 @@ def test_bests_and_history_from_the_command_line(run, rig, monkeypatch, tmp_path
     monkeypatch.setenv("RAGTUNE_SERVER", rig.stack.url)
     assert run(f"promote {key} --trial {slowest.id} --json")["schedule"] == slowest.schedule
     assert "by local" in run(f"rollback {key} --pin --note slower")
-    assert "unpin it first" in run(f"promote {key} --trial {slowest.id}", 2)
+    assert "unpin it first" in run(f"promote {key} --trial {slowest.id}", 1)
     run(f"unpin {key}")
     run(f"pin {key} --job {job.id}")
     assert [line.split()[2] for line in run(f"bests {key}").splitlines()[1:]] == [
@@ -73,14 +74,17 @@ def test_check_passes_a_good_bundle_and_fails_a_slowed_one(run, built):
     save(built, seconds=10.0)
     report = run("check a.ragtune --json")
     assert (report["passed"], report["against"], report["libraries"][0]["status"]) == (True, "recorded", "ok")
-    save(built, seconds=10.0, default_seconds=10_000.0)
-    assert "has slowed" in run("check a.ragtune --against speedup", 1)
+    save(built, seconds=1e-9)
+    assert "slower than the time recorded" in run("check a.ragtune --threshold 50%", 1)
 
 
 @pytest.mark.full
 def test_check_holds_a_bundle_to_its_recorded_time_only_where_that_applies(run, built):
+    save(built, seconds=10.0, default_seconds=10_000.0)
+    assert "has slowed" in run("check a.ragtune --against speedup", 1)
     save(built, seconds=1e-9)
-    assert "slower than the time recorded" in run("check a.ragtune --threshold 50%", 1)
+    for option, expected in (("", 2e-9), ("--strict", 1e-9)):
+        assert run(f"check a.ragtune --threshold 1e9 {option} --json")["expected_seconds"] == pytest.approx(expected)
     assert run("check a.ragtune --batch-size 2 --threshold 900 --json")["against"] == "default"
 
 
@@ -107,9 +111,29 @@ def test_bad_input_is_refused_before_anything_runs(run, built):
         assert message in run(line, 2)
 
 
+def test_drift_measures_the_gain_and_retunes_only_if_it_is_enough(run, rig, until):
+    board = rig.board()
+    old = rig.tune(board, 6)
+    in_use = old.results[0].schedule
+    board.relative = lambda order: 0.6 if order.schedule == in_use else 0.4
+    Path("seen.txt").write_text("900\n" * 50)
+
+    def drift(min_gain):
+        line = f"drift {old.workload_hash} --lengths seen.txt --probe 4 --retune --min-gain {min_gain} --json"
+        with ThreadPoolExecutor() as pool:
+            report = pool.submit(run, f"{line} --server {rig.stack.url}")
+            until(lambda: rig.work(board) or report.done())
+            return report.result()
+
+    refused, started = drift(51), drift(49)
+    assert (refused["probe"]["gain"], refused["job"]) == (pytest.approx(50), None)
+    assert refused["probe"]["schedule"] != in_use
+    assert rig.client.job(started["job"]["id"]).workload_hash == started["workload_hash"] != old.workload_hash
+    assert rig.client.best(old.workload_hash).schedule == in_use
+
+
 def test_a_kernel_s_record_leads_to_a_retune(cli):
-    poor = schedule_for(LINEAR, tile_rows=1, tile_vectors=1)
-    built = merge_bundles([(BACKEND.build(LINEAR, poor, HOST, 1), {})], WORKLOAD.to_json())
+    built = merge_bundles([(BACKEND.build(LINEAR, schedule_for(LINEAR, seed=1), HOST, 2), {})], WORKLOAD.to_json())
     (cli.folder / "old.ragtune").write_bytes(built)
     kernel = ragtune.load(built)
     record = kernel.record_lengths()
@@ -119,12 +143,10 @@ def test_a_kernel_s_record_leads_to_a_retune(cli):
     same = cli.write("same.txt", "3\n5\n9\n" * 20)
     assert "have not drifted" in cli.run("drift", "old.ragtune", "--lengths", same, "--probe", 0).stdout
 
-    options = ["--probe", 2, "--retune", "--min-gain", 5, "--trials", 1, "--out", "new.ragtune"]
+    options = ["--threads", 1, "--probe", 1, "--retune", "--trials", 0, "--out", "new.ragtune"]
     report = cli.json("drift", "old.ragtune", "--lengths", "seen.json", *options)
     assert (report["drifted"], report["distance"], report["lengths"]["offsets"]["seen"]["mean"]) == (True, 1, 350)
-    probe = report["probe"]
-    assert probe["gain"] == pytest.approx(100 * (probe["current_seconds"] / probe["best_seconds"] - 1))
-    assert probe["schedule"] != poor and report["job"]["state"] == "succeeded"
+    assert report["probe"]["current_seconds"] >= report["probe"]["best_seconds"] > 0
     assert (
         ragtune.Workload.parse(read_bundle(cli.folder / "new.ragtune").manifest.workload).hash
         == report["workload_hash"]

@@ -36,6 +36,11 @@ def test_a_knob_that_only_some_schedules_have_counts():
     assert (knob["name"], [one["value"] for one in knob["values"]]) == ("short_below", [16, "none"])
 
 
+def test_knobs_that_always_change_together_do_not_hide_each_other():
+    found = [(one | {"twin": one["tile"]}, relative) for one, relative in trials(200, lambda one: one["tile"])]
+    assert importance(found)[0]["name"] in ("tile", "twin")
+
+
 def test_few_or_equal_times_say_nothing():
     assert importance(trials(5, lambda schedule: schedule["tile"])) == []
     assert importance([(schedule, 0.7) for schedule, _ in trials(30, lambda schedule: 1)]) == []

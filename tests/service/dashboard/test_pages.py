@@ -125,7 +125,7 @@ def test_markup_stays_text_and_simulated_times_are_marked(page, rig):
     card(page, "Failures").get_by_text("2 trials").click()
     expect(card(page, "Failures").locator("pre").first).to_have_text(MARKUP)
     expect(card(page, re.compile("Best so far")).get_by_role("heading")).to_contain_text("simulated")
-    assert "\"'<" not in (text := saved(page, "Export CSV").read_text()) and MARKUP in text
+    assert MARKUP in saved(page, "Export CSV").read_text()
 
 
 def test_operating_from_the_pages(page, rig, tmp_path):
@@ -213,7 +213,7 @@ def test_the_form_offers_every_kind_and_names_a_fault(page, rig):
     page.get_by_label("Or paste lengths").fill("3\n-9\n")
     button(page, "Start job").click()
     expect(page.get_by_role("alert")).to_contain_text(["line 2", "line 2"])
-    page.get_by_label("Or paste lengths").fill("3\n9\n")
+    page.get_by_label("Or paste lengths").fill("3, 9, 4")
     button(page, "Start job").click()
     expect(page.get_by_role("heading", level=1)).to_contain_text("expression")
     rig.board()

@@ -96,6 +96,7 @@ def test_the_first_format_opens_however_it_was_saved(rig):
     (job,) = rig.client.jobs()
     best = rig.client.best(job.workload_hash)
     assert (best.pinned, best.schedule, len(job.trials())) == (True, job.results[0].schedule, 3)
+    assert added(rig, re.sub(r'(":\d+)([,}])', r"\1.0\2", text)) == {}
     indented = json.dumps([json.loads(line) for line in text.splitlines()], indent=2)
     assert added(rig, f"# from the laptop\n{indented}".encode("utf-8-sig")) == {}
 

@@ -1,9 +1,8 @@
 // Two schedules of a workload, knob by knob and loop by loop.
 import { address, useData } from "../api.js";
-import { duration, marked, short, speedup } from "../format.js";
-import { Action, Badge, Card, Field, Pending, Table, Time } from "../parts.js";
+import { duration, marked, placeOf, short, speedup } from "../format.js";
+import { Action, Badge, Card, Field, Note, Pending, Table, Time } from "../parts.js";
 import { html, useEffect } from "../view.js";
-import { Note, placeOf } from "./workload.js";
 
 const nameOf = (trial) =>
   `${trial.number ? `trial ${trial.number}` : trial.role} of job ${short(trial.job_id)} · ${marked(duration(trial.seconds), trial.timing)} · ${placeOf(trial)}`;
@@ -39,6 +38,6 @@ export function Compare({ workload, query, change, operate }) {
   return html`
     <${Card} wide id="compare" title="Compare schedules" hint="What differs is highlighted.">
       <div class="pair">${["a", "b"].map((side) => html`<div>${picker(side)}${data && summary(data[side])}${data && nest(side)}</div>`)}</div>
-      ${data ? html`<${Table} label="Knobs" columns=${["Knob", "A", "B", "~Meaning"]} rows=${data.knobs.map(row)} />` : html`<${Pending} error=${error} />`}
+      ${data ? html`<${Table} slim label="Knobs" columns=${["Knob", "A", "B", "~Meaning"]} rows=${data.knobs.map(row)} />` : html`<${Pending} error=${error} />`}
     <//>`;
 }

@@ -33,7 +33,7 @@ function row(board, reload) {
   return {
     key: board.name,
     cells: [
-      html`<b class="anywhere">${board.name}</b><${Timing} timing=${board.timing} />
+      html`<span class="strong anywhere">${board.name}</span><${Timing} timing=${board.timing} />
         <div class="muted small">${board.device_class} · ${plural(board.cpus, "CPU")} · ${bytes(board.memory_bytes)}</div>`,
       html`<${Badge} state=${board.state === "online" ? (board.busy ? "busy" : "idle") : board.state} />
         ${board.reason && html`<div class="muted small">${board.reason}</div>`}`,
@@ -57,7 +57,7 @@ function Attach() {
   return html`
     <${Card} title="Attach one more" hint="A board needs only outgoing connections, and the same release of ragtune.">
       ${open && html`<p>On this machine:</p><${Code} label="the local command" text="${worker} --name NAME" />`}
-      <p>${open ? "For another machine, serve with Redis on an address that it can reach. Then make" : may("admin") ? "Make" : "An admin makes"} a token for the board:</p>
+      <p>${open ? "For another machine, serve with Redis on an address that it can reach. Then make" : may("admin") ? "Make" : "An admin makes"} a token for the board${open ? ", after which every caller needs one" : ""}:</p>
       <${Code} label="the token's command" text="ragtune token create --role device --name NAME --server ${quoted(location.origin)}" />
       <p>On the board${local ? ", with an address of this service that it can reach" : ""}:</p>
       <${Code} label="the board's command" text="${worker} --token TOKEN" />
@@ -85,7 +85,7 @@ export function Devices() {
     </dl>
     <${Card} title="Boards" hint="Drift is how much slower a board now runs a default schedule than it did at first. Heat or other work raises it.">
       ${boards.length
-        ? html`<${Table} label="Boards" columns=${["Board", "State", "~Load", "~Control drift", "~Last seen", ""]}
+        ? html`<${Table} label="Boards" columns=${["Board", "State", "Load", "Control drift", "~Last seen", ""]}
             rows=${boards.slice(page * PAGE, (page + 1) * PAGE).map((board) => row(board, reload))} />`
         : html`<${Empty} title="No board has attached"><p>Jobs wait until one does. The commands below attach one.</p><//>`}
       <${Pager} back=${page > 0 && turn(-1)} forward=${(page + 1) * PAGE < boards.length && turn(1)} />

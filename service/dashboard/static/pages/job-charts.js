@@ -30,7 +30,7 @@ export function BestSoFar({ task, live, query, change }) {
   const thinned = task.timed > task.points.length ? ` The dots are ${count(task.points.length)} of ${count(task.timed)} trials; the line is exact.` : "";
   const tools = html`<${Choice} label="Horizontal axis" value=${query.x} choose=${(x) => change({ x })} options=${[["", "by trial"], ["time", "by time"]]} />`;
   return html`
-    <${Card} wide title=${html`Best so far<${Timing} timing=${task.timing} />`} hint="Lower is faster.${thinned}" tools=${tools}>
+    <${Card} wide title=${html`Best so far<${Timing} timing=${task.timing} />`} hint="Lower is faster. Times are scaled so that the default, timed beside each trial, stays level.${thinned}" tools=${tools}>
       ${task.points.length
         ? html`<${Plot} size="tall" label="Best time so far, over ${plural(task.timed, "trial")}" make=${make} watch=${[task, byTime]} />`
         : html`<${Empty} title=${live ? "No schedule is timed yet" : "No trials to show"}>
@@ -46,7 +46,7 @@ export function Importance({ task, query, change }) {
       ${!knob ? html`<${Empty} title="No knob stands out"><p>This takes a dozen timed trials or more, with times that differ.</p><//>` : html`
         <${Bars} bars=${bars} chosen=${knob.name} choose=${(name) => change({ knob: name })} />
         <div class="aside">
-          <p class="small"><b>${knob.name}</b>${knob.help && `: ${knob.help}`} <span class="muted">Median speed-up by value:</span></p>
+          <p class="small">Median speed-up by <b>${knob.name}</b>${knob.help && html`<span class="muted"> (${knob.help})</span>`}</p>
           <div class="values">
             ${knob.values.map((one) => html`
               <div title=${plural(one.count, "trial")}><span class="muted">${String(one.value)}</span><b>${speedup(one.speedup)}</b></div>`)}
@@ -63,7 +63,7 @@ export function Predictions({ task, strategy }) {
       y: 1 / relative,
       tip: `Trial ${count(number)}: predicted ${speedup(predicted)}, ${task.timing ?? "measured"} ${speedup(1 / relative)}`,
     }));
-    const ends = [Math.min, Math.max].map((pick) => pick(...points.flatMap(({ x, y }) => [x, y])));
+    const ends = [Math.min, Math.max].map((pick) => pick(...points.map(({ x }) => x)));
     const datasets = [dots("trials", colors.accent, points), guide("a perfect prediction", colors, ends.map((x) => ({ x, y: x })))];
     const y = axis(colors, `${task.timing ?? "measured"} speed-up`, speedup);
     return chart(colors, "scatter", datasets, { x: axis(colors, "predicted speed-up", speedup), y });

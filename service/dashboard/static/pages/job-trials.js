@@ -29,7 +29,7 @@ export function Trials({ job, task, version, query, change }) {
     <${Choice} label="Trials to show" value=${query.order} choose=${(order) => change({ order, page: "" })}
       options=${[["", "fastest"], ["newest", "newest"], ["failed", "failed"]]} />`;
   return html`
-    <${Card} wide title="Trials" tools=${tools}>
+    <${Card} wide title="Trials" hint="A board's speed varies, so each trial is timed in turns with the default, and ranked by its speed-up." tools=${tools}>
       ${!data ? html`<${Pending} error=${error} />` : !data.items.length ? html`<${Empty} title="No such trials" />` : html`
         <${Table} label="Trials" rows=${data.items.map(row)}
           columns=${[">Trial", "Status", ">Time", ">Speed-up", "~>Predicted", "Changes from the default", "~Board", ""]} />`}

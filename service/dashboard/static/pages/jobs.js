@@ -48,7 +48,7 @@ export function JobTable({ jobs }) {
       html`<${When} at=${job.created_at} />`,
     ],
   }));
-  return html`<${Table} label="Jobs" columns=${["Job", "State", "~Trials", ">Speed-up", "~>Best time", "~Device", "~Submitted"]} rows=${rows} />`;
+  return html`<${Table} label="Jobs" columns=${["Job", "State", "Trials", ">Speed-up", "~>Best time", "~Device", "~Submitted"]} rows=${rows} />`;
 }
 
 export function Jobs() {

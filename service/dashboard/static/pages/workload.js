@@ -1,8 +1,8 @@
 // A workload: its lengths, what is served for it, and how that came about.
 import { address, download, post, session, useData } from "../api.js";
-import { axis, chart, Histogram, line, Plot, range } from "../charts.js";
-import { clock, count, duration, fields, marked, percent, plural, quoted, short, speedup, words } from "../format.js";
-import { Action, Badge, Card, Code, Empty, Field, Heading, Pending, Problem, Stat, Table, Time, When } from "../parts.js";
+import { axis, chart, guide, Histogram, line, Plot, range } from "../charts.js";
+import { clock, count, duration, fields, marked, percent, placeOf, plural, quoted, short, speedup, words } from "../format.js";
+import { Action, Badge, Card, Choice, Code, Empty, Heading, Note, Pending, Problem, Stat, Table, Time, When } from "../parts.js";
 import { html, useQuery, useTitle } from "../view.js";
 import { Compare } from "./compare.js";
 import { isLive, JobTable } from "./jobs.js";
@@ -16,8 +16,6 @@ const CHANGES = {
   rollback: "rolled back",
   import: "imported",
 };
-
-export const placeOf = (row) => `${row.device_class}${row.threads > 1 ? `, ${row.threads} threads` : ""}`;
 
 export function Workload({ id }) {
   const [query, change] = useQuery();
@@ -42,7 +40,7 @@ export function Workload({ id }) {
       ${lengths.arguments.map((one) => html`
         <${Card} title=${lengths.arguments.length > 1 ? `Lengths by ${one.name}` : "Lengths"}
           hint=${one.count ? `A sample of ${count(one.count)}.` : "From a parametric distribution."}><${Histogram} lengths=${one} /><//>`)}
-      <${OverTime} changes=${changes} />
+      <${OverTime} changes=${changes} byTime=${query.y === "time"} choose=${(y) => change({ y })} />
       ${isLong && html`<${Card} wide title="Operator"><${Code} label="the operator" text=${spelled(operator)} /><//>`}
       ${workload.choices.length > 0 && html`<${Compare} workload=${workload} query=${query} change=${change} operate=${operate} />`}
       ${workload.call && html`<${Usage} workload=${workload} />`}
@@ -59,14 +57,12 @@ function Figures({ lengths }) {
   const sizes = Object.keys(lengths.batch_sizes);
   return html`
     <dl class="stats">
-      <${Stat} label="Padding would waste" note="of the rows, padded to each batch's longest">${percent(lengths.padding_waste)}<//>
+      <${Stat} label="Padding would waste" note="of the rows of a padded batch">${percent(lengths.padding_waste)}<//>
       <${Stat} label="Median length" note="mean ${first.mean.toFixed(1)}">${count(first.median)}<//>
       <${Stat} label="Range" note="95% are up to ${count(first.p95)}">${count(first.min)} – ${count(first.max)}<//>
       <${Stat} label="Batch size" note=${sizes.length > 1 && plural(sizes.length, "size")}>${sizes.length > 3 ? `${sizes[0]} – ${sizes.at(-1)}` : sizes.join(", ")}<//>
     </dl>`;
 }
-
-export const Note = () => html`<${Field} label="Note" hint="Optional. It is recorded with your name."><input name="note" maxlength="500" /><//>`;
 
 function Served({ workload, operate }) {
   const pinToo = html`<label class="check"><input type="checkbox" name="pin" />Pin it too, so that no job undoes this</label>`;
@@ -78,7 +74,7 @@ function Served({ workload, operate }) {
     return {
       key: placeOf(best),
       cells: [
-        html`<b>${placeOf(best)}</b> ${best.pinned && html`<${Badge} state="pinned" />`} ${best.stale && html`<${Badge} state="stale" />`}
+        html`<span class="strong">${placeOf(best)}</span> ${best.pinned && html`<${Badge} state="pinned" />`} ${best.stale && html`<${Badge} state="stale" />`}
           <div class="muted small">from <a href="/jobs/${best.job_id}">job ${short(best.job_id)}</a>, on ${best.device}</div>`,
         html`<b class=${best.speedup > 1.005 ? "gain" : ""}>${speedup(best.speedup)}</b>`,
         html`<${Time} seconds=${best.seconds} timing=${best.timing} />`,
@@ -100,7 +96,8 @@ function Served({ workload, operate }) {
     <//>`;
 }
 
-function OverTime({ changes }) {
+function OverTime({ changes, byTime, choose }) {
+  const valueOf = (row) => (byTime ? row.seconds : row.speedup);
   function make(colors) {
     const name = (row) => marked(placeOf(row), row.timing);
     const oldestFirst = changes.filter((row) => row.seconds).reverse();
@@ -110,7 +107,7 @@ function OverTime({ changes }) {
     const datasets = [...new Set(oldestFirst.map(name))].map((label, at) => {
       const points = oldestFirst.filter((row) => name(row) === label).map((row) => ({
         x: +new Date(row.created_at),
-        y: row.seconds,
+        y: valueOf(row),
         tip: `${marked(duration(row.seconds), row.timing)}, ${speedup(row.speedup)}: ${CHANGES[row.reason] ?? row.reason}, ${clock(row.created_at)}`,
       }));
       const pointRadius = [...points.map(() => 4), 0];
@@ -118,12 +115,14 @@ function OverTime({ changes }) {
     });
     const style = max - min > 2 * 86_400_000 ? { month: "short", day: "numeric" } : { timeStyle: max - min > 600_000 ? "short" : "medium" };
     const x = axis(colors, "", (moment) => new Date(moment).toLocaleString(undefined, style), { min, max, ticks: { maxTicksLimit: 5 } });
-    const y = axis(colors, "time a batch", duration, range(oldestFirst.map((row) => row.seconds)));
+    const y = axis(colors, byTime ? "time a batch" : "speed-up", byTime ? duration : speedup, range(oldestFirst.map(valueOf)));
+    if (!byTime) datasets.push(guide("default schedule", colors, [min, max].map((x) => ({ x, y: 1 }))));
     return chart(colors, "scatter", datasets, { x, y }, { legend: true });
   }
+  const tools = html`<${Choice} label="Vertical axis" value=${byTime ? "time" : ""} choose=${choose} options=${[["", "speed-up"], ["time", "time"]]} />`;
   return html`
-    <${Card} title="Best over time" hint="The time of the schedule that was served. Lower is faster.">
-      ${changes.length ? html`<${Plot} label="The served schedule's time, for each device class" make=${make} watch=${[changes]} />` : html`<${Empty} title="No history yet" />`}
+    <${Card} title="Best over time" hint="What was served, for each device class." tools=${tools}>
+      ${changes.length ? html`<${Plot} label="The served schedule over time" make=${make} watch=${[changes, byTime]} />` : html`<${Empty} title="No history yet" />`}
     <//>`;
 }
 

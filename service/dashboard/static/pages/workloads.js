@@ -1,6 +1,6 @@
 // The list of workloads.
 import { address, useData } from "../api.js";
-import { count, fields, short, speedup, words } from "../format.js";
+import { count, fields, placeOf, short, speedup, words } from "../format.js";
 import { Badge, Empty, Heading, Pager, Pending, Table, Time, When } from "../parts.js";
 import { html, useQuery, useTitle } from "../view.js";
 import { NewJobLink, Search } from "./jobs.js";
@@ -10,7 +10,7 @@ const PAGE = 25;
 function row(workload) {
   const best = (best) => html`
     <div><b>${speedup(best.speedup)}</b> · <${Time} seconds=${best.seconds} timing=${best.timing} />
-      <span class="muted"> on ${best.device_class}${best.threads > 1 && `, ${best.threads} threads`} </span>
+      <span class="muted"> on ${placeOf(best)} </span>
       ${best.pinned && html`<${Badge} state="pinned" />`}</div>`;
   return {
     key: workload.hash,
