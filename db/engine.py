@@ -29,7 +29,7 @@ class Database:
             address = make_url(url)
             if address.get_backend_name() == "sqlite":
                 self.engine = self._glancer = _sqlite(address)
-                self.writer = self.engine.execution_options(writes=True)
+                self.writer: Engine = self.engine.execution_options(writes=True)
             elif address.get_backend_name() in ("postgresql", "postgres"):
                 # A reader sees one moment, as on SQLite. A writer sees what was committed before it got its lock.
                 self.engine = _postgresql(address, "REPEATABLE READ")

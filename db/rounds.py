@@ -25,7 +25,7 @@ _NEXT = (
     _SUITED.join(Task.job)
     .outerjoin(_HELD, _HELD.c.task_id == Round.task_id)
     .order_by(Job.priority.desc(), Round.stage.desc(), func.coalesce(_HELD.c.boards, 0), Round.queued_at, Round.id)
-    .limit(1)
+    .limit(bindparam("count"))
 )
 _ANY = _SUITED.limit(1)
 _JOB_OF_ROUND = select(Task.job_id).join(Round).where(Round.id == bindparam("round")).scalar_subquery()
@@ -44,9 +44,9 @@ def _facts(device: Device) -> dict[str, object]:
     return {"device_class": device.device_class, "cpus": device.cpus, "board": device.id}
 
 
-def next_for(session: Session, device: Device) -> int | None:
+def next_for(session: Session, device: Device, count: int) -> Sequence[int]:
     """By priority; then a round that is already built; then the task with fewest boards; then the longest waiting."""
-    return session.scalar(_NEXT, _facts(device))
+    return session.scalars(_NEXT, {**_facts(device), "count": count}).all()
 
 
 def any_for(session: Session, device: Device) -> bool:

@@ -35,7 +35,7 @@ def to_json(stored: Workload) -> dict[str, Any]:
 def distance(one: Workload, other: Workload) -> float:
     """Within one operator: the mean log ratio of their quantiles, plus a quarter of their batch sizes'."""
     sizes, *lengths = map(abs, map(operator.sub, one.profile, other.profile))
-    return sizes / 4 + sum(lengths) / len(lengths)
+    return float(sizes / 4 + sum(lengths) / len(lengths))
 
 
 def _profile(workload: ragtune.Workload) -> list[float]:

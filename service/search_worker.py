@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 import time
 
@@ -20,6 +21,7 @@ _HEALTH_SECONDS = 10.0
 def main() -> None:
     logs.start()
     lifetime.exit_when_told()
+    os.nice(5)  # On a shared host the API goes first: boards wait for it, while the search works ahead of them.
     service = Service(Settings.from_environment())
     service.migrate()
 

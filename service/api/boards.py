@@ -4,8 +4,8 @@ Every call but the first is a heartbeat too, so a busy board sends no others.
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -25,9 +25,9 @@ from wire.messages import LOAD_HEADER, Assignment, Pulse, Refusal, Reports, Tria
 router = APIRouter(prefix="/v1/boards", include_in_schema=False)
 
 _LEASE = "/{device_id}/rounds/{round_id}/attempts/{attempt}"
-_CLAIMING = threading.Lock()
-"""Claims that ran side by side would all choose the same round, and all but one would have to choose again."""
-_TURNS = threading.Semaphore(4)
+_being_claimed: set[int] = set()
+_AT_ONCE = 4
+_TURNS = threading.Semaphore(_AT_ONCE)
 """More threads than this only wait for the interpreter, while they hold their jobs' locks."""
 _REPORTS_A_SECOND = 20
 """From one class. The boards of a larger one report less often than once a second, and more at a time."""
@@ -84,15 +84,25 @@ def leave(call: Call) -> None:
 
 @router.post("/{device_id}/claim")
 def claim(call: Call) -> Assignment | None:
-    with _CLAIMING:
-        while True:  # A transaction for each try, since one that held two jobs' locks could deadlock.
-            with call.heard() as (session, device):
-                round_id = None if device.hold else rounds.next_for(session, device)
-                if round_id is None:
-                    return None
-                round_ = rounds.lock(session, round_id)
-                if round_ and round_.state == "queued":
-                    return _lease(call, session, device, round_)
+    while True:  # A transaction for each try, since one that held two jobs' locks could deadlock.
+        with ExitStack() as until_committed, call.heard() as (session, device):
+            waiting = [] if device.hold else rounds.next_for(session, device, _AT_ONCE)
+            if not waiting:
+                return None
+            round_ = rounds.lock(session, until_committed.enter_context(_choosing(waiting)))
+            if round_ and round_.state == "queued":
+                return _lease(call, session, device, round_)
+
+
+@contextmanager
+def _choosing(waiting: Sequence[int]) -> Iterator[int]:
+    """The first round that no other thread is claiming. Else all would choose the same, and most choose again."""
+    chosen = next((round_id for round_id in waiting if round_id not in _being_claimed), waiting[0])
+    _being_claimed.add(chosen)
+    try:
+        yield chosen
+    finally:
+        _being_claimed.discard(chosen)
 
 
 def _lease(call: _Call, session: Session, device: Device, round_: Round) -> Assignment:

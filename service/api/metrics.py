@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram, ProcessCollector, generate_latest
@@ -57,7 +58,7 @@ class Metrics(Collector):
         yield from found
 
 
-def _gauge(name: str, meaning: str, labels: list[str], values: dict[tuple[str, ...], float]) -> GaugeMetricFamily:
+def _gauge(name: str, meaning: str, labels: list[str], values: Mapping[Any, float]) -> GaugeMetricFamily:
     gauge = GaugeMetricFamily(f"ragtune_{name}", meaning, labels=labels)
     for key, value in values.items():
         gauge.add_metric(key, value)
@@ -72,9 +73,9 @@ def _of_work(session: Session) -> Iterator[GaugeMetricFamily]:
     query = query.where(Round.state.in_(("queued", "leased", "set_aside"))).group_by(Round.device_class, Round.state)
     rounds = session.execute(query).all()
     counts = {(name, state): count for name, state, count, _ in rounds}
-    yield _gauge("rounds", "Rounds that are queued, leased or set aside", ["device_class", "state"], dict(counts))
+    yield _gauge("rounds", "Rounds that are queued, leased or set aside", ["device_class", "state"], counts)
     waits = {(name,): now(session) - since for name, state, _, since in rounds if state == "queued"}
-    yield _gauge("queue_wait_seconds", "The age of the oldest queued round", ["device_class"], dict(waits))
+    yield _gauge("queue_wait_seconds", "The age of the oldest queued round", ["device_class"], waits)
     due = session.scalar(select(func.min(Task.step_due_at)))
     yield _gauge(
         "search_wait_seconds", "The longest wait for a search step", [], {(): now(session) - due if due else 0}

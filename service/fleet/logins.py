@@ -35,7 +35,7 @@ def grant(service: Service, device: Device) -> str:
 
     with service.read() as session:
         token = session.get(Token, device.token_id) if device.token_id else None
-        login = _login(service, device.id, device.device_class, token and token.digest)
+        login = _login(service, device.id, device.device_class, token.digest if token else None)
     try:
         _create(service, login)
     except RedisError as error:
@@ -57,7 +57,7 @@ def reconcile(service: Service) -> None:
         # Redis is read first: a login that it has by then belongs to a row that is already committed.
         present = {user for user in service.redis.acl_users() if user.startswith(_prefix(service))}
         with service.read() as session:
-            boards = {_login(service, *facts): state for *facts, state in session.execute(query)}
+            boards = {_login(service, key, name, digest): state for key, name, digest, state in session.execute(query)}
         for login, state in boards.items():
             if login.user not in present and state == "online":
                 _create(service, login)
