@@ -123,6 +123,8 @@ TECHNIQUES = [  # the operator, its threads, and the knobs without the technique
     ("A padded loop, against a split one", "ragged by ragged product", _OUTER, 1,
      {"loop_tail": "split", "loop_vectors": 2}, {"loop_tail": "pad", "loop_vectors": 2}),
     ("Storage padded to 16", "softmax written out", _BY_HAND, 1, {"storage_multiple": 1}, {"storage_multiple": 16}),
+    ("Epilogue fused", "linear 384→384, gelu", {**_LINEAR, "activation": "gelu"}, 1,
+     {"fuse_epilogue": False}, {"fuse_epilogue": True}),
     ("Producers fused with consumers", "layer_norm 384", _NORM, 1, {"fuse_stages": "none"}, {"fuse_stages": "rows"}),
     ("Independent stages side by side", "two reductions", _POOLS, 2,
      {"side_by_side": False, "fuse_stages": "none"}, {"side_by_side": True, "fuse_stages": "none"}),

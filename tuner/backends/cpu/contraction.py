@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from tuner.backends.cpu.memory import Arena
 from tuner.backends.cpu.packing import ROW_HEADER, Packer, panel_header, panel_size, row_stride, rows_in_place
-from tuner.backends.cpu.scope import Scope, Span, Steps
+from tuner.backends.cpu.scope import Scope, Span
+from tuner.backends.cpu.steps import Steps, steps_of
 from tuner.backends.cpu.tile import Panel, Rows, each_size, emit_tile, row_mask, row_tiles
 from tuner.backends.cpu.tir import Int, Pointer, Value, divide_up, greatest, least
 from tuner.backends.cpu.weights import PackedWeights
@@ -69,7 +70,7 @@ class ContractionEmitter:
                 self._emit_block((step, stop), step <= start, step + self.block >= needed.stop)
 
     def _steps(self, offered: Span, rows: Span) -> Steps:
-        return self.scope.steps(self.stage.condition, self.stage.rows.depth, offered, self.stage.rows.index, rows)
+        return steps_of(self.scope, self.stage.condition, self.stage.rows.depth, offered, self.stage.rows.index, rows)
 
     def _emit_block(self, steps: Span, first: Value | bool, last: Value | bool) -> None:
         code, scope, stage, tile = self.code, self.scope, self.stage, self.tile

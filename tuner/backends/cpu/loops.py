@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from tuner.backends.cpu import tir, vector_math
 from tuner.backends.cpu.scope import Scope, Span
+from tuner.backends.cpu.steps import steps_of
 from tuner.backends.cpu.tir import Value, Variable, least, select, value_of
 from tuner.lowering.algebra import reads
 from tuner.lowering.stages import Loops
@@ -122,9 +123,11 @@ def _reduce(scopes: list[Scope], reduction: Reduce, along: bool) -> list[Value]:
             totals[inner.lanes].add(inner, tests[0] & tests[-1] if tests else None)
 
     block = _BLOCK * (sum(parts) if along else 1)
-    needed = scope.steps(condition, index, (0, extent), scope.vector, rows)
+    needed = steps_of(scope, condition, index, (0, extent), scope.vector, rows)
     with code.loop(needed.start, needed.stop, block) as start:
-        steps = scope.steps(condition, index, (start, code.let(least(start + block, needed.stop))), scope.vector, rows)
+        steps = steps_of(
+            scope, condition, index, (start, code.let(least(start + block, needed.stop))), scope.vector, rows
+        )
         if along:
             _vectors(scope, index, (steps.start, steps.stop), add_vectors, whole=condition is None)
         else:

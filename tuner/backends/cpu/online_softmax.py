@@ -12,7 +12,8 @@ from dataclasses import replace
 from tuner.backends.cpu import dots, vector_math
 from tuner.backends.cpu.memory import Arena
 from tuner.backends.cpu.packing import ROW_HEADER, Packer, panel_header, panel_size, row_stride, rows_in_place
-from tuner.backends.cpu.scope import Scope, Span, Steps
+from tuner.backends.cpu.scope import Scope, Span
+from tuner.backends.cpu.steps import Steps, steps_of
 from tuner.backends.cpu.tile import Panel, Rows, each_size, emit_tile, row_mask, row_tiles
 from tuner.backends.cpu.tir import Int, Value, compare, divide_up, least, multiply_add, select, value_of
 from tuner.lowering.algebra import reads
@@ -73,7 +74,9 @@ class OnlineSoftmaxEmitter:
             self._finish()
 
     def _steps(self, offered: Span, rows: Span) -> Steps:
-        return self.scope.steps(self.stage.condition, self.stage.keys.index, offered, self.stage.queries.index, rows)
+        return steps_of(
+            self.scope, self.stage.condition, self.stage.keys.index, offered, self.stage.queries.index, rows
+        )
 
     def _panel_rows(self, first: Value) -> Span:
         return first, self.code.let(least(first + self.tile.width, self.rows[1]))

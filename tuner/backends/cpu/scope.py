@@ -12,7 +12,6 @@ from tuner.backends.cpu.memory import Segment, Storage
 from tuner.backends.cpu.plan import Plan
 from tuner.backends.cpu.tir import Code, Int, Pointer, Value, compare, greatest, least, select, value_of
 from tuner.lowering.algebra import coefficient, join, make
-from tuner.lowering.band import FIRST_ROW, LAST_ROW, START, STOP, band_of
 from tuner.lowering.definitions import read_of
 from tuner.lowering.stages import TOTAL
 from tuner.ops import ir
@@ -21,28 +20,6 @@ from tuner.ops.ir import Apply, Expr, Index, Length, Number, Read, Tensor, free_
 Span = tuple[Int, Int]
 """A start, and a stop that is not included."""
 _ARITHMETIC: dict[str, Callable[..., Value]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-
-
-@dataclass(frozen=True)
-class Steps:
-    """The part of a reduction that a block of rows needs. In the core, the condition holds for all of them."""
-
-    start: Int
-    core_start: Int
-    core_stop: Int
-    stop: Int
-
-    @contextmanager
-    def edges(self, code: Code) -> Iterator[Value]:
-        """One loop over the steps on both sides of the core."""
-        with code.loop(self.start, self.stop - (self.core_stop - self.core_start)) as step:
-            yield code.let(select(step < self.core_start, step, step + (self.core_stop - self.core_start)))
-
-    def in_words(self, code: Code, origin: Int, depth: int) -> Steps:
-        """Counted from the origin in words of `depth` steps. A word that is partly outside the core is an edge."""
-        start, stop = code.let((self.start - origin) // depth), code.let(tir.divide_up(self.stop - origin, depth))
-        core_start = code.let(tir.divide_up(self.core_start - origin, depth))
-        return Steps(start, core_start, code.let(greatest(core_start, (self.core_stop - origin) // depth)), stop)
 
 
 @dataclass(frozen=True)
@@ -93,20 +70,6 @@ class Scope:
                 scope = scope.at({index: stack.enter_context(self.code.loop(*scope.span(index)))})
             yield scope
 
-    def steps(self, condition: Expr | None, step: str, offered: Span, row: str | None, rows: Span = (0, 1)) -> Steps:
-        start, stop = offered
-        if condition is None:
-            return Steps(start, start, stop, stop)
-        band, code = band_of(condition, step, row), self.code
-        inner = self.at({START.name: start, STOP.name: stop, FIRST_ROW.name: rows[0], LAST_ROW.name: rows[1] - 1})
-        inner = replace(inner, vector=None, lanes=1, count=None)
-        start = code.let(least(inner.integer(band.start), stop))
-        stop = code.let(greatest(inner.integer(band.stop), start))
-        core_start = code.let(least(inner.integer(band.core_start), stop))
-        return Steps(
-            start, core_start, code.let(greatest(least(inner.integer(band.core_stop), stop), core_start)), stop
-        )
-
     def number(self, expr: Expr) -> Value:
         """The term in float32. It is a scalar if it is the same in every lane."""
         if expr not in self.known:
@@ -121,7 +84,9 @@ class Scope:
         if expr != TOTAL and self._is_integer(expr):
             slope = self._slope(expr)
             if slope:
-                return self._first().integer(expr).cast("float32") + tir.ramp(self.lanes).cast("float32") * float(slope)
+                return self.first_lane().integer(expr).cast("float32") + tir.ramp(self.lanes).cast("float32") * float(
+                    slope
+                )
             if slope == 0 or not isinstance(expr, Apply) or expr.op in ("//", "%"):
                 return self.integer(expr).cast("float32")
         if isinstance(expr, Read):
@@ -188,7 +153,7 @@ class Scope:
         gap = make("-", *expr.args)
         slope = self._slope(gap)
         if slope and abs(slope) < 2**16:  # lanes of 32 bits are enough, and line up with the floats
-            first = value_of(greatest(least(self._first().integer(gap), 2**30), -(2**30))).cast("int32")
+            first = value_of(greatest(least(self.first_lane().integer(gap), 2**30), -(2**30))).cast("int32")
             return compare(expr.op, tir.ramp(self.lanes) * slope, self.code.let(0 - first))
         return compare(expr.op, *map(self.integer, expr.args))
 
@@ -198,12 +163,12 @@ class Scope:
     def _slope(self, expr: Expr) -> int | None:
         return coefficient(expr, self.vector) if self.vector else 0
 
-    def _first(self) -> Scope:
+    def first_lane(self) -> Scope:
         return replace(self, vector=None, lanes=1, count=None, known={})
 
     def address(self, read: Read) -> Pointer:
         """Of the first lane's element, unchecked."""
-        first = self._first()
+        first = self.first_lane()
         return self.storage[read.tensor].at([first.integer(subscript) for subscript in read.subscripts])
 
     def stride(self, read: Read, index: str) -> Int:
@@ -245,7 +210,7 @@ class Scope:
 
     def _lane(self, lane: Value) -> Scope:
         assert self.vector
-        return self._first().at({self.vector: self.indices[self.vector] + lane})
+        return self.first_lane().at({self.vector: self.indices[self.vector] + lane})
 
     def _masked(self, access: Callable[[Value | None], None]) -> None:
         """Only AVX-512 masks for free. Elsewhere a full vector takes a path of its own."""

@@ -130,7 +130,12 @@ def _loop_knobs(plan: Plan) -> Iterator[Knob]:
         widest[-1] if sums_rows and len(plan.nest.stages) == 1 else 4,
         "vectors in one turn of a plain loop",
     )
-    yield Knob("loop_rows", (1, 4, 16, 64), 4 if len(loops) == len(plan.nest.stages) > 1 else 16, "rows in a piece of plain loops")
+    yield Knob(
+        "loop_rows",
+        (1, 4, 16, 64),
+        4 if len(loops) == len(plan.nest.stages) > 1 else 16,
+        "rows in a piece of plain loops",
+    )
     yield Knob("loop_tail", ("split", "pad"), "split", "full vectors and a tail, or one loop padded under a mask")
     gathers = any(tensor.index_into for tensor in plan.program.inputs)
     if any(plan.dims[index].ragged for stage in loops for index in stage.reduced):
@@ -147,6 +152,8 @@ def _nest_knobs(operator: Operator, plan: Plan) -> Iterator[Knob]:
         yield Knob("fuse_stages", ("none", "rows", "segment"), "rows", "how far producers and consumers share a loop")
         yield Knob("side_by_side", _FLAG, True, "launch independent stages together")
         yield Knob("storage_multiple", (1, 4, 16), 16, "rows of an intermediate are padded to a multiple of this")
+    if nest_of(operator, False, False, "rows", True, True).stages != nest.stages:
+        yield Knob("fuse_epilogue", _FLAG, True, "apply what follows a reduction as its result leaves the registers")
     swapped = nest_of(operator, True, True, "rows", True, True).stages
     if swapped != nest.stages:
         yield Knob("transpose", _FLAG, False, "swap the rows and columns of products that are not the result")

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 from tuner.backends.cpu.dots import dot
 from tuner.backends.cpu.plan import Tile
-from tuner.backends.cpu.scope import Scope, Span, Steps
+from tuner.backends.cpu.scope import Scope, Span
+from tuner.backends.cpu.steps import Steps
 from tuner.backends.cpu.tir import Code, Int, Pointer, Value, Variable, compare, least, select, value_of
 from tuner.ops.ir import Expr
 
