@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The tests run ARM kernels under an emulator, and start servers of their own. Each pair is a program and the Debian package that has it.
+# The tests run ARM kernels under an emulator, and start servers of their own.
+# Each pair is a program and the Debian package that has it.
 TEST_PROGRAMS := cc:gcc chromium:chromium qemu-aarch64:qemu-user aarch64-linux-gnu-gcc:gcc-aarch64-linux-gnu \
-	redis-server:redis-server docker-compose:docker-compose $(lastword initdb $(wildcard /usr/lib/postgresql/*/bin/initdb)):postgresql
+	redis-server:redis-server docker-compose:docker-compose \
+	$(lastword initdb $(wildcard /usr/lib/postgresql/*/bin/initdb)):postgresql
 MISSING = $(foreach pair,$(TEST_PROGRAMS),\
 	$(if $(shell command -v $(firstword $(subst :, ,$(pair)))),,$(lastword $(subst :, ,$(pair)))))
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)

@@ -34,7 +34,8 @@ _TRIALS = """
 INSERT INTO trials (id, job_id, task_id, round_id, role, number, schedule, status, device_id, builder_id, seconds,
                     relative, noise, error, by_batch_size, phases, finished_at)
 SELECT :first + n, job_id, id, id, 'search', n, CAST(:schedule AS json), 'ok', 1 + n % :boards, 1 + n % :boards,
-       0.01 * (1 + random()), 1 + random(), 0.003, 1e-7, '{"32": 0.01}', '{"build": 0.5, "check": 0.1, "time": 0.2}', 1e9
+       0.01 * (1 + random()), 1 + random(), 0.003, 1e-7, '{"32": 0.01}',
+       '{"build": 0.5, "check": 0.1, "time": 0.2}', 1e9
 FROM tasks, generate_series(1, :count) AS n WHERE id = :task
 """
 
