@@ -5,16 +5,45 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, func, select
+from sqlalchemy import ColumnElement, Select, bindparam, func, select, true
 from sqlalchemy.orm import Session, joinedload
 
 from db import workloads
-from db.models import Best, Task, Trial, Workload
+from db.models import Best, Device, Task, Trial, Workload
 
 _NEIGHBOURS_LIMIT = 500
 """The most recently tuned, among which the nearest is looked for."""
 
-_WHOLE = select(Best).options(joinedload(Best.trial).options(joinedload(Trial.device), joinedload(Trial.task)))
+_MOST_PROFILES = 50_000
+
+
+def _served(condition: ColumnElement[bool]) -> Select[Any]:
+    latest = select(func.max(Best.id)).where(condition, ~Best.withdrawn)
+    return latest.group_by(Best.workload_hash, Best.device_class, Best.threads)
+
+
+def _recent(condition: ColumnElement[bool]) -> Select[Any]:
+    served = _served(condition & (Best.operator_hash == bindparam("operator_hash")))
+    placed = served.add_columns(Best.workload_hash, Best.device_class, Best.threads)
+    return placed.order_by(func.max(Best.id).desc()).limit(_NEIGHBOURS_LIMIT)
+
+
+# Building these statements costs more than running them, so those that answer `best` are built once.
+_WHOLE = (
+    select(Best)
+    .options(
+        joinedload(Best.trial).options(
+            joinedload(Trial.device).load_only(Device.name, Device.timing), joinedload(Trial.task).defer(Task.phases)
+        )
+    )
+    .order_by(Best.id.desc())
+)
+_OF_WORKLOAD = _WHOLE.where(Best.id.in_(_served(Best.workload_hash == bindparam("workload_hash"))))
+_WITH_IDS = _WHOLE.where(Best.id.in_(bindparam("ids", expanding=True)))
+_RECENT, _RECENT_OF_CLASS = _recent(true()), _recent(Best.device_class == bindparam("device_class"))
+
+_profiles: dict[str, Any] = {}
+"""Rows with a `profile`, by workload hash. A hash fixes its profile, so none goes stale."""
 
 
 def lock(session: Session, workload_hash: str) -> None:
@@ -51,7 +80,7 @@ def append(session: Session, trial: Trial, baseline_trial_id: int | None, reason
 
 def of_workload(session: Session, workload_hash: str) -> Sequence[Best]:
     """One for each device class and thread count."""
-    return _load(session, Best.id.in_(_served(Best.workload_hash == workload_hash)))
+    return session.scalars(_OF_WORKLOAD, {"workload_hash": workload_hash}).all()
 
 
 def of_workloads(session: Session, hashes: Collection[str]) -> Sequence[Best]:
@@ -81,24 +110,29 @@ def page(session: Session, workload_hash: str, before: int | None, limit: int) -
 
 def nearest(session: Session, workload: Workload, device_class: str | None = None, limit: int = 3) -> list[Best]:
     """The bests of the workload's operator, by the distance of their shapes from its own."""
-    ids = [row.id for row in _neighbours(session, workload, device_class)[:limit]]
-    return sorted(_load(session, Best.id.in_(ids)), key=lambda best: ids.index(best.id))
+    ids = [row[0] for row in _neighbours(session, workload, device_class)[:limit]]
+    return sorted(session.scalars(_WITH_IDS, {"ids": ids}), key=lambda best: ids.index(best.id))
 
 
 def nearest_of_each_class(session: Session, workload: Workload, threads: int | None) -> Sequence[Best]:
     """The right thread count matters more than the distance."""
     ranked = sorted(_neighbours(session, workload, None), key=lambda row: threads not in (None, row.threads))
-    return _load(session, Best.id.in_({row.device_class: row.id for row in reversed(ranked)}.values()))
+    ids = {row.device_class: row[0] for row in reversed(ranked)}
+    return session.scalars(_WITH_IDS, {"ids": list(ids.values())}).all()
 
 
 def _neighbours(session: Session, workload: Workload, device_class: str | None) -> list[Any]:
-    condition = Best.operator_hash == workload.operator_hash
-    if device_class:
-        condition &= Best.device_class == device_class
-    recent = _served(condition).order_by(func.max(Best.id).desc()).limit(_NEIGHBOURS_LIMIT)
-    query = select(Best.id, Best.device_class, Best.threads, Workload.profile).join(Best.workload)
-    rows: Sequence[Any] = session.execute(query.where(Best.id.in_(recent)).order_by(Best.id.desc())).all()
-    return sorted(rows, key=lambda row: workloads.distance(workload, row))
+    """Each best's id and place, nearest first."""
+    asked = {"operator_hash": workload.operator_hash, "device_class": device_class}
+    rows = session.connection().execute(_RECENT_OF_CLASS if device_class else _RECENT, asked).all()
+    profiles: dict[str, Any] = {row.workload_hash: _profiles.get(row.workload_hash) for row in rows}
+    if missing := [key for key, profile in profiles.items() if profile is None]:
+        found = session.execute(select(Workload.hash, Workload.profile).where(Workload.hash.in_(missing)))
+        profiles |= {row.hash: row for row in found}
+        if len(_profiles) > _MOST_PROFILES:
+            _profiles.clear()
+        _profiles.update(profiles)
+    return sorted(rows, key=lambda row: workloads.distance(workload, profiles[row.workload_hash]))
 
 
 def _same_place(place: Task | Best) -> ColumnElement[bool]:
@@ -106,10 +140,5 @@ def _same_place(place: Task | Best) -> ColumnElement[bool]:
     return on_class & (Best.threads == place.threads)
 
 
-def _served(condition: ColumnElement[bool]) -> Select[Any]:
-    latest = select(func.max(Best.id)).where(condition, ~Best.withdrawn)
-    return latest.group_by(Best.workload_hash, Best.device_class, Best.threads)
-
-
 def _load(session: Session, condition: ColumnElement[bool], limit: int | None = None) -> Sequence[Best]:
-    return session.scalars(_WHOLE.where(condition).order_by(Best.id.desc()).limit(limit)).all()
+    return session.scalars(_WHOLE.where(condition).limit(limit)).all()

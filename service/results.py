@@ -53,8 +53,8 @@ def bundle_of_job(session: Session, job: Job) -> bytes:
 
 
 def class_of(session: Session, name: str) -> str:
-    if boards := devices.named(session, name):
-        return boards[0].device_class
+    if device_class := devices.class_of(session, name):
+        return device_class
     known = ", ".join(devices.classes(session)) or "none yet"
     raise NotFound(f"there is no board or device class {name!r}: the classes are {known}")
 
