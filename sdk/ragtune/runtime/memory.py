@@ -20,7 +20,7 @@ _WORTH_KEEPING = 1 << 20
 
 def address_of(values: Array) -> int:
     try:
-        return addressof(c_char.from_buffer(values))  # a third of the cost of the other way
+        return addressof(c_char.from_buffer(values))  # type: ignore[arg-type]  # a third of the cost of the other way
     except (TypeError, ValueError):  # read-only, empty or bfloat16
         return values.ctypes.data
 
