@@ -4,6 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
+from sqlalchemy import Connection
 from sqlalchemy.orm import Session
 
 import ragtune
@@ -47,8 +48,12 @@ def get_workload(service: TheService, hash: Key) -> WorkloadView:
 def get_best(
     service: TheService, hash: Key, request: Request, device: _Device | None = None, threads: Threads = None
 ) -> Response:
-    with service.read() as session:
-        best = results.best_of(session, find_workload(session, hash), device, threads)
+    def look_up(connection: Connection) -> BestView:
+        # A served row and its trial never change, so these few queries need no snapshot.
+        with Session(connection) as session:
+            return results.best_of(session, find_workload(session, hash), device, threads)
+
+    best = service.database.glance(look_up)
     return tagged(request, best.model_dump_json().encode(), "application/json")
 
 

@@ -13,6 +13,7 @@ from db.models import Device, Round, Task, Trial
 from ragtune.errors import InputError
 from service.jobs import ending, leases
 from service.views import TrialView
+from tuner.portfolio import is_portfolio
 from wire.messages import TrialReport
 
 _DETAIL_CHARACTERS = 4000
@@ -83,6 +84,8 @@ def _count(session: Session, task: Task, trial: Trial) -> None:
 
 
 def _lead(session: Session, task: Task, trial: Trial) -> None:
+    if is_portfolio(trial.schedule) and task.best_trial and not is_portfolio(task.best_trial.schedule):
+        return  # A cancelled job keeps its leader, and a portfolio is kept only for a win on held-out batches.
     leading = task.best_trial.relative if task.best_trial else None
     if trial.relative is not None and trial.relative < (leading or math.inf):
         task.best_trial = trial
