@@ -8,6 +8,7 @@ import threading
 import time
 
 from db.clock import now
+from ragtune.errors import RagtuneError
 from service.context import Service
 from service.jobs.step import run_step
 from service.settings import Settings
@@ -16,6 +17,7 @@ from wire import broker, lifetime, logs
 log = logging.getLogger("service.search")
 
 _HEALTH_SECONDS = 10.0
+_PATIENCE_SECONDS = 60.0
 
 
 def main() -> None:
@@ -23,7 +25,7 @@ def main() -> None:
     lifetime.exit_when_told()
     os.nice(5)  # On a shared host the API goes first: boards wait for it, while the search works ahead of them.
     service = Service(Settings.from_environment())
-    service.migrate()
+    _migrate_when_up(service)
 
     def step(task_id: int) -> None:
         run_step(service, task_id)
@@ -32,6 +34,20 @@ def main() -> None:
         threading.Thread(target=_watch_health, args=(service,), name="health", daemon=True).start()
     log.info("the search process is ready")
     broker.consume(service.broker_url, broker.SEARCH_QUEUE, broker.STEP_TASK, step, service.settings.ca_file)
+
+
+def _migrate_when_up(service: Service) -> None:
+    """The database may be restarting just as this process starts."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            service.migrate()
+            return
+        except RagtuneError as error:
+            if time.monotonic() > deadline:
+                raise
+            log.warning("%s", error)
+            time.sleep(1)
 
 
 def _watch_health(service: Service) -> None:
