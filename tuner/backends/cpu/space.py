@@ -26,7 +26,7 @@ _BEST_TILE = {"avx512": (6, 4), "avx2": (6, 2), "sse2": (4, 2), "neon": (6, 3)}
 
 def space_of(operator: Operator, target: Target, threads: int) -> Space:
     plan = Plan(operator, Schedule({}), target)
-    knobs = [*_tile_knobs(plan), *_loop_knobs(plan), *_nest_knobs(operator, plan)]
+    knobs = [*_tile_knobs(plan, threads), *_loop_knobs(plan), *_nest_knobs(operator, plan)]
     if threads > 1:
         knobs += [
             Knob("balance", BALANCES, "equal_cost", "how tasks go to threads"),
@@ -70,7 +70,7 @@ def _sized(name: str, choices: Sequence[int], wanted: float, text: str) -> Knob:
     return Knob(name, tuple(choices), min(choices, key=lambda choice: abs(math.log(choice / wanted))), text)
 
 
-def _tile_knobs(plan: Plan) -> Iterator[Knob]:
+def _tile_knobs(plan: Plan, threads: int) -> Iterator[Knob]:
     products = [stage for stage in plan.nest.stages if isinstance(stage, Contraction)]
     softmaxes = [stage for stage in plan.nest.stages if isinstance(stage, SoftmaxContraction)]
     if not products and not softmaxes:
@@ -105,6 +105,7 @@ def _tile_knobs(plan: Plan) -> Iterator[Knob]:
         panels = _up_to((1, 2, 4, 8, 16, 32), columns / isa.lanes)
         block = min(depth, 512)
         wanted = plan.target.l2_bytes / (1 if repacks else 2) / (4 * block * fitting * isa.lanes)
+        wanted /= threads if plan.program.one_matrix else 1  # no other segment has work for the other threads
         yield _sized("column_panels", panels, wanted, "tile widths in a piece of work")
         blocks = _up_to((64, 128, 256, 512, 1024, 2048), depth)
         yield _sized("depth_block", blocks, 512, "words of the reduction that are summed at one go")
