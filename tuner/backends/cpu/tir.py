@@ -103,6 +103,8 @@ class Value:
         if kind == self.kind:
             return self
         lanes = self.lanes * BYTES[self.kind] // BYTES[kind]
+        if isinstance(self.node, tirx.IntImm) and self.node.value == 0:  # TVM would take it for a null pointer
+            return value_of(0, kind, lanes)
         return Value(tirx.call_intrin(type_name(kind, lanes), "tirx.reinterpret", self.node), kind, lanes)
 
     def spread(self, lanes: int) -> Value:

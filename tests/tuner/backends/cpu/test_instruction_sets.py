@@ -44,6 +44,7 @@ def run_on_arm(tmp_path_factory):
         (operator("attention", heads=2, kv_heads=1, head_dim=18, causal=True), 36),
         (operator("linear", in_features=33, out_features=21, bias=True, activation="gelu"), 21),
         (operator("grouped_matmul", groups=4, in_features=9, out_features=30), 30),
+        (operator("linear", in_features=70, out_features=21, precision="int8"), 21),
     ],
 )
 def test_neon_kernels_match(run_on_arm, op, row, seed):

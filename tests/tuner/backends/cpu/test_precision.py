@@ -76,3 +76,9 @@ def test_dot_instructions_are_used_only_where_the_cpu_has_them_and_are_then_requ
     assert BACKEND.space(op, capable, 1).default["arithmetic"] == precision
     if HOST.arch == "x86_64":
         assert flag in read_bundle(bundle(op, capable)).manifest.libraries[0].flags
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=name)
+def test_int8_is_right_on_each_instruction_set(target):
+    op = operator("linear", **SHAPES["linear"], precision="int8")
+    check(op, bundle(op, target), BATCHES)
