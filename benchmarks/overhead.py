@@ -50,7 +50,7 @@ def _call_seconds(bundle: Path) -> tuple[float, float]:
     kernel = ragtune.load(bundle)
     program = program_of(kernel.manifest.operator)
     arrays = sample_inputs(program, {"offsets": np.eye(program.segments or 1, dtype=np.int64)[0]})
-    constants = {each.name: arrays.pop(each.name) for each in kernel.manifest.signature.inputs if each.constant}
+    constants = {name: arrays.pop(name) for name in kernel.manifest.signature.constants}
     kernel = kernel.bind(**constants)
 
     def median(call) -> float:

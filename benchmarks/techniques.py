@@ -52,7 +52,7 @@ def _calls(side: Side, shapes: Mapping[str, Any]) -> list[functools.partial[Any]
     for seed, lengths in enumerate(batches if small else batches[:1]):
         arrays = sampler.inputs(lengths, seed)
         expected = reference_rows(program, arrays, 2e8)
-        weights = {each.name: arrays.pop(each.name) for each in kernel.manifest.signature.inputs if each.constant}
+        weights = {name: arrays.pop(name) for name in kernel.manifest.signature.constants}
         out = (bound := kernel.bind(**weights))(**arrays)
         if (
             not np.abs(out[expected.positions] - expected.values).max()

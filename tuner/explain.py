@@ -67,7 +67,7 @@ def explain(bundle: Bundle, workload: Workload, threads: int | None) -> Explanat
     peaks = {name: peak_loop(plan, name) for name in {work.arithmetic for work in counted if work.arithmetic}}
     sampler = Sampler(plan.program)
     inputs = [sampler.inputs(lengths, seed) for seed, lengths in enumerate(batches)]
-    constants = {each.name: inputs[0][each.name] for each in kernel.manifest.signature.inputs if each.constant}
+    constants = {name: inputs[0][name] for name in kernel.manifest.signature.constants}
     bound = kernel.bind(**constants)
     calls = [functools.partial(bound, **{n: a for n, a in each.items() if n not in constants}) for each in inputs]
     with cores.reserve(kernel.threads):

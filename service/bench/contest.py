@@ -129,7 +129,7 @@ def _draw(kernel: Kernel, workload: Workload, size: int) -> tuple[list[Batch], d
         sizes = f"it takes {needed / 2**30:,.1f} GiB, and {available / 2**30:,.1f} GiB is free"
         raise InputError(f"the workload is too big for this machine's memory: {sizes}")
     sampler, batches = Sampler(program), []
-    names = [each.name for each in kernel.manifest.signature.inputs if each.constant]
+    names = kernel.manifest.signature.constants
     for seed, lengths in enumerate(drawn):
         arrays = sampler.inputs(lengths, seed)
         constants, offsets = {name: arrays.pop(name) for name in names}, arrays.pop(first)

@@ -154,7 +154,7 @@ def _print_usage(job: Job, out: Path | None) -> None:
         click.echo(f"\nSave the best bundle with: ragtune best {job.workload_hash} --out {job.operator.kind}.ragtune")
     elif out.is_file():
         signature = read_bundle(out).manifest.signature
-        constants = ", ".join(f"{one.name}={one.name}" for one in signature.inputs if one.constant)
+        constants = ", ".join(f"{name}={name}" for name in signature.constants)
         names = [*(one.name for one in signature.inputs if not one.constant), *signature.offsets]
         click.echo("\nimport ragtune")
         click.echo(f"kernel = ragtune.load({str(out)!r})" + (f".bind({constants})" if constants else ""))

@@ -101,7 +101,7 @@ def _call(session: Session, best: Best) -> dict[str, list[str]]:
     signature = read_bundle(blobs.get(session, best.trial.bundle_digest)).manifest.signature
     offsets = () if signature.one_matrix else signature.offsets
     return {
-        "constants": [argument.name for argument in signature.inputs if argument.constant],
+        "constants": signature.constants,
         "arguments": [*(argument.name for argument in signature.inputs if not argument.constant), *offsets],
     }
 

@@ -37,7 +37,7 @@ class Candidate:
             for library in manifest.libraries
             for length in backend.edge_lengths(task.workload.operator, Schedule(library.schedule), library.target)
         ]
-        self._constants = [each.name for each in manifest.signature.inputs if each.constant]
+        self._constants = manifest.signature.constants
         self._bound: dict[tuple[int, ...], Kernel] = {}
         self.error = 0.0
 

@@ -39,6 +39,11 @@ class Signature(_Frozen):
     one_matrix: bool = False
     """The offsets may be left out: the first input is one packed triangle, whose size says them."""
 
+    @property
+    def constants(self) -> list[str]:
+        """The inputs that are best given to `bind`."""
+        return [argument.name for argument in self.inputs if argument.constant]
+
     @model_validator(mode="after")
     def _names_are_declared(self) -> Self:
         for argument in (*self.inputs, *self.outputs):

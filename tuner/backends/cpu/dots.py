@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tuner.backends.cpu.isa import Arithmetic, Isa
 from tuner.backends.cpu.tir import Code, Value, call, call_imported, multiply_add
+from tuner.backends.cpu.vector_math import ROUNDER
 
 # TVM's code generator has no bfloat16 vectors, so these two reach their intrinsics through LLVM's own language.
 BFLOAT16_SOURCE = """
@@ -25,7 +26,6 @@ define linkonce_odr <16 x float> @round_bfloat16(<16 x float> %low, <16 x float>
   ret <16 x float> %r
 }
 """
-_ROUNDER = 1.5 * 2**23
 
 
 def dot(arithmetic: Arithmetic, total: Value, row: Value, columns: Value) -> Value:
@@ -68,4 +68,4 @@ def interleaved_words(code: Code, arithmetic: Arithmetic, steps: Sequence[Value]
 
 def _nearest(x: Value) -> Value:
     """An integer whose low byte is x, rounded."""
-    return (x + _ROUNDER).bits_as("int32")
+    return (x + ROUNDER).bits_as("int32")

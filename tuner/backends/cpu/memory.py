@@ -101,10 +101,10 @@ class Segment:
 
     def _shape(self, name: str, chunks: Mapping[str, int]) -> list[Int]:
         dims = self.plan.nest.stored_dims(name)
-        shape = [least(self.extent(d.name), chunks[d.name]) if d.name in chunks else self.extent(d.name) for d in dims]
-        shape = [
-            chunks.get(d.name, size) if isinstance(size, Value) else size for d, size in zip(dims, shape, strict=True)
-        ]
+        shape = [self.extent(dim.name) for dim in dims]
+        for axis, (dim, extent) in enumerate(zip(dims, shape, strict=True)):
+            if dim.name in chunks:  # room for a whole piece, so that its strides are constants
+                shape[axis] = min(extent, chunks[dim.name]) if isinstance(extent, int) else chunks[dim.name]
         if len(dims) > 1 and name not in self.layout.arguments and dims[-1].size != 1:
             shape[-1] = self.code.let(round_up(shape[-1], self.plan.settings.storage_multiple))
         return shape

@@ -21,7 +21,7 @@ _TANH = (  # tanh(x) / x as a ratio in x*x, up to 9
     (1.0, 0.133810278, 0.00349559067, 2.0609121e-05, 1.33547092e-08),
     (1.0, 0.467143434, 0.025876992, 0.000328563884, 7.7765791e-07),
 )
-_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
+ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -70,8 +70,8 @@ def exp2(code: Code, isa: Isa, x: Value) -> Value:
     if isa.name == "avx512" and x.lanes >= 16:
         return by_register(code, x, 16, lambda part: _exp2_avx512(code, part))
     x = clamp(code, x, -126.5, 128.5)  # where the exponent's bits are those of 0 and of infinity
-    biased = code.let(x - 0.5 + (_ROUNDER + 127))
-    fraction = code.let(x - (biased - (_ROUNDER + 127)))
+    biased = code.let(x - 0.5 + (ROUNDER + 127))
+    fraction = code.let(x - (biased - (ROUNDER + 127)))
     return code.let(polynomial(fraction, _EXP2) * (biased.bits_as("int32") << 23).bits_as("float32"))
 
 
