@@ -3,10 +3,14 @@ BIN := .venv/bin
 # The tests run ARM kernels under an emulator, and start servers of their own.
 # Each pair is a program and the Debian package that has it.
 TEST_PROGRAMS := cc:gcc chromium:chromium qemu-aarch64:qemu-user aarch64-linux-gnu-gcc:gcc-aarch64-linux-gnu \
+	g++:g++ llvm-mca-19:llvm-19 $(if $(wildcard /etc/OpenCL/vendors/pocl.icd),,pocl:pocl-opencl-icd) \
+	verilator:verilator yosys:yosys nextpnr-ice40:nextpnr-ice40 icepack:fpga-icestorm \
 	redis-server:redis-server docker-compose:docker-compose \
 	$(lastword initdb $(wildcard /usr/lib/postgresql/*/bin/initdb)):postgresql
 MISSING = $(foreach pair,$(TEST_PROGRAMS),\
 	$(if $(shell command -v $(firstword $(subst :, ,$(pair)))),,$(lastword $(subst :, ,$(pair)))))
+# A file's tests share a process, and so their fixtures and builds. In their own order, the longest start first.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: chaos install demo lint test test-full test-programs
@@ -39,10 +43,10 @@ test-programs:
 		$(strip $(MISSING)) libc6-dev libc6-dev-arm64-cross)
 
 test: lint test-programs
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-full: lint test-programs
-	$(BIN)/pytest -m 'full or not full'
+	$(PYTEST) -m 'full or not full'
 
 chaos: .venv/installed-dev test-programs
 	$(BIN)/python -m benchmarks.fleet.chaos --faults 100

@@ -1,17 +1,24 @@
-import json
 import os
-import subprocess
-import sys
 import time
 import uuid
-from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import trustme
+from commands import command_line
 
 from benchmarks.fleet.servers import Postgres, Redis
+
+
+def pytest_configure():
+    # Test processes share the cores, and a pool of BLAS threads in each would mostly spin. Children inherit this.
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(name, "1")
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Every test process must find the same names, and bytes such as gzip's hold the time."""
+    return argname if isinstance(val, bytes) else None
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -76,55 +83,7 @@ def until():
     return _until
 
 
-class CommandLine:
-    """The installed `ragtune`, with a home of its own, in a folder whose files must not shadow our packages."""
-
-    def __init__(self, root):
-        self.folder, self.home = root / "my work", root / "ragtune home"
-        self.folder.mkdir()
-        for name in ("db", "service", "tuner", "wire", "workers"):
-            (self.folder / f"{name}.py").write_text("raise SystemExit('a file of the user was imported')")
-        self.started = []
-
-    def start(self, *arguments, **environment):
-        command = [Path(sys.executable).with_name("ragtune"), *map(str, arguments)]
-        environment = {**os.environ, "RAGTUNE_HOME": str(self.home), **environment}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        self.started.append(subprocess.Popen(command, cwd=self.folder, env=environment, process_group=0, **pipes))
-        return self.started[-1]
-
-    def run(self, *arguments, status=0, **environment):
-        return self.finish(self.start(*arguments, **environment), status)
-
-    def finish(self, process, status=0):
-        out, err = process.communicate(timeout=600)
-        assert process.returncode == status, err
-        assert "Traceback" not in err
-        return subprocess.CompletedProcess(process.args, status, out, err)
-
-    def json(self, *arguments):
-        return json.loads(self.run(*arguments, "--json").stdout)
-
-    def write(self, name, value):
-        (self.folder / name).write_text(value if isinstance(value, str) else json.dumps(value))
-        return name
-
-    def serve(self, *arguments, **environment):
-        """Start `ragtune serve`, and return the process and its URL."""
-        process = self.start("serve", "--port", 0, *arguments, **environment)
-        line = next(line for line in process.stderr if "serving at" in line)
-        return process, line.split("serving at ")[1].split()[0]
-
-    def processes(self):
-        """Whatever still runs under this home."""
-        everything = psutil.process_iter(["environ"])
-        return [one for one in everything if (one.info["environ"] or {}).get("RAGTUNE_HOME") == str(self.home)]
-
-
 @pytest.fixture
 def cli(tmp_path):
-    command_line = CommandLine(tmp_path)
-    yield command_line
-    for process in command_line.started:
-        with process:
-            process.kill()
+    with command_line(tmp_path) as commands:
+        yield commands

@@ -4,6 +4,8 @@ from ragtune.client import Client, Job
 from ragtune.errors import BundleError, InputError, JobError, RagtuneError, RequestError, ServiceError, WaitTimeout
 from ragtune.lengths import read_lengths
 from ragtune.runtime.kernel import Kernel, load
+from ragtune.runtime.model import Model
+from ragtune.runtime.typed import load_kernel, load_model
 from ragtune.version import VERSION as __version__
 from ragtune.workload import Workload
 
@@ -14,6 +16,7 @@ __all__ = [
     "Job",
     "JobError",
     "Kernel",
+    "Model",
     "RagtuneError",
     "RequestError",
     "ServiceError",
@@ -21,5 +24,7 @@ __all__ = [
     "Workload",
     "__version__",
     "load",
+    "load_kernel",
+    "load_model",
     "read_lengths",
 ]

@@ -50,6 +50,8 @@ class LengthColumn:
 
     def read(self, cell: str) -> int:
         """Raises ValueError with the cause."""
+        if len(cell) < 10 and cell.isascii() and cell.isdigit() and int(cell) <= MAX_LENGTH:
+            return int(cell)
         text, shown = tidy(cell), cell.strip()[:40]
         if is_missing(text):
             raise ValueError("the length is missing" + (f": found {shown!r}" if text else ""))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import time
@@ -16,9 +17,11 @@ import numpy as np
 from ragtune import files
 from ragtune.connection import Connection, is_transient
 from ragtune.errors import InputError, JobError, ServiceError, WaitTimeout
-from ragtune.limits import MAX_PAGE
+from ragtune.limits import MAX_IMPORT_SECONDS, MAX_PAGE
 from ragtune.records import Record
 from ragtune.runtime.bundle import read_bundle
+from ragtune.runtime.model_bundle import is_model_bundle, read_model_manifest
+from ragtune.uploads import Chunks, open_upload
 from ragtune.workload import Workload
 
 WorkloadLike = Workload | Mapping[str, Any]
@@ -57,9 +60,13 @@ class Client:
         schedule: Mapping[str, Any] | None = None,
         idempotency_key: str | None = None,
     ) -> Job:
-        """Start a job. It ends after `trials` or `seconds`, whichever comes first; with neither, after 64 trials."""
+        """Start a job. It ends after `trials` or `seconds`, whichever comes first; with neither, after 64 trials.
+
+        A model's kernels share the budget, which is 192 trials by default.
+        """
+        parsed = Workload.parse(workload)
         request = {
-            "workload": Workload.parse(workload).to_json(),
+            "workload": parsed.to_json(),
             "budget": {"trials": trials, "seconds": seconds},
             "devices": [devices] if isinstance(devices, str) else devices or [],
             "threads": threads,
@@ -72,7 +79,43 @@ class Client:
         key = quote(idempotency_key or uuid.uuid4().hex, safe=":/@=+")
         headers = {"Idempotency-Key": key, "Content-Type": "application/json"}
         body = json.dumps(request, default=_plain)
-        return Job(self._connection, self._connection.json("POST", "/v1/jobs", 1.0, content=body, headers=headers))
+        options: dict[str, Any] = {"content": body, "headers": headers}
+        if parsed.operator.kind == "model":
+            options["timeout"] = 2 * MAX_IMPORT_SECONDS  # It may be compiled for an accelerator first.
+        return Job(self._connection, self._connection.json("POST", "/v1/jobs", 1.0, **options))
+
+    def upload_model(self, model: files.FilePath | bytes, name: str | None = None) -> Record:
+        """Have the service import a model, unless it has already. The answer's `digest` goes into a `model` operator.
+
+        `model` is a folder, an ONNX file or a zip of a folder; or the content of such a file.
+        """
+        with open_upload(model) as upload:
+            digest, size = hashlib.file_digest(upload, "sha256").hexdigest(), upload.seek(0, os.SEEK_END)
+            try:
+                return Record(self._connection.json("GET", f"/v1/models/{digest}"))
+            except ServiceError as error:
+                if error.status != 404:
+                    raise
+            name = name or (None if isinstance(model, bytes) else Path(model).resolve().name)
+            options: dict[str, Any] = {
+                "content": Chunks(upload),
+                "params": _given(name=name and _printable(name)),
+                "headers": {"Content-Type": "application/octet-stream", "Content-Length": str(size)},
+            }
+            return Record(self._connection.json("POST", "/v1/models", timeout=2 * MAX_IMPORT_SECONDS, **options))
+
+    def calibrate(self, digest: str, samples: files.FilePath | bytes) -> Record:
+        """Have int8 scales picked for an uploaded model. `samples` is a calibration file, or its content.
+
+        The answer's `digest` is the operator's `calibration`, and its `layers` have each layer's `error`.
+        """
+        named = {} if isinstance(samples, bytes) else {"name": _printable(files.display_name(samples))}
+        options: dict[str, Any] = {
+            "content": samples if isinstance(samples, bytes) else files.read_bytes(samples),
+            "headers": {"Content-Type": "application/octet-stream"},
+        }
+        path = f"/v1/models/{_segment(digest, 'a digest')}/calibrations"
+        return Record(self._connection.json("POST", path, params=named, timeout=2 * MAX_IMPORT_SECONDS, **options))
 
     def job(self, job_id: str) -> Job:
         return Job(self._connection, self._connection.json("GET", f"/v1/jobs/{_segment(job_id)}"))
@@ -108,9 +151,18 @@ class Client:
         path = f"/v1/tokens/{_segment(str(token_id))}/revoke"
         return Record(self._connection.json("POST", path, params={"withdraw": withdraw}))
 
-    def best(self, workload: str | WorkloadLike, device: str | None = None, threads: int | None = None) -> Record:
-        """The best schedule for a workload or its hash. `match` is exact, stale, nearest or default."""
-        query = _given(device=device, threads=threads)
+    def cost_models(self) -> list[Record]:
+        """For each back end: the model in use, its versions, and how it ranks workloads that it never saw."""
+        return list(_items(self._connection, "/v1/costmodels", {}))
+
+    def best(
+        self, workload: str | WorkloadLike, device: str | None = None, threads: int | None = None, predict: bool = False
+    ) -> Record:
+        """The best schedule for a workload or its hash. `match` is exact, stale, nearest or default.
+
+        With `predict`, an untuned workload gets the cost model's choice, whose `match` is predicted.
+        """
+        query = _given(device=device, threads=threads, predict=predict or None)
         return Record(self._connection.json("GET", f"{self._path_of(workload)}/best", params=query))
 
     def download(
@@ -182,6 +234,10 @@ class Job(Record):
     def trials(self) -> list[Record]:
         return list(_items(self._connection, f"{self._path}/trials", {"limit": MAX_PAGE}))
 
+    def kernels(self) -> list[Record]:
+        """Of a model, for each device class: its `kernels` with their times, and its `check` against the original."""
+        return list(_items(self._connection, f"{self._path}/kernels", {}))
+
     def events(self, after: int = 0) -> Iterator[Record]:
         """Each event's `id`, `event` and `data`, until the job ends. A broken stream resumes where it stopped."""
         while True:
@@ -221,7 +277,7 @@ def _items(connection: Connection, path: str, query: dict[str, Any]) -> Iterator
 
 
 def _save(bundle: bytes, path: files.FilePath) -> Path:
-    read_bundle(bundle)
+    read_model_manifest(bundle) if is_model_bundle(bundle) else read_bundle(bundle)
     return files.write_bytes(path, bundle)
 
 
@@ -229,9 +285,13 @@ def _given(**query: Any) -> dict[str, Any]:
     return {name: value for name, value in query.items() if value is not None}
 
 
-def _segment(text: object) -> str:
+def _printable(name: str) -> str:
+    return "".join(filter(str.isprintable, name))[-200:]
+
+
+def _segment(text: object, what: str = "a job's id or a workload's hash") -> str:
     if not isinstance(text, str) or not (text.isascii() and text.isalnum()):
-        raise InputError(f"{text!r} is not a job's id or a workload's hash")
+        raise InputError(f"{text!r} is not {what}")
     return text
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
+import itertools
 import json
 import os
 import re
@@ -12,11 +13,12 @@ import sys
 import uuid
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from ragtune.errors import InputError
-from ragtune.limits import MAX_FILE_BYTES
+from ragtune.limits import MAX_FILE_BYTES, MAX_LENGTHS
 
 FilePath = str | os.PathLike[str]
 
@@ -27,6 +29,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_OTHER_PACKERS = {b"BZh91AY&SY": "bzip2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+_PIECE = 1 << 20
 
 
 def display_name(path: FilePath) -> str:
@@ -38,6 +42,8 @@ def read_bytes(path: FilePath) -> bytes:
     name = display_name(path)
     try:
         if path == "-":
+            if sys.stdin is None:
+                raise InputError("cannot read standard input: it is closed")
             data = _read_within_limit(sys.stdin.buffer, name)
         else:
             with open(path, "rb") as file:
@@ -49,6 +55,9 @@ def read_bytes(path: FilePath) -> bytes:
 
 def unpacked(data: bytes, name: str) -> bytes:
     """What gzip holds. Other data stays as it is."""
+    for mark, packer in _OTHER_PACKERS.items():
+        if data.startswith(mark):
+            raise InputError(f"{name} is packed with {packer}: unpack it, or pack it with gzip")
     if not data.startswith(b"\x1f\x8b"):
         return data
     try:
@@ -58,12 +67,17 @@ def unpacked(data: bytes, name: str) -> bytes:
 
 
 def _read_within_limit(file: IO[bytes] | gzip.GzipFile, name: str) -> bytes:
-    data = bytearray()
-    while chunk := file.read(1 << 22):
-        data += chunk
-        if len(data) > MAX_FILE_BYTES:
+    data = io.BytesIO()
+    while chunk := file.read(_PIECE):
+        data.write(chunk)
+        if data.tell() > MAX_FILE_BYTES:
             raise InputError(f"{name} is larger than the limit of {MAX_FILE_BYTES >> 20:,} MiB")
-    return bytes(data)
+    return data.getvalue()
+
+
+def check_count(count: int, name: str) -> None:
+    if count > MAX_LENGTHS:
+        raise InputError(f"{name} holds more than the limit of {MAX_LENGTHS:,} lengths")
 
 
 def decode(data: bytes, name: str) -> str:
@@ -82,6 +96,19 @@ def decode(data: bytes, name: str) -> str:
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
+def pieces(text: str) -> Iterator[str]:
+    """Whole lines, about a megabyte at a time: a list of all the lines would take several times the text's memory."""
+    start = 0
+    while start < len(text):
+        end = text.find("\n", start + _PIECE) + 1 or len(text)
+        yield text[start:end]
+        start = end
+
+
+def lines(text: str) -> Iterator[str]:
+    return itertools.chain.from_iterable(map(io.StringIO, pieces(text)))
+
+
 def without_leading_comments(text: str) -> str:
     """They become blank lines, so that messages still count lines from the top."""
     comments = re.match(r"(?:\s*(?://|#).*\n)*+", text)
@@ -89,6 +116,8 @@ def without_leading_comments(text: str) -> str:
 
 
 def parse_json(text: str, name: str, first_line: int = 1) -> Any:
+    # Commas far outnumber strings only in a list of numbers, so one that is too long is refused before it is built.
+    check_count(text.count(",") // (text.count('"') // 2 or 1), name)
     try:
         return json.loads(text, object_pairs_hook=_without_repeats, parse_float=_number)
     except json.JSONDecodeError as error:
@@ -115,7 +144,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_json(path: FilePath) -> Any:
     name = display_name(path)
-    return parse_json(without_leading_comments(decode(read_bytes(path), name)), name)
+    text = without_leading_comments(decode(read_bytes(path), name))
+    if not text or text.isspace():
+        raise InputError(f"{name} is empty")
+    return parse_json(text, name)
 
 
 def write_bytes(path: FilePath, data: bytes) -> Path:

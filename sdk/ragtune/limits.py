@@ -1,7 +1,12 @@
-"""The stated limits. Past one, input is refused with a message that names it."""
+"""The stated limits. Past one, input is refused with a message that names it.
+
+What a back end's hardware bounds, such as a GPU's extents, is beside that back end.
+"""
+
+# Workloads and their files
 
 MAX_LENGTH = 1 << 20
-"""Rows in one sequence."""
+"""Rows in one sequence of a workload. A call may have longer ones."""
 
 MAX_LENGTHS = 10_000_000
 """Lengths in one file or workload."""
@@ -11,15 +16,49 @@ MAX_BATCH_SIZES = 64
 """Different sizes that `batch_size` may name."""
 
 MAX_FILE_BYTES = 1 << 30
-"""A length, workload or schedule file, unpacked."""
+"""A length, workload, schedule or export file, unpacked."""
+
+MAX_FIELD_SIZE = 1 << 20
+"""An operator's features, heads, groups or window."""
+
+# Expressions
+
+MAX_NAMES = 16
+"""Dimensions in an expression, and inputs."""
+
+MAX_RANK = 6
+MAX_STATEMENTS = 32
+MAX_STATEMENT_CHARACTERS = 2000
+MAX_DEPTH = 32
+MAX_TERMS = 2000
+MAX_REDUCTIONS = 32
+MAX_INTEGER = 2**31
+"""A dimension's size, or a whole number in a statement."""
+
+# Bundles and models
+
+MAX_UNPACKED_BYTES = 1 << 30
+"""An operator's bundle."""
+
+MAX_UNPACKED_MODEL_BYTES = 4 << 30
+"""A model's bundle, or the zip of a model's folder."""
+
+MAX_MODEL_BYTES = 2 << 30
+"""An uploaded model."""
+
+MAX_CALIBRATION_BYTES = 64 << 20
+MAX_IMPORT_SECONDS = 1800
+
+# The service
 
 MAX_BODY_BYTES = 64 << 20
-"""One HTTP request."""
+"""One HTTP request, other than a model."""
 
 MAX_UPLOAD_BYTES = 16 << 20
 """One library that a board has built."""
 
 MAX_BOARDS_FOR_A_TOKEN = 1024
+MAX_JOB_DEVICES = 64
 MAX_PRIORITY = 100
 MAX_TRIALS = 100_000
 MAX_JOB_SECONDS = 30 * 24 * 3600

@@ -7,14 +7,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
-MAX_STATEMENTS = 32
-MAX_STATEMENT_CHARACTERS = 2000
-MAX_NAMES = 16
-"""Dimensions in an expression, and inputs."""
+from ragtune.limits import MAX_FIELD_SIZE, MAX_INTEGER, MAX_NAMES, MAX_STATEMENT_CHARACTERS, MAX_STATEMENTS
 
-Size = Annotated[int, Field(strict=True, ge=1, le=2**20)]
+Size = Annotated[int, Field(strict=True, ge=1, le=MAX_FIELD_SIZE)]
 Flag = Annotated[bool, Field(strict=True)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,63}$")]
+_Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class _Fields(BaseModel):
@@ -132,7 +130,7 @@ class Triangular(_Operator):
 class CallSize(_Fields):
     """A size that is known only at the call."""
 
-    typical: Annotated[int, Field(strict=True, ge=1, le=2**31)]
+    typical: Annotated[int, Field(strict=True, ge=1, le=MAX_INTEGER)]
 
 
 class Indices(_Fields):
@@ -147,7 +145,7 @@ def _form(value: object) -> str:
 
 
 _Dimension = Annotated[
-    Annotated[int, Field(strict=True, ge=1, le=2**31), Tag("value")]
+    Annotated[int, Field(strict=True, ge=1, le=MAX_INTEGER), Tag("value")]
     | Annotated[Name, Tag("name")]
     | Annotated[CallSize, Tag("object")],
     Discriminator(_form),
@@ -196,7 +194,36 @@ class Expression(_Operator):
         return hash(json.dumps(self.canonical()))
 
 
+class WholeModel(_Operator):
+    """A model that has been uploaded to the service."""
+
+    kind: Literal["model"]
+    digest: _Digest
+    dtype: Literal["float32"] = "float32"
+    calibration: _Digest | None = None
+    """The digest of samples that have been sent for it."""
+    accelerator: Literal["fpga"] | None = None
+    """What runs its linear layers."""
+
+    @model_validator(mode="after")
+    def _int8_is_asked_for(self) -> Self:
+        if self.calibration and self.precision != "int8":
+            raise ValueError(f"calibration picks scales for int8, and the precision is {self.precision or self.dtype}")
+        if self.accelerator and self.precision != "int8":
+            raise ValueError(f"an FPGA computes in int8, and the precision is {self.precision or self.dtype}")
+        return self
+
+
 Operator = Annotated[
-    Linear | Attention | GroupedMatmul | SegmentReduce | SegmentSoftmax | LayerNorm | Vgemm | Triangular | Expression,
+    Linear
+    | Attention
+    | GroupedMatmul
+    | SegmentReduce
+    | SegmentSoftmax
+    | LayerNorm
+    | Vgemm
+    | Triangular
+    | Expression
+    | WholeModel,
     Field(discriminator="kind"),
 ]

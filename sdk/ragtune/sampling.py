@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 import numpy as np
 from numpy.typing import NDArray
 
 from ragtune.errors import InputError
-from ragtune.shapes import Shapes, histogram_entry, row_of
+from ragtune.shapes import Shapes
 
 _HOLD_OUT_ONE_IN = 4
 
 
 def batch_weights(shapes: Shapes) -> dict[int, float]:
-    counts = shapes.batch_size or Counter(str(len(batch)) for batch in shapes.batches or ())
+    counts = shapes.batch_size or {str(size): len(same) for size, same in shapes.tabulated.batches.items()}
     total = sum(counts.values())
     return {int(size): counts[size] / total for size in sorted(counts, key=int)}
 
 
 def counted_rows(shapes: Shapes) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """The distinct rows of a sample or of recorded batches, in order, and how often each occurs."""
-    if shapes.histogram:
-        counts = {row_of(histogram_entry(key)): count for key, count in shapes.histogram.items()}
-    else:
-        counts = dict(sorted(Counter(row_of(entry) for batch in shapes.batches or () for entry in batch).items()))
-    return np.array(list(counts), np.int64), np.array(list(counts.values()), np.float64)
+    return shapes.tabulated.rows, shapes.tabulated.counts
 
 
 def rows_at(shapes: Shapes, quantiles: NDArray[np.float64]) -> NDArray[np.int64]:
@@ -50,10 +44,9 @@ def draw(shapes: Shapes, batch_size: int, count: int, seed: int, held_out: bool)
 
 
 def _recorded(shapes: Shapes, batch_size: int, held_out: bool) -> NDArray[np.int64]:
-    rows = [[row_of(entry) for entry in batch] for batch in shapes.batches or () if len(batch) == batch_size]
-    if not rows:
+    batches = shapes.tabulated.batches.get(batch_size)
+    if batches is None:
         raise InputError(f"no recorded batch has size {batch_size}: the sizes are {list(batch_weights(shapes))}")
-    batches = np.array(rows, np.int64)
     # Batches are sorted, so equal ones are neighbours, and get one number and one side of the split.
     number = np.concatenate([[0], np.cumsum((batches[1:] != batches[:-1]).any(axis=(1, 2)))])
     held = number % _HOLD_OUT_ONE_IN == 2

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import re
 import reprlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Real
 from typing import Annotated, Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
 
 from ragtune.distributions import Distribution
@@ -22,8 +26,21 @@ FORMS = ("lengths", "histogram", "distribution", "batches")
 Entry = int | dict[str, int]
 """One segment: its length, or a record of its lengths by offsets argument."""
 
+_WHOLE_TEXT = re.compile(r"\s*(\d{1,19})(?:\.0*)?\s*")
+
+
+def is_length_key(key: str) -> bool:
+    return _WHOLE_TEXT.fullmatch(key.removeprefix("-")) is not None
+
+
+def are_lengths(entries: Sequence[Any]) -> bool:
+    """Whether all are plain lengths within the limit. It is much quicker than a look at each."""
+    return set(map(type, entries)) == {int} and min(entries) >= 0 and max(entries) <= MAX_LENGTH
+
 
 def _whole(value: object, what: str, low: int, high: int) -> int:
+    if type(value) is int and low <= value <= high:
+        return value
     if isinstance(value, Real) and not isinstance(value, bool):
         number: Any = value
         if low <= number <= high and number == int(number):
@@ -33,8 +50,8 @@ def _whole(value: object, what: str, low: int, high: int) -> int:
 
 def _key_number(key: object, what: str, low: int, high: int) -> int:
     """JSON keys are text."""
-    is_digits = isinstance(key, str) and key.strip().isdecimal() and len(key) < 20
-    return _whole(int(str(key)) if is_digits else key, what, low, high)
+    digits = _WHOLE_TEXT.fullmatch(key) if isinstance(key, str) else None
+    return _whole(int(digits[1]) if digits else key, what, low, high)
 
 
 def _listed(value: object, what: str) -> list[Any]:
@@ -49,10 +66,12 @@ def _listed(value: object, what: str) -> list[Any]:
 
 def _entries(value: object, what: str = "lengths") -> list[Entry]:
     entries = _listed(value, what)
+    if are_lengths(entries):
+        return entries
     for at, entry in enumerate(entries):
         if isinstance(entry, Mapping):
             entries[at] = {str(name): _whole(n, f"{what}[{at}].{name}", 0, MAX_LENGTH) for name, n in entry.items()}
-        elif type(entry) is not int or not 0 <= entry <= MAX_LENGTH:
+        else:
             entries[at] = _whole(entry, f"{what}[{at}]", 0, MAX_LENGTH)
     return entries
 
@@ -79,12 +98,15 @@ def histogram_entry(key: object) -> Entry:
 def _histogram(value: object) -> dict[str, int]:
     if not isinstance(value, Mapping):
         raise ValueError(f'must map lengths to counts, as in {{"12": 5}}, not {reprlib.repr(value)}')
-    counts: Counter[str] = Counter()
-    for key, count in value.items():
-        counts[histogram_key(histogram_entry(key))] += _whole(count, f"the count of {key}", 0, 10**15)
-    if not counts.total():
+    if len(value) > MAX_LENGTHS:
+        raise ValueError(f"must hold from 1 to {MAX_LENGTHS:,} entries, not {len(value):,}")
+    counts: defaultdict[str, int] = defaultdict(int)
+    for given, count in value.items():
+        key = histogram_key(histogram_entry(given))
+        counts[key] += _whole(count, f"the count of {key}", 0, 10**15)
+    if not any(counts.values()):
         raise ValueError("must count at least one length")
-    return dict(+counts)
+    return {key: count for key, count in counts.items() if count}
 
 
 def _batch_weights(value: object) -> dict[str, int]:
@@ -110,6 +132,17 @@ def _batch_weights(value: object) -> dict[str, int]:
 _BatchSize = int | list[int] | dict[str, float]
 
 
+@dataclass(frozen=True, eq=False)
+class Tabulated:
+    """A sample or recorded batches as arrays, with a column for each offsets argument, sorted by name."""
+
+    rows: NDArray[np.int64]
+    """The distinct ones, in order."""
+    counts: NDArray[np.float64]
+    batches: dict[int, NDArray[np.int64]]
+    """The recorded ones of each size: lengths by batch, segment and argument."""
+
+
 class Shapes(BaseModel):
     """The lengths that an operator meets. Give one of `lengths`, `histogram`, `distribution` and `batches`."""
 
@@ -133,20 +166,40 @@ class Shapes(BaseModel):
     def canonical_for(self, arguments: Sequence[str], segments: int | None) -> Shapes:
         """These shapes with samples counted and everything sorted, checked against an operator's needs."""
         if self.batches:
-            batches = [[_fitted(entry, arguments) for entry in batch] for batch in self.batches]
+            batches = [_all_fitted(batch, arguments) for batch in self.batches]
             _check_sizes(map(len, batches), segments)
-            batches.sort(key=lambda batch: [row_of(entry) for entry in batch])
+            batches.sort(key=lambda batch: batch if len(arguments) == 1 else [_row_of(entry) for entry in batch])
             return Shapes.model_construct(batches=batches)
         weights = self.batch_size or {str(segments or DEFAULT_BATCH_SIZE): 1}
         _check_sizes(map(int, weights), segments)
         if self.distribution:
             _fitted(0, arguments)
             return Shapes.model_construct(batch_size=weights, distribution=self.distribution)
-        counts: Counter[str] = Counter()
-        for key, count in (self.histogram or Counter(map(histogram_key, self.lengths or ()))).items():
-            counts[histogram_key(_fitted(histogram_entry(key), arguments))] += count
-        histogram = {key: counts[key] for key in sorted(counts, key=lambda key: row_of(histogram_entry(key)))}
+        repeats: Iterable[int]
+        if self.histogram:
+            entries, repeats = list(map(histogram_entry, self.histogram)), self.histogram.values()
+        else:
+            entries, repeats = _counted(self.lengths or [])
+        fitted = _all_fitted(entries, arguments)
+        rows = list(map(_row_of, fitted))
+        histogram: dict[str, int] = {}
+        for _, key, count in sorted(zip(rows, map(histogram_key, fitted), repeats, strict=True)):
+            histogram[key] = histogram.get(key, 0) + count
         return Shapes.model_construct(batch_size=weights, histogram=histogram)
+
+    @functools.cached_property
+    def tabulated(self) -> Tabulated:
+        """Of canonical shapes. It is kept, since a job draws from them many times."""
+        if self.histogram:
+            rows = np.array([_row_of(histogram_entry(key)) for key in self.histogram], np.int64)
+            return Tabulated(rows, np.array(list(self.histogram.values()), np.float64), {})
+        by_size: dict[int, list[Sequence[Any]]] = {}
+        for batch in self.batches or ():
+            by_size.setdefault(len(batch), []).append(batch if type(batch[0]) is int else list(map(_row_of, batch)))
+        batches = {size: np.array(same, np.int64).reshape(len(same), size, -1) for size, same in by_size.items()}
+        every = np.concatenate([same.reshape(-1, same.shape[2]) for same in batches.values()])
+        rows, counts = np.unique(every, return_counts=True, axis=0 if every.shape[1] > 1 else None)
+        return Tabulated(rows.reshape(len(counts), -1), counts.astype(np.float64), batches)
 
     def to_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = self.model_dump(mode="json", exclude_defaults=True)
@@ -155,9 +208,24 @@ class Shapes(BaseModel):
         return fields
 
 
-def row_of(entry: Entry) -> tuple[int, ...]:
+def _row_of(entry: Entry) -> tuple[int, ...]:
     """An entry's lengths, in the order of their arguments' names."""
     return (entry,) if isinstance(entry, int) else tuple(entry[name] for name in sorted(entry))
+
+
+def _counted(entries: list[Entry]) -> tuple[list[Entry], Iterable[int]]:
+    """The distinct entries, and how often each occurs."""
+    if are_lengths(entries):
+        lengths = Counter(entries)
+        return list(lengths), lengths.values()
+    keys = Counter(map(histogram_key, entries))
+    return list(map(histogram_entry, keys)), keys.values()
+
+
+def _all_fitted(entries: list[Entry], arguments: Sequence[str]) -> list[Entry]:
+    if len(arguments) == 1 and dict not in map(type, entries):
+        return entries
+    return [_fitted(entry, arguments) for entry in entries]
 
 
 def _fitted(entry: Entry, arguments: Sequence[str]) -> Entry:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ragtune import sampling
-from ragtune.shapes import Shapes, row_of
+from ragtune.shapes import Shapes
 
 _POINTS = 4096
 
@@ -24,7 +24,8 @@ def summarise(shapes: Shapes) -> dict[str, float | None]:
     share = np.cumsum(counts) / counts.sum()
     mean = float(lengths @ counts / counts.sum())
     if shapes.batches:
-        padded = sum(len(batch) * max(row_of(entry)[0] for entry in batch) for batch in shapes.batches) / counts.sum()
+        by_size = shapes.tabulated.batches.items()
+        padded = sum(size * int(batches[..., 0].max(axis=1).sum()) for size, batches in by_size) / counts.sum()
     else:
         # The longest of n draws is at most x with probability F(x) ** n.
         rows_by_size = {size: size * weight for size, weight in sampling.batch_weights(shapes).items()}

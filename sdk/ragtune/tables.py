@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import io
 import itertools
 import re
 from collections import Counter
@@ -11,18 +10,26 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from ragtune import files
 from ragtune.cells import LengthColumn, is_grouped, is_missing, looks_like_number, tidy
 from ragtune.errors import InputError
+from ragtune.files import check_count
 from ragtune.limits import MAX_LENGTH, MAX_LENGTHS
 
 Row = tuple[int, list[str]]
 """A line number and its cells."""
+Picked = tuple[int, tuple[str, ...]]
+"""A line number and the cells of the chosen columns."""
 
 Counts = Counter[tuple[int, ...]]
 
 _SAMPLE = 200
 """Rows that decide the layout."""
 _TOTAL = re.compile(r"(grand )?(total|sum)s?:?")
+_DECLARED = re.compile(r'"?sep=(.)"?\n')
+"""Excel's first line, which names the delimiter."""
+_LEADING_ZERO = re.compile(r"0\d\d")
+"""No number is written so, unless it follows a thousands separator."""
 
 
 def read_table(text: str, name: str, wanted: Sequence[str]) -> Counts:
@@ -30,18 +37,27 @@ def read_table(text: str, name: str, wanted: Sequence[str]) -> Counts:
     if not wanted and (counts := _count_plain(text, name)):
         return counts
     delimiter = _delimiter(text)
+    check_count(_fewest_lengths(text, delimiter), name)
     rows = _rows(text, delimiter, name)
-    sample = list(itertools.islice(rows, _SAMPLE))
+    if _DECLARED.match(text):
+        next(rows, None)
+    sample = _without_gap_above_header(list(itertools.islice(rows, _SAMPLE)))
     if not sample:
         raise InputError(f"{name} holds no lengths")
     if len(sample) == 1 and not wanted and any(map(looks_like_number, sample[0][1])):
-        return count_rows(((sample[0][0], [cell]) for cell in sample[0][1] if cell.strip()), name)
+        return _count_one_line(sample[0], delimiter, name)
     start, header, numeric = _layout(sample, wanted)
     if start == len(sample):
         raise InputError(f"{name} holds no lengths")
     names = header or [str(at + 1) for at in range(max(len(cells) for _, cells in sample[start:]))]
+    numeric = sorted(at for at in {*numeric, *_with_gaps(sample[start:])} if at < len(names))
     # A column of numbers with no name in a header is a data frame's index.
-    numeric = [at for at in numeric if at < len(names) and tidy(names[at]) not in ("", "unnamed: 0")] or numeric
+    numeric = [at for at in numeric if tidy(names[at]) not in ("", "unnamed: 0")] or numeric
+    if not wanted and delimiter and all(is_grouped(delimiter.join(cells), delimiter) for _, cells in sample):
+        raise InputError(
+            f"{name}, line {sample[0][0]}: {delimiter.join(sample[0][1])} may be one length or several. If it is one, "
+            f"put a header above it; if not, choose with --column from {_listing(names)}"
+        )
     columns = choose_columns(names, numeric, wanted, name)
     body = _body(itertools.chain(sample[start:], rows), header, len(names), columns, name)
     return count_rows(body, name, semicolons=delimiter == ";")
@@ -53,7 +69,7 @@ def choose_columns(names: Sequence[str], numeric: Sequence[int], wanted: Sequenc
             return list(numeric) or [0]
         if not numeric:
             raise InputError(f"{name} has no column of numbers: its columns are {_listing(names)}")
-        choices = _listing([names[at] for at in numeric if at < len(names)])
+        choices = _listing([names[at] for at in numeric])
         raise InputError(f"{name} has several columns of numbers: choose with --column from {choices}")
     columns = []
     for column in wanted:
@@ -66,55 +82,80 @@ def choose_columns(names: Sequence[str], numeric: Sequence[int], wanted: Sequenc
     return columns
 
 
-def count_rows(rows: Iterable[Row], name: str, semicolons: bool = False, unit: str = "line") -> Counts:
+def count_rows(rows: Iterable[Picked], name: str, semicolons: bool = False, unit: str = "line") -> Counts:
     """Each different row is parsed once, so that ten million cost little more than reading them."""
-    seen: Counter[tuple[str, ...]] = Counter()
-    first_line: dict[tuple[str, ...], int] = {}
-    for count, (line, cells) in enumerate(rows):
-        if count == MAX_LENGTHS:
-            check_count(count + 1, name)
-        key = tuple(cells)
-        first_line.setdefault(key, line)
-        seen[key] += 1
+    seen: dict[tuple[str, ...], int] = {}
+    first_lines = []
+    for line, key in itertools.islice(rows, MAX_LENGTHS + 1):
+        if key in seen:
+            seen[key] += 1
+        else:
+            seen[key] = 1
+            first_lines.append(line)
+            if not all(map(looks_like_number, key)):  # A corpus given by mistake is refused at its first text.
+                _read(key, [LengthColumn(key)] * len(key), name, unit, line)
+    check_count(sum(seen.values()), name)
     if not seen:
         raise InputError(f"{name} holds no lengths")
     columns = [LengthColumn(cells, semicolons) for cells in zip(*seen, strict=True)]
     counts: Counts = Counter()
-    for key, count in seen.items():
-        try:
-            counts[tuple(column.read(cell) for column, cell in zip(columns, key, strict=True))] += count
-        except ValueError as error:
-            raise InputError(f"{name}, {unit} {first_line[key]}: {error}") from None
+    for line, (key, count) in zip(first_lines, seen.items(), strict=True):
+        counts[_read(key, columns, name, unit, line)] += count
     return counts
 
 
-def check_count(count: int, name: str) -> None:
-    if count > MAX_LENGTHS:
-        raise InputError(f"{name} holds more than the limit of {MAX_LENGTHS:,} lengths")
+def _read(cells: Sequence[str], columns: Sequence[LengthColumn], name: str, unit: str, line: int) -> tuple[int, ...]:
+    try:
+        return tuple(map(LengthColumn.read, columns, cells))
+    except ValueError as error:
+        raise InputError(f"{name}, {unit} {line}: {error}") from None
+
+
+def _fewest_lengths(text: str, delimiter: str | None) -> int:
+    """A quick count that errs low, so that a file far past the limit is refused without being read through."""
+    lines = text.count("\n")
+    across = text.count(delimiter) // (lines + 1) if delimiter else 0
+    if lines <= MAX_LENGTHS or '"' in text:  # A quoted cell may hold line breaks.
+        return across
+    return lines - 2 * text.count("\n\n") - text.count("\n#") - _SAMPLE
+
+
+def _count_one_line(row: Row, delimiter: str | None, name: str) -> Counts:
+    line, cells = row
+    if delimiter in (",", " ") and (group := next(filter(_LEADING_ZERO.fullmatch, cells), None)):
+        raise InputError(f"{name}, line {line}: {group} seems to follow a thousands separator: put one length a line")
+    return count_rows(((line, (cell,)) for cell in cells if cell.strip()), name)
 
 
 def _count_plain(text: str, name: str) -> Counts | None:
     """The usual file, digits alone on each line, several times quicker. None leaves it to the general reader."""
-    if not re.fullmatch(r"(?:[0-9]{1,7}+(?:\n++|\Z))++", text):
-        return None
-    lengths = np.fromstring(text, np.int64, sep="\n")
-    check_count(len(lengths), name)
-    if lengths.max() > MAX_LENGTH:
-        return None
-    return Counter({(length,): count for length, count in enumerate(np.bincount(lengths).tolist()) if count})
+    counts, total = np.zeros(MAX_LENGTH + 1, np.int64), 0
+    for piece in files.pieces(text):
+        if not re.fullmatch(r"\n*+(?:[0-9]{1,7}+(?:\n++|\Z))++", piece):
+            return None
+        lengths = np.fromstring(piece, np.int64, sep="\n")
+        total += len(lengths)
+        check_count(total, name)
+        if lengths.max() > MAX_LENGTH:
+            return None
+        np.add.at(counts, lengths, 1)
+    return Counter({(length,): int(counts[length]) for length in np.flatnonzero(counts).tolist()})
 
 
 def _delimiter(text: str) -> str | None:
     """None for a single column."""
-    if declared := re.match(r'"?sep=(.)"?\n', text):
+    if declared := _DECLARED.match(text):
         return declared[1]
-    lines = [line for line in text[: 1 << 18].split("\n")[:_SAMPLE] if line.strip() and not _is_comment(line)]
+    filled = [line for line in text[: 1 << 18].split("\n")[:_SAMPLE] if line.strip()]
+    lines = [line for line in filled if not _is_comment(line)]
+    if len(lines) == 1 and not re.search(r"\d", lines[0]):
+        lines = filled[filled.index(lines[0]) :]  # Under this header, rows start with ids such as #1.
     scores = {}
     for mark in "\t;|, ":
-        if any(is_grouped(line, mark) for line in lines) and not all(mark in line.strip() for line in lines):
-            continue  # One a line, with thousands separators.
+        if _groups_thousands(mark, lines):
+            continue
         try:
-            rows = [cells for _, cells in _rows("\n".join(lines), mark, "")]
+            rows = [cells for _, cells in _rows("\n".join(lines), mark, "", is_whole=False)]
         except InputError:
             continue
         split = [len(cells) > 1 for cells in rows if any(map(looks_like_number, cells))]
@@ -123,14 +164,22 @@ def _delimiter(text: str) -> str | None:
     return max(scores, key=scores.__getitem__, default=None)
 
 
+def _groups_thousands(mark: str, lines: Sequence[str]) -> bool:
+    """Whether these are one length a line, with this thousands separator."""
+    grouped = [line.strip() for line in lines if is_grouped(line, mark)]
+    if len(grouped) == len(lines) and any(f"{mark}0" in line for line in grouped):
+        return True
+    return bool(grouped) and not all(mark in line.strip() for line in lines)
+
+
 def _has_decimal_commas(lines: Sequence[str]) -> bool:
     """`12,0` under a header of one name is a number, not two."""
-    return "," not in lines[0] and all(re.fullmatch(r"\s*\d+(,0+)?\s*", line) for line in lines[1:])
+    return "," not in lines[0] and all(re.fullmatch(r"\s*\d+(\.\d{3})*(,0+)?\s*", line) for line in lines[1:])
 
 
-def _rows(text: str, delimiter: str | None, name: str) -> Iterator[Row]:
+def _rows(text: str, delimiter: str | None, name: str, is_whole: bool = True) -> Iterator[Row]:
     """The rows that are neither blank nor comments."""
-    lines = io.StringIO(text)
+    lines = files.lines(text)
     if delimiter in (None, " "):
         for number, line in enumerate(lines, 1):
             if (line := line.strip()) and not _is_comment(line):
@@ -138,17 +187,41 @@ def _rows(text: str, delimiter: str | None, name: str) -> Iterator[Row]:
         return
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))  # A table may hold the texts beside their lengths.
     reader, number = csv.reader(lines, delimiter=str(delimiter), skipinitialspace=True, strict=False), 1
+    again, checked = files.lines(text), 0
     try:
         for cells in reader:
-            if "".join(cells).strip() and not (_is_comment(cells[0]) and not "".join(cells[1:]).strip()):
+            last = reader.line_num
+            if last > number and is_whole:
+                _check_quotes(itertools.islice(again, number - 1 - checked, last - checked), str(delimiter))
+                checked = last
+            if "".join(cells).strip() and not (cells[0][:1] == "#" and _is_comment_row(cells)):
                 yield number, cells
-            number = reader.line_num + 1
+            number = last + 1
     except csv.Error as error:
         raise InputError(f"{name}, line {number}: {error}") from None
 
 
+def _check_quotes(lines: Iterable[str], delimiter: str) -> None:
+    """A row that runs over several lines must be quoted properly: a stray quote would hide the rows below it."""
+    try:
+        next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        raise csv.Error("a quote opens here and does not close at the end of a cell: remove or double it") from None
+
+
+def _is_comment_row(cells: Sequence[str]) -> bool:
+    return _is_comment(cells[0]) and not "".join(cells[1:]).strip()
+
+
 def _is_comment(line: str) -> bool:
     return line.startswith("#") and not is_missing(line)
+
+
+def _without_gap_above_header(sample: list[Row]) -> list[Row]:
+    """With one column, a spreadsheet writes the blank row between a title and the header as `""`."""
+    top = itertools.takewhile(lambda row: len(row[1]) == 1 and not looks_like_number(row[1][0]), sample)
+    named = [at for at, (_, cells) in enumerate(top) if not is_missing(cells[0]) and not re.search(r"\d", cells[0])]
+    return [row for at, row in enumerate(sample) if at >= max(named, default=0) or row[1] != ['""']]
 
 
 def _layout(sample: Sequence[Row], wanted: Sequence[str]) -> tuple[int, list[str] | None, list[int]]:
@@ -183,6 +256,14 @@ def _layout(sample: Sequence[Row], wanted: Sequence[str]) -> tuple[int, list[str
     return start, rows[start - 1] if has_header else None, numeric
 
 
+def _with_gaps(data: Sequence[Row]) -> Iterator[int]:
+    """The columns that hold numbers or nothing, so that ids are not taken for lengths that are mostly missing."""
+    for at, cells in enumerate(itertools.zip_longest(*(cells for _, cells in data), fillvalue="")):
+        given = [cell for cell in cells if not is_missing(cell)]
+        if given and all(map(looks_like_number, given)):
+            yield at
+
+
 def _is_faulty_data(sample: Sequence[Row], at: int, width: int) -> bool:
     """Whether a row just above the numbers is the first row of data, with a fault, and not the header."""
     line, cells = sample[at]
@@ -192,26 +273,19 @@ def _is_faulty_data(sample: Sequence[Row], at: int, width: int) -> bool:
     return re.search(r"^\d|(?<=\s)\d+$" if is_under_another else r"^\d\S*$", tidy(cells[0])) is not None
 
 
-def _body(rows: Iterable[Row], header: list[str] | None, width: int, columns: list[int], name: str) -> Iterator[Row]:
-    held: Row | None = None
-    for row in rows:
-        line, cells = row
+def _body(rows: Iterable[Row], header: list[str] | None, width: int, columns: list[int], name: str) -> Iterator[Picked]:
+    line, cells = 0, list[str]()
+    first, is_single = columns[0], len(columns) == 1
+    for line, cells in rows:
         if cells == header:
             continue  # Files joined end to end.
-        if len(cells) > width and "".join(cells[width:]).strip():
-            raise InputError(f"{name}, line {line}: {len(cells)} cells where there are {width} columns")
-        if held:
-            yield _picked(held, columns)
-        held = row
-    if held:
-        if any(_TOTAL.fullmatch(tidy(cell)) for cell in held[1]):
-            raise InputError(f"{name}, line {held[0]}: this row is a total, not a length: remove it")
-        yield _picked(held, columns)
-
-
-def _picked(row: Row, columns: list[int]) -> Row:
-    line, cells = row
-    return line, [cells[at] if at < len(cells) else "" for at in columns]
+        if len(cells) != width:
+            if "".join(cells[width:]).strip():
+                raise InputError(f"{name}, line {line}: {len(cells)} cells where there are {width} columns")
+            cells += [""] * (width - len(cells))
+        yield line, (cells[first],) if is_single else tuple(cells[at] for at in columns)
+    if cells != header and any(_TOTAL.fullmatch(tidy(cell)) for cell in cells):
+        raise InputError(f"{name}, line {line}: this row is a total, not a length: remove it")
 
 
 def _filled(cells: Sequence[str]) -> int:
@@ -223,4 +297,5 @@ def _folded(name: str) -> str:
 
 
 def _listing(names: Sequence[str]) -> str:
-    return ", ".join(name.strip()[:40] for name in names[:30]) + (", ..." if len(names) > 30 else "")
+    listed = ", ".join(name.strip()[:40] for name in names[:30]) + (", ..." if len(names) > 30 else "")
+    return listed.encode(errors="backslashreplace").decode()  # A JSON key can hold half a character.

@@ -1,87 +1,40 @@
+import bz2
 import gzip
 import io
 import json
+import lzma
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from length_files import COUNTED, PLAIN, SAVED_AS, TABLE, as_bytes, npy, parquet
 
 import ragtune
-from ragtune import files, tables
+from ragtune import files
 from ragtune.lengths import parse_lengths
+from ragtune.limits import MAX_LENGTH, MAX_LENGTHS
 from ragtune.summary import summarise
 
-LENGTHS = [12, 1024, 0, 12, 2500]
-COUNTED = {"histogram": {"0": 1, "12": 2, "1024": 1, "2500": 1}}
-PLAIN = "12\n1024\n0\n12\n2500\n"
-TABLE = "name,length\na,12\nb,1024\nc,0\nd,12\ne,2500\n"
-
-
-def npy(array):
-    buffer = io.BytesIO()
-    np.save(buffer, array)
-    return buffer.getvalue()
-
-
-def parquet(columns):
-    buffer = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.table(columns), buffer)
-    return buffer.getvalue()
+OPERATOR = {"kind": "attention", "heads": 1, "head_dim": 1}
 
 
 def read(content, column=None):
-    return parse_lengths(content if isinstance(content, bytes) else content.encode(), "the file", column)
-
-
-SAVED_AS = {
-    "one a line": PLAIN,
-    "one line": "12, 1024, 0, 12, 2500",
-    "byte-order mark": PLAIN.encode("utf-8-sig"),
-    "utf-16": TABLE.encode("utf-16"),
-    "utf-16 without a mark": TABLE.encode("utf-16-be"),
-    "windows-1252": TABLE.replace("a,", "caf\xe9,").encode("cp1252"),
-    "crlf": TABLE.replace("\n", "\r\n"),
-    "cr": PLAIN.replace("\n", "\r"),
-    "header": "length\n" + PLAIN,
-    "comment": "# from a log\n" + PLAIN,
-    "blank rows": "\n" + TABLE.replace("c,0", "\n,\nc,0"),
-    "semicolons": TABLE.replace(",", ";"),
-    "tabs": TABLE.replace(",", "\t"),
-    "aligned": TABLE.replace(",", "    "),
-    "declared separator": "sep=;\n" + TABLE.replace(",", ";"),
-    "title": "Lengths of requests\n\n" + TABLE,
-    "title with a number": "Exported,2024\n\n" + TABLE,
-    "index": ",length\n0,12\n1,1024\n2,0\n3,12\n4,2500\n",
-    "joined files": TABLE.replace("c,0", "name,length\nc,0"),
-    "text with line breaks": TABLE.replace("b,", '"b,\n7",'),
-    "points": PLAIN.replace("\n", ".0\n"),
-    "three decimals": PLAIN.replace("\n", ".000\n"),
-    "decimal commas": TABLE.replace(",", ";").replace("\n", ",0\n").replace("length,0", "length"),
-    "savetxt": "".join(f"{length:.18e}\n" for length in LENGTHS),
-    "thousands": "12\n1,024\n0\n12\n2,500\n",
-    "thousands in quotes": TABLE.replace("1024", '"1,024"'),
-    "thousands by space": "12\n1 024\n0\n12\n2\u202f500\n",
-    "thousands by point": TABLE.replace(",", ";").replace("1024", "1.024"),
-    "quoted": "".join(f'"{length}"\n' for length in LENGTHS),
-    "json": json.dumps(LENGTHS, indent=1),
-    "json shapes": json.dumps({"lengths": LENGTHS}),
-    "json histogram": json.dumps(COUNTED["histogram"]),
-    "json records": json.dumps([{"id": "a", "n": length} for length in LENGTHS]),
-    "json columns": json.dumps({"id": list("abcde"), "n": LENGTHS}),
-    "json under a comment": "// lengths\n" + json.dumps(LENGTHS),
-    "json lines": "".join(json.dumps({"id": "a", "n": length}) + "\n" for length in LENGTHS),
-    "npy": npy(np.array(LENGTHS, np.int32)),
-    "npy of floats in a column": npy(np.array(LENGTHS, np.float32)[:, None]),
-    "parquet": parquet({"id": list("abcde"), "n": LENGTHS}),
-}
+    return parse_lengths(files.unpacked(as_bytes(content), "the file"), "the file", column)
 
 
 @pytest.mark.parametrize("way", SAVED_AS)
 def test_a_file_reads_like_the_clean_one(way):
-    assert read(SAVED_AS[way]) == COUNTED
+    found, clean = (ragtune.Workload(operator=OPERATOR, shapes=each) for each in (read(SAVED_AS[way]), COUNTED))
+    assert found.to_json() == clean.to_json()
+
+
+def test_thousands_separators_on_every_line_are_read_where_they_can_mean_nothing_else():
+    assert read("1,024\n2,500\n") == read("1 024\n2 500\n") == {"histogram": {"1024": 1, "2500": 1}}
+    assert read("128,256,512") == {"histogram": {"128": 1, "256": 1, "512": 1}}
+
+
+def test_records_of_offsets_stay_records():
+    shapes = {"lengths": [{"offsets": 1, "kv_offsets": 900}]}
+    assert read(json.dumps(shapes)) == shapes
 
 
 def test_gzip_and_standard_input(tmp_path, monkeypatch):
@@ -100,7 +53,10 @@ def test_several_columns_stay_together_as_records():
     assert shapes == {"histogram": {"kv_offsets=900,offsets=1": 2, "kv_offsets=30,offsets=2": 1}}
 
 
-@pytest.mark.parametrize("content", ["[[3, 0], [4, 4]]", "[3, 0]\n[4, 4]\n", npy(np.array([[3, 0], [4, 4]]))])
+@pytest.mark.parametrize(
+    "content",
+    ["[[3, 0], [4, 4]]", '{"batches": [["3", 0.0], [4, 4]]}', "[3, 0]\n[4, 4]\n", npy(np.array([[3, 0], [4, 4]]))],
+)
 def test_lists_of_lengths_are_recorded_batches(content):
     assert read(content) == {"batches": [[3, 0], [4, 4]]}
 
@@ -129,6 +85,23 @@ def test_lists_of_lengths_are_recorded_batches(content):
         ("[null, 4, 5]", "entry 1: the length is missing"),
         ("[4, true]", "entry 2: 'True' is not a length"),
         ("array([12, 40, 7])", "line 1"),
+        ("[1, 2]\n\n[3, -4]\n", "line 3: a length cannot be negative"),
+        ("[1, 2]\n[3, null]\n", "line 2: the length is missing"),
+        ("[1, 2]\n3\n", "line 2: a batch is a list"),
+        ('{"batches": [[1], [2.5]]}', "entry 2: a length must be a whole number"),
+        ('{"histogram": {"-3": 2}}', "the file: histogram: a length must be .* not '-3'"),
+        ('{"histogram": {"3": NaN}}', "the file: histogram: the count of 3"),
+        ('{"n": 1}\n{"n": 2}, {"n": 3}\n', "Extra data at line 2"),
+        ('{"operator": {"kind": "vgemm"}}', "a workload without shapes"),
+        ("id,n\n1,\n2,\n3,7\n", "choose with --column from id, n"),
+        ('n,text\n5,"a\n6,b\n7,c\n', "line 2: a quote opens here"),
+        ('n,text\n4,"a\nb"\n5,"c\n6,say "d" twice\n7,e\n', "line 4: a quote opens here"),
+        ("12,400\n13,500\n", "line 1: 12,400 may be one length or several"),
+        ("12, 1,024, 7", "line 1: 024 seems to follow a thousands separator"),
+        (parquet({"n": [1, None]}), "row 2: the length is missing"),
+        (bz2.compress(b"1"), "packed with bzip2"),
+        (lzma.compress(b"1"), "packed with xz"),
+        (gzip.compress(PLAIN.encode())[:-5], "cannot read the file"),
         ("", "holds no lengths"),
         ("length\n", "holds no lengths"),
         ("[]", "holds no lengths"),
@@ -148,31 +121,70 @@ def test_an_unknown_column_lists_the_choices():
         read(TABLE, "size")
 
 
-def test_limits_are_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_LENGTHS", 4)
-    for content in (PLAIN, TABLE):
-        with pytest.raises(ragtune.InputError, match="limit of 4 lengths"):
-            read(content)
+LONG = {
+    "text": lambda count: "7\n" * count,
+    "one line": lambda count: "7," * (count - 1) + "7",
+    "table": lambda count: "id,n\n" + "a,7\n" * count,
+    "quoted table": lambda count: "id,n\n" + '"a",7\n' * count,
+    "json": lambda count: json.dumps([7] * count),
+    "json columns": lambda count: json.dumps({"id": [None] * count, "n": [7] * count}),
+    "json lines": lambda count: '{"n": 7}\n' * count,
+    "npy": lambda count: npy(np.full(count, 7, np.int8)),
+    "parquet": lambda count: parquet({"n": np.full(count, 7)}),
+}
+
+
+@pytest.mark.parametrize("form", LONG)
+def test_the_limit_on_lengths_is_exact(form, monkeypatch):
+    monkeypatch.setattr(files, "MAX_LENGTHS", 300)
+    assert read(LONG[form](300)) == {"histogram": {"7": 300}}
+    with pytest.raises(ragtune.InputError, match="limit of 300 lengths"):
+        read(LONG[form](301))
+
+
+@pytest.mark.parametrize(
+    "form", ["text", *(pytest.param(form, marks=pytest.mark.full) for form in ("table", "json", "parquet"))]
+)
+def test_ten_million_lengths_are_read(form):
+    assert read(LONG[form](10_000_000)) == {"histogram": {"7": 10_000_000}}
+
+
+@pytest.mark.parametrize(("head", "entry"), [("id,n\n", "a,7\n"), ("", "7;"), ("[", "7,"), ("", '{"n":7}\n')])
+def test_far_too_many_lengths_are_refused_before_any_is_parsed(head, entry):
+    """Parsing would find the fault in the third."""
+    with pytest.raises(ragtune.InputError, match="limit of 10,000,000 lengths"):
+        read(head + entry * 2 + entry.replace("7", "x") + entry * (MAX_LENGTHS + 1000))
+
+
+@pytest.mark.parametrize(("line", "fault"), [("7\n", "-1\n"), ("a,7\n", "a,\n"), ('{"n": 7}\n', '{"n": }\n')])
+def test_lines_are_counted_across_the_pieces_of_a_long_file(line, fault, monkeypatch):
+    monkeypatch.setattr(files, "_PIECE", 50)
+    assert read(line * 500 + "\n" + line * 9) == {"histogram": {"7": 509}}
+    with pytest.raises(ragtune.InputError, match=r"line 502\b"):
+        read(line * 500 + "\n" + fault + line * 9)
+
+
+def test_the_limit_on_a_length_is_exact():
+    assert read(f"{MAX_LENGTH}\n") == read(f"n\n{MAX_LENGTH:,}\n") == {"histogram": {str(MAX_LENGTH): 1}}
+    with pytest.raises(ragtune.InputError, match="line 1: 1048577 is above the limit of 1,048,576"):
+        read(f"{MAX_LENGTH + 1}\n")
+
+
+def test_the_limit_on_a_file_is_on_its_unpacked_size(monkeypatch):
     monkeypatch.setattr(files, "MAX_FILE_BYTES", 1 << 20)
-    (tmp_path / "big.gz").write_bytes(gzip.compress(b"1\n" * (1 << 20)))
     with pytest.raises(ragtune.InputError, match="limit of 1 MiB"):
-        ragtune.read_lengths(tmp_path / "big.gz")
-
-
-@settings(derandomize=True, deadline=None, max_examples=400, database=None)
-@given(st.text('0123456789,;.\t\n "[]{}:-ea#', max_size=40) | st.binary(max_size=20), st.sampled_from([None, "a", "1"]))
-def test_any_content_is_read_or_refused(content, column):
-    try:
-        assert read(content, column).keys() & {"histogram", "batches"}
-    except ragtune.InputError as error:
-        assert "the file" in str(error)
+        read(gzip.compress(b"1\n" * (1 << 20)))
 
 
 def test_padding_waste_matches_padded_batches():
     lengths = np.random.default_rng(0).integers(1, 200, 500)
-    operator = {"kind": "attention", "heads": 1, "head_dim": 1}
-    summary = summarise(ragtune.Workload(operator=operator, shapes={"lengths": lengths, "batch_size": 8}).shapes)
+    summary = summarise(ragtune.Workload(operator=OPERATOR, shapes={"lengths": lengths, "batch_size": 8}).shapes)
     batches = np.random.default_rng(1).choice(lengths, (20_000, 8))
     assert summary["padding_waste"] == pytest.approx(1 - batches.mean() / batches.max(axis=1).mean(), abs=0.005)
     assert (summary["count"], summary["min"], summary["max"]) == (500, lengths.min(), lengths.max())
     assert summary["mean"] == pytest.approx(lengths.mean())
+
+
+def test_padding_waste_of_recorded_batches_is_exact():
+    shapes = ragtune.Workload(operator=OPERATOR, shapes={"batches": [[1, 3], [4], [2, 2, 8]]}).shapes
+    assert summarise(shapes)["padding_waste"] == pytest.approx(1 - 20 / (6 + 4 + 24))

@@ -2,7 +2,7 @@
 
 import random
 
-from kernels import operator
+from cpus import operator
 
 
 def expression(dims, inputs, *compute, **fields):

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ragtune.errors import InputError
 from ragtune.runtime.arrays import Array, dtype_named, read_offsets, view_of
-from ragtune.runtime.manifest import Argument, Signature
+
+if TYPE_CHECKING:
+    from ragtune.runtime.manifest import Argument, Signature
 
 Shape = tuple[int, ...]
 
@@ -26,11 +28,15 @@ class Batch:
         if first not in given:
             given = {first: [0, _triangle_side(signature.inputs[0].name, shapes)]}
         self.offsets: dict[str, array[int]] = {name: read_offsets(name, given[name]) for name in signature.offsets}
-        self.sizes = {name: _size(name, signature, shapes) for name in signature.sizes}
-        self.segments = len(self.offsets[first]) - 1
-        for name, offsets in self.offsets.items():
-            if len(offsets) != self.segments + 1:
-                raise InputError(f"{name} has {len(offsets) - 1} segments, but {first} has {self.segments}")
+        self.settle(signature, {name: len(offsets) - 1 for name, offsets in self.offsets.items()}, shapes)
+
+    def settle(self, signature: Signature, segments: Mapping[str, int], shapes: Mapping[str, Shape]) -> None:
+        first = signature.offsets[0]
+        self.sizes: dict[str, int] = {name: _size(name, signature, shapes) for name in signature.sizes}
+        self.segments: int = segments[first]
+        for name, count in segments.items():
+            if count != self.segments:
+                raise InputError(f"{name} has {count} segments, but {first} has {self.segments}")
         if signature.segments not in (None, self.segments):
             raise InputError(f"{first} has {self.segments} segments, but this operator takes {signature.segments}")
 
@@ -56,13 +62,13 @@ def _size(name: str, signature: Signature, shapes: Mapping[str, Shape]) -> int:
     return shape[axis] if axis < len(shape) else 0
 
 
-class Parameter:
-    """An argument of the signature, with what can be worked out before any call."""
+class Layout:
+    """The shape of an argument of the signature, with what can be worked out before any call."""
 
-    __slots__ = ("_argument", "_fixed", "_rows", "_signature", "dtype", "index_into", "name")
+    __slots__ = ("_argument", "_fixed", "_rows", "_signature", "index_into", "name")
 
     def __init__(self, argument: Argument, signature: Signature) -> None:
-        self.name, self.dtype, self.index_into = argument.name, dtype_named(argument.dtype), argument.index_into
+        self.name, self.index_into = argument.name, argument.index_into
         self._argument, self._signature = argument, signature
         self._rows = str(argument.dims[0]) if argument.layout == "packed" else None
         rest = argument.dims[bool(self._rows) :]
@@ -87,17 +93,6 @@ class Parameter:
             return extents[0] * (extents[0] + 1) / 2  # type: ignore[no-any-return]
         return math.prod(extents, start=np.ones(batch.segments))
 
-    def view(self, value: Any, name: str | None = None) -> Array:
-        if self.index_into and isinstance(value, list | tuple):
-            value = np.asarray(value, None if value else np.int64)
-        values = value if type(value) is np.ndarray else view_of(name or self.name, value)
-        if self.index_into and values.dtype.kind in "iu":
-            return values.astype(np.int64, copy=False)
-        if values.dtype != self.dtype:
-            wanted = "hold integers" if self.index_into else f"have dtype {self.dtype}"
-            raise InputError(f"{name or self.name} must {wanted}, not {values.dtype}")
-        return values
-
     def fits(self, actual: Shape, batch: Batch) -> bool:
         expected = self.shape(batch)
         return actual == expected or (self._argument.layout == "flat" and actual == (math.prod(expected),))
@@ -110,6 +105,10 @@ class Parameter:
             raise InputError(f"{self._rows} must end at the {actual[0]} rows of {self.name}, not at {expected[0]}")
         hint = ": it is flat, segment after segment" if self._argument.layout == "flat" and len(expected) == 1 else ""
         raise InputError(f"{self.name} must have shape {list(expected)}, not {list(actual)}{hint}")
+
+    def check_result(self, actual: Shape, batch: Batch) -> None:
+        if not self.fits(actual, batch):
+            raise InputError(f"out must have shape {list(self.shape(batch))}, not {list(actual)}")
 
     def check_indices(self, values: Array, batch: Batch) -> None:
         into, flat = self._argument.index_into or 0, values.reshape(-1).view(np.uint64)  # negatives become huge
@@ -137,3 +136,24 @@ class Parameter:
         expected = [*lead, *("T" if dim in self._signature.offsets else dim for dim in self._argument.dims)]
         if len(actual) != len(expected) or any(a != e for a, e in zip(actual, expected, strict=True) if type(e) is int):
             raise InputError(f"{self.name} must have shape [{', '.join(map(str, expected))}], not {list(actual)}")
+
+
+class Parameter(Layout):
+    """An argument that is an array in the CPU's memory."""
+
+    __slots__ = ("dtype",)
+
+    def __init__(self, argument: Argument, signature: Signature) -> None:
+        super().__init__(argument, signature)
+        self.dtype = dtype_named(argument.dtype)
+
+    def view(self, value: Any, name: str | None = None) -> Array:
+        if self.index_into and isinstance(value, list | tuple):
+            value = np.asarray(value, None if value else np.int64)
+        values = value if type(value) is np.ndarray else view_of(name or self.name, value)
+        if self.index_into and values.dtype.kind in "iu":
+            return values.astype(np.int64, copy=False)
+        if values.dtype != self.dtype:
+            wanted = "hold integers" if self.index_into else f"have dtype {self.dtype}"
+            raise InputError(f"{name or self.name} must {wanted}, not {values.dtype}")
+        return values

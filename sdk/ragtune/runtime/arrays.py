@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ragtune.errors import InputError
 
 Array = NDArray[Any]
+_INT64 = np.dtype(np.int64)
 _SHORT_LIST = 128  # below this, Python's lists are quicker than NumPy's calls
 
 
@@ -24,7 +25,7 @@ def view_of(name: str, value: Any) -> Array:
     if not hasattr(value, "__dlpack__"):
         raise InputError(f"{name} must be a NumPy or DLPack array, not {type(value).__name__}")
     try:
-        if _is_torch(value):
+        if is_torch(value):
             return _from_torch(value.detach() if value.requires_grad else value)
         # NumPy's side of DLPack has no bfloat16.
         return np.asarray(value) if str(getattr(value, "dtype", "")) == "bfloat16" else np.from_dlpack(value)
@@ -35,7 +36,7 @@ def view_of(name: str, value: Any) -> Array:
 def like(example: Any, result: Array) -> Any:
     """The result, as the kind of array that the example is. A kind with no `from_dlpack` gets NumPy's."""
     plain = result.dtype.kind == "f"
-    if _is_torch(example):
+    if is_torch(example):
         torch = sys.modules["torch"]
         return torch.from_numpy(result) if plain else torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
     if hasattr(example, "__array_namespace__"):
@@ -61,7 +62,7 @@ def _from_torch(tensor: Any) -> Array:
     return values.view(dtype_named("bfloat16")) if halves else values
 
 
-def _is_torch(value: Any) -> bool:
+def is_torch(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
@@ -72,7 +73,7 @@ def is_dense(values: Array) -> bool:
 
 def read_offsets(name: str, value: Any) -> array[int]:
     """A checked copy, which the caller's other threads cannot change under the kernel."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         try:
             value = np.asarray(value, None if value else np.int64)
         except ValueError:
@@ -80,7 +81,7 @@ def read_offsets(name: str, value: Any) -> array[int]:
     values = view_of(name, value)
     if values.ndim != 1 or values.dtype.kind not in "iu":
         raise InputError(f"{name} must be one row of integers, not {values.dtype} of shape {list(values.shape)}")
-    offsets = array("q", values.astype(np.int64, copy=False).tobytes())
+    offsets = array("q", (values if values.dtype is _INT64 else values.astype(_INT64)).tobytes())
     if not offsets:
         raise InputError(f"{name} is empty: a batch of B segments has B + 1 offsets, so no segments is [0]")
     if offsets[0] != 0:

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import json
-import os
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import ValidationError
-
 from ragtune.errors import BundleError
-from ragtune.runtime.manifest import FORMAT_VERSION, Library, Manifest
+from ragtune.limits import MAX_UNPACKED_BYTES
+from ragtune.runtime.archive import GRAPH, Fault, Source, digest_of, open_archive, read_checked, read_manifest
+from ragtune.runtime.manifest import Library, Manifest
 
-MAX_UNPACKED_BYTES = 1 << 30
-Source = str | os.PathLike[str] | bytes
+__all__ = ["Bundle", "Source", "digest_of", "merge_bundles", "read_bundle", "write_bundle"]
 
 
 @dataclass(frozen=True)
@@ -28,57 +24,19 @@ class Bundle:
     """The libraries, by digest."""
 
 
-def digest_of(binary: bytes) -> str:
-    return hashlib.sha256(binary).hexdigest()
-
-
 def read_bundle(source: Source) -> Bundle:
-    if not isinstance(source, str | os.PathLike | bytes):
-        raise BundleError(f"a bundle is a path or bytes, not {type(source).__name__}")
-    name = "the bundle" if isinstance(source, bytes) else os.fspath(source)
-    try:
-        with zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source) as archive:
-            return _read_archive(archive)
-    except BundleError as error:
-        raise BundleError(f"{name} {error}") from None
-    except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
-        raise BundleError(f"cannot read {name}: {error.strerror}") from None
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, ValueError, RuntimeError) as error:
-        raise BundleError(f"{name} is cut off, damaged or not a ragtune bundle ({error}): fetch it again") from None
-
-
-def _read_archive(archive: zipfile.ZipFile) -> Bundle:
-    size = sum(member.file_size for member in archive.infolist())
-    if size > MAX_UNPACKED_BYTES:
-        raise BundleError(f"unpacks to {size:,} bytes, and the limit is {MAX_UNPACKED_BYTES:,}")
-    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in archive.infolist()):
-        raise ValueError("unknown compression")
-    fields = json.loads(_read_member(archive, "manifest.json"))
-    version = fields.get("format_version") if isinstance(fields, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise BundleError(f"has format {version}, and this ragtune reads up to {FORMAT_VERSION}: upgrade ragtune")
-    try:
-        manifest = Manifest.model_validate(fields)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise BundleError(f"has a bad manifest: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    paths = {library.digest: library.path for library in manifest.libraries}
-    binaries = {digest: _read_member(archive, path) for digest, path in paths.items()}
-    for digest, binary in binaries.items():
-        if digest_of(binary) != digest:
-            raise BundleError(f"is damaged: {paths[digest]} does not match its digest")
-    return Bundle(manifest, binaries)
-
-
-def _read_member(archive: zipfile.ZipFile, path: str) -> bytes:
-    with archive.open(path) as member:
-        # Asking for the stated size keeps a member that understates it from filling memory.
-        return member.read(archive.getinfo(path).file_size)
+    with open_archive(source) as archive:
+        if GRAPH in archive.namelist():
+            raise Fault("holds a whole model, and this takes a bundle of one operator")
+        manifest = read_manifest(archive, Manifest, MAX_UNPACKED_BYTES)
+        paths = {library.digest: library.path for library in manifest.libraries}
+        return Bundle(manifest, {digest: read_checked(archive, path, digest) for digest, path in paths.items()})
 
 
 def write_bundle(bundle: Bundle) -> bytes:
     """The same bundle always gives the same bytes."""
     fields = bundle.manifest.model_dump(mode="json") | {"operator": bundle.manifest.operator.canonical()}
+    fields["format_version"] = 1 if all(each.target.backend == "cpu" for each in bundle.manifest.libraries) else 2
     members = {"manifest.json": json.dumps(fields, indent=1, allow_nan=False).encode()}
     members |= {library.path: bundle.binaries[library.digest] for library in bundle.manifest.libraries}
     buffer = io.BytesIO()

@@ -6,11 +6,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from ragtune.operators import Operator
+from ragtune.operators import Expression, Operator
 from ragtune.runtime.target import Target
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that is read. A bundle with only CPU libraries is still written as 1, which older releases read."""
 CALLING_CONVENTION = 1
+_SUFFIXES = {"cpu": "so", "fpga": "zip"}
 
 
 class _Frozen(BaseModel):
@@ -47,6 +49,8 @@ class Signature(_Frozen):
     @model_validator(mode="after")
     def _names_are_declared(self) -> Self:
         for argument in (*self.inputs, *self.outputs):
+            if argument.layout == "packed" and not set(argument.dims[:1]) & set(self.offsets):
+                raise ValueError(f"{argument.name} is packed, but no offsets give its rows")
             for dim in (*argument.dims, argument.index_into):
                 if isinstance(dim, str) and dim not in self.offsets + self.sizes:
                     raise ValueError(f"{argument.name} has the unknown dimension {dim}")
@@ -55,7 +59,7 @@ class Signature(_Frozen):
 
 class Library(_Frozen):
     digest: str = Field(pattern=r"^[0-9a-f]{64}$")
-    """SHA-256 of the shared library."""
+    """SHA-256 of the shared library, or of a GPU's source and launch plan."""
     target: Target
     flags: tuple[str, ...] = ()
     """What /proc/cpuinfo must list for the library to run."""
@@ -71,12 +75,23 @@ class Library(_Frozen):
 
     @property
     def path(self) -> str:
-        return f"lib/{self.digest}.so"
+        return f"lib/{self.digest}.{_SUFFIXES.get(self.target.backend, 'json')}"
 
 
 class Manifest(_Frozen):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     operator: Operator
     signature: Signature
     libraries: tuple[Library, ...] = Field(min_length=1)
     workload: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _inputs_agree(self) -> Self:
+        """A library finds its arguments by their places, so it would crash on a list with one missing."""
+        names = [argument.name for argument in self.signature.inputs]
+        wanted = self.operator.inputs if isinstance(self.operator, Expression) else set(names)
+        if sorted(names) != sorted(wanted):
+            raise ValueError("the signature's inputs are not the operator's")
+        if unknown := {name for library in self.libraries for name in library.packs + library.reads} - set(names):
+            raise ValueError(f"a library uses {min(unknown)!r}, which is not an input")
+        return self

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import threading
 from array import array
 from collections import Counter, deque
@@ -26,6 +27,11 @@ _MOST_ROWS = 1 << 16
 _MOST_SIZES = 8
 _MOST_BATCHES = 1024
 
+_COUNTING = threading.RLock()
+"""A fork waits for it, or the child would have half a count and a lock that no thread of its own will release."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_COUNTING.acquire, after_in_parent=_COUNTING.release, after_in_child=_COUNTING.release)
+
 Rows = NDArray[np.int64]
 """A row for each segment, and a column for each offsets argument."""
 
@@ -40,7 +46,6 @@ class LengthRecord:
         self._kind = _BatchSample if (segments or 1) > 1 else _RowCounts if len(arguments) > 1 else _LengthCounts
         self._queue: deque[Mapping[str, array[int]]] = deque()
         self._queued = 0
-        self._lock = threading.Lock()
         self.clear()
 
     def add(self, offsets: Mapping[str, array[int]], segments: int) -> None:
@@ -48,15 +53,15 @@ class LengthRecord:
         if segments:
             self._queue.append(offsets)
             self._queued += segments + _LENGTHS_LIKE_A_CALL
-            if self._queued >= _QUEUED_LENGTHS and self._lock.acquire(blocking=False):
+            if self._queued >= _QUEUED_LENGTHS and _COUNTING.acquire(blocking=False):
                 try:
                     self._count_queue()
                 finally:
-                    self._lock.release()
+                    _COUNTING.release()
 
     def clear(self) -> None:
         """Forget what has been seen."""
-        with self._lock:
+        with _COUNTING:
             self._queue.clear()
             self._tally = self._kind()
             self._sizes: Counter[int] = Counter()
@@ -64,13 +69,13 @@ class LengthRecord:
     @property
     def calls(self) -> int:
         """Those with at least one segment."""
-        with self._lock:
+        with _COUNTING:
             self._count_queue()
             return self._sizes.total()
 
     def shapes(self) -> dict[str, Any]:
         """What has been seen, as a workload's `shapes`."""
-        with self._lock:
+        with _COUNTING:
             self._count_queue()
             if not self._sizes:
                 raise InputError("no lengths are recorded yet: call the kernel first")

@@ -7,9 +7,14 @@ import math
 import os
 import platform
 import re
+import sys
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+
+from ragtune.runtime import arm
 
 # Instruction sets, best first, with the /proc/cpuinfo flags that each needs. The last is the baseline.
 INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -20,7 +25,12 @@ INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "aarch64": {"neon": ()},
 }
-EXTENSIONS = ("avx512_bf16", "avx512_vnni", "avx_vnni", "asimddp")
+EXTENSIONS = ("avx512_bf16", "avx512_vnni", "avx_vnni", *arm.FEATURES)
+EMULATED = "emulated "
+"""It starts a model's name, so the class differs from any real board's, and carries the word wherever it shows."""
+ROOT = Path("/")
+_CPU_FOLDER = "sys/devices/system/cpu"
+_GPU_BASELINES = {"cuda": ("sm_75", 1024, 48 << 10), "opencl": ("opencl", 64, 32 << 10)}
 
 
 class Target(BaseModel):
@@ -33,6 +43,14 @@ class Target(BaseModel):
     model: str = "generic"
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    block_threads: int = 0
+    shared_bytes: int = 0
+    """The limits of a GPU's block."""
+
+    @model_serializer(mode="wrap")
+    def _without_unused_limits(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So a release that knows no GPU still reads a CPU's bundle."""
+        return {k: v for k, v in serialize(self).items() if v or k not in ("block_threads", "shared_bytes")}
 
     @property
     def device_class(self) -> str:
@@ -40,66 +58,104 @@ class Target(BaseModel):
         return re.sub(r"[^a-z0-9]+", "-", f"{self.model} {self.isa}".lower()).strip("-")
 
     @property
+    def is_emulated(self) -> bool:
+        return self.model.startswith(EMULATED)
+
+    @property
     def is_baseline(self) -> bool:
-        return self.arch in INSTRUCTION_SETS and self == self.baseline()
+        return self.arch in (*INSTRUCTION_SETS, *_GPU_BASELINES, "fpga") and self == self.baseline()
 
     def baseline(self) -> Target:
-        """The target that every CPU of this architecture can run."""
+        """The target that every device of this architecture can run."""
+        if self.arch == "fpga":
+            return Target(backend="fpga", arch="fpga", isa=self.isa)  # No design suits every part.
+        if self.arch in _GPU_BASELINES:
+            isa, threads, shared = _GPU_BASELINES[self.arch]
+            return Target(backend=self.arch, arch=self.arch, isa=isa, block_threads=threads, shared_bytes=shared)
         return Target(arch=self.arch, isa=list(INSTRUCTION_SETS[self.arch])[-1])
 
 
 @functools.cache
-def _cpuinfo() -> dict[str, str]:
-    fields: dict[str, str] = {}
-    for line in _read("/proc/cpuinfo").split("\n\n")[0].splitlines():
-        name, _, value = line.partition(":")
-        fields[name.strip().lower()] = value.strip()
-    return fields
+def _processors(root: Path) -> list[dict[str, str]]:
+    """The entries of /proc/cpuinfo. There is at least one, which may be empty."""
+    blocks = [
+        [line.partition(":") for line in block.splitlines()] for block in _read(root / "proc/cpuinfo").split("\n\n")
+    ]
+    return [{name.strip().lower(): value.strip() for name, _, value in block} for block in blocks]
 
 
 def host_arch() -> str:
     machine = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    # The 32-bit Raspberry Pi OS has a 64-bit kernel, which is what `machine` tells of.
+    return machine if sys.maxsize > 1 << 32 else {"aarch64": "armv7l", "x86_64": "i686"}.get(machine, machine)
 
 
-def host_flags() -> frozenset[str]:
-    info = _cpuinfo()
+def host_flags(root: Path = ROOT) -> frozenset[str]:
+    info = _processors(root)[0]
     return frozenset(info.get("flags", info.get("features", "")).split())
 
 
-def host_target() -> Target:
-    arch, flags, info = host_arch(), host_flags(), _cpuinfo()
+@functools.cache
+def host_clusters(root: Path = ROOT) -> list[arm.Cluster]:
+    """An ARM machine's kinds of core, fastest first. Any other machine has none."""
+    return arm.clusters_of(_processors(root), root / _CPU_FOLDER)
+
+
+def allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def host_target(root: Path = ROOT, cpus: Collection[int] | None = None) -> Target:
+    """With big and little cores, the fastest kind among `cpus`, by default those that this process may use."""
+    arch, flags, info = host_arch(), host_flags(root), _processors(root)[0]
     sets = INSTRUCTION_SETS.get(arch, {"unknown": ()})
-    if "model name" in info and "cpu family" in info:
+    model, cpu, caches = arch, 0, (32 << 10, 512 << 10)
+    if clusters := host_clusters(root):
+        ours = set(cpus or allowed_cpus())
+        cluster = next((each for each in clusters if each.cpus & ours), clusters[0])
+        model, cpu = arm.model_of(cluster.core, flags), min(cluster.cpus)
+        caches = cluster.core.l1_bytes, cluster.core.l2_bytes
+    elif "model name" in info and "cpu family" in info:
         # Virtual machines give several generations one name, so the numbers are part of it.
         name = re.sub(r"\((r|tm)\)|\b(cpu|processor)\b|@.*", "", info["model name"], flags=re.IGNORECASE)
         model = f"{' '.join(name.split())} f{info['cpu family']} m{info.get('model', '0')}"
-    else:
-        model = f"{arch} {info.get('cpu implementer', '')} {info.get('cpu part', '')}".strip()
+    folder = root / _CPU_FOLDER / f"cpu{cpu}" / "cache"
     return Target(
         arch=arch,
         isa=next(isa for isa, needs in sets.items() if flags.issuperset(needs)),
         extensions=tuple(name for name in EXTENSIONS if name in flags),
         model=model,
-        l1_bytes=_cache_bytes(1) or 32 << 10,
-        l2_bytes=_cache_bytes(2) or 512 << 10,
+        l1_bytes=_cache_bytes(folder, 1) or caches[0],
+        l2_bytes=_cache_bytes(folder, 2) or caches[1],
     )
 
 
-def usable_cpus() -> int:
-    """The CPUs that this process may use: its affinity, capped by a container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _read("/sys/fs/cgroup/cpu.max").split() or [
-        _read("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"),
-        _read("/sys/fs/cgroup/cpu/cpu.cfs_period_us"),
-    ]
-    if all(part.isdigit() for part in quota):
-        count = min(count, math.ceil(int(quota[0]) / int(quota[1])))
-    return max(count, 1)
+def usable_cpus(root: Path = ROOT) -> int:
+    """The CPUs that this process may use: its affinity, capped by the quota of its container or its service."""
+    quotas = [_quota(folder) for folder in _control_groups(root)]
+    return min([len(allowed_cpus()), *(quota for quota in quotas if quota)])
 
 
-def _cache_bytes(level: int) -> int:
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+def _control_groups(root: Path) -> set[Path]:
+    """This process's groups, of cgroup v2 and v1, and those above them. In a container the top one is its own."""
+    mount = root / "sys/fs/cgroup"
+    folders = {mount, mount / "cpu"}
+    for controllers, path in re.findall(r"^\d+:([^:\n]*):/(.*)$", _read(root / "proc/self/cgroup"), re.MULTILINE):
+        if not controllers or "cpu" in controllers.split(","):
+            folders |= {mount / controllers / group for group in (Path(path), *Path(path).parents)}
+    return folders
+
+
+def _quota(group: Path) -> int | None:
+    parts = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+    if len(parts) == 2 and all(part.isdecimal() and int(part) for part in parts):
+        return math.ceil(int(parts[0]) / int(parts[1]))
+    return None
+
+
+def _cache_bytes(caches: Path, level: int) -> int:
+    for folder in caches.glob("index*"):
         if _read(folder / "level") == str(level) and _read(folder / "type") != "Instruction":
             size = re.fullmatch(r"(\d+)([KM])", _read(folder / "size"))
             if size:
@@ -110,5 +166,5 @@ def _cache_bytes(level: int) -> int:
 def _read(path: str | Path) -> str:
     try:
         return Path(path).read_text().strip()
-    except OSError:
+    except (OSError, UnicodeError):
         return ""

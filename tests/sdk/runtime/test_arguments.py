@@ -5,8 +5,8 @@ import sys
 
 import numpy as np
 import pytest
+from cpus import assert_matches, bundle, inputs, operator
 from expressions import OTHERS
-from kernels import assert_matches, bundle, inputs, operator
 
 from ragtune import InputError, load
 

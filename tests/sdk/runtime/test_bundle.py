@@ -7,7 +7,7 @@ import sys
 import zipfile
 
 import pytest
-from kernels import HOST, assert_matches, bundle, inputs, operator
+from cpus import HOST, assert_matches, bundle, inputs, operator
 
 from ragtune import load
 from ragtune.errors import BundleError

@@ -2,14 +2,20 @@ import gc
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from kernels import assert_matches, bundle, inputs, operator
+from cpus import assert_matches, bundle, inputs, operator
+from serving import assert_flat_memory, assert_in_a_fork, repeating
 
 import ragtune
 from ragtune import InputError, load
+from ragtune.limits import MAX_THREADS
+from ragtune.runtime import cpu
+from ragtune.runtime.cpu import POOL_THREADS
+from tuner.backends.cpu import linker
 
 ATTENTION = operator("attention", heads=2, head_dim=64)
 LINEAR = operator("linear", in_features=70, out_features=83, bias=True, activation="gelu")
@@ -61,7 +67,7 @@ def test_missing_and_positional_arguments_are_named(attention):
         attention(1, 2, 3, 4)
 
 
-@pytest.mark.parametrize("options", [{"threads": 0}, {"threads": 1.5}, {"threads": True}, {"device": "cuda:0"}])
+@pytest.mark.parametrize("options", [{"threads": 0}, {"threads": 1.5}, {"threads": True}, {"device": "gpu:0"}])
 def test_bad_options_are_refused(options):
     with pytest.raises(InputError, match=next(iter(options))):
         load(bundle(ATTENTION), **options)
@@ -138,14 +144,58 @@ def test_one_kernel_serves_several_threads_at_once(attention):
             np.testing.assert_array_equal(result, expected[number % 8])
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_threads_start_again_after_a_fork(attention):
-    arrays = inputs(ATTENTION, [200] * 4)
-    expected = attention(**arrays)
-    if (child := os.fork()) == 0:
-        same = np.array_equal(attention(**arrays), expected)
-        os._exit(0 if same and len(os.listdir("/proc/self/task")) == 2 else 1)
-    assert os.waitpid(child, 0)[1] == 0
+def test_threads_start_again_after_a_fork_in_the_middle_of_a_call():
+    kernel, arrays = load(bundle(ATTENTION), threads=2), inputs(ATTENTION, [200] * 4)
+    expected, record = kernel(**arrays), kernel.record_lengths()
+
+    def in_the_child():
+        calls = record.calls
+        np.testing.assert_array_equal(kernel(**arrays), expected)
+        assert len(os.listdir("/proc/self/task")) == 2
+        assert record.calls == calls + 1
+
+    with repeating(lambda: kernel(**arrays)), repeating(lambda: record.calls and record.shapes()):
+        for _ in range(10):
+            assert_in_a_fork(in_the_child)
+
+
+def test_a_child_that_closes_every_descriptor_loads_other_kernels(attention):
+    built, arrays = bundle(LINEAR), inputs(LINEAR, [9])
+    load(built, threads=2)(**inputs(LINEAR, [900]))  # and is unloaded, so its handler of forks must be gone
+
+    def as_a_daemon():
+        os.closerange(3, 1024)
+        for kernel in [load(built) for _ in range(40)]:
+            assert_matches(LINEAR, kernel(**arrays), arrays)
+        assert_matches(ATTENTION, load(bundle(ATTENTION))(**inputs(ATTENTION, [5])), inputs(ATTENTION, [5]))
+
+    assert_in_a_fork(as_a_daemon)
+
+
+def test_more_threads_than_a_pool_has_room_for_run_on_a_full_pool():
+    header = Path(linker.__file__).with_name("pool.h").read_text()
+    assert f"#define MAX_THREADS {POOL_THREADS}\n" in header
+    kernel, arrays = load(bundle(ATTENTION), threads=MAX_THREADS), inputs(ATTENTION, [64] * 400)
+    assert kernel.threads == POOL_THREADS
+    np.testing.assert_array_equal(kernel(**arrays), load(bundle(ATTENTION), threads=1)(**arrays))
+
+
+def test_the_default_threads_keep_within_a_quota(monkeypatch):
+    monkeypatch.setattr(cpu, "usable_cpus", lambda: 1)
+    assert [load(bundle(ATTENTION), threads).threads for threads in (None, 2)] == [1, 2]
+
+
+@pytest.mark.parametrize("calls", [10_000, pytest.param(1_000_000, marks=pytest.mark.full)])
+def test_memory_stays_flat_over_many_calls(calls):
+    kernel, batches = load(bundle(ATTENTION), threads=2), [inputs(ATTENTION, [n, 1, 0]) for n in range(4)]
+    kernel.record_lengths()
+    assert_flat_memory(lambda number: kernel(**batches[number % 4]), calls)
+
+
+def test_the_typed_loaders_take_only_their_own_kind():
+    assert ragtune.load_kernel(bundle(ATTENTION), threads=3).threads == 3
+    with pytest.raises(ragtune.BundleError, match="use load_kernel"):
+        ragtune.load_model(bundle(ATTENTION))
 
 
 def test_idle_threads_sleep_and_end_with_their_kernel():

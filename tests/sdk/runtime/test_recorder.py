@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from kernels import bundle, inputs, operator
+from cpus import bundle, inputs, operator
 
 import ragtune
 from ragtune.runtime.recorder import LengthRecord

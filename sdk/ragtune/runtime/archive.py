@@ -1,0 +1,86 @@
+"""The zip that every kind of bundle is. Whatever is wrong with one becomes a BundleError that names the file."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from ragtune.errors import BundleError, RagtuneError
+from ragtune.runtime.manifest import FORMAT_VERSION
+from ragtune.validation import explain
+
+Source = str | os.PathLike[str] | bytes
+GRAPH = "graph.json"
+"""Only a model's bundle has it."""
+_Parsed = TypeVar("_Parsed", bound=BaseModel)
+
+
+class Fault(BundleError):
+    """What is wrong with a file, in words that go on from its name, as in "is damaged"."""
+
+
+def digest_of(binary: bytes) -> str:
+    return hashlib.sha256(binary).hexdigest()
+
+
+@contextlib.contextmanager
+def open_archive(source: Source) -> Iterator[zipfile.ZipFile]:
+    if not isinstance(source, str | os.PathLike | bytes):
+        raise BundleError(f"a bundle is a path or bytes, not {type(source).__name__}")
+    name = "the bundle" if isinstance(source, bytes) else os.fspath(source)
+    try:
+        with zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source) as archive:
+            if any(each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for each in archive.infolist()):
+                raise ValueError("unknown compression")
+            yield archive
+    except Fault as error:
+        raise BundleError(f"{name} {error}") from None
+    except RagtuneError:
+        raise
+    except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
+        raise BundleError(f"cannot read {name}: {error.strerror}") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, LookupError, ValueError, RuntimeError) as error:
+        raise BundleError(f"{name} is cut off, damaged or not a ragtune bundle ({error}): fetch it again") from None
+
+
+def read_manifest(archive: zipfile.ZipFile, kind: type[_Parsed], most_bytes: int) -> _Parsed:
+    if (size := sum(member.file_size for member in archive.infolist())) > most_bytes:
+        raise Fault(f"unpacks to {size:,} bytes, and the limit is {most_bytes:,}")
+    fields = json.loads(_member(archive, "manifest.json"))
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise Fault(f"has format {version}, and this ragtune reads up to {FORMAT_VERSION}: upgrade ragtune")
+    return parsed(kind, fields, "manifest")
+
+
+def parsed(kind: type[_Parsed], fields: Any, name: str) -> _Parsed:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise Fault(f"has a bad {name}: {explain(error.errors()[:1])}") from None
+
+
+def read_checked(archive: zipfile.ZipFile, path: str, digest: str) -> bytes:
+    content = _member(archive, path)
+    check_digest(path, digest_of(content), digest)
+    return content
+
+
+def check_digest(path: str, found: str, stated: str) -> None:
+    if found != stated:
+        raise Fault(f"is damaged: {path} does not match its digest")
+
+
+def _member(archive: zipfile.ZipFile, path: str) -> bytes:
+    with archive.open(path) as member:
+        # Asking for the stated size keeps a member that understates it from filling memory.
+        return member.read(archive.getinfo(path).file_size)

@@ -1,0 +1,181 @@
+"""An NVIDIA GPU, through CuPy."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cupy
+import numpy as np
+
+from ragtune.errors import BundleError, InputError, RagtuneError
+from ragtune.runtime.arrays import Array, dtype_named, is_torch
+from ragtune.runtime.gpu.device import Facts, Tensor
+from ragtune.runtime.gpu.dlpack import CUDA_DEVICE_TYPES, read_capsule
+from ragtune.runtime.gpu.plan import Image, Launch
+
+_FAULTS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError, MemoryError)
+_SHARED_WITHOUT_ASKING = 48 << 10
+_LEGACY_STREAM = 1
+"""DLPack's number for the stream whose address is 0."""
+
+
+def open_device(index: int) -> CudaDevice:
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise InputError(f"there is no cuda device here: no NVIDIA GPU or driver was found ({error})") from None
+    if index >= count:
+        raise InputError(f"there is no cuda:{index}: this machine has {count} NVIDIA GPUs")
+    return CudaDevice(index)
+
+
+@dataclass(frozen=True)
+class _ForeignStream:
+    address: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.address
+
+
+class CudaDevice:
+    def __init__(self, index: int) -> None:
+        self.index, found = index, cupy.cuda.runtime.getDeviceProperties(index)
+        limits = (found[name] for name in ("maxThreadsPerBlock", "sharedMemPerBlockOptin", "totalGlobalMem"))
+        self.facts = Facts(found["name"].decode(), f"sm_{found['major']}{found['minor']}", *limits)
+        with self.queue():
+            self.stream = cupy.cuda.Stream(non_blocking=True)
+
+    def holds(self, value: Any) -> bool:
+        return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in CUDA_DEVICE_TYPES
+
+    def load(self, image: Image) -> Mapping[str, Any]:
+        """The stored machine code if the driver takes it. Otherwise CuPy compiles the source for this GPU."""
+        with self.queue():
+            file = tempfile.NamedTemporaryFile(suffix=".cubin")  # noqa: SIM115  # CuPy loads only from a path
+            file.write(image.cubin)
+            file.flush()
+            try:
+                functions = _functions(cupy.RawModule(path=file.name), image)
+            except cupy.cuda.driver.CUDADriverError:
+                try:
+                    functions = _functions(cupy.RawModule(code=image.source), image)
+                except (cupy.cuda.compiler.CompileException, ImportError) as error:
+                    raise BundleError(f"the bundle's source does not compile for {self.facts.isa}: {error}") from None
+            weakref.finalize(functions, file.close)
+        return functions
+
+    @contextlib.contextmanager
+    def queue(self, stream: Any = None, example: Any = None) -> Iterator[CudaQueue]:
+        try:
+            with cupy.cuda.Device(self.index):
+                if stream is None and is_torch(example):
+                    stream = sys.modules["torch"].cuda.current_stream(self.index)
+                chosen = cupy.cuda.get_current_stream() if stream is None else _stream_of(stream)
+                with chosen:
+                    yield CudaQueue(self.index, chosen)
+        except _FAULTS as error:
+            raise RagtuneError(f"cuda:{self.index} failed: {error}") from None
+
+
+class _Functions(dict[str, Any]):
+    """Unlike a plain dict, it can be watched for its end."""
+
+
+def _functions(module: Any, image: Image) -> _Functions:
+    functions = _Functions({launch.kernel: module.get_function(launch.kernel) for launch in image.plan.launches})
+    for launch in image.plan.launches:
+        if launch.shared_bytes > _SHARED_WITHOUT_ASKING:
+            functions[launch.kernel].max_dynamic_shared_size_bytes = launch.shared_bytes
+    return functions
+
+
+def _stream_of(given: Any) -> Any:
+    if isinstance(given, cupy.cuda.Stream):
+        return given
+    address = given.__cuda_stream__()[1] if hasattr(given, "__cuda_stream__") else getattr(given, "cuda_stream", given)
+    if type(address) is not int or address < 0:
+        raise InputError(f"stream must be a CUDA stream or its address, not {given!r}")
+    return cupy.cuda.Stream.from_external(_ForeignStream(address)) if address else cupy.cuda.Stream.null
+
+
+def _tensor(array: Any, shape: tuple[int, ...], dtype: str) -> Tensor:
+    return Tensor(np.uint64(array.data.ptr), shape, dtype, (0, array.data.ptr), array)
+
+
+class CudaQueue:
+    """Its stream is CuPy's current one. CuPy's pool gives memory that is freed on a stream to that stream alone."""
+
+    def __init__(self, index: int, stream: Any) -> None:
+        self._index, self._stream = index, stream
+
+    def view(self, name: str, value: Any) -> Tensor:
+        if (index := value.__dlpack_device__()[1]) != self._index:
+            raise InputError(f"{name} is on cuda:{index}, and this kernel on cuda:{self._index}")
+        try:
+            # The array's library makes our stream wait for its own.
+            capsule = (value.detach() if is_torch(value) else value).__dlpack__(
+                stream=self._stream.ptr or _LEGACY_STREAM
+            )
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(f"{name} cannot be read through DLPack: {error}") from None
+        return read_capsule(name, capsule)
+
+    def give(self, tensor: Tensor, example: Any) -> Any:
+        if is_torch(example):
+            torch = sys.modules["torch"]
+            return torch.from_dlpack(tensor.owner).view(getattr(torch, tensor.dtype))
+        if isinstance(example, cupy.ndarray) or not hasattr(example, "__array_namespace__"):
+            return tensor.owner.view(dtype_named(tensor.dtype))
+        return example.__array_namespace__().from_dlpack(tensor.owner).view(dtype_named(tensor.dtype))
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return _tensor(cupy.empty(shape, "int16" if dtype == "bfloat16" else dtype), shape, dtype)
+
+    def upload(self, values: Array) -> Tensor:
+        return _tensor(cupy.asarray(values.reshape(-1).view(np.uint8)), values.shape, values.dtype.name)
+
+    def download(self, tensor: Tensor, values: Array) -> None:
+        if tensor.nbytes:
+            self._bytes(tensor).get(stream=self._stream, out=values.reshape(-1).view(np.uint8))
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        copied = self._bytes(tensor).copy() if tensor.nbytes else cupy.empty(0, "uint8")
+        self._stream.synchronize()
+        return _tensor(copied, tensor.shape, tensor.dtype)
+
+    def _bytes(self, tensor: Tensor) -> Any:
+        memory = cupy.cuda.UnownedMemory(tensor.place[1], tensor.nbytes, tensor.owner, self._index)
+        return cupy.ndarray((tensor.nbytes,), "uint8", cupy.cuda.MemoryPointer(memory, 0))
+
+    def window(self, block: Tensor, start: int, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return Tensor(np.uint64(block.place[1] + start), shape, dtype, (0, block.place[1] + start), block.owner)
+
+    def launch(self, function: Any, launch: Launch, blocks: int, arguments: Sequence[Any]) -> None:
+        function((blocks,), (launch.threads,), tuple(arguments), shared_mem=launch.shared_bytes)
+
+    def timer(self, enqueue: Callable[[], None]) -> Callable[[], float]:
+        """The launches are replayed as a graph, or the gaps that Python leaves between them would be timed too."""
+        index, stream = self._index, self._stream
+        stream.begin_capture()
+        try:
+            enqueue()
+        finally:
+            graph = stream.end_capture()
+        start, end = cupy.cuda.Event(), cupy.cuda.Event()
+
+        def seconds() -> float:
+            with cupy.cuda.Device(index):
+                graph.launch(stream)  # the warm-up, behind which the timed run waits ready
+                start.record(stream)
+                graph.launch(stream)
+                end.record(stream)
+                end.synchronize()
+                return float(cupy.cuda.get_elapsed_time(start, end)) / 1e3
+
+        return seconds

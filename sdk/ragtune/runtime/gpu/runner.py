@@ -1,0 +1,176 @@
+"""From tensors on a device to launches. The same code serves CUDA and OpenCL."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ragtune.errors import InputError
+from ragtune.runtime.arguments import Batch, Layout
+from ragtune.runtime.arrays import read_offsets
+from ragtune.runtime.gpu.device import ITEM_BYTES, Device, Queue, Tensor
+from ragtune.runtime.gpu.plan import MAX_EXTENT, Extent, Image, Launch
+
+if TYPE_CHECKING:
+    from ragtune.runtime.manifest import Argument, Signature
+
+_INTEGERS = ("int32", "int64")
+_INSTANT = 1e-9
+"""The time of a call with nothing to compute. Times are divided by one another."""
+_MOST_BLOCKS = 2**31 - 1
+
+
+class UnreadBatch(Batch):
+    """A batch with offsets on the device. Only its totals are known, from the shapes of packed inputs."""
+
+    def __init__(self, signature: Signature, given: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> None:
+        totals, counts = {}, {}
+        for name in signature.offsets:
+            if not isinstance(given[name], Tensor):
+                offsets = read_offsets(name, given[name])
+                totals[name], counts[name] = offsets[-1], len(offsets)
+                continue
+            shape, dtype = given[name].shape, given[name].dtype
+            if len(shape) != 1 or not shape[0] or dtype not in _INTEGERS:
+                raise InputError(f"{name} must be B + 1 of int32 or int64, not {dtype} of shape {list(shape)}")
+            packed = [each.name for each in signature.inputs if each.layout == "packed" and each.dims[0] == name]
+            totals[name], counts[name] = (*shapes[packed[0]], 0)[0], shape[0]
+        self.offsets = {name: read_offsets(name, [0, total]) for name, total in totals.items()}
+        self.settle(signature, {name: count - 1 for name, count in counts.items()}, shapes)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call that is ready, with all its memory. Enqueueing it again computes the result again."""
+
+    queue: Queue
+    launches: Sequence[tuple[Any, Launch, int, list[Any]]]
+    result: Tensor
+    memory: Sequence[Tensor]
+
+    def enqueue(self) -> None:
+        for launch in self.launches:
+            self.queue.launch(*launch)
+
+    def timer(self) -> Callable[[], float]:
+        """A function that makes this call and gives its kernels' seconds. It keeps the call's memory alive."""
+        timer = self.queue.timer(self.enqueue)
+        return lambda: timer() if self.launches else _INSTANT
+
+
+class GpuRunner:
+    def __init__(self, signature: Signature, image: Image, device: Device) -> None:
+        self._signature, self._plan = signature, image.plan
+        self._functions = device.load(image)
+        self._layouts = {each.name: Layout(each, signature) for each in signature.inputs}
+        self._result = Layout(signature.outputs[0], signature)
+        flat = any(each.layout in ("flat", "triangle") for each in (*signature.inputs, *signature.outputs))
+        self._needs_lengths = flat or any(len(self._ragged(shape)) > 1 for shape in image.plan.scratch.values())
+
+    def takes_unread(self, offsets: str) -> bool:
+        """Whether these offsets may be on the device. A packed input's shape must say all that the host needs."""
+        inputs = self._signature.inputs
+        return not self._needs_lengths and any(each.layout == "packed" and each.dims[0] == offsets for each in inputs)
+
+    def batch(self, offsets: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Batch:
+        """Offsets are tensors, or anything that a CPU kernel takes. The inputs' shapes are checked against them."""
+        unread = [name for name, value in offsets.items() if isinstance(value, Tensor)]
+        for name in unread:
+            if not self.takes_unread(name):
+                raise InputError(f"give {name} in the CPU's memory: the sizes that this operator needs depend on them")
+        batch = (UnreadBatch if unread else Batch)(self._signature, offsets, shapes)
+        for name, layout in self._layouts.items():
+            layout.check_shape(shapes[name], batch)
+        extents = {"the batch size": batch.segments, **batch.sizes} | {n: ends[-1] for n, ends in batch.offsets.items()}
+        for name, extent in extents.items():
+            if extent > MAX_EXTENT:
+                raise InputError(f"{name} reaches {extent:,}, and the limit on a GPU is {MAX_EXTENT:,}")
+        return batch
+
+    def prepare(
+        self, queue: Queue, batch: Batch, inputs: Mapping[str, Tensor], offsets: Mapping[str, Any], out: Tensor | None
+    ) -> Call:
+        """`batch` is what this runner made of the offsets and these inputs' shapes."""
+        output = self._signature.outputs[0]
+        for argument in self._signature.inputs:
+            check_tensor(argument, argument.name, inputs[argument.name])
+        if out is None:
+            out = queue.allocate(self._result.shape(batch), output.dtype)
+        else:
+            check_tensor(output, "out", out)
+            self._result.check_result(out.shape, batch)
+            for name, other in {**inputs, **offsets}.items():
+                if isinstance(other, Tensor) and out.overlaps(other):
+                    raise InputError(f"out shares memory with {name}, which a kernel on a GPU cannot allow")
+
+        @functools.cache
+        def memory(role: str, name: str) -> Tensor:
+            if role == "tables":
+                return queue.allocate((self._plan.tables, batch.segments + 1), "int64")
+            if role == "scratch":
+                count = self._count(batch, [(extent, 1) for extent in self._plan.scratch[name]], by_segment=True)
+                return queue.allocate((count,), "float32")
+            if role == "tensor":
+                return inputs.get(name, out)
+            given = offsets.get(name)
+            return given if isinstance(given, Tensor) else queue.upload(np.frombuffer(batch.offsets[name], np.int64))
+
+        def value(role: str, name: str) -> Any:
+            if role == "step":
+                return np.int32(ITEM_BYTES[memory("tensor" if name in inputs else "offsets", name).dtype] // 4)
+            if role in ("total", "size", "segments"):
+                return np.int32(batch.segments if role == "segments" else self._total(batch, name))
+            held.append(memory(role, name))
+            return held[-1].handle
+
+        held: list[Tensor] = []
+        launches = []
+        for launch in self._plan.launches if out.nbytes else ():
+            blocks = self._count(batch, launch.chunks, launch.by_segment)
+            if blocks > _MOST_BLOCKS:
+                raise InputError(f"this call needs {blocks:,} blocks in one launch, and the limit is {_MOST_BLOCKS:,}")
+            if blocks:
+                launches.append((self._functions[launch.kernel], launch, blocks, [value(*a) for a in launch.arguments]))
+        return Call(queue, launches, out, [*held, *inputs.values()])
+
+    def _ragged(self, extents: Sequence[Extent]) -> list[Extent]:
+        return [extent for extent in extents if extent in self._signature.offsets]
+
+    @staticmethod
+    def _total(batch: Batch, extent: Extent) -> int:
+        return (
+            extent
+            if isinstance(extent, int)
+            else batch.offsets[extent][-1]
+            if extent in batch.offsets
+            else batch.sizes[extent]
+        )
+
+    def _count(self, batch: Batch, chunks: Sequence[tuple[Extent, int]], by_segment: bool) -> int:
+        """Pieces of these chunks in the batch. If the lengths are unread, a bound on that."""
+        ragged = [(extent, size) for extent, size in chunks if by_segment and extent in batch.offsets]
+        fixed = math.prod(-(-self._total(batch, e) // size) for e, size in chunks if (e, size) not in ragged)
+        if not ragged:
+            return fixed * (batch.segments if by_segment else 1)
+        if not isinstance(batch, UnreadBatch):
+            return fixed * int(np.sum(math.prod(np.ceil(batch.extents(extent) / size) for extent, size in ragged)))
+        ((extent, size),) = ragged
+        return fixed * ((self._total(batch, extent) + batch.segments * (size - 1)) // size)
+
+
+def check_tensor(argument: Argument, name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in (_INTEGERS if argument.index_into else (argument.dtype,)):
+        wanted = "int32 or int64" if argument.index_into else argument.dtype
+        raise InputError(f"{name} must have dtype {wanted}, not {tensor.dtype}")
+    # A vector load's width divides the last dimension.
+    last = argument.dims[-1] if argument.dims and not argument.index_into else 1
+    alignment = math.gcd(ITEM_BYTES[tensor.dtype] * (last if isinstance(last, int) else 1), 16)
+    if tensor.nbytes and tensor.place[1] % alignment:
+        raise InputError(
+            f"{name} must start at a multiple of {alignment} bytes, since arrays on a GPU are never copied"
+        )

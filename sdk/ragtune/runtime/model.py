@@ -1,0 +1,162 @@
+"""What `load` returns for a whole model."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ragtune.errors import InputError
+from ragtune.runtime.arrays import Array, like
+from ragtune.runtime.bundle import Source
+from ragtune.runtime.cpu import thread_count
+from ragtune.runtime.memory import ResultMemory
+from ragtune.runtime.model_bundle import TOKENIZER, open_model
+from ragtune.runtime.model_inputs import prepare
+from ragtune.runtime.sequence import KernelSequence
+from ragtune.runtime.stream import Stage, pipeline
+
+if TYPE_CHECKING:
+    from ragtune.runtime.fpga.driver import Device
+    from ragtune.runtime.offload import OffloadedSequence
+    from ragtune.runtime.text import TextCodec
+
+_TEXTS_AT_ONCE = 1024
+"""The tokenizer's own records of a text are far larger than its embedding."""
+
+
+class Model:
+    """A tuned model. Call it with packed inputs and `offsets`, by name, from any number of threads."""
+
+    def __init__(self, source: Source, threads: int | None = None, device: str = "cpu") -> None:
+        with open_model(source) as reader:
+            self.manifest, self.steps = reader.manifest, reader.steps
+            self._sequence: KernelSequence | OffloadedSequence
+            self.accelerators: list[Device] = []
+            """The devices that take part, each with its `cycles` so far and its `transport.timing`."""
+            if any(call.accelerator for call in self.steps.calls):
+                from ragtune.runtime.offload import OffloadedSequence
+
+                self._sequence = OffloadedSequence(reader, threads, "fpga" if device == "cpu" else device)
+                self.accelerators = self._sequence.devices
+            elif device == "cpu":
+                self._sequence = KernelSequence(reader, threads)
+            else:
+                raise InputError(f"this model was tuned for the CPU alone, not for {device}")
+            self._tokenizer = reader.read(TOKENIZER) if TOKENIZER in self.manifest.digests else None
+        self.libraries = [library for _, library in sorted(self._sequence.libraries.items())]
+        tuned = max((library.threads for library in self.libraries), default=1)
+        self.threads = thread_count(threads, tuned)
+        self.inputs = tuple(each.name for each in self.steps.inputs)
+        self.outputs = tuple(self.steps.outputs)
+        self._memory, self._calls_for = ResultMemory(), functools.cache(self.steps.calls_for)
+        self._codec: TextCodec | None = None
+
+    def __repr__(self) -> str:
+        names = ", ".join((*self.inputs, "offsets"))
+        return f"<ragtune.Model ({names}) -> {', '.join(self.outputs)}, threads={self.threads}>"
+
+    def __call__(self, /, *positional: object, output: str | Sequence[str] | None = None, **arguments: Any) -> Any:
+        """The first output, or the one named, as the kind of array that the inputs are. Several names give a tuple.
+
+        Only the kernels that those outputs need are run.
+        """
+        if positional:
+            names = ", ".join(f"{name}=..." for name in (*self.inputs, "offsets"))
+            raise InputError(f"give the arguments by name: {names}")
+        several = isinstance(output, list | tuple)
+        results = self._run(arguments, output if several else [self.outputs[0] if output is None else output])[0]
+        for name, value in arguments.items():
+            if name != "offsets" and hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+                results = [like(value, result) for result in results]
+                break
+        return tuple(results) if several else results[0]
+
+    def profile(self, /, **arguments: Any) -> list[float]:
+        """Compute every output, and return the seconds that each of `steps.calls` took.
+
+        For an accelerator's call they are its cycles at its clock, and so simulated unless it is a board.
+        """
+        seconds = self._run(arguments, self.outputs, timed=True)[1]
+        return [seconds.get(number, 0.0) for number in range(len(self.steps.calls))]
+
+    def stream(
+        self,
+        items: Iterable[Any],
+        *,
+        before: Callable[[Any], Mapping[str, Any]] | None = None,
+        after: Callable[[Any], Any] | None = None,
+        output: str | Sequence[str] | None = None,
+        depth: int = 4,
+    ) -> Generator[Any, None, None]:
+        """`after(model(**before(item)))` for each item, in order, with all the stages running at once.
+
+        While an accelerator works on one batch, the CPU's kernels work on the next. At most `depth` items are under
+        way. An error in any stage is raised here, after the results that come before it.
+        """
+        if isinstance(depth, bool) or not isinstance(depth, int) or depth < 1:
+            raise InputError(f"depth must be a whole number from 1, not {depth!r}")
+
+        def compute(batch: Any) -> Any:
+            if not isinstance(batch, Mapping):
+                raise InputError(f"a batch must be a dict of the model's arguments, not {type(batch).__name__}")
+            return self(**{"output": output, **batch})
+
+        stages = [before and Stage(before), Stage(compute, 1 + bool(self.accelerators)), after and Stage(after)]
+        return pipeline(items, [stage for stage in stages if stage], depth)
+
+    def embed(self, texts: Sequence[str]) -> Array:
+        """One vector for each text, as sentence-transformers' `encode` gives them."""
+        name = self.manifest.text and self.manifest.text.embedding
+        if not name:
+            raise self._cannot("embed", "pools its tokens into one vector")
+        return self._from_text(self._text_codec().texts, texts, name)
+
+    def score(self, pairs: Sequence[Sequence[str]]) -> Array:
+        """One score for each pair of texts, or a row for several labels, as a `CrossEncoder`'s `predict` gives them."""
+        text = self.manifest.text
+        if not text or not text.score:
+            raise self._cannot("score", "has a classification head")
+        scores = self._from_text(self._text_codec().pairs, pairs, text.score)
+        if text.activation == "sigmoid":
+            scores = np.exp(-np.logaddexp(0, -scores))
+        return scores[:, 0] if scores.shape[1:] == (1,) else scores
+
+    def _run(
+        self, arguments: Mapping[str, Any], names: Any, timed: bool = False
+    ) -> tuple[list[Array], dict[int, float]]:
+        for name in names:
+            if name not in self.outputs:
+                raise InputError(f"output must be one of {', '.join(self.outputs)}, not {name!r}")
+        given, offsets = prepare(self.steps, arguments)
+        wanted = [self.steps.outputs[name] for name in names]
+        computed = {}
+        for name in sorted(set(wanted) - given.keys()):
+            value = self.steps.values[name]
+            computed[name] = self._memory.take(value.shape(offsets), np.dtype(value.dtype))
+        seconds = self._sequence.run(self._calls_for(tuple(computed)), given, computed, offsets, self.threads, timed)
+        return [computed[name] if name in computed else given[name].copy() for name in wanted], seconds
+
+    def _from_text(self, encode: Any, items: Any, output: str) -> Array:
+        is_long = isinstance(items, list | tuple) and len(items) > _TEXTS_AT_ONCE
+        parts = [items[at : at + _TEXTS_AT_ONCE] for at in range(0, len(items), _TEXTS_AT_ONCE)] if is_long else [items]
+        names = (*self.inputs, "offsets")
+        batches = ({name: values for name, values in encode(part).items() if name in names} for part in parts)
+        return np.concatenate([self._run(batch, [output])[0][0] for batch in batches])
+
+    def _text_codec(self) -> TextCodec:
+        from ragtune.runtime.text import TextCodec
+
+        if self._codec is None:
+            if self.manifest.text is None or self._tokenizer is None:
+                raise InputError("this bundle has no tokenizer: call it with input_ids and offsets")
+            self._codec = TextCodec(self.manifest.text, self._tokenizer)
+        return self._codec
+
+    def _cannot(self, method: str, need: str) -> InputError:
+        return InputError(
+            f"{method} needs a model that came with a tokenizer and {need}. "
+            f"This one takes {', '.join(self.inputs)} and gives {', '.join(self.outputs)}"
+        )

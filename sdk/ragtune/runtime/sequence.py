@@ -1,0 +1,176 @@
+"""A model's libraries and packed weights, and the one native call that runs them. sequence.c has the other side."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ragtune.runtime.archive import Fault
+from ragtune.runtime.arrays import Array
+from ragtune.runtime.cpu import PACKED, CpuRunner, Scratch, pick_library
+from ragtune.runtime.manifest import Argument, Library, Signature
+from ragtune.runtime.memory import address_of, allocate
+from ragtune.runtime.model_bundle import ModelReader
+from ragtune.runtime.steps import Call, Value
+
+CHUNK_TOKENS = 384
+"""For each thread. Fewer would stream the weights from memory too often, and more would push tokens out of cache."""
+_MOST_ARGUMENTS = 17
+_LAYOUTS = {"T": "packed", "B": "per_segment", None: "shared"}
+_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    signature: Signature
+    library: Library
+    runner: CpuRunner
+
+
+@dataclass(frozen=True)
+class _Route:
+    """The tables for making some of the calls."""
+
+    steps: array[int]
+    places: array[int]
+    movable: dict[str, int]
+    """Where in `places` to put the address of each tensor that a call brings."""
+
+
+class KernelSequence:
+    def __init__(self, reader: ModelReader, threads: int | None) -> None:
+        self._steps = steps = reader.steps
+        self._calls = {number: call for number, call in enumerate(steps.calls) if not call.accelerator}
+        self._kernels: dict[int, _Kernel] = {}
+        for at in sorted({call.kernel for call in self._calls.values()}):
+            manifest = reader.manifest.kernels[at]
+            library = pick_library(manifest.libraries, threads)
+            runner = CpuRunner(reader.read(library.path, library.digest))
+            self._kernels[at] = _Kernel(manifest.signature, library, runner)
+        self.libraries = {at: kernel.library for at, kernel in self._kernels.items()}
+        for call in self._calls.values():
+            self._check(call)
+        self._function: Callable[[int], int] = lambda call: 0
+        if self._kernels:
+            # Threads spin for a moment after a job, so a pool for each library would have them fight over the cores.
+            first, *others = (kernel.runner for kernel in self._kernels.values())
+            self._function = _FUNCTION(first.symbol("ragtune_sequence"))
+            for runner in others:
+                _FUNCTION(runner.symbol("ragtune_use_pool"))(first.symbol("ragtune_pool"))
+        self._parameters: dict[str, Array] = {}
+        self._spare: dict[str, Array] = {}
+        self._packed = [0] * len(steps.calls)
+        self._load_parameters(reader)
+        self._buffers = 1 + max((value.slot for value in steps.values.values() if value.slot is not None), default=-1)
+        self._routes: dict[tuple[tuple[int, ...], tuple[str, ...]], _Route] = {}
+        self._scratch = Scratch()
+
+    def run(
+        self,
+        calls: Sequence[int],
+        given: Mapping[str, Array],
+        results: Mapping[str, Array],
+        offsets: array[int],
+        threads: int,
+        timed: bool = False,
+    ) -> dict[int, float]:
+        """Make these calls, and keep `results` of all that they compute. If `timed`, return the seconds of each."""
+        key = tuple(calls), tuple(results)
+        route = self._routes.get(key) or self._routes.setdefault(key, self._route(*key))
+        places, times = route.places[:], array("q", bytes(8 * len(calls) if timed else 0))
+        for name, at in route.movable.items():
+            places[at] = address_of(results[name] if name in results else given[name])
+        tables = (table.buffer_info()[0] for table in (offsets, route.steps, places))
+        counts = CHUNK_TOKENS * threads, self._buffers, len(calls)
+        call = array("q", [threads, len(offsets) - 1, 0, 0, *counts, *tables, times.buffer_info()[0] if timed else 0])
+        self._scratch.call(self._function, call)
+        return {number: nanoseconds / 1e9 for number, nanoseconds in zip(calls, times, strict=False)}
+
+    def hand_over(self) -> dict[str, Array]:
+        """The parameters of the calls that are not the CPU's. They are not kept here."""
+        spare, self._spare = self._spare, {}
+        return spare
+
+    def _check(self, call: Call) -> None:
+        """Native code trusts that each tensor is as large as its kernel takes it to be."""
+        signature, values = self._kernels[call.kernel].signature, self._steps.values
+        pairs = [(argument, values[call.inputs[argument.name]]) for argument in signature.inputs]
+        pairs.append((signature.outputs[0], values[call.output]))
+        if len(pairs) > _MOST_ARGUMENTS or not all(_fits(argument, value) for argument, value in pairs):
+            raise Fault(f"is damaged: the graph's {call.output} does not fit its kernel")
+
+    def _load_parameters(self, reader: ModelReader) -> None:
+        """Weights are packed as they are read, into one block, which the system can back with huge pages."""
+        calls, waiting, kept = self._calls, {}, set[str]()
+        offloaded = {name for call in self._steps.calls if call.accelerator for name in call.reads}
+        for number, call in calls.items():
+            library = self._kernels[call.kernel].library
+            packs = {call.inputs[name] for name in library.packs}
+            kept |= {call.inputs[name] for name in library.reads}
+            if packs:
+                waiting[number] = packs
+        sizes = {number: self._packed_bytes(calls[number]) for number in waiting}
+        self._block = allocate((sum(sizes.values()) + 64,), np.dtype(np.uint8))
+        start = address_of(self._block) + -address_of(self._block) % 64
+        for name, values in reader.parameters():
+            self._parameters[name] = values
+            if name in offloaded:
+                self._spare[name] = values
+            for number in [number for number, packs in waiting.items() if packs <= self._parameters.keys()]:
+                del waiting[number]
+                packed = self._kernels[calls[number].kernel].runner.pack(self._frame(calls[number]))
+                skipped = -address_of(packed) % 64
+                ctypes.memmove(start, address_of(packed) + skipped, sizes[number])
+                self._packed[number], start = start, start + sizes[number]
+            needed = kept.union(*waiting.values())
+            self._parameters = {name: values for name, values in self._parameters.items() if name in needed}
+
+    def _packed_bytes(self, call: Call) -> int:
+        """A kernel asks for that much more scratch when it has to pack its weights itself."""
+        function, frame = _FUNCTION(self._kernels[call.kernel].runner.symbol("ragtune_pack")), self._frame(call)
+        with_packing = function(frame.buffer_info()[0])
+        frame[PACKED] = 1
+        return int(with_packing - function(frame.buffer_info()[0]))
+
+    def _frame(self, call: Call) -> array[int]:
+        inputs = self._kernels[call.kernel].signature.inputs
+        return array("q", [1, 0, 0, 0, 0, 0, *(self._address(call.inputs[each.name]) for each in inputs), 0])
+
+    def _address(self, name: str) -> int:
+        return address_of(self._parameters[name]) if name in self._parameters else 0
+
+    def _route(self, calls: tuple[int, ...], wanted: tuple[str, ...]) -> _Route:
+        values, computed = self._steps.values, {self._calls[number].output for number in calls}
+        needed = computed.union(*(self._calls[number].reads for number in calls))
+        places = [[0, 0, 0] for _ in range(self._buffers)]
+        numbers, movable = {}, {}
+        for name in needed:
+            value = values[name]
+            strides = [value.row_bytes * (value.rows == rows) for rows in "TB"]
+            if value.slot is not None and name in computed and name not in wanted:
+                numbers[name] = value.slot
+                places[value.slot][1:] = map(max, places[value.slot][1:], strides)
+                continue
+            numbers[name] = len(places)
+            if value.rows:
+                movable[name] = 3 * len(places)
+            places.append([self._address(name), *strides])
+        steps = array("q")
+        for number in calls:
+            call = self._steps.calls[number]
+            kernel = self._kernels[call.kernel]
+            names = [call.output, *(call.inputs[argument.name] for argument in kernel.signature.inputs)]
+            steps.extend([kernel.runner.symbol("ragtune_run"), self._packed[number], len(names)])
+            steps.extend([numbers[name] for name in names] + [0] * (_MOST_ARGUMENTS - len(names)))
+        return _Route(steps, array("q", [field for place in places for field in place]), movable)
+
+
+def _fits(argument: Argument, value: Value) -> bool:
+    sizes = [dim for dim in argument.dims if isinstance(dim, int)]
+    stated = argument.layout, argument.dtype, math.prod(sizes)
+    return stated == (_LAYOUTS[value.rows], value.dtype, math.prod(value.sizes))

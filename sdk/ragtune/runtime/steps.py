@@ -1,0 +1,125 @@
+"""graph.json: a compiled model, as the kernels to call and the memory that they use."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+_Count = Annotated[int, Field(ge=0, le=2**31)]
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Value(_Frozen):
+    rows: Literal["T", "B"] | None = None
+    """A row for each token, or for each sequence. A parameter has none."""
+    sizes: tuple[Annotated[int, Field(ge=1, le=2**31)], ...] = ()
+    dtype: Literal["float32", "int64"] = "float32"
+    slot: _Count | None = None
+    """The buffer of a value that a kernel computes."""
+
+    def shape(self, offsets: Sequence[int]) -> tuple[int, ...]:
+        """In the batch with these offsets."""
+        return (offsets[-1] if self.rows == "T" else len(offsets) - 1, *self.sizes)
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.sizes) * (8 if self.dtype == "int64" else 4)
+
+
+class Input(_Frozen):
+    name: str
+    optional: bool = False
+    """Left out, it is zeros."""
+    below: _Count | None = None
+    """For ids, the rows of the smallest table that they index."""
+
+
+class Positions(_Frozen):
+    """Each token's place in its sequence, from `start`. A token of `ids` that is `pad_id` gets that, uncounted."""
+
+    name: str
+    start: _Count = 0
+    ids: str | None = None
+    pad_id: _Count = 0
+
+
+class Call(_Frozen):
+    kernel: _Count
+    inputs: dict[str, str]
+    """The value for each of the kernel's arguments."""
+    output: str
+    label: str
+    """The operators that were fused, as in "linear+add+gelu"."""
+    origin: str = ""
+    accelerator: Literal["fpga"] | None = None
+    scales: str | None = None
+    """For an accelerator, the parameter that holds the calibrated scales of the input's channels."""
+
+    @property
+    def reads(self) -> set[str]:
+        return {*self.inputs.values(), *filter(None, [self.scales])}
+
+
+class LayerError(_Frozen):
+    layer: str
+    error: float
+    """What int8 changes in the layer's product on the calibration samples, as a share of that product's norm."""
+
+
+class Steps(_Frozen):
+    inputs: tuple[Input, ...]
+    positions: tuple[Positions, ...] = ()
+    values: dict[str, Value]
+    calls: tuple[Call, ...]
+    outputs: dict[str, str] = Field(min_length=1)
+    """The value behind each output's name. The first is the default."""
+    max_length: _Count | None = None
+    calibration: tuple[LayerError, ...] = ()
+
+    @property
+    def offloaded(self) -> set[int]:
+        """The kernels that are an accelerator's."""
+        return {call.kernel for call in self.calls if call.accelerator}
+
+    def calls_for(self, wanted: Iterable[str]) -> tuple[int, ...]:
+        """The numbers of the calls that these values need."""
+        needed, numbers = set(wanted), []
+        for number, call in reversed(list(enumerate(self.calls))):
+            if call.output in needed:
+                needed |= call.reads
+                numbers.append(number)
+        return tuple(reversed(numbers))
+
+    @model_validator(mode="after")
+    def _values_come_before_their_use(self) -> Self:
+        known = {name for name, value in self.values.items() if value.rows is None}
+        known |= {each.name for each in self.inputs} | {each.name for each in self.positions}
+        for call in self.calls:
+            if call.output not in self.values or self.values[call.output].slot is None:
+                raise ValueError(f"{call.output} has no buffer")
+            if missing := call.reads - known:
+                raise ValueError(f"{min(missing)} is read before it is computed")
+            known.add(call.output)
+        if any((value.slot or 0) >= len(self.values) for value in self.values.values()):
+            raise ValueError("there are more buffers than values")
+        used = {*self.outputs.values(), *(each.ids for each in self.positions if each.ids)}
+        if missing := (used - known) | (known - self.values.keys()):
+            raise ValueError(f"{min(missing)} is not a value")
+        return self
+
+
+class Text(_Frozen):
+    """How `embed` and `score` turn text into tokens, and which outputs they read."""
+
+    max_length: int = Field(ge=1)
+    lower_case: bool = False
+    prompt: str = ""
+    embedding: str | None = None
+    score: str | None = None
+    activation: Literal["none", "sigmoid"] = "none"

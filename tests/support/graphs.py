@@ -1,0 +1,71 @@
+"""Building whole models in the test's own process, with default schedules."""
+
+import cpus
+import numpy as np
+
+from ragtune import load
+from ragtune.runtime.model_bundle import pack_parameters, write_model_bundle
+from tuner.backends.fpga import FpgaBackend
+from tuner.backends.fpga.parts import part_in
+from tuner.graph.builder import Builder
+from tuner.graph.compiler import compile_graph
+from tuner.graph.evaluate import evaluate
+from tuner.graph.ir import TOKENS, TensorType
+
+
+def fpga_bundle(kernel):
+    backend, target = FpgaBackend(), part_in("fpga").target
+    return backend.build(kernel, backend.space(kernel, target, 1).default, target, 1)
+
+
+def model_bundle(graph, precision="float32", text=None, tokenizer=None, **options):
+    compiled = compile_graph(graph, precision, **options)
+    libraries = [
+        (fpga_bundle if at in compiled.steps.offloaded else cpus.bundle)(kernel)
+        for at, kernel in enumerate(compiled.kernels)
+    ]
+    operator = {"kind": "model", "digest": "0" * 64}
+    return write_model_bundle(
+        operator, compiled.steps, libraries, pack_parameters(compiled.parameters), text, tokenizer
+    )
+
+
+def offsets_of(lengths):
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+
+
+def assert_runs_right(graph, inputs, offsets, threads=2, tolerance=1e-4, precision="float32"):
+    """Every output of the compiled model against the graph as it was written. Returns the model."""
+    model = load(model_bundle(graph, precision), threads=threads)
+    expected = evaluate(graph, inputs, offsets)
+    for name, found in zip(model.outputs, model(**inputs, offsets=offsets, output=model.outputs), strict=True):
+        assert found.shape == expected[name].shape
+        scale = np.abs(expected[name]).max(initial=1e-30)
+        np.testing.assert_allclose(found, expected[name], rtol=0, atol=tolerance * scale, err_msg=name)
+    return model
+
+
+def encoder(layers=2, width=32, heads=2, hidden=48, vocabulary=50, positions=40, seed=0, relative=False):
+    """A BERT-like graph with random weights and mean pooling."""
+    rng, b = np.random.default_rng(seed), Builder()
+
+    def weight(*shape):
+        return b.constant(rng.standard_normal(shape) / np.sqrt(shape[-1]))
+
+    def dense(x, inputs, outputs):
+        return b.add("add", b.add("linear", x, weight(outputs, inputs)), weight(outputs))
+
+    def norm(x):
+        return b.add("layer_norm", x, b.constant(rng.uniform(0.5, 1.5, width)), weight(width), eps=1e-12)
+
+    ids, types = (b.input(name, TensorType((TOKENS,), "int64")) for name in ("input_ids", "token_type_ids"))
+    places = b.add("positions", ids, start=2, pad_id=1) if relative else b.add("positions")
+    x = b.add("add", b.add("gather", weight(vocabulary, width), ids), b.add("gather", weight(positions, width), places))
+    x = norm(b.add("add", x, b.add("gather", weight(2, width), b.add("zeros_unless_given", types))))
+    bias = [weight(heads, 2 * positions - 1)] if relative else []
+    for _ in range(layers):
+        projections = [dense(x, width, width) for _ in "qkv"]
+        mixed = b.add("attention", *projections, *bias, heads=heads, scale=(width // heads) ** -0.5)
+        x = norm(b.add("add", dense(mixed, width, width), x))
+        x = norm(b.add("add", dense(b.add("gelu", dense(x, width, hidden)), hidden, width), x))
+    return b.finish({"last_hidden_state": x, "sentence_embedding": b.add("pool", x, how="mean")})
