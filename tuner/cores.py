@@ -1,7 +1,8 @@
 """Sharing a host's cores, so that nothing of ours runs on a core while it times a kernel.
 
 Each physical core has a lock file. Timing holds its cores' locks; building and training each hold another's.
-The system drops a lock when its process dies.
+The system drops a lock when its process dies. A holder may be stopped, slow or another user's, so a wait has an end,
+after which the cores are shared.
 """
 
 from __future__ import annotations
@@ -9,25 +10,40 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import functools
+import logging
 import os
 import random
 import re
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+
+import psutil
+
+from ragtune.runtime.target import host_clusters
 
 LOCK_FOLDER = Path("/tmp")
 """Not TMPDIR, which differs from user to user."""
 
-_TASKS = Path("/proc/self/task")
+PATIENCE_SECONDS = 300.0
+
+on_long_wait: Callable[[str], None] = functools.partial(logging.getLogger(__name__).warning, "waiting for %s")
+"""It is told what is waited for, and who has it. A process whose log nobody reads replaces it."""
+
+_QUIET_SECONDS = 5.0
+_MOST_NAMED = 3
+_TASKS, _LOCKS = Path("/proc/self/task"), Path("/proc/locks")
+_out_of_patience = threading.Event()
+"""Set until cores are next found free, so that one stuck holder costs one wait, and not one for each trial."""
 
 
 @contextlib.contextmanager
 def reserve(count: int) -> Iterator[list[int]]:
-    """Wait for `count` CPUs, on as many cores as there are, and pin the whole process to them."""
+    """Wait for `count` CPUs, on as many cores as there are, and pin the whole process to them. Big cores go first."""
     cores = _cores()
-    with _locked(list(reversed(cores)), min(count, len(cores))) as held:
+    ranks = {cpu: rank for rank, cluster in enumerate(host_clusters()) for cpu in cluster.cpus}
+    with _locked(sorted(cores, key=lambda core: (ranks.get(core, 0), -core)), min(count, len(cores))) as held:
         ranked = sorted((rank, cpu) for core in held for rank, cpu in enumerate(cores[core]))
         cpus = [cpu for _, cpu in ranked[:count]]
         with _pinned(cpus, whole_process=True):
@@ -85,29 +101,64 @@ def _core_of(cpu: int) -> int:
 @contextlib.contextmanager
 def _locked(cores: list[int], count: int) -> Iterator[list[int]]:
     """All or none, so that two processes that each want several cores cannot hold one another up for ever."""
-    while True:
-        with contextlib.ExitStack() as files:
-            held = []
-            for core in cores:
-                descriptor = _open_lock(core)
-                files.callback(os.close, descriptor)
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    held.append(core)
-                if len(held) == count:
-                    yield held
-                    return
-        time.sleep(random.Random().uniform(0.005, 0.02))
+    started, has_told = time.monotonic(), False
+    with contextlib.ExitStack() as files:
+        locks = {core: lock for core in cores if (lock := _open_lock(core)) is not None}
+        for lock in locks.values():
+            files.callback(os.close, lock)
+        wanted = min(count, len(locks))
+        while len(held := _take(locks, wanted)) < wanted:
+            waited = time.monotonic() - started
+            if waited > PATIENCE_SECONDS or _out_of_patience.is_set():
+                _out_of_patience.set()
+                break
+            for core in held:
+                fcntl.flock(locks[core], fcntl.LOCK_UN)
+            if waited > _QUIET_SECONDS and not has_told:
+                has_told = True
+                on_long_wait(_describe_wait(count, locks.values()))
+            time.sleep(random.Random().uniform(0.005, 0.02))
+        else:
+            _out_of_patience.clear()
+        yield [*held, *(core for core in cores if core not in held)][:count]
 
 
-def _open_lock(core: int) -> int:
+def _take(locks: Mapping[int, int], count: int) -> list[int]:
+    held: list[int] = []
+    for core, lock in locks.items():
+        if len(held) < count:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                held.append(core)
+    return held
+
+
+def _open_lock(core: int) -> int | None:
+    """None if it cannot be had: the folder is read-only, say, or something else has the file's name."""
     path, flags = LOCK_FOLDER / f"ragtune-core-{core}.lock", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     # In a sticky folder, O_CREAT is refused on another user's file, even to read it.
-    with contextlib.suppress(FileExistsError):
-        descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL)
-        os.fchmod(descriptor, 0o444)
-        return descriptor
-    return os.open(path, flags)
+    with contextlib.suppress(OSError):
+        lock = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o444)
+        with contextlib.suppress(OSError):
+            os.fchmod(lock, 0o444)
+        return lock
+    with contextlib.suppress(OSError):
+        return os.open(path, flags)
+    return None
+
+
+def _describe_wait(count: int, locks: Iterable[int]) -> str:
+    inodes, holders = {str(os.fstat(lock).st_ino) for lock in locks}, []
+    with contextlib.suppress(OSError):
+        held = re.findall(r"^\d+: FLOCK +\w+ +WRITE +(\d+) +\w+:\w+:(\d+)", _LOCKS.read_text(), re.MULTILINE)
+        for pid in sorted({int(pid) for pid, inode in held if inode in inodes})[:_MOST_NAMED]:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                state = ", stopped" if process.status() == psutil.STATUS_STOPPED else ""
+                holders.append(f"process {pid} ({process.name()!a:.30} of {process.username()!a:.40}{state})")
+    wanted = "a free core" if count == 1 else f"{count} free cores"
+    source = " and ".join(holders) or "another ragtune process"
+    return f"{wanted} from {source}; after {PATIENCE_SECONDS:g} s it goes on beside them"
 
 
 @contextlib.contextmanager

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from ragtune.errors import InputError
@@ -77,6 +78,8 @@ class Space:
     """Why a combination of choices cannot be built, or None if it can."""
     swappable: tuple[str, ...] = ()
     """The knobs that a portfolio may set otherwise for short sequences. Portfolios are paired, never sampled."""
+    code_key: Callable[[Schedule], Hashable] = lambda schedule: schedule
+    """Equal for legal schedules that compile to the same code, of which a search need try only one."""
 
     @property
     def default(self) -> Schedule:
@@ -88,7 +91,7 @@ class Space:
         return math.prod(len(knob.choices) for knob in self.knobs)
 
     def __contains__(self, schedule: Schedule) -> bool:
-        knobs = self._all_knobs()
+        knobs = self._all_knobs
         return (
             all(knob.name in schedule for knob in self.knobs)
             and all(name in knobs and value in knobs[name].choices for name, value in schedule.items())
@@ -127,12 +130,17 @@ class Space:
             raise InputError(f"this schedule cannot be built: {objection}")
         return schedule
 
+    def adapt(self, schedule: Schedule) -> Schedule | None:
+        """Another space's schedule, with the default for whatever does not apply here. None if that is not legal."""
+        kept = {knob.name: schedule[knob.name] for knob in self.knobs if schedule.get(knob.name) in knob.choices}
+        return next((each for each in (schedule, self.default.changed(kept)) if each in self), None)
+
     def fix(self, given: Mapping[str, object]) -> Space:
         """The space with these knobs held still. Its default is the legal schedule nearest to the old default."""
         held = self._choices(given)
         knobs = tuple(
             replace(knob, choices=(held[name],), default=held[name]) if name in held else knob
-            for name, knob in self._all_knobs().items()
+            for name, knob in self._all_knobs.items()
             if name in held or knob in self.knobs
         )
         space = replace(self, knobs=knobs, swappable=() if portfolio.is_portfolio(held) else self.swappable)
@@ -144,6 +152,7 @@ class Space:
             return replace(space, knobs=tuple(replace(knob, default=default[knob.name]) for knob in knobs))
         return space
 
+    @functools.cached_property
     def _all_knobs(self) -> dict[str, Knob]:
         """With those that only a portfolio has."""
         short = [replace(k, name=portfolio.PREFIX + k.name) for k in self.knobs if k.name in self.swappable]
@@ -153,7 +162,7 @@ class Space:
     def _choices(self, given: Mapping[str, object]) -> dict[str, Value]:
         if not isinstance(given, Mapping):
             raise InputError(f"a schedule is an object of knobs and their values, not {type(given).__name__}")
-        knobs = self._all_knobs()
+        knobs = self._all_knobs
         for name in given:
             if name not in knobs:
                 raise InputError(f"there is no knob {name!r}: the knobs are {', '.join(k.name for k in self.knobs)}")

@@ -24,6 +24,14 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Rates:
+    """What one core of a device was measured to do in a second."""
+
+    multiply_adds: float
+    read_bytes: float
+
+
+@dataclass(frozen=True)
 class Measurement:
     """A schedule that gave right results, timed in turns with the control (the default schedule)."""
 
@@ -39,6 +47,8 @@ class Measurement:
     """Mean seconds at each batch size."""
     phases: dict[str, float] = field(default_factory=dict)
     """Wall seconds by phase: `prepare`, `load`, `check`, `wait` (for cores) and `time`."""
+    rates: Rates | None = None
+    """The device's, if they were measured with this trial."""
 
     @property
     def control_seconds(self) -> float:

@@ -1,5 +1,5 @@
 import pytest
-from kernels import BACKEND, HOST, check, operator
+from cpus import BACKEND, HOST, check, operator
 
 from ragtune import InputError, Workload
 from tuner.portfolio import is_portfolio, long_side

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Protocol
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ragtune.errors import InputError
 from ragtune.operators import Operator
 from ragtune.runtime.target import Target
+from tuner.ops.samples import Lengths
 from tuner.space import Schedule, Space
 
-Lengths = Mapping[str, NDArray[np.int64]]
-"""One batch: the lengths of its segments, by offsets argument."""
+__all__ = ["Backend", "Lengths", "get_backend"]
 
 
 class Backend(Protocol):
@@ -45,4 +42,12 @@ def get_backend(name: str) -> Backend:
         from tuner.backends.cpu import CpuBackend
 
         return CpuBackend()
-    raise InputError(f"there is no back end {name!r}: the choices are cpu")
+    if name in ("cuda", "opencl"):
+        from tuner.backends.gpu import GpuBackend
+
+        return GpuBackend()
+    if name == "fpga":
+        from tuner.backends.fpga import FpgaBackend
+
+        return FpgaBackend()
+    raise InputError(f"there is no back end {name!r}: the choices are cpu, cuda, opencl, fpga")

@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ragtune import operators
+from ragtune.errors import InputError
 from ragtune.operators import Attention, GroupedMatmul, LayerNorm, Linear, Operator, Triangular
 from tuner.ops.expression import dim_of, expression_program
 from tuner.ops.ir import Dim, Program, Tensor
 from tuner.ops.parser import parse_program
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "none": "{y}",
     "relu": "maximum({y}, 0)",
     "gelu": f"0.5 * {{y}} * (1 + erf({{y}} * {math.sqrt(0.5)}))",
@@ -45,6 +46,8 @@ def program_of(operator: Operator) -> Program:
             return _attention(operator)
         case GroupedMatmul():
             return _grouped_matmul(operator)
+        case operators.WholeModel():
+            raise InputError("this takes one operator, and a model is a graph of them: name one of its kernels")
 
 
 def _program(
@@ -67,7 +70,7 @@ def _linear(op: Linear) -> Program:
         {"x": "ik", "weight": "nk"} | ({"bias": "n"} if op.bias else {}),
         [
             "y[i,n] = sum(k, x[i,k] * weight[n,k])" + (" + bias[n]" if op.bias else ""),
-            "out[i,n] = " + _ACTIVATIONS[op.activation].format(y="y[i,n]"),
+            "out[i,n] = " + ACTIVATIONS[op.activation].format(y="y[i,n]"),
         ],
     )
 

@@ -142,6 +142,13 @@ class Program:
     def tensor(self, name: str) -> Tensor:
         return next(t for t in (*self.inputs, *(s.target for s in self.statements)) if t.name == name)
 
+    def is_constant(self, name: str) -> bool:
+        """Whether this input is a weight: no batch changes its shape."""
+        tensor = next((tensor for tensor in self.inputs if tensor.name == name), None)
+        if tensor is None or tensor.index_into:
+            return False
+        return all(self.segments if dim == SEGMENT else self.dims[dim].size for dim in tensor.dims)
+
     def layout(self, tensor: Tensor) -> Layout:
         """How an input or output is stored.
 

@@ -11,14 +11,9 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from ragtune.errors import InputError
+from ragtune.limits import MAX_DEPTH, MAX_INTEGER, MAX_RANK, MAX_REDUCTIONS, MAX_TERMS
 from tuner.ops import ir
 from tuner.ops.ir import SEGMENT, Apply, Dim, Expr, Index, Length, Number, Program, Read, Reduce, Statement, Tensor
-
-MAX_DEPTH = 32
-MAX_TERMS = 2000
-MAX_REDUCTIONS = 32
-MAX_RANK = 6
-MAX_INTEGER = 2**31
 
 _OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%",
@@ -41,13 +36,16 @@ def parse_program(
     by_name = {dim.name: dim for dim in dims}
     tensors = {tensor.name: tensor for tensor in inputs}
     statements = []
+    terms = reductions = 0
     for number, text in enumerate(compute):
         last = number == len(compute) - 1
         statement = _Parser(text, f"compute[{number}]", by_name, tensors).statement(dtype if last else "float32")
         tensors[statement.target.name] = statement.target
         statements.append(statement)
-        nodes = list(itertools.islice((node for each in statements for node in ir.walk(each.value)), MAX_TERMS + 1))
-        if len(nodes) > MAX_TERMS or sum(isinstance(node, Reduce) for node in nodes) > MAX_REDUCTIONS:
+        nodes = list(itertools.islice(ir.walk(statement.value), MAX_TERMS + 1))
+        terms += len(nodes)
+        reductions += sum(isinstance(node, Reduce) for node in nodes)
+        if terms > MAX_TERMS or reductions > MAX_REDUCTIONS:
             limits = f"{MAX_TERMS} terms and {MAX_REDUCTIONS} reductions"
             raise InputError(f"compute[{number}]: the expression is too large here: it may have {limits} in all")
     return Program(by_name, tuple(inputs), tuple(statements), (statements[-1].target.name,), segments, precision)

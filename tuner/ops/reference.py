@@ -6,16 +6,14 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ragtune.runtime.arrays import Array
 from tuner.ops import reference_terms
 from tuner.ops.ir import SEGMENT, Program, Tensor
 from tuner.ops.samples import elements, work_of
-
-Array = NDArray[Any]
 
 _VISIT_WORK = 2e6
 """The interpreter's own cost for a segment, in multiply-adds."""

@@ -17,10 +17,10 @@ import numpy as np
 import scipy.special
 from numpy.typing import NDArray
 
+from ragtune.runtime.arrays import Array
 from tuner.ops import ir
 from tuner.ops.ir import SEGMENT, Apply, Expr, Index, Length, Number, Program, Read, Reduce
 
-Array = NDArray[Any]
 Scope = Mapping[str, NDArray[np.int64]]
 
 BLOCK_ELEMENTS = 1 << 21

@@ -12,11 +12,12 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from ragtune.runtime.arrays import Array
 from tuner.ops import ir
 from tuner.ops.ir import SEGMENT, Program, Tensor
 
 Lengths = Mapping[str, NDArray[np.int64]]
-Array = NDArray[Any]
+"""One batch: the lengths of its segments, by offsets argument."""
 
 _ALIGNMENT = 64
 _ELEMENT_WORK = 16
@@ -72,6 +73,11 @@ def shape_of(program: Program, tensor: Tensor, lengths: Lengths) -> tuple[int, .
 
 def bytes_of(program: Program, tensor: Tensor, lengths: Lengths) -> int:
     return math.prod(shape_of(program, tensor, lengths)) * dtype_of(tensor).itemsize
+
+
+def total_bytes(program: Program, lengths: Lengths) -> int:
+    """Of a call's inputs and its result."""
+    return sum(bytes_of(program, tensor, lengths) for tensor in (*program.inputs, program.result))
 
 
 def work_of(program: Program, lengths: Lengths) -> NDArray[np.float64]:

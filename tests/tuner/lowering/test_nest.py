@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
+from cpus import operator
 from expressions import ATTENTIONS, OTHERS, expression
-from kernels import operator
 
 from tuner.lowering.algebra import evaluate
 from tuner.lowering.band import FIRST_ROW, LAST_ROW, START, STOP, band_of

@@ -1,9 +1,6 @@
-import contextlib
-import random
-
 import pytest
+from cpus import bundle
 from expressions import OTHERS, RandomExpression, expression
-from kernels import bundle
 
 from ragtune import InputError, Workload
 from ragtune.runtime.bundle import read_bundle
@@ -118,17 +115,3 @@ def test_what_is_shown_parses_back():
         statements = program_of(op).statements
         compute = tuple(f"{s.target.name}[{','.join(s.target.dims)}] = {show(s.value)}" for s in statements)
         assert program_of(op.model_copy(update={"compute": compute})).statements == statements
-
-
-def test_mangled_statements_parse_or_are_refused():
-    rng = random.Random(0)
-    pieces = [*"()[],+-*/%<>=!&|. 01ixb\n\0é", "sum", "not", "and", "//", "1e999", "0x1", "1j", "len", "...", "_"]
-    parsed = 0
-    for _ in range(3000):
-        text = "out[i,d] = sum(j, x[i,d] * y[j,d], j <= i) + where(i > 2, w[d % 4], -inf)"
-        for _ in range(rng.randint(1, 3)):
-            at = rng.randrange(len(text))
-            text = text[:at] + rng.choice(pieces) + text[at + rng.randint(0, 3) :]
-        with contextlib.suppress(InputError):
-            parsed += bool(parse(text))
-    assert 0 < parsed < 3000

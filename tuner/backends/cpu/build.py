@@ -9,15 +9,15 @@ from typing import Any
 import tvm
 
 from ragtune.operators import Operator
-from ragtune.runtime.bundle import Bundle, digest_of, write_bundle
-from ragtune.runtime.manifest import Library, Manifest
+from ragtune.runtime.bundle import digest_of
+from ragtune.runtime.manifest import Library
 from ragtune.runtime.target import INSTRUCTION_SETS
 from tuner.backends.cpu.isa import LLVM_ATTRIBUTES
 from tuner.backends.cpu.library import LibraryEmitter
 from tuner.backends.cpu.linker import link
 from tuner.backends.cpu.plan import Plan
-from tuner.backends.cpu.signature import signature_of
 from tuner.backends.cpu.tir import Code
+from tuner.backends.packaging import bundle_of
 from tuner.lowering.algebra import reads
 from tuner.lowering.stages import Contraction
 from tuner.space import Schedule
@@ -64,5 +64,4 @@ def build_bundle(operator: Operator, schedule: Schedule, plan: Plan, threads: in
         packs=tuple(sorted(packed)),
         reads=tuple(tensor.name for tensor in plan.program.inputs if tensor.name in direct),
     )
-    manifest = Manifest(operator=operator, signature=signature_of(plan), libraries=(library,))
-    return write_bundle(Bundle(manifest, {library.digest: binary}))
+    return bundle_of(operator, library, binary)

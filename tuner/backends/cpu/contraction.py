@@ -7,12 +7,21 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from tuner.backends.cpu.memory import Arena
-from tuner.backends.cpu.packing import ROW_HEADER, Packer, panel_header, panel_size, row_stride, rows_in_place
+from tuner.backends.cpu.packing import (
+    ROW_HEADER,
+    Packer,
+    loads_along_depth,
+    panel_header,
+    panel_size,
+    row_stride,
+    rows_in_place,
+)
 from tuner.backends.cpu.scope import Scope, Span
 from tuner.backends.cpu.steps import Steps, steps_of
 from tuner.backends.cpu.tile import Panel, Rows, each_size, emit_tile, row_mask, row_tiles
 from tuner.backends.cpu.tir import Int, Pointer, Value, divide_up, greatest, least
 from tuner.backends.cpu.weights import PackedWeights
+from tuner.lowering.definitions import read_of
 from tuner.lowering.stages import Contraction
 from tuner.ops.ir import Read
 
@@ -39,6 +48,10 @@ class ContractionEmitter:
         self.padded = self.plan.packs_rows(stage)
         self.row_stride = row_stride(self.block, tile.lanes, tile.arithmetic)
         self.panel_words = panel_size(self.block, tile.width, tile.lanes, tile.arithmetic)
+        self.streams = not weights and not loads_along_depth(self.plan.nest, stage.columns, prefer=False)
+        """Whether each call copies the columns step by step, as from the `b` of a plain `a @ b`."""
+        if self.streams:
+            self.panel_words += tile.width  # or one step of every panel would fall in the same sets of the cache
         rows = self.settings.row_block
         self.sums = Panel(arena.take(tile.rows * tile.width), tile.width)
         self.partial = arena.take(0 if self.one_block else rows * self.plan.column_block)
@@ -82,9 +95,11 @@ class ContractionEmitter:
             rows = rows_in_place(scope, stage.rows, tile.arithmetic, self.rows[0], steps[0])
         if not self.weights:
             packer = Packer(scope, stage.columns, tile.arithmetic, self.columns, steps, banded)
-            packer.to_panels(self._panel(self.columns[0], steps[0]), self.panel_words)
+            packer.to_panels(self._panel(self.columns[0], steps[0]), self.panel_words, self.streams)
 
         def one_tile(row: Span, column: Value, number: Value) -> None:
+            if self.streams and self.settings.prefetch:
+                self._fetch_result(row, column, last)
             self._multiply(rows.from_row(row[0] - self.rows[0]), row, column, steps, number)
             self._finish(row, column, first, last)
 
@@ -144,6 +159,12 @@ class ContractionEmitter:
             next_columns = code.pin(self.scope.storage[columns.tensor].base + (size + least(fetched, 2 * size)))
             self.fetched.set(fetched + steps * _FETCH_RATE)
             yield lambda step: next_columns + step * _FETCH_RATE
+
+    def _fetch_result(self, rows: Span, column: Value, last: Value | bool) -> None:
+        """Where a tile will be stored, and a register more, since its rows may start anywhere in a cache line."""
+        stage, span = self.stage, (column, column + (self.tile.width + self.tile.lanes))
+        with self.code.when(last), self.code.loop(*rows) as row:
+            self.scope.at({stage.rows.index: row}).prefetch(read_of(stage.target), stage.columns.index, span)
 
     def _finish(self, rows: Span, first_column: Value, first: Value | bool, last: Value | bool) -> None:
         code, stage, lanes = self.code, self.stage, self.tile.lanes

@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tuner.backends.cpu.plan import Plan, Tile
-from tuner.lowering.algebra import swap
-from tuner.lowering.definitions import read_of
-from tuner.lowering.stages import TOTAL, Contraction, Loops, SoftmaxContraction, Stage
-from tuner.ops.ir import Expr, Read, show
-
-Line = tuple[int, str]
+from tuner.backends.outline import Line, indented, result_text, term_text, where_text
+from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction, Stage
+from tuner.ops.ir import show
 
 
 def describe_plan(plan: Plan) -> str:
@@ -32,7 +29,7 @@ def describe_plan(plan: Plan) -> str:
                 lines.append((level, "else:"))
                 level += 1
             lines += [(level + n, text) for stage in group.stages for n, text in _stage(plan, stage)]
-    return "\n".join("  " * depth + text for depth, text in lines)
+    return indented(lines)
 
 
 def _stage(plan: Plan, stage: Stage) -> Iterator[Line]:
@@ -44,25 +41,13 @@ def _stage(plan: Plan, stage: Stage) -> Iterator[Line]:
         yield from _loops(plan, stage)
 
 
-def _term(expr: Expr, total: str = "total") -> str:
-    return show(swap(expr, TOTAL, Read(total, ())))
-
-
-def _result(stage: Stage) -> str:
-    return f"{show(read_of(stage.target))} = {_term(stage.value)}"
-
-
 def _tile(tile: Tile) -> str:
     return f"# {tile.rows} x {tile.width} tile, {tile.arithmetic.name}"
 
 
-def _where(condition: Expr | None) -> str:
-    return f", where {show(condition)}" if condition else ""
-
-
 def _contraction(plan: Plan, stage: Contraction) -> Iterator[Line]:
     tile, rows, columns = plan.tile(stage), stage.rows, stage.columns
-    yield 0, f"for {rows.depth} by {plan.depth_block(stage)}{_where(stage.condition)}:"
+    yield 0, f"for {rows.depth} by {plan.depth_block(stage)}{where_text(stage.condition)}:"
     if plan.packs_rows(stage):
         yield 1, f"pack {show(rows.term)}"
     if not plan.prepacks(stage):
@@ -70,22 +55,22 @@ def _contraction(plan: Plan, stage: Contraction) -> Iterator[Line]:
     loops = [f"for {columns.index} by {tile.width}:", f"for {rows.index} by {tile.rows}:"]
     yield from enumerate(loops if plan.settings.stationary == "rows" else loops[::-1], 1)
     yield 3, f"total += {show(rows.term)} * {show(columns.term)}   {_tile(tile)}"
-    yield 3, f"{_result(stage)}   # after the last block"
+    yield 3, f"{result_text(stage)}   # after the last block"
 
 
 def _online_softmax(plan: Plan, stage: SoftmaxContraction) -> Iterator[Line]:
     tile = plan.tile(stage)
     yield 0, f"pack {show(stage.queries.term)}, transposed"
-    yield 0, f"for {stage.keys.index} by {plan.settings.key_block}{_where(stage.condition)}:"
+    yield 0, f"for {stage.keys.index} by {plan.settings.key_block}{where_text(stage.condition)}:"
     if plan.packs_rows(stage):
         yield 1, f"pack {show(stage.keys.term)}"
     if plan.packs_values(stage):
         yield 1, f"pack {show(stage.values.term)}"
     yield 1, f"for {stage.queries.index} by {tile.width}:"
     yield 2, f"dot = sum({stage.keys.depth}, {show(stage.keys.term)} * {show(stage.queries.term)})   {_tile(tile)}"
-    yield 2, f"weight = online softmax of {_term(stage.score, 'dot')}"
+    yield 2, f"weight = online softmax of {term_text(stage.score, 'dot')}"
     yield 2, f"total += weight * {show(stage.values.term)}   {_tile(plan.value_tile())}"
-    yield 0, _result(stage)
+    yield 0, result_text(stage)
 
 
 def _loops(plan: Plan, stage: Loops) -> Iterator[Line]:
@@ -94,4 +79,4 @@ def _loops(plan: Plan, stage: Loops) -> Iterator[Line]:
     yield 0, f"for {indices}:   # {vector} by {settings.loop_vectors * plan.isa.lanes} lanes, {settings.loop_tail} tail"
     if stage.reduction:
         yield 1, f"total = {show(stage.reduction)}"
-    yield 1, _result(stage)
+    yield 1, result_text(stage)

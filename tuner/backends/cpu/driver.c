@@ -24,7 +24,7 @@ typedef struct {
 
 typedef struct {
     int64_t pieces;
-    float work, unused;
+    float work, tapers; /* if not 0, its first pieces cost most */
 } Weight;
 
 /* Generated. State slot GROUPS + n holds the first group of launch n. Launch 0 packs the constants. */
@@ -43,7 +43,7 @@ typedef struct {
     Task *tasks;
     Weight *weights;
     int64_t thread_scratch;
-    int share_count;
+    int share_count, one_queue;
     Share *shares;
 } Launch;
 
@@ -81,7 +81,7 @@ static void work_through(void *context, int thread) {
 }
 
 /* Join short segments and cut long ones, into at most 3 * wanted + 2 tasks of like cost. */
-static Task *cut(const Launch *launch, int64_t group, int64_t wanted, Task *task) {
+static Task *cut(Launch *launch, int64_t group, int64_t wanted, Task *task) {
     Task open = {.group = group, .last_piece = INT64_MAX};
     ragtune_weigh(launch->frame, &open, launch->weights);
     int64_t segments = open.last;
@@ -89,6 +89,11 @@ static Task *cut(const Launch *launch, int64_t group, int64_t wanted, Task *task
     for (int64_t segment = 0; segment < segments; segment++) total += launch->weights[segment].work;
     double grain = total / wanted > SMALLEST_TASK ? total / wanted : SMALLEST_TASK;
     for (int64_t segment = 0; segment < segments; segment++) {
+        /* No other thread works yet, so the many short segments of a graph are joined in a loop of their own. */
+        double joined = open.work;
+        while (segment + 1 < segments && joined + launch->weights[segment].work < grain)
+            joined += launch->weights[segment++].work;
+        open.work = joined;
         Weight weight = launch->weights[segment];
         int large = weight.work >= grain && weight.pieces > 1;
         open.last = segment + !large;
@@ -98,6 +103,8 @@ static Task *cut(const Launch *launch, int64_t group, int64_t wanted, Task *task
         open.first = segment + 1;
         open.work = 0;
         if (!large) continue;
+        /* Shares of such a segment would not be equal. Taken in order, its cheapest pieces even out the end. */
+        launch->one_queue |= weight.tapers && (double)weight.work * launch->frame[THREADS] > total;
         double each = (double)weight.work / weight.pieces;
         for (int64_t piece = 0, step = (int64_t)(grain / each) + 1; piece < weight.pieces; piece += step) {
             int64_t count = piece + step < weight.pieces ? step : weight.pieces - piece;
@@ -116,6 +123,7 @@ static void run_launch(Launch *launch, int64_t number) {
     const int64_t *state = launch->state;
     int64_t threads = launch->frame[THREADS];
     Task *end = launch->tasks;
+    launch->one_queue = 0;
     for (int64_t group = state[GROUPS + number]; group < state[GROUPS + number + 1]; group++) {
         if (threads > 1)
             end = cut(launch, group, threads * state[TASKS_PER_THREAD], end);
@@ -127,7 +135,7 @@ static void run_launch(Launch *launch, int64_t number) {
     if (threads > count) threads = count;
     if (state[BALANCE] == LONGEST_FIRST) qsort(launch->tasks, count, sizeof(Task), heavier_first);
 
-    Share shares[launch->share_count = state[BALANCE] == EQUAL_COST ? threads : 1];
+    Share shares[launch->share_count = state[BALANCE] == EQUAL_COST && !launch->one_queue ? threads : 1];
     double total = 0, given = 0;
     for (Task *task = launch->tasks; task < end; task++) total += task->work;
     for (int share = 0; share < launch->share_count; share++) {
@@ -154,7 +162,7 @@ static int64_t enter(const int64_t *frame, int pack_only) {
     int64_t base = aligned(frame[SCRATCH]);
     state[PACKED_AT] = frame[PACKED] ? aligned(frame[PACKED]) : base;
     state[SHARED_AT] = base + shared;
-    Launch launch = {frame, state, (Task *)(base + tasks), (Weight *)(base + weights), base + blocks, 0, 0};
+    Launch launch = {frame, state, (Task *)(base + tasks), (Weight *)(base + weights), base + blocks, 0, 0, 0};
     if (!frame[PACKED]) run_launch(&launch, 0);
     if (pack_only) return 0;
     ragtune_prelude(frame, state);

@@ -26,10 +26,17 @@ class Arithmetic:
     name: str
     depth: int = 1
     extension: str | None = None
+    by_lane: bool = False
+    """One operand can be a lane of a register."""
 
     @property
     def scaled(self) -> bool:
         return self.name == "int8"
+
+    @property
+    def in_squares(self) -> bool:
+        """Whether one instruction multiplies two rows by two columns, over two words."""
+        return self.extension == "i8mm"
 
 
 FLOAT32 = Arithmetic("float32")
@@ -42,13 +49,20 @@ _ISAS = (
 _DOT_PRODUCTS = {
     "avx512": (Arithmetic("bfloat16", 2, "avx512_bf16"), Arithmetic("int8", 4, "avx512_vnni")),
     "avx2": (Arithmetic("int8", 4, "avx_vnni"),),
-    "neon": (Arithmetic("int8", 4, "asimddp"),),
+    "neon": (
+        Arithmetic("float32", by_lane=True),
+        Arithmetic("bfloat16", 2, "bf16", by_lane=True),
+        Arithmetic("int8", 4, "asimddp", by_lane=True),
+        Arithmetic("int8", 4, "i8mm"),
+    ),
 }
 LLVM_ATTRIBUTES = {
     "avx512_bf16": "+avx512bf16",
     "avx512_vnni": "+avx512vnni",
     "avx_vnni": "+avxvnni",
     "asimddp": "+dotprod",
+    "i8mm": "+i8mm,+dotprod",  # Every core that has the first has the second.
+    "bf16": "+bf16",
 }
 
 
@@ -59,7 +73,8 @@ def isa_of(target: Target) -> Isa:
 
 
 def arithmetics(precision: str, target: Target) -> dict[str, Arithmetic]:
-    """What the precision permits and the CPU has, cheapest last."""
-    permitted = {"bfloat16": ("bfloat16",), "int8": ("bfloat16", "int8")}.get(precision, ())
-    dots = [a for a in _DOT_PRODUCTS.get(target.isa, ()) if a.name in permitted and a.extension in target.extensions]
+    """What the precision permits and the CPU has, cheapest last. Of two with one name, the later is used."""
+    permitted = ("float32", *{"bfloat16": ("bfloat16",), "int8": ("bfloat16", "int8")}.get(precision, ()))
+    present = (None, *target.extensions)
+    dots = [a for a in _DOT_PRODUCTS.get(target.isa, ()) if a.name in permitted and a.extension in present]
     return {arithmetic.name: arithmetic for arithmetic in (FLOAT32, *dots)}

@@ -39,6 +39,12 @@ class _Unit:
             return self.source.sources
         return sorted(self.source.targets | self.source.sources)
 
+    @property
+    def tapers(self) -> bool:
+        """Under a condition the last rows tend to cost most, so they go first and cheap pieces fill in at the end."""
+        stages = self.source.stages if isinstance(self.source, Group) else ()
+        return any(not isinstance(stage, Loops) and stage.condition for stage in stages)
+
 
 class LibraryEmitter:
     def __init__(self, plan: Plan) -> None:
@@ -57,8 +63,7 @@ class LibraryEmitter:
     def emit(self) -> Code:
         code = self.code
         with code.function("ragtune_task", 3) as (frame, state, task):
-            if "avx512_bf16" in self.plan.extensions:
-                code.import_llvm(dots.BFLOAT16_SOURCE)
+            dots.import_sources(code, self.plan.extensions)
             self._each_unit(task, lambda unit: self._task(unit, frame, state, task))
         with code.function("ragtune_weigh", 3) as (frame, task, weights):
             self._each_unit(task, lambda unit: self._weigh(unit, frame, task, weights))
@@ -125,15 +130,12 @@ class LibraryEmitter:
                 start.set(start.get() + segment.elements(name))
 
     def _spans(self, unit: _Unit, segment: Segment, counts: Mapping[str, Int], piece: Value) -> dict[str, Span]:
-        """Under a condition the last rows tend to cost most, so they go first and cheap pieces fill in at the end."""
-        stages = unit.source.stages if isinstance(unit.source, Group) else ()
-        backwards = any(not isinstance(stage, Loops) and stage.condition for stage in stages)
         spans: dict[str, Span] = {}
         for name, count in reversed(list(counts.items())):
             if isinstance(count, int) and count == 1:
                 continue
             place, piece = piece % count, self.code.let(piece // count)
-            place = count - 1 - place if backwards and self.plan.dims[name].ragged else place
+            place = count - 1 - place if unit.tapers and self.plan.dims[name].ragged else place
             start, size = self.code.let(place * unit.chunks[name]), unit.chunks[name]
             spans[name] = start, self.code.let(least(start + size, segment.extent(name)) if size > 1 else start + 1)
         return spans
@@ -167,7 +169,9 @@ class LibraryEmitter:
         with code.loop(0, count) as index:
             segment = self._segment(frame, index, unit)
             code.store(weights + 2 * index, _product(self._piece_counts(unit, segment).values()))
-            code.store((weights + (2 * index + 1)).as_kind("float32"), self._work(unit, segment))
+            floats = (weights + (2 * index + 1)).as_kind("float32")
+            code.store(floats, self._work(unit, segment))
+            code.store(floats + 1, value_of(float(unit.tapers)))
 
     def _work(self, unit: _Unit, segment: Segment) -> Value:
         """In multiply-adds. Only its order of magnitude and its ratios matter."""

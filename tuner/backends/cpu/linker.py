@@ -12,21 +12,29 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ragtune.errors import RagtuneError
+from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.target import host_arch
 
 _SOURCES = Path(__file__).parent
-_EXPORTS = "{ global: ragtune_run; ragtune_pack; ragtune_stop; local: *; };"
+_ENTRY_POINTS = ("run", "pack", "stop", "sequence", "pool", "use_pool")
+_EXPORTS = f"{{ global: {' '.join(f'ragtune_{name};' for name in _ENTRY_POINTS)} local: *; }};"
+_BROKEN = "; it cannot compile plain C: run `apt install gcc libc6-dev`, or set CC to a compiler that works"
 
 
 def c_compiler(arch: str) -> list[str]:
+    """For another machine Zig comes first: it links against an old C library, so that the result loads on any board."""
     native = arch == host_arch()
+    zig = [sys.executable, "-P", "-m", "ziglang", "cc", "-target", f"{arch}-linux-gnu.2.28"]
+    has_zig = importlib.util.find_spec("ziglang") is not None
     for command in [os.environ.get("CC", ""), "cc", "gcc", "clang"] if native else [f"{arch}-linux-gnu-gcc"]:
-        words = shlex.split(command)
-        if words and shutil.which(words[0]):
+        try:
+            words = shlex.split(command)
+        except ValueError as error:
+            raise InputError(f"CC must be a command, not {command!r}: {error}") from None
+        if words and shutil.which(words[0]) and (native or not has_zig):
             return words
-    if importlib.util.find_spec("ziglang"):
-        return [sys.executable, "-P", "-m", "ziglang", "cc", "-target", f"{arch}-linux-gnu.2.28"]
+    if has_zig:
+        return zig
     package = "gcc" if native else f"gcc-{arch.replace('_', '-')}-linux-gnu"
     raise RagtuneError(f"linking a kernel needs a C compiler: run `apt install {package}` or `pip install ziglang`")
 
@@ -48,14 +56,14 @@ def link(kernel: Path, arch: str, *, with_driver: bool = True) -> bytes:
 def _support_objects(arch: str) -> dict[str, bytes]:
     objects = {}
     with tempfile.TemporaryDirectory(prefix="ragtune-") as folder:
-        for name in ("driver", "pool"):
+        for name in ("driver", "pool", "sequence"):
             built = Path(folder, f"{name}.o")
-            _run([*c_compiler(arch), "-O2", "-fPIC", "-c", str(_SOURCES / f"{name}.c"), "-o", str(built)])
+            _run([*c_compiler(arch), "-O2", "-fPIC", "-c", str(_SOURCES / f"{name}.c"), "-o", str(built)], _BROKEN)
             objects[built.name] = built.read_bytes()
     return objects
 
 
-def _run(command: list[str]) -> None:
+def _run(command: list[str], advice: str = "") -> None:
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
     if done.returncode:
-        raise RagtuneError(f"{command[0]} failed: {done.stderr.strip()[-2000:]}")
+        raise RagtuneError(f"{command[0]} failed: {done.stderr.strip()[-1500:] or f'status {done.returncode}'}{advice}")

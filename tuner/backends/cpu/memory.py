@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from ragtune.runtime.cpu import ARGUMENTS, SEGMENTS
 from tuner.backends.cpu import slots
 from tuner.backends.cpu.plan import Plan
-from tuner.backends.cpu.signature import sizes_of
 from tuner.backends.cpu.tir import Code, Int, Pointer, Value, call, least, round_up, value_of
+from tuner.backends.signature import sizes_of
 from tuner.lowering.algebra import extent_of
 from tuner.lowering.nest import Group
 

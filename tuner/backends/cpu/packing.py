@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from tuner.backends.cpu import dots, tir, vector_math
+from tuner.backends.cpu import dots, neon, tir, vector_math
 from tuner.backends.cpu.isa import Arithmetic
 from tuner.backends.cpu.scope import Scope, Span
 from tuner.backends.cpu.tile import Panel, Rows
 from tuner.backends.cpu.tir import Int, Pointer, Value, divide_up, least, select, value_of
 from tuner.lowering.algebra import reads
+from tuner.lowering.nest import Nest
 from tuner.lowering.stages import Operand
 
 ROW_HEADER = 16
 """Words before the first packed row. The last of them is its scale."""
+_WORDS_AHEAD = 4
 
 
 def row_stride(depth: int, lanes: int, arithmetic: Arithmetic) -> int:
@@ -29,6 +31,15 @@ def panel_header(width: int, arithmetic: Arithmetic) -> int:
 
 def panel_size(depth: int, width: int, lanes: int, arithmetic: Arithmetic) -> int:
     return -(-depth // (arithmetic.depth * lanes)) * lanes * width + panel_header(width, arithmetic)
+
+
+def loads_along_depth(nest: Nest, operand: Operand, prefer: bool) -> bool:
+    """Whether a vector of the operand is cheaper to load along the reduction. `prefer` settles a tie."""
+    depth, items = (
+        sum(nest.step(read, index) == "scattered" for read in reads(operand.term))
+        for index in (operand.depth, operand.index)
+    )
+    return prefer if depth == items else depth < items
 
 
 class Packer:
@@ -70,10 +81,11 @@ class Packer:
         else:
             self._transpose(self.count, self.words, lambda item, word: words(item, word, False), store)
 
-    def to_panels(self, panel: Panel, size: int) -> None:
+    def to_panels(self, panel: Panel, size: int, streams: bool = False) -> None:
         """panels[item // width, word, item % width], `size` words apart.
 
         Lanes past the last item hold rubbish, which reaches no real column.
+        `streams` asks for longer code that suits a wide block, read along its items from beyond the caches.
         """
         code, width = self.code, panel.stride
         several = not (isinstance(self.count, int) and isinstance(width, int) and self.count <= width)
@@ -88,21 +100,39 @@ class Packer:
         if self.arithmetic.scaled:
             self._find_scales(scales)
         words = self._words(scales)
-        if self._loads_along_depth(prefer=False):
+        if streams:
+            self._stream(panel, size, scales)
+        elif self._loads_along_depth(prefer=False):
             self._transpose(self.words, self.count, lambda word, item: words(item, word, True), store)
         else:
             with code.loop(0, self.words) as word, code.loop(0, self.count, self.lanes) as item:
                 store(word, item, words(item, word, False))
         if self.arithmetic.scaled:
             self._cancel_bias(place)
+        if self.arithmetic.in_squares:
+            with code.loop(0, self.words - 1, 2) as word, code.loop(0, self.count, self.lanes) as item:
+                pair = neon.side_by_side(*(code.load(place(word + n, item), self.lanes) for n in range(2)))
+                for n, vector in enumerate(pair):
+                    store(word + n, item, vector)
+
+    def _stream(self, panel: Panel, size: int, scales: Callable[[Int], Pointer]) -> None:
+        """Step by step: the whole panels unrolled and with no mask, then the last one a register at a time."""
+        code, operand, depth, width = self.code, self.operand, self.arithmetic.depth, panel.stride
+        assert isinstance(width, int)
+        whole, masked, count = self._words(scales, whole=True), self._words(scales), code.let(self.count // width)
+        with code.loop(0, self.words) as word:
+            for extra in range(depth if self.scope.plan.settings.prefetch else 0):
+                later = self.scope.at({operand.depth: self.steps[0] + (word + _WORDS_AHEAD) * depth + extra})
+                later.prefetch(operand.term, operand.index, self.items)
+            with code.loop(0, count) as number:
+                line = code.pin(panel.first + (word * width + number * size))
+                for lane in range(0, width, self.lanes):
+                    code.store(line + lane, whole(number * width + lane, word, False))
+            with code.loop(count * width, self.count, self.lanes) as item:
+                code.store(panel.first + (word * width + item + count * (size - width)), masked(item, word, False))
 
     def _loads_along_depth(self, prefer: bool) -> bool:
-        nest, accesses = self.scope.plan.nest, reads(self.operand.term)
-        depth, items = (
-            sum(nest.step(read, index) == "scattered" for read in accesses)
-            for index in (self.operand.depth, self.operand.index)
-        )
-        return prefer if depth == items else depth < items
+        return loads_along_depth(self.scope.plan.nest, self.operand, prefer)
 
     def _remaining(self, index: str, lanes: int, count: Int) -> Int | None:
         return count if index == self.banded else self.scope.remaining(index, lanes, count)
@@ -119,9 +149,9 @@ class Packer:
             return value
         return select(tir.first_lanes(scope.count, lanes), value, 0.0)  # the rest of a word is multiplied too
 
-    def _along_items(self, item: Int, word: Int) -> list[Value]:
-        """A register of items, for each step of one word."""
-        count = self._remaining(self.operand.index, self.lanes, self.count - item)
+    def _along_items(self, item: Int, word: Int, whole: bool = False) -> list[Value]:
+        """A register of items, for each step of one word. `whole` says that every lane has an item."""
+        count = None if whole else self._remaining(self.operand.index, self.lanes, self.count - item)
         values = []
         for extra in range(self.arithmetic.depth):
             step = self.code.let(self.steps[0] + word * self.arithmetic.depth + extra)
@@ -131,7 +161,7 @@ class Packer:
             values.append(select(value_of(step) < self.steps[1], value, 0.0) if extra else value)
         return values
 
-    def _words(self, scales: Callable[[Int], Pointer]) -> Callable[[Int, Int, bool], Value]:
+    def _words(self, scales: Callable[[Int], Pointer], whole: bool = False) -> Callable[[Int, Int, bool], Value]:
         """A function that gives a register of words, from an item and a word on, along the depth or the items."""
         code, arithmetic = self.code, self.arithmetic
 
@@ -143,7 +173,7 @@ class Packer:
             return code.let(1.0 / code.load(self.scope.staging, lanes))
 
         def words(item: Int, word: Int, along_depth: bool) -> Value:
-            values = [self._along_depth(item, word)] if along_depth else self._along_items(item, word)
+            values = [self._along_depth(item, word)] if along_depth else self._along_items(item, word, whole)
             if arithmetic.scaled:
                 values = [code.let(value) for value in values]
                 factor = inverse(item, 1 if along_depth else self.lanes)

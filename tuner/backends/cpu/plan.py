@@ -161,13 +161,6 @@ class Plan:
         in_place = self.in_place(stage.values, stage.values.index, self.value_tile().arithmetic)
         return self.settings.pack_values or not whole_vectors or not in_place
 
-    def is_constant(self, name: str) -> bool:
-        """Whether this input is a weight: no batch changes its shape."""
-        tensor = next((tensor for tensor in self.program.inputs if tensor.name == name), None)
-        if tensor is None or tensor.index_into:
-            return False
-        return all(self.program.segments if dim == SEGMENT else self.dims[dim].size for dim in tensor.dims)
-
     def follows_on(self, name: str) -> bool:
         """Whether this is an input in which another segment's part comes right after this one's."""
         ragged = any(dim.ragged for dim in self.nest.stored_dims(name))
@@ -181,7 +174,7 @@ class Plan:
         nodes = list(walk(term))
         return (
             all(name != SEGMENT and self.dims[name].size for name in indices)
-            and all(self.is_constant(node.tensor) for node in nodes if isinstance(node, Read))
+            and all(self.program.is_constant(node.tensor) for node in nodes if isinstance(node, Read))
             and not any(isinstance(node, Length) for node in nodes)
             and any(isinstance(node, Read) for node in nodes)
         )

@@ -4,6 +4,7 @@
  * Helpers spin for a moment after a job, since calls tend to come in runs, and then sleep.
  * One job runs at a time. A second caller does its work alone instead of waiting.
  */
+#define _GNU_SOURCE
 #include "pool.h"
 
 #include <pthread.h>
@@ -23,6 +24,7 @@ static struct {
     void *context;
     atomic_int seats;  /* how many more helpers the open job takes; a helper's seat is its thread number */
     atomic_int inside; /* helpers that may be using work and context */
+    atomic_int caller_cpu;
     atomic_int sleepers, stopping, busy;
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
 
@@ -42,8 +44,11 @@ static long long now(void) {
 
 static int called(void) { return pool.seats > 0 || pool.stopping; }
 
+/* The system may wake a helper on the caller's own CPU, where spinning would hold the caller up. */
+static void give_way(void) { sched_getcpu() == pool.caller_cpu ? (void)sched_yield() : relax(); }
+
 static void wait_for_call(void) {
-    for (long long until = now() + SPIN_NANOSECONDS; now() < until; relax())
+    for (long long until = now() + SPIN_NANOSECONDS; now() < until; give_way())
         if (called()) return;
     pthread_mutex_lock(&pool.lock);
     pool.sleepers++;
@@ -77,7 +82,15 @@ static void start(int helpers) {
     pthread_sigmask(SIG_SETMASK, &before, 0);
 }
 
+static pool_entry borrowed;
+
+void ragtune_use_pool(pool_entry other) { borrowed = other; }
+
 void pool_run(pool_work work, void *context, int threads) {
+    (borrowed ? borrowed : ragtune_pool)(work, context, threads);
+}
+
+void ragtune_pool(pool_work work, void *context, int threads) {
     if (threads < 2 || atomic_exchange(&pool.busy, 1)) {
         work(context, 0);
         return;
@@ -85,6 +98,7 @@ void pool_run(pool_work work, void *context, int threads) {
     if (pool.started < threads - 1) start(threads - 1);
     pool.work = work;
     pool.context = context;
+    pool.caller_cpu = sched_getcpu();
     pool.seats = threads - 1;
     if (pool.sleepers) wake_all();
     work(context, 0);

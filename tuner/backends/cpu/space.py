@@ -10,6 +10,7 @@ from ragtune.runtime.target import Target
 from tuner import portfolio
 from tuner.backends.cpu.isa import Isa, arithmetics
 from tuner.backends.cpu.plan import Plan, nest_of
+from tuner.backends.cpu.sameness import code_key
 from tuner.backends.cpu.slots import BALANCES
 from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction
 from tuner.space import Knob, Schedule, Space, Value
@@ -21,7 +22,7 @@ _SWAPPABLE = {
 }  # fmt: skip
 """Knobs that act within a piece of work, and leave the pieces themselves as they are."""
 _TILE_ROWS = (2, 3, 4, 5, 6, 8, 12)
-_BEST_TILE = {"avx512": (6, 4), "avx2": (6, 2), "sse2": (4, 2), "neon": (6, 3)}
+_BEST_TILE = {"avx512": (6, 4), "avx2": (6, 2), "sse2": (4, 2), "neon": (6, 4)}
 
 
 def space_of(operator: Operator, target: Target, threads: int) -> Space:
@@ -36,7 +37,12 @@ def space_of(operator: Operator, target: Target, threads: int) -> Space:
     # Packed weights are laid out for one tile width.
     fixed = {"tile_vectors"} if any(isinstance(stage, Contraction) for stage in plan.nest.stages) else set()
     swappable = tuple(knob.name for knob in knobs if knob.name in _SWAPPABLE - fixed)
-    return Space(tuple(knobs), lambda schedule: _objection(schedule, plan.isa), swappable)
+    return Space(
+        tuple(knobs),
+        lambda schedule: _objection(schedule, plan.isa),
+        swappable,
+        lambda schedule: code_key(Plan(operator, schedule, target)),
+    )
 
 
 def _objection(schedule: Schedule, isa: Isa) -> str | None:
@@ -87,13 +93,16 @@ def _tile_knobs(plan: Plan, threads: int) -> Iterator[Knob]:
     yield Knob("tile_rows", _TILE_ROWS, 8 if narrow else rows, "rows of the register tile (keys, before a softmax)")
     yield Knob("tile_vectors", (1, 2, 3, 4), fitting, "vectors in a row of the register tile")
     yield Knob("tail_step", (1, 2, 4), 2 if softmaxes else 1, "a short last tile has code for multiples of this")
-    yield Knob("unroll", (1, 2, 4), 1, "steps of the reduction in one turn of the tile's loop")
+    yield Knob(
+        "unroll", (1, 2, 4), 4 if isa.name == "neon" else 1, "steps of the reduction in one turn of the tile's loop"
+    )
     # Columns that are not weights are packed again for each block of rows.
     repacks = any(not plan.prepacks(stage) for stage in products)
+    row_blocks = (48, 96, 192, 384, 768, *([1536] if plan.program.one_matrix and threads <= 2 else []))
     yield Knob(
         "row_block",
-        (48, 96, 192, 384, 768),
-        768 if repacks and len(plan.nest.stages) == 1 else 192,
+        row_blocks,
+        row_blocks[-1] if repacks and len(plan.nest.stages) == 1 else 192,
         "rows in a piece of work",
     )
     yield Knob("pack_rows", _FLAG, False, "copy the broadcast side, which lets a short tile be padded")
@@ -105,7 +114,8 @@ def _tile_knobs(plan: Plan, threads: int) -> Iterator[Knob]:
         panels = _up_to((1, 2, 4, 8, 16, 32), columns / isa.lanes)
         block = min(depth, 512)
         wanted = plan.target.l2_bytes / (1 if repacks else 2) / (4 * block * fitting * isa.lanes)
-        wanted /= threads if plan.program.one_matrix else 1  # no other segment has work for the other threads
+        # One matrix fills its blocks, whose partial sums then share the cache, and has to give every thread work.
+        wanted /= 4 * threads if plan.program.one_matrix else 1
         yield _sized("column_panels", panels, wanted, "tile widths in a piece of work")
         blocks = _up_to((64, 128, 256, 512, 1024, 2048), depth)
         yield _sized("depth_block", blocks, 512, "words of the reduction that are summed at one go")

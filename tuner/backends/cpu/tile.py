@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from tuner.backends.cpu import neon
 from tuner.backends.cpu.dots import dot
 from tuner.backends.cpu.plan import Tile
 from tuner.backends.cpu.scope import Scope, Span
@@ -85,18 +86,34 @@ def emit_tile(
         here = code.pin(right + step * panel.stride)
         return [code.load(here + column, lanes) for column in columns], code.pin(left + step * rows.step_stride)
 
-    def take(step: Int) -> None:
-        vectors, words = load(step)
+    def load_row(r: int, step: Int, count: int) -> Value:
+        return code.load(left + step + rows.distance(r), count)
+
+    def load_columns(step: Int, v: int) -> Value:
+        return code.load(right + step * panel.stride + v * lanes, lanes)
+
+    def fetch(step: Int) -> None:
         for address in ahead:
             code.prefetch(address(step))
+
+    def take(step: Int) -> None:
+        vectors, words = load(step)
+        fetch(step)
         for r, row in enumerate(sums):
             accumulate(row, code.load(words + rows.distance(r)), vectors)
 
     start = steps.core_start
-    if unroll > 1:
+    if arithmetic.in_squares:
+        start = neon.take_in_squares(code, tile, sums, load_row, load_columns, steps.core_stop, fetch)
+    elif unroll > 1:
+        by_lane = arithmetic.by_lane and rows.step_stride == 1 and neon.holds_rows(tile)
         rest = code.let(steps.core_stop - (steps.core_stop - start) % unroll)
         with code.loop(start, rest, unroll) as step:
-            for extra in range(unroll):
+            if by_lane:
+                for extra in range(unroll):
+                    fetch(step + extra)
+                neon.take_by_lane(code, tile, sums, load_row, load_columns, step, unroll)
+            for extra in range(0 if by_lane else unroll):
                 take(step + extra)
         start = rest
     if not (isinstance(start, int) and start == steps.core_stop):

@@ -2,10 +2,10 @@ import os
 import random
 
 import pytest
+from cpus import HOST, TARGETS, bundle, check, operator
 from expressions import ATTENTIONS, OTHERS, RandomExpression
-from kernels import HOST, TARGETS, bundle, check, operator
 
-RANDOM_CASES = int(os.environ.get("RANDOM_EXPRESSIONS", "200"))
+RANDOM_CASES = int(os.environ.get("RANDOM_EXPRESSIONS", "64"))
 BUILT_IN = {
     "sum": operator("segment_reduce", features=100, reduce="sum"),
     "mean": operator("segment_reduce", features=1, reduce="mean"),
@@ -40,7 +40,9 @@ def test_named_operators_match_the_reference(name, seed):
     check(op, bundle(op, target, seed and rng.getrandbits(30)), batches(op, rng, lengths))
 
 
-@pytest.mark.parametrize("seed", range(RANDOM_CASES))
+@pytest.mark.parametrize(
+    "seed", [*range(RANDOM_CASES), *(pytest.param(n, marks=pytest.mark.full) for n in range(RANDOM_CASES, 200))]
+)
 def test_random_expressions_match_under_random_schedules(seed):
     rng, op = random.Random(seed), RandomExpression(seed).operator
     lengths = [rng.choice([0, 1, 2, 7, 16, 17, 33, 70]) for _ in range(4)]

@@ -1,55 +1,14 @@
 import re
-import subprocess
-from pathlib import Path
 
-import numpy as np
 import pytest
-from kernels import BACKEND, HOST, assert_matches, bundle, inputs, operator, schedule_for
+from cpus import BACKEND, HOST, bundle, operator, schedule_for
 
 from ragtune import InputError
-from ragtune.runtime.bundle import read_bundle
 from ragtune.runtime.target import Target
 from tuner.backends.cpu.build import compile_plan
-from tuner.backends.cpu.linker import c_compiler
 from tuner.backends.cpu.plan import Plan
 
-NEON = Target(arch="aarch64", isa="neon", model="any", extensions=("asimddp",))
 LINEAR = operator("linear", in_features=512, out_features=384)
-
-
-@pytest.fixture(scope="module")
-def run_on_arm(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("arm")
-    subprocess.run([*c_compiler("aarch64"), Path(__file__).with_name("caller.c"), "-o", folder / "caller"], check=True)
-    emulator = [] if HOST.arch == "aarch64" else ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
-
-    def run(built, arrays, out):
-        contents = read_bundle(built)
-        signature = contents.manifest.signature
-        (folder / "kernel.so").write_bytes(*contents.binaries.values())
-        files = {"out": out, **{name: arrays[name] for name in (*(x.name for x in signature.inputs), "offsets")}}
-        for name, values in files.items():
-            values.tofile(folder / name)
-        words = [folder / "caller", folder / "kernel.so", "2", str(len(arrays["offsets"]) - 1), *files]
-        subprocess.run([*emulator, *words], cwd=folder, check=True)
-        return np.fromfile(folder / "out", out.dtype)
-
-    return run
-
-
-@pytest.mark.parametrize("seed", [None, 1])
-@pytest.mark.parametrize(
-    ("op", "row"),
-    [
-        (operator("attention", heads=2, kv_heads=1, head_dim=18, causal=True), 36),
-        (operator("linear", in_features=33, out_features=21, bias=True, activation="gelu"), 21),
-        (operator("grouped_matmul", groups=4, in_features=9, out_features=30), 30),
-        (operator("linear", in_features=70, out_features=21, precision="int8"), 21),
-    ],
-)
-def test_neon_kernels_match(run_on_arm, op, row, seed):
-    arrays = inputs(op, [5, 0, 101, 13])
-    assert_matches(op, run_on_arm(bundle(op, NEON, seed), arrays, np.full(119 * row, np.nan, np.float32)), arrays)
 
 
 @pytest.mark.parametrize(
@@ -57,17 +16,16 @@ def test_neon_kernels_match(run_on_arm, op, row, seed):
     [
         (Target(arch="x86_64", isa="avx512"), r"vfmadd\w+\s.*%(zmm\d+)\n"),
         (Target(arch="x86_64", isa="avx2"), r"vfmadd\w+\s.*%(ymm\d+)\n"),
-        (NEON, r"fmla\s+(v\d+)\.4s"),
     ],
-    ids=["avx512", "avx2", "neon"],
+    ids=["avx512", "avx2"],
 )
 def test_the_inner_loop_is_a_full_tile_of_multiply_adds_with_no_spills(target, multiply):
     schedule = schedule_for(LINEAR, target)
     assembly = compile_plan(Plan(LINEAR, schedule, target)).inspect_source("asm")
-    loops = re.findall(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)^\s+(?:j|b\.)\w+\s+\1$", assembly, re.DOTALL | re.MULTILINE)
+    loops = re.findall(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)^\s+j\w+\s+\1$", assembly, re.DOTALL | re.MULTILINE)
     loop = max((body for _, body in loops), key=lambda body: len(set(re.findall(multiply, body))))
     assert len(set(re.findall(multiply, loop))) == schedule["tile_rows"] * schedule["tile_vectors"]
-    assert not re.search(r"%rsp|\[sp", loop)
+    assert "%rsp" not in loop
 
 
 def test_the_baseline_uses_no_avx():

@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from kernels import BACKEND, HOST, TARGETS, assert_matches, bundle, check, inputs, operator, schedule_for
+from cpus import BACKEND, HOST, TARGETS, assert_matches, bundle, check, inputs, operator, schedule_for
 
 from ragtune import load
 from tuner.ops import program_of
@@ -33,6 +33,16 @@ def test_grouped_matmul_takes_skewed_and_empty_groups(target):
     check(op, bundle(op, target), [[0, 0, 0, 0], [0, 1, 0, 1], [400, 0, 7, 13]])
 
 
+@pytest.mark.parametrize("target", TARGETS, ids=name)
+@pytest.mark.parametrize(
+    "precision", ["float32", *(pytest.param(p, marks=pytest.mark.full) for p in ("bfloat16", "int8"))]
+)
+def test_vgemm_copies_whole_panels_and_a_last_short_one(precision, target):
+    op, widths = operator("vgemm", precision=precision), [0, 1, 7, 8, 9, 63, 64, 65, 128, 200, 600]
+    depths = [3, 0, 1, 2, 5, 17, 64, 33, 513, 4, 7]
+    check(op, bundle(op, target), [{"m_offsets": [7] * len(widths), "n_offsets": widths, "k_offsets": depths}])
+
+
 def random_operator(rng):
     def size():
         return rng.choice([1, 2, 3, 5, 15, 16, 17, 33, 64, 100, 129, 300])
@@ -49,7 +59,7 @@ def random_operator(rng):
     return operator("grouped_matmul", groups=5, in_features=size(), out_features=size())
 
 
-@pytest.mark.parametrize("seed", [*range(24), *(pytest.param(n, marks=pytest.mark.full) for n in range(24, 100))])
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(n, marks=pytest.mark.full) for n in range(12, 100))])
 def test_any_schedule_matches_for_any_sizes(seed):
     rng = random.Random(seed)
     op, target = random_operator(rng), rng.choice([HOST, *TARGETS])

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from kernels import BACKEND, HOST, TARGETS, bundle, check, inputs, operator
+from cpus import BACKEND, HOST, TARGETS, bundle, check, inputs, operator
 
 from ragtune import load
 from ragtune.runtime.bundle import read_bundle
@@ -27,7 +27,7 @@ def test_lower_precisions_stay_within_their_bounds(kind, types, target):
     check(op, bundle(op, target), BATCHES)
 
 
-@pytest.mark.parametrize("seed", [*range(16), *(pytest.param(n, marks=pytest.mark.full) for n in range(16, 48))])
+@pytest.mark.parametrize("seed", [*range(7), *(pytest.param(n, marks=pytest.mark.full) for n in range(7, 48))])
 def test_any_schedule_is_right_in_any_precision(seed):
     rng = np.random.default_rng(seed)
     others = {"vgemm": {}, "layer_norm": {"features": 50}, "trmm": {}, "attention": {"heads": 1, "head_dim": 64}}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ragtune.runtime.manifest import Argument, Signature
-from tuner.backends.cpu.plan import Plan
 from tuner.lowering.algebra import extent_of
 from tuner.ops.ir import SEGMENT, Program, Tensor
 
@@ -13,9 +12,7 @@ def sizes_of(program: Program) -> list[str]:
     return [dim.name for dim in program.dims.values() if dim.typical]
 
 
-def signature_of(plan: Plan) -> Signature:
-    program = plan.program
-
+def signature_of(program: Program) -> Signature:
     def argument(tensor: Tensor) -> Argument:
         dims = [program.dims[name] for name in tensor.dims if name != SEGMENT]
         return Argument.model_validate(
@@ -25,7 +22,7 @@ def signature_of(plan: Plan) -> Signature:
                 "layout": "triangle" if any(dim.upto for dim in dims) else program.layout(tensor),
                 "index_into": tensor.index_into and extent_of(program.dims[tensor.index_into]),
                 "dims": list(map(extent_of, dims)),
-                "constant": plan.is_constant(tensor.name),
+                "constant": program.is_constant(tensor.name),
             }
         )
 

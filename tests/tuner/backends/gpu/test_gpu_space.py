@@ -1,0 +1,65 @@
+import math
+import random
+
+import numpy as np
+import pytest
+from cpus import operator
+from expressions import ATTENTIONS, OTHERS
+from gpus import BACKEND, every_operator
+
+from ragtune import InputError
+from ragtune.runtime.target import Target
+from tuner.backends.gpu.accounting import work_of
+from tuner.backends.gpu.plan import Plan
+
+LARGE = Target(backend="cuda", arch="cuda", isa="sm_90", block_threads=1024, shared_bytes=227 << 10)
+SMALL = Target(backend="opencl", arch="opencl", isa="opencl").baseline()
+WIDE = operator("attention", heads=2, head_dim=256)
+ALL = every_operator(dtype="bfloat16") | ATTENTIONS | OTHERS | {"wide": WIDE}
+
+
+@pytest.mark.parametrize(
+    ("target", "knobs", "reason"),
+    [
+        (SMALL, {"threads": 128}, "needs 128 threads, and the device allows 64"),
+        (SMALL, {"head_block": 256}, "bytes of shared memory, of 32,768"),
+        (LARGE, {"threads": 32, "block_rows": 128, "head_block": 16}, "registers, of 255"),
+        (LARGE, {"threads": 256, "threads_across": 4, "block_rows": 16}, "cannot share a tile"),
+    ],
+)
+def test_a_schedule_past_the_device_is_dropped_before_it_is_built(target, knobs, reason):
+    with pytest.raises(InputError, match=reason):
+        BACKEND.space(WIDE, target, 1).parse(knobs)
+
+
+def test_a_device_that_fits_no_schedule_says_so():
+    with pytest.raises(InputError, match=r"no schedule of this operator fits .* shared memory"):
+        BACKEND.space(WIDE, LARGE.model_copy(update={"shared_bytes": 1024}), 1)
+
+
+@pytest.mark.parametrize("target", [LARGE, SMALL], ids=["large", "small"])
+def test_every_operator_has_a_default_features_and_a_description(target):
+    names = set()
+    for op in ALL.values():
+        space = BACKEND.space(op, target, 1)
+        assert space.default in space
+        lengths = dict.fromkeys(op.offsets_arguments, np.resize([40, 0, 300], op.segments or 3))
+        for schedule in (space.default, space.sample(random.Random(0))):
+            features = BACKEND.features(op, schedule, target, 1, [lengths])
+            assert all(map(math.isfinite, features.values()))
+            assert features["issued_share"] >= 0.99
+            assert "kernel1:" in BACKEND.describe(op, schedule, target)
+            names.add(tuple(features))
+    assert len(names) == 1
+
+
+def test_work_counts_blocks_padding_and_what_a_mask_skips():
+    def work(lengths, **fields):
+        op = operator("attention", heads=2, head_dim=64, **fields)
+        plan = Plan(op, BACKEND.space(op, LARGE, 1).parse({"block_rows": 64, "block_columns": 32}), LARGE)
+        return work_of(plan, {"offsets": np.array(lengths)})[0]
+
+    short = work([65, 0, 32])
+    assert (short.blocks, short.useful) == (2 * 3, 2 * 128 * (65**2 + 32**2))
+    assert short.computed == 2 * 128 * (128 * 96 + 64 * 32)
+    assert work([1024], causal=True).computed / work([1024]).computed == pytest.approx(17 / 32)

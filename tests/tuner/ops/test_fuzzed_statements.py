@@ -1,0 +1,76 @@
+"""Whatever a statement says, it is parsed, or refused with its place."""
+
+import re
+
+import pytest
+from expressions import RandomExpression, expression
+from fuzzing import fuzz, spliced
+from hypothesis import strategies as st
+
+from ragtune import InputError
+from ragtune.limits import MAX_DEPTH, MAX_STATEMENT_CHARACTERS
+from tuner.ops import program_of
+from tuner.ops.ir import FUNCTIONS, REDUCTIONS, show
+
+WORDS = [*"()[],+-*/%<>=!&|. 01ixb_\n\0\u00e9", *FUNCTIONS, *REDUCTIONS, "not", "and", "//", "**", "len", "inf"]
+WORDS += ["1e999", "0x1", "1j", "...", "2147483648", "if", "lambda", "None", "1if", "0_0"]
+LEAVES = ["i", "j", "d", "b", "0", "3", "-1", "0.5", "2147483648", "inf", "len(i)", "x[i,d]", "w[d]", "ids[i]", "z"]
+FORMS = [f"({{}} {op} {{}})" for op in ("+", "-", "*", "/", "//", "%", "<", "==", "and", "|")]
+FORMS += ["-{}", "(not {})", "{} < {} <= {}", "exp({})", "maximum({}, {})", "where({}, {}, {})", "x[{},{}]", "w[{}]"]
+FORMS += ["sum(j, {})", "max(j, {}, {})", "softmax(i, {})", "mean({}, {})"]
+TERMS = st.recursive(
+    st.sampled_from(LEAVES),
+    lambda inner: st.builds(str.format, st.sampled_from(FORMS), inner, inner, inner),
+    max_leaves=20,
+)
+OPERATOR = expression(
+    {"i": "offsets", "j": "offsets", "d": 8},
+    {"x": "id", "w": "d", "ids": {"dims": ["i"], "index_into": "d"}},
+    "out[i,d] = x[i,d]",
+)
+
+
+def statements_of(operator, compute):
+    return program_of(operator.model_copy(update={"compute": tuple(compute)})).statements
+
+
+def assert_parsed_or_refused(operator, compute):
+    try:
+        statements = statements_of(operator, compute)
+    except InputError as error:
+        assert re.match(r"compute\[\d+\]|dims\.", str(error))
+        return
+    shown = [f"{each.target.name}[{','.join(each.target.dims)}] = {show(each.value)}" for each in statements]
+    assert statements_of(operator, [text.replace("[] =", " =") for text in shown]) == statements
+
+
+@fuzz(150, 2000)
+def test_any_term_is_parsed_or_refused(draw):
+    assert_parsed_or_refused(OPERATOR, [f"out[i,d] = {draw(TERMS)}"])
+
+
+@fuzz(200, 3000)
+def test_a_mistyped_statement_is_parsed_or_refused(draw):
+    operator = RandomExpression(draw(st.integers(0, 200))).operator
+    compute = list(operator.compute)
+    at = draw(st.integers(0, len(compute) - 1))
+    compute[at] = spliced(draw, compute[at], st.sampled_from(WORDS) | st.characters())
+    assert_parsed_or_refused(operator, compute)
+
+
+@pytest.mark.parametrize("form", ["-{}", "exp({})", "{}+1", "not {}", "w[{}]", "sum(j,{})", "1<({})<2", "({})|i<1"])
+def test_nesting_is_refused_at_any_depth_past_the_limit(form):
+    term, depth = "i", 0
+    while len(text := f"out[i] = {term}") <= MAX_STATEMENT_CHARACTERS:
+        if depth > MAX_DEPTH and depth % 16 == 1:
+            with pytest.raises(InputError, match=r"at most 32 deep|too many nested parentheses"):
+                statements_of(OPERATOR, [text])
+        term, depth = form.format(term), depth + 1
+
+
+def test_terms_that_double_at_each_level_are_refused():
+    term = "i"
+    for _ in range(10):
+        term = f"0 < ({term}) < 1 "
+    with pytest.raises(InputError, match="too large"):
+        statements_of(OPERATOR, [f"out[i] = {term}"])

@@ -1,0 +1,1 @@
+"""The two accelerators, in Amaranth. Only a build imports this."""

@@ -1,0 +1,40 @@
+"""The GPU back end: one lowering, for CUDA and OpenCL. The target says which."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ragtune.operators import Operator
+from ragtune.runtime.target import Target
+from tuner.backends import Lengths
+from tuner.backends.gpu.describe import describe_plan
+from tuner.backends.gpu.features import features_of
+from tuner.backends.gpu.plan import Plan
+from tuner.backends.gpu.space import space_of
+from tuner.space import Schedule, Space
+
+
+class GpuBackend:
+    """`threads` counts a CPU's, and means nothing here."""
+
+    generator_version = 1
+
+    def space(self, operator: Operator, target: Target, threads: int) -> Space:
+        return space_of(operator, target)
+
+    def features(
+        self, operator: Operator, schedule: Schedule, target: Target, threads: int, batches: Sequence[Lengths]
+    ) -> dict[str, float]:
+        return features_of(Plan(operator, schedule, target), batches)
+
+    def edge_lengths(self, operator: Operator, schedule: Schedule, target: Target) -> list[int]:
+        sizes = Plan(operator, schedule, target).boundaries()
+        return sorted({size + offset for size in sizes for offset in (-1, 0, 1)})
+
+    def describe(self, operator: Operator, schedule: Schedule, target: Target) -> str:
+        return describe_plan(Plan(operator, schedule, target))
+
+    def build(self, operator: Operator, schedule: Schedule, target: Target, threads: int) -> bytes:
+        from tuner.backends.gpu.build import build_bundle
+
+        return build_bundle(operator, schedule, Plan(operator, schedule, target), self.generator_version)

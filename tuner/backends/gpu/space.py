@@ -1,0 +1,146 @@
+"""The GPU's knobs. An operator gets those that its kernels have a use for."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+
+from ragtune.errors import InputError
+from ragtune.operators import Operator
+from ragtune.runtime.gpu.plan import MAX_EXTENT
+from ragtune.runtime.target import Target
+from tuner.backends.gpu.plan import Plan
+from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction
+from tuner.space import Knob, Schedule, Space
+
+MOST_REGISTERS = 255
+_FLAG = (False, True)
+_BLOCKS = (16, 32, 64, 128)
+_FEWEST_SUMS = 4
+_FITTED = ("threads", "threads_across", "block_rows", "block_columns", "depth_block", "head_block", "value_block")
+"""What the default gives up, step by step, on a device that is too small for it."""
+
+
+@functools.lru_cache(maxsize=64)
+def space_of(operator: Operator, target: Target) -> Space:
+    plan = Plan(operator, {}, target)
+    for dim in plan.dims.values():
+        if (dim.size or 0) > MAX_EXTENT:
+            raise InputError(f"{dim.name} has size {dim.size:,}, and the limit on a GPU is {MAX_EXTENT:,}")
+    knobs = [*_tile_knobs(plan), *_loop_knobs(plan), *_nest_knobs(operator, plan)]
+
+    def objection(schedule: Schedule) -> str | None:
+        return _objection(Plan(operator, schedule, target))
+
+    default = Space(tuple(knobs), objection).default
+    changes = [[(knob.name, size) for size in knob.choices] for knob in knobs if knob.name in _FITTED]
+
+    def distance(change: Sequence[tuple[str, int | str]]) -> float:
+        return sum(math.log2(int(size) / int(default[name])) ** 2 for name, size in change)
+
+    nearest = (default.changed(dict(change)) for change in sorted(itertools.product(*changes), key=distance))
+    fitted = next((schedule for schedule in nearest if not objection(schedule)), None)
+    if fitted is None:
+        raise InputError(f"no schedule of this operator fits {target.device_class}: {objection(default)}")
+    return Space(tuple(dataclasses.replace(knob, default=fitted[knob.name]) for knob in knobs), objection)
+
+
+def _objection(plan: Plan) -> str | None:
+    s, target = plan.settings, plan.target
+    for stage in plan.stages:
+        if isinstance(stage, Loops):
+            continue
+        products = [plan.product(stage)] if isinstance(stage, Contraction) else [plan.scores(stage), plan.mixing(stage)]
+        for tile in (product.tile for product in products):
+            if not tile.is_even:
+                return f"{tile.down} by {tile.across} threads cannot share a tile of {tile.rows} by {tile.columns}"
+        if products[0].tile.sums < _FEWEST_SUMS:
+            return f"{s.threads} threads have too little to do in a tile of {s.block_rows} by {s.block_columns}"
+        if (
+            isinstance(stage, SoftmaxContraction)
+            and plan.tensor_cores
+            and s.threads_across > 4
+            and len(plan.groups) == 1
+        ):
+            return "with tensor cores, a softmax has threads_across=4"
+    for kernel in plan.kernels:
+        if kernel.threads > target.block_threads:
+            return f"a block needs {kernel.threads} threads, and the device allows {target.block_threads}"
+        if 4 * kernel.shared_words > target.shared_bytes:
+            return f"a block needs {4 * kernel.shared_words:,} bytes of shared memory, of {target.shared_bytes:,}"
+        if kernel.registers > MOST_REGISTERS:
+            return f"a thread needs about {kernel.registers} registers, of {MOST_REGISTERS}"
+    return None
+
+
+def _sized(name: str, choices: Sequence[int], size: float, wanted: int, text: str) -> Knob:
+    """Of the choices, those below the size and the first that covers it."""
+    useful = tuple(choices[: sum(choice < size for choice in choices) + 1])
+    return Knob(name, useful, min(wanted, useful[-1]), text)
+
+
+def has_tensor_cores(plan: Plan) -> bool:
+    cheap = plan.program.precision in ("bfloat16", "int8")
+    return cheap and plan.target.backend == "cuda" and int(plan.target.isa.removeprefix("sm_")) >= 80
+
+
+def _tile_knobs(plan: Plan) -> Iterator[Knob]:
+    products = [stage for stage in plan.stages if isinstance(stage, Contraction)]
+    softmaxes = [stage for stage in plan.stages if isinstance(stage, SoftmaxContraction)]
+    if not products and not softmaxes:
+        return
+
+    def largest(indices: Sequence[str]) -> float:
+        return max(plan.dims[index].size or math.inf for index in indices)
+
+    fast = has_tensor_cores(plan)
+    if fast:
+        yield Knob("arithmetic", ("float32", "bfloat16"), "bfloat16", "plain multiply-adds, or tensor cores")
+    yield Knob("threads", (32, 64, 128, 256), 128, "threads in a block that multiplies")
+    across = (4 if softmaxes else 8) if fast else 8 if softmaxes else 16
+    yield Knob("threads_across", (4, 8, 16), across, "how many of them share a row of the block's tile")
+    rows = largest([stage.rows.index for stage in products] + [stage.queries.index for stage in softmaxes])
+    yield _sized("block_rows", _BLOCKS, rows, 64, "rows of the block's tile (queries, before a softmax)")
+    columns = largest([stage.columns.index for stage in products] + [stage.keys.index for stage in softmaxes])
+    wanted = (64 if softmaxes else 128) // (1 if fast else 2)
+    yield _sized("block_columns", _BLOCKS, columns, wanted, "its columns (keys, before a softmax)")
+    if products:
+        depth = largest([stage.rows.depth for stage in products])
+        yield _sized("depth_block", (16, 32, 64), depth, 32 if fast else 16, "steps of a sum in shared memory at once")
+    if softmaxes:
+        depth, width = largest([s.keys.depth for s in softmaxes]), largest([s.values.index for s in softmaxes])
+        yield _sized("head_block", (*_BLOCKS, 256), depth, 128, "steps of a score's sum in shared memory at once")
+        yield _sized("value_block", _BLOCKS, width, 128, "columns of the values that one block mixes")
+    yield Knob("prefetch", _FLAG, True, "load the next panels into registers while these are multiplied")
+
+
+def _loop_knobs(plan: Plan) -> Iterator[Knob]:
+    loops = [stage for stage in plan.stages if isinstance(stage, Loops)]
+    if not loops:
+        return
+    teams = [plan.team(stage, {}) for stage in loops if stage.reduction]
+    yield _sized(
+        "loop_threads", (32, 64, 128, 256), plan.target.block_threads, 128, "threads in a block of plain loops"
+    )
+    yield Knob("loop_turns", (1, 2, 4, 8), 1 if teams else 4, "vectors of results for each of those threads")
+    if any(team.along_reduction for team in teams):
+        yield Knob("row_team", (1, 4, 8, 16, 32, 64, 128), 32, "threads that share a reduction along memory")
+    if not all(team.along_reduction for team in teams):
+        few = any(stage.reduction and not plan.storage.area(stage.target.name) for stage in loops)
+        yield Knob("column_team", (1, 2, 4, 8, 16, 32), 8 if few else 1, "threads that share one across memory")
+
+
+def _nest_knobs(operator: Operator, plan: Plan) -> Iterator[Knob]:
+    def groups(**settings: bool) -> Hashable:
+        return Plan(operator, settings, plan.target).groups
+
+    yield Knob("vector_bytes", (4, 8, 16), 16, "the widest load")
+    if groups(fuse_tokens=False) != plan.groups:
+        yield Knob("fuse_tokens", _FLAG, True, "tile all the batch's tokens at once, not segment by segment")
+    if groups(fuse_stages=False) != plan.groups:
+        yield Knob("fuse_stages", _FLAG, True, "plain loops that follow one another share a kernel")
+    if plan.program.segments != 1:
+        yield Knob("longest_first", _FLAG, True, "the first blocks take the longest segments")

@@ -1,0 +1,63 @@
+"""How tensors lie in the device's memory, and which reads can be vector loads."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tuner.lowering.algebra import reads
+from tuner.lowering.definitions import Symbols
+from tuner.lowering.stages import TOTAL
+from tuner.ops.ir import Dim, Expr, Index, Read, free_indices
+
+
+@dataclass(frozen=True)
+class Storage:
+    symbols: Symbols
+
+    def order(self, name: str) -> list[int]:
+        """A tensor's axes, outermost first. An intermediate with one ragged axis is packed, as tokens are."""
+        ragged = [self.symbols.dims[dim].ragged for dim in self.symbols.tensors[name].dims]
+        packs = sum(ragged) == 1 and not self.symbols.is_argument(name)
+        return sorted(range(len(ragged)), key=lambda at: packs and not ragged[at])
+
+    def dims(self, name: str) -> list[Dim]:
+        return [self.symbols.dims[self.symbols.tensors[name].dims[at]] for at in self.order(name)]
+
+    def area(self, name: str) -> tuple[str, ...]:
+        """The offsets arguments whose lengths multiply in a segment's share of the tensor."""
+        dims = self.dims(name)
+        return () if any(dim.upto for dim in dims) else tuple(sorted(dim.offsets for dim in dims if dim.offsets))
+
+    def dtype(self, name: str) -> str:
+        """Intermediates are float32."""
+        return self.symbols.tensors[name].dtype if self.symbols.is_argument(name) else "float32"
+
+    def lanes_a_word(self, name: str) -> int:
+        return 1 if self.dtype(name) == "float32" else 2
+
+    def unproven(self, read: Read) -> list[int]:
+        """Gathered subscripts are among them, since nobody has checked integers that live on the device."""
+        return sorted({*self.symbols.unproven(read), *(at for at, each in enumerate(read.subscripts) if reads(each))})
+
+    def runs_along(self, index: str, *terms: Expr) -> int:
+        """How many of the terms' reads find the index's next value close by."""
+        found = [read for read in reads(*terms) if read != TOTAL and read.subscripts]
+        return sum(index in free_indices(read.subscripts[self.order(read.tensor)[-1]]) for read in found)
+
+    def width(self, index: str, *multiples: int) -> int:
+        """The most lanes, a power of two, that divide the index's size and each of these."""
+        common = math.gcd(self.symbols.dims[index].size or 1, *multiples)
+        return common & -common
+
+    def is_vector(self, read: Read, index: str, width: int) -> bool:
+        """Whether `width` lanes from a multiple of `width` are whole words in one aligned block."""
+        if read == TOTAL or not read.subscripts or self.symbols.tensors[read.tensor].index_into or self.unproven(read):
+            return False
+        *outer, last = (read.subscripts[at] for at in self.order(read.tensor))
+        sizes = (self.symbols.dims[index].size or 1, self.dims(read.tensor)[-1].size or 1)
+        aligned = width % self.lanes_a_word(read.tensor) == 0 and all(size % width == 0 for size in sizes)
+        return aligned and last == Index(index) and not any(index in free_indices(each) for each in outer)
+
+    def vector_reads(self, index: str, width: int, *terms: Expr) -> list[Read]:
+        return [read for read in dict.fromkeys(reads(*terms)) if self.is_vector(read, index, width)]
