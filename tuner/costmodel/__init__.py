@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +16,33 @@ Row = Mapping[str, float]
 """A schedule's features, by name. A name that is absent counts as missing."""
 
 
-class CostModel(Protocol):
-    def predict(self, rows: Sequence[Row]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Each row's score, and how unsure the model is of it."""
+@dataclass(frozen=True)
+class Examples:
+    """The trials of one workload, on one device class with one thread count."""
+
+    workload: str
+    """Its hash."""
+    label: str
+    rows: Sequence[Row]
+    """From `beside_default`."""
+    speeds: NDArray[np.float64]
+    """From `score`. At least one is not a failure's."""
+
+
+def beside_default(features: Row, default: Row) -> Row:
+    """Features, and how each differs from the default schedule's. Differences carry best to another workload."""
+
+    def scaled(name: str, value: float) -> float:
+        return value if name.startswith("log_") else math.asinh(value)
+
+    shared = (name for name in features if name in default)
+    return {**features, **{f"change.{n}": scaled(n, features[n]) - scaled(n, default[n]) for n in shared}}
+
+
+def matrix_of(rows: Sequence[Row], names: Sequence[str]) -> NDArray[np.float64]:
+    values = np.array([[row.get(name, math.nan) for name in names] for row in rows]).reshape(len(rows), len(names))
+    clipped: NDArray[np.float64] = np.clip(values, -1e30, 1e30)  # XGBoost holds float32 and refuses infinities.
+    return clipped
 
 
 def score(outcome: Outcome) -> float:

@@ -1,12 +1,16 @@
 import math
 import statistics
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from ragtune import InputError
+from tuner.costmodel import Examples, beside_default
+from tuner.costmodel.training import train
 from tuner.search import STRATEGIES, get_strategy
 from tuner.space import Knob, Schedule, Space
-from tuner.trial import Failure, Measurement, Trial
+from tuner.trial import Failure, Measurement, Trial, fastest
 
 SIZES = (1, 2, 4, 8, 16, 32, 64)
 IDEAL = {"a": 4, "b": 32, "c": 2, "d": 16, "e": 64}
@@ -70,7 +74,7 @@ def test_the_model_finds_better_schedules_than_random_search():
 def test_proposals_carry_predictions_that_track_the_truth():
     history = search("random", 0, 120)
     rated = [each for each in get_strategy("model", features).propose(SPACE, history, 16) if each.predicted]
-    assert len(rated) == 14
+    assert len(rated) == 16
     assert all(each.schedule["order"] != "z" for each in rated)
     assert statistics.median(abs(each.predicted * outcome(each.schedule).relative - 1) for each in rated) < 0.15
 
@@ -85,3 +89,44 @@ def test_legal_hints_are_tried_right_after_the_default():
 def test_an_unknown_strategy_is_refused():
     with pytest.raises(InputError, match="model, random"):
         get_strategy("annealing", features)
+
+
+def test_a_hint_from_another_space_keeps_the_knobs_that_apply():
+    hint = Schedule({**IDEAL, "a": 3, "balance": "in_order"})
+    assert get_strategy("model", features, hints=[hint]).propose(SPACE, [], 2)[1].schedule == SPACE.default.changed(
+        {**IDEAL, "a": 8}
+    )
+
+
+def test_schedules_with_the_same_code_are_tried_once():
+    space = replace(SPACE.fix({"a": 8, "c": 2, "e": 1}), code_key=lambda schedule: (schedule["b"], schedule["order"]))
+    history = search("model", 0, 100, space)
+    assert len(history) == len({space.code_key(trial.schedule) for trial in history}) == 6 * 3
+
+
+def test_with_leave_to_stop_a_search_ends_only_once_it_has_stopped_gaining():
+    strategy, history = get_strategy("model", features, may_stop=True), []
+    while len(history) < 200 and (proposals := strategy.propose(SPACE, history, 8)):
+        history += [Trial(each.schedule, outcome(each.schedule)) for each in proposals]
+    assert 32 <= len(history) < 200
+    assert outcome(fastest(history, 1)[0]).relative <= 0.55
+    assert len(get_strategy("model", features).propose(SPACE, history, 8)) == 8
+
+
+def test_a_transferred_model_guides_the_first_round_and_is_overruled_by_trials():
+    def described(schedule):
+        return {name: schedule[name] for name in IDEAL}
+
+    def taught(speed):
+        tried = [trial.schedule for trial in search("random", 5, 300)]
+        rows = [beside_default(described(each), described(SPACE.default)) for each in tried]
+        return train([Examples("", "", rows, np.array([speed(each.changed({"order": "x"})) for each in tried]))])
+
+    def best(ranker, trials):
+        history, strategy = [], get_strategy("model", described, ranker=ranker)
+        while len(history) < trials:
+            history += [Trial(each.schedule, outcome(each.schedule)) for each in strategy.propose(SPACE, history, 8)]
+        return outcome(fastest(history, 1)[0]).relative
+
+    assert best(taught(lambda schedule: 1 / outcome(schedule).relative), 8) <= 0.55 < best(None, 8)
+    assert best(taught(lambda schedule: outcome(schedule).relative), 64) < 0.66
