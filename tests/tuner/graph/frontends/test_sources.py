@@ -1,0 +1,126 @@
+import io
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import huggingface_hub
+import pytest
+from models import import_path, upload_of, write_model
+from padded import write_onnx
+
+from ragtune.errors import InputError
+from tuner.graph.frontends import files, import_model
+from tuner.graph.frontends.sources import gather_source
+
+
+def names(model):
+    return zipfile.ZipFile(io.BytesIO(gather_source(str(model)))).namelist()
+
+
+def test_an_upload_holds_only_what_is_read_and_is_the_same_each_time(tmp_path):
+    folder = write_model(tmp_path / "model")
+    first = gather_source(str(folder))
+    for name in ("pytorch_model.bin", "modeling.py", ".env", "model.onnx"):
+        (folder / name).write_text("other")
+    os.utime(folder / "config.json", (1e9, 1e9))
+    assert gather_source(str(folder)) == first
+    assert gather_source(shutil.make_archive(tmp_path / "own", "zip", tmp_path, "model")) == first
+
+
+def test_a_zip_of_the_folder_itself_is_imported(tmp_path):
+    write_model(tmp_path / "my model")
+    shutil.make_archive(tmp_path / "own", "zip", tmp_path, "my model")
+    assert import_model(tmp_path / "own.zip").text.max_length == 24
+
+
+def test_an_encoder_may_be_in_a_folder_below(tmp_path):
+    inner = write_model(tmp_path / "model/0_Transformer")
+    shutil.move(inner / "1_Pooling", inner.parent)
+    modules = (inner / "modules.json").read_text().replace('"path": ""', '"path": "0_Transformer"')
+    (inner.parent / "modules.json").write_text(modules)
+    assert import_path(inner.parent).text.max_length == 24
+
+
+def test_an_onnx_file_brings_its_weights_and_the_tokenizer_above_it(tmp_path):
+    (write_model(tmp_path) / "onnx").mkdir()
+    found = names(write_onnx(tmp_path / "onnx/other.onnx", external=True))
+    assert {"model.onnx", "weights.data", "tokenizer.json", "modules.json"} <= set(found)
+    assert "model.safetensors" not in found
+
+
+def test_an_onnx_file_without_a_tokenizer_comes_alone(tmp_path):
+    (tmp_path / "config.json").write_text("of something else")
+    assert names(write_onnx(tmp_path / "mine.onnx")) == names(tmp_path) == ["model.onnx"]
+    write_onnx(tmp_path / "yours.onnx")
+    with pytest.raises(InputError, match=r"several ONNX files \(mine.onnx, yours.onnx\)"):
+        gather_source(str(tmp_path))
+
+
+def test_a_pickle_is_never_read(tmp_path):
+    folder = write_model(tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    shutil.make_archive(tmp_path / "own", "zip", folder)
+    for attempt in (
+        lambda: gather_source(str(folder)),
+        lambda: gather_source(str(folder / "pytorch_model.bin")),
+        lambda: import_model(tmp_path / "own.zip"),
+    ):
+        with pytest.raises(InputError, match=r"pytorch_model\.bin is a pickle.*never reads one.*safetensors"):
+            attempt()
+
+
+@pytest.mark.parametrize("name", ["", "./absent", "absent.onnx", "a/b/c", "two words", "a/../b"])
+def test_what_is_neither_a_path_nor_a_name_is_refused(name):
+    with pytest.raises(InputError, match="there is no file or folder"):
+        gather_source(name)
+
+
+def test_without_the_hub_a_name_is_looked_for_in_its_cache(tmp_path, monkeypatch):
+    def unreachable(repository):
+        raise OSError("no route")
+
+    folder = write_model(tmp_path / "model")
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", unreachable)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    with pytest.raises(
+        InputError, match=r"'some/model' is not a file or folder, and the .* hub did not give it: no route"
+    ):
+        gather_source("some/model")
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: str(folder / "config.json"))
+    assert gather_source("some/model") == gather_source(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "neither a whole ONNX file nor a zip"),
+        (b"some text", "neither a whole ONNX file nor a zip"),
+        (b"PK\3\4 and no more", "zip is damaged"),
+        (b"PK\5\6" + bytes(18), "neither model.safetensors nor an ONNX file"),
+    ],
+)
+def test_an_upload_that_is_no_model_is_refused(tmp_path, content, message):
+    (tmp_path / "upload").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        import_model(tmp_path / "upload")
+
+
+def test_a_zip_that_unpacks_to_too_much_is_refused(tmp_path, monkeypatch):
+    upload = upload_of(write_model(tmp_path / "model"), tmp_path)
+    monkeypatch.setattr(files, "MAX_UNPACKED_MODEL_BYTES", 1000)
+    with pytest.raises(InputError, match="zip unpacks to"):
+        import_model(upload)
+
+
+def test_importing_loads_no_framework(tmp_path):
+    uploads = [upload_of(write_model(tmp_path / "model"), tmp_path), write_onnx(tmp_path / "model.onnx")]
+    program = """
+import pathlib, sys
+from tuner.graph.frontends import import_model
+for name in sys.argv[1:]:
+    import_model(pathlib.Path(name))
+print(sorted({"torch", "transformers", "tvm"} & sys.modules.keys()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program, *uploads], text=True) == "[]\n"

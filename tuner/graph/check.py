@@ -1,0 +1,113 @@
+"""Checking a compiled model against its original.
+
+The original is run once, where the model is imported. Its inputs and outputs, the probes, are all that a board needs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from ragtune.errors import InputError, RagtuneError
+
+if TYPE_CHECKING:
+    from ragtune.runtime.model import Model
+    from tuner.graph.frontends import Imported
+
+MOST_ERROR = 1e-4
+"""In float32. For an output with values above `_USUAL_SIZE` it grows with them, as rounding does."""
+LEAST_COSINE = {"bfloat16": 0.99, "int8": 0.9}
+"""Of the worst row. These tell a broken model from a rounded one; they do not promise that it is good enough."""
+
+_USUAL_SIZE = 10.0
+_NARROWEST_VECTOR = 16
+
+
+@dataclass(frozen=True)
+class Report:
+    reference: str
+    """What gave the expected outputs."""
+    error: float
+    """The largest difference in any output."""
+    least_cosine: float
+
+
+class WrongModel(RagtuneError):
+    """A compiled model does not give what its original does."""
+
+
+def make_probes(upload: Path, imported: Imported, lengths: Sequence[int] = ()) -> bytes:
+    """Seeded inputs and the original's outputs, as safetensors. `lengths` are the workload's, if it has any."""
+    from tuner.graph.original import run_original
+    from tuner.graph.samples import sample_inputs
+
+    inputs = sample_inputs(imported, lengths)
+    reference, outputs = run_original(upload, imported, inputs)
+    for name, values in outputs.items():
+        if not np.isfinite(values).all():
+            raise InputError(f"the original's {name} holds NaN or infinity ({reference}), so nothing can be checked")
+    tensors = {f"input/{name}": values for name, values in inputs.items()}
+    tensors |= {f"output/{name}": values.astype(np.float32) for name, values in outputs.items()}
+    tensors["reference"] = np.frombuffer(reference.encode(), np.uint8)
+    return bytes(safetensors.numpy.save({name: np.ascontiguousarray(values) for name, values in tensors.items()}))
+
+
+def check_model(model: Model, probes: bytes, precision: str = "float32") -> Report:
+    """Compare every output, on every token. Raises `WrongModel`, with the output and by how much it is off."""
+    try:
+        tensors = safetensors.numpy.load(probes)
+        reference = tensors["reference"].tobytes().decode()
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise InputError(f"the model's probes are damaged: {error}") from None
+    inputs, expected = (
+        {name.removeprefix(prefix): values for name, values in tensors.items() if name.startswith(prefix)}
+        for prefix in ("input/", "output/")
+    )
+    if set(expected) != set(model.outputs):
+        raise WrongModel(f"the model gives {', '.join(model.outputs)}, but the original {', '.join(sorted(expected))}")
+    results = model(**inputs, output=model.outputs)
+    errors, cosines = zip(
+        *(
+            _compare(f"{name}, against {reference},", found, expected[name], precision)
+            for name, found in zip(model.outputs, results, strict=True)
+        ),
+        strict=True,
+    )
+    return Report(reference, max(errors), min(cosines))
+
+
+def _compare(what: str, found: NDArray[Any], wanted: NDArray[Any], precision: str) -> tuple[float, float]:
+    if found.shape != wanted.shape:
+        raise WrongModel(f"{what} has shape {found.shape} in place of {wanted.shape}")
+    if not np.isfinite(found).all():
+        raise WrongModel(f"{what} holds NaN or infinity")
+    found, wanted = (values.reshape(len(values), -1).astype(np.float64) for values in (found, wanted))
+    error, size = float(np.abs(found - wanted).max()), float(np.abs(wanted).max())
+    # The direction of a few logits says little: one near 0 may change its sign by rounding alone.
+    is_vector = wanted.shape[1] >= _NARROWEST_VECTOR
+    cosine = _least_cosine(found, wanted) if is_vector else 1.0
+    if precision == "float32":
+        allowed = MOST_ERROR * max(1.0, size / _USUAL_SIZE)
+    elif cosine < (least := LEAST_COSINE[precision]):
+        raise WrongModel(f"{what} has a cosine of {cosine:.4f}; the least allowed in {precision} is {least}")
+    else:
+        # A cosine does not see a wrong scale.
+        allowed = max(1.0, size) * math.sqrt(1 - least**2) * (2 if is_vector else 1)
+    if error > allowed:
+        raise WrongModel(f"{what} is off by {error:.3g}; the most allowed in {precision} is {allowed:.3g}")
+    return error, cosine
+
+
+def _least_cosine(found: NDArray[Any], wanted: NDArray[Any]) -> float:
+    """Two rows of zeros agree."""
+    lengths = np.linalg.norm(found, axis=1) * np.linalg.norm(wanted, axis=1)
+    cosines = np.divide((found * wanted).sum(1), lengths, out=(found == wanted).all(1) * 1.0, where=lengths > 0)
+    return float(cosines.min())

@@ -1,0 +1,126 @@
+"""A model's files, wherever they are: a folder, a zip, a bare ONNX file or the Hugging Face hub."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from ragtune.errors import InputError
+from ragtune.limits import MAX_UNPACKED_MODEL_BYTES
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Files:
+    """Names are relative, with forward slashes."""
+
+    has: Callable[[str], bool]
+    fetch: Callable[[str], bytes]
+    listing: Callable[[], list[str]]
+    """At least the files at the top and in `onnx/`."""
+
+    def read(self, name: str) -> bytes:
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts or "\\" in name or "\0" in name:
+            raise InputError(f"the model names the file {name!r}, which is outside its folder")
+        if not self.has(name):
+            raise InputError(f"the model has no file {name!r}")
+        try:
+            return self.fetch(name)
+        except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+            raise InputError(f"the model's {name} cannot be read: {error}") from None
+
+    def json(self, name: str) -> Any:
+        content = self.read(name)
+        try:
+            return json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"the model's {name} is not JSON: {error}") from None
+
+    def settings(self, name: str, kind: type[Settings]) -> Settings:
+        """A missing file gives the defaults, where every field has one."""
+        optional = not any(field.is_required() for field in kind.model_fields.values())
+        try:
+            return kind.model_validate({} if optional and not self.has(name) else self.json(name))
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"])) or "its content"
+            raise InputError(f"the model's {name} is wrong: {field}: {first['msg']}") from None
+
+
+def join(folder: str, name: str) -> str:
+    return str(PurePosixPath(folder, name))
+
+
+def in_memory(contents: Mapping[str, bytes]) -> Files:
+    return Files(contents.__contains__, contents.__getitem__, lambda: sorted(contents))
+
+
+def in_folder(root: Path) -> Files:
+    def listing() -> list[str]:
+        paths = (*root.glob("*"), *root.glob("onnx/*"))
+        return sorted(path.relative_to(root).as_posix() for path in paths if path.is_file())
+
+    return Files(lambda name: (root / name).is_file(), lambda name: (root / name).read_bytes(), listing)
+
+
+def on_hub(repository: str) -> Files:
+    """A file is downloaded when it is read. Without a network, what the hub's cache holds is used."""
+    import huggingface_hub as hub
+
+    def reason(error: Exception) -> str:
+        return " ".join(str(error).split())[:300]
+
+    try:
+        names = sorted(hub.list_repo_files(repository))
+    except Exception as error:  # The client's errors have no common root, and differ between its releases.
+        cached = hub.try_to_load_from_cache(repository, "config.json")
+        if isinstance(cached, str):
+            return in_folder(Path(cached).parent)
+        raise InputError(
+            f"{repository!r} is not a file or folder, and the Hugging Face hub did not give it: {reason(error)}"
+        ) from None
+
+    def fetch(name: str) -> bytes:
+        try:
+            return Path(hub.hf_hub_download(repository, name)).read_bytes()
+        except Exception as error:
+            raise InputError(f"{name} of {repository} could not be downloaded: {reason(error)}") from None
+
+    return Files(names.__contains__, fetch, lambda: names)
+
+
+@contextmanager
+def open_upload(upload: Path) -> Iterator[Files]:
+    """A zip of a model's folder, or a bare ONNX file."""
+    with upload.open("rb") as stream:
+        if stream.read(2) != b"PK":
+            yield in_memory({"model.onnx": upload.read_bytes()})
+            return
+        try:
+            archive = zipfile.ZipFile(stream)
+        except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+            raise InputError(f"the model's zip is damaged: {error}") from None
+        with archive:
+            yield _in_zip(archive)
+
+
+def _in_zip(archive: zipfile.ZipFile) -> Files:
+    entries = [entry for entry in archive.infolist() if not entry.is_dir()]
+    if (size := sum(entry.file_size for entry in entries)) > MAX_UNPACKED_MODEL_BYTES:
+        most = MAX_UNPACKED_MODEL_BYTES >> 30
+        raise InputError(f"the model's zip unpacks to {size / 2**30:.1f} GiB; the most is {most} GiB")
+    named = {entry.filename: entry for entry in entries if not entry.filename.startswith("__MACOSX/")}
+    # People zip the folder as often as its content.
+    while named and all("/" in name for name in named) and len({name.split("/")[0] for name in named}) == 1:
+        named = {name.split("/", 1)[1]: entry for name, entry in named.items()}
+    return Files(named.__contains__, lambda name: archive.read(named[name]), lambda: sorted(named))

@@ -1,0 +1,90 @@
+"""Weights, read from safetensors and from nothing else."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import safetensors
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from ragtune.errors import InputError
+from tuner.graph.frontends.files import Files, join
+
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
+
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_OLD_NAMES = {"gamma": "weight", "beta": "bias"}
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str]
+
+
+def has_weights(files: Files, folder: str) -> bool:
+    return files.has(join(folder, _WHOLE)) or files.has(join(folder, _INDEX))
+
+
+def weight_files(files: Files, folder: str) -> list[str]:
+    if files.has(join(folder, _WHOLE)):
+        return [join(folder, _WHOLE)]
+    if not files.has(index := join(folder, _INDEX)):
+        raise missing(files, folder)
+    shards = sorted(set(files.settings(index, _Index).weight_map.values()))
+    if other := [name for name in shards if not name.endswith(".safetensors")]:
+        raise InputError(f"the model's {index} names {other[0]!r}, which is not a safetensors file")
+    return [index, *(join(folder, name) for name in shards)]
+
+
+def pickled(name: str) -> InputError:
+    return InputError(
+        f"{name} is a pickle, which can run code when it is read, so ragtune never reads one; "
+        "save the model as safetensors (save_pretrained does), or export it to ONNX"
+    )
+
+
+def missing(files: Files, folder: str) -> InputError:
+    candidates = [join(folder, "pytorch_model.bin"), *files.listing()]
+    if found := [name for name in candidates if name.endswith((*PICKLES, "/data.pkl")) and files.has(name)]:
+        return pickled(found[0])
+    return InputError(f"the model has neither {join(folder, _WHOLE)} nor an ONNX file")
+
+
+class Weights:
+    """Tensors by name, as float32. A checkpoint of a model with a head has `prefix` before the encoder's names."""
+
+    def __init__(self, files: Files, folder: str, prefix: str = "") -> None:
+        self._stored: dict[str, dict[str, Any]] = {}
+        for name in weight_files(files, folder):
+            if name.endswith(".json"):
+                continue
+            try:
+                tensors = safetensors.deserialize(files.read(name))
+            except safetensors.SafetensorError as error:
+                raise InputError(f"the model's {name} is damaged: {error}") from None
+            for key, tensor in tensors:
+                key = re.sub(r"(?<=\.)(gamma|beta)$", lambda old: _OLD_NAMES[old[0]], key)
+                self._stored[key.removeprefix(f"{prefix}.")] = tensor
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def get(self, name: str, *shape: int | None) -> NDArray[np.float32]:
+        """None in `shape` stands for any size."""
+        if name not in self._stored:
+            raise InputError(f"the model's weights lack {name}")
+        tensor = self._stored[name]
+        if tensor["dtype"] not in _FLOATS:
+            raise InputError(f"the weight {name} is {tensor['dtype']}; quantised checkpoints are not supported")
+        found = tuple(tensor["shape"])
+        if len(found) != len(shape) or any(size not in (None, own) for size, own in zip(shape, found, strict=True)):
+            wanted = ", ".join("any" if size is None else str(size) for size in shape)
+            raise InputError(f"the weight {name} has shape {list(found)}, but the configuration asks for [{wanted}]")
+        values: NDArray[np.float32] = np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]]).astype("f4", copy=False)
+        if not np.isfinite(values).all():
+            raise InputError(f"the weight {name} holds NaN or infinity")
+        return values.reshape(found)

@@ -1,0 +1,1 @@
+"""The operators of graphs. Every module here is imported, and registers its own."""

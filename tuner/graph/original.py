@@ -1,0 +1,92 @@
+"""Running a model as its own framework does: padded and masked."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ragtune.errors import InputError
+from ragtune.runtime.arrays import Array
+from tuner.graph.evaluate import evaluate
+from tuner.graph.frontends import Imported, sentence, weights
+from tuner.graph.frontends.config import read_config
+from tuner.graph.frontends.files import Files, join, open_upload
+from tuner.graph.frontends.huggingface import head_of
+from tuner.graph.frontends.sources import find_onnx
+from tuner.graph.ir import Graph
+from tuner.graph.passes import run_passes
+from tuner.graph.passes.constants import prune
+
+_CHILD_SECONDS = 900
+
+
+def run_original(upload: Path, imported: Imported, inputs: Mapping[str, Array]) -> tuple[str, dict[str, Array]]:
+    """The name of what was run, and every output on the real tokens."""
+    with open_upload(upload) as files:
+        if name := find_onnx(files):
+            from tuner.graph.original_onnx import run_onnx
+
+            reference, outputs = run_onnx(files, name, imported.graph, inputs)
+        elif all(importlib.util.find_spec(package) for package in ("torch", "transformers")):
+            reference, outputs = _run_transformers(files, inputs)
+        else:
+            reference = "the unoptimised graph in float64 NumPy (transformers is not installed)"
+            return reference, evaluate(imported.graph, inputs, inputs["offsets"])
+    if sentence.EMBEDDING in imported.graph.outputs and sentence.EMBEDDING not in outputs:
+        packed = run_passes(imported.graph, until="remove_padding")
+        outputs[sentence.EMBEDDING] = _embedding_from(packed, outputs, inputs["offsets"])
+        reference += ", pooled in float64 NumPy"
+    return reference, {name: outputs[name] for name in imported.graph.outputs}
+
+
+def _embedding_from(graph: Graph, outputs: Mapping[str, Array], offsets: Array) -> Array:
+    """The graph's last steps, on the original's hidden states."""
+    values = dict(zip(graph.outputs, graph.leaves(graph.result), strict=True))
+    known = {values[name]: array for name, array in outputs.items() if name in values}
+    tail = replace(
+        graph,
+        inputs={name: graph.types[name] for name in known},
+        nodes=tuple(node for node in graph.nodes if node.name not in known),
+        result=values[sentence.EMBEDDING],
+        outputs=(sentence.EMBEDDING,),
+    )
+    return evaluate(prune(tail), known, offsets)[sentence.EMBEDDING]
+
+
+def _run_transformers(files: Files, inputs: Mapping[str, Array]) -> tuple[str, dict[str, Array]]:
+    """In a child, since PyTorch must not share a process with TVM. It is given only the weights and plain settings."""
+    folder = sentence.encoder_folder(files)
+    config = read_config(files, folder)
+    with tempfile.TemporaryDirectory(prefix="ragtune-original-") as scratch:
+        root = Path(scratch)
+        (root / "config.json").write_bytes(files.read(join(folder, "config.json")))
+        shards = [name for name in weights.weight_files(files, folder) if name.endswith(".safetensors")]
+        for number, name in enumerate(shards):
+            (root / f"{number}.safetensors").write_bytes(files.read(name))
+        np.savez(root / "inputs.npz", allow_pickle=False, **inputs)
+        script = Path(__file__).with_name("original_transformers.py")
+        command = [sys.executable, "-P", str(script), scratch, config.model_type, head_of(files, config)]
+        try:
+            child = subprocess.run(
+                command,
+                env={**os.environ, "HF_HUB_OFFLINE": "1"},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=_CHILD_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise InputError(f"transformers did not run the original within {_CHILD_SECONDS} s") from None
+        if child.returncode:
+            reason = (child.stderr.strip().splitlines() or [f"exit status {child.returncode}"])[-1]
+            raise InputError(f"transformers could not run the original: {reason[:500]}")
+        with np.load(root / "outputs.npz") as arrays:
+            return child.stdout.splitlines()[-1], dict(arrays)

@@ -1,0 +1,226 @@
+"""Going through a padded graph once, and writing the packed one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ragtune.errors import InputError
+from ragtune.runtime.arrays import Array
+from tuner.graph.ir import SEGMENTS, TOKENS, Graph, Node, TensorType
+from tuner.graph.ops.padded import PREFIX, with_gaps
+from tuner.graph.padding.batches import Batch, Batches
+from tuner.graph.padding.conventions import Convention
+from tuner.graph.padding.layout import BATCH, SEQUENCE, Axis, Layout, features, fixed_axis, is_fixed
+from tuner.graph.padding.rows import RowBuilder
+from tuner.graph.padding.values import Known, Laid, Packed, Unpackable, Value, Weights
+from tuner.graph.passes.constants import prune
+from tuner.graph.registry import attribute, find, register
+
+Rule = Callable[..., Any]
+
+
+def rule(*ops: str) -> Callable[[Rule], Rule]:
+    """Register `function(packer, node, *operands)` as these ONNX operators' `unpad`. It returns the node's value."""
+
+    def add(function: Rule) -> Rule:
+        for op in ops:
+            register(PREFIX + op, unpad=function)
+        return function
+
+    return add
+
+
+@dataclass(frozen=True)
+class Packing:
+    graph: Graph
+    convention: Convention
+    layouts: Mapping[str, Layout]
+    """Of each output that the padded graph's own nodes give."""
+    longest: int
+
+
+class Packer:
+    def __init__(self, graph: Graph, convention: Convention) -> None:
+        self.convention, self.out = convention, RowBuilder()
+        self._graph, self._nodes = prune(graph), graph.by_name()
+        self._kinds = {name: kind for name, kind in graph.inputs.items() if isinstance(kind, TensorType)}
+        self.batches = Batches(convention, self._kinds)
+        self.batch_axis: Axis = () if convention.batch_size == 1 else (BATCH,)
+        self.ids: dict[str, str] = {}
+        """The packed value of each input of ids."""
+        self.example_sizes: list[int] = []
+        """Where a reshape has failed, its sizes. An exporter may have left its example's length or batch size there."""
+        self.position_limits: list[int] = []
+        self.values: dict[str, Any] = {name: Known.of(values) for name, values in graph.parameters.items()}
+        """A `Value`, a tuple of them, the name of a value that was packed already, or why there is none."""
+        self._constants: dict[str, Any] = dict(graph.parameters)
+        self._given = set(self._kinds)
+        """Values that do not come from evaluating their node."""
+
+    def run(self) -> Packing:
+        for name in self._kinds:
+            self.values[name] = self._input(name)
+        for node in self._graph.nodes:
+            if node.name == self._graph.result:
+                break
+            self.out.origin = node.origin
+            try:
+                self.values[node.name] = self._translate(node)
+            except (Unpackable, ValueError, IndexError) as error:
+                self.values[node.name] = _refusal(node, error)
+                # In a branch that is not taken, it does not matter.
+                if not node.attrs.get("conditional") and node.op != "item":
+                    raise self.values[node.name] from None
+        self.out.origin = ""
+        leaves = (self.values[leaf] for leaf in self._graph.leaves(self._graph.result))
+        results = dict(zip(self._graph.outputs, leaves, strict=True))
+        _raise_any(results.values())
+        graph = prune(self.out.finish({name: self._output(name, value) for name, value in results.items()}))
+        layouts = {name: value.layout for name, value in results.items() if isinstance(value, Packed)}
+        return Packing(graph, self.convention, layouts, min(self.position_limits, default=self.batches.long.width))
+
+    def constant(self, value: Value | None, what: str) -> Array:
+        """An operand that must be the same in every batch."""
+        if (found := self.constant_or_none(value)) is None:
+            raise Unpackable(f"its {what} must be the same for every batch")
+        return found
+
+    def constant_or_none(self, value: Value | None) -> Array | None:
+        if not isinstance(value, Known):
+            return None
+        first = value.on(self.batches.short[0])
+        if value.is_constant:
+            return first
+        # The short ones first, since the long one may be costly.
+        same = all(np.array_equal(first, value.on(batch)) for batch in self.batches.short)
+        return first if same and np.array_equal(first, self.batches.each(value.on)[-1]) else None
+
+    def row(self, value: Packed) -> str:
+        """The value's features as one row, in the order of its axes."""
+        return self.out.view(value.name, value.layout)
+
+    def packed(self, layout: Layout, name: str, fill: float | None = None) -> Packed:
+        """The value whose features `name` holds in the order of the layout's axes."""
+        name = self.out.spread(self.out.flat(name), TOKENS if SEQUENCE in layout else SEGMENTS, layout.width)
+        return Packed(Layout.dense(layout.axes), name, fill)
+
+    def _input(self, name: str) -> Value:
+        convention, kind = self.convention, self._kinds[name]
+        if name in convention.ids:
+            self.ids[name] = self.out.input(name, TensorType((TOKENS,), "int64"))
+            if name == "token_type_ids" and "logits" not in self._graph.outputs:
+                self.ids[name] = self.out.add("zeros_unless_given", name)
+        if name in convention.ids or name == convention.mask:
+            return Known(lambda batch: batch.feeds[name], reads_ids=name in convention.ids)
+        sizes = kind.sizes[2 - len(kind.shape) :]
+        ragged = [self.batch_axis, (SEQUENCE,)][:: -1 if name in convention.sequence_first else 1]
+        layout = Layout.dense([*ragged, *map(fixed_axis, sizes)])
+        return self.packed(layout, self.out.input(name, TensorType((TOKENS, *sizes))))
+
+    def _output(self, name: str, value: Any) -> str:
+        if isinstance(value, str):
+            return value
+        if not isinstance(value, Packed):
+            what = "does not depend on the tokens' features" if isinstance(value, Known) else "is attention's square"
+            raise InputError(f"the output {name!r} {what}, so it has no packed form; export the model without it")
+        axes = list(value.layout.axes)
+        if not self.batch_axis and () in axes:
+            axes.remove(())
+        return self.out.shaped(
+            self.row(value), [features(axis) for axis in axes if is_fixed(axis) or features(axis) > 1]
+        )
+
+    def _translate(self, node: Node) -> Any:
+        operands = [self.values[name] for name in node.inputs]
+        if node.op == "onnx.If":
+            _raise_any(operands[:1])
+            operands = [operands[1 if self.constant(operands[0], "condition").all() else 2]]
+        _raise_any(operands)
+        if node.op == "onnx.If":
+            self._given.add(node.name)
+            return operands[0]
+        if node.op == "item" and isinstance(operands[0], tuple):
+            self._given.add(node.name)
+            if node.attrs["index"] >= len(operands[0]):
+                raise Unpackable("it is an output that only training needs")
+            return operands[0][node.attrs["index"]]
+        if node.op == "unpadded":
+            return self._output(node.origin, operands[0])
+        if node.op != "item" and not node.op.startswith(PREFIX):
+            # It was written over packed values already.
+            given = zip(node.inputs, operands, strict=True)
+            names = [x if isinstance(x, str) else self.out.constant(self._graph.parameters[n], n) for n, x in given]
+            return self.out.add(node.op, *names, **node.attrs)
+        unpad = find(node.op, "unpad")
+        if not all(isinstance(each, Known) for each in _read(node, operands)):
+            if unpad is None:
+                raise Unpackable("this operator is supported on masks, shapes and weights, but not on tokens")
+            found = unpad(self, node, *with_gaps(node, operands))
+            return (found,) if isinstance(found, Laid) and not isinstance(node.attrs["type"], TensorType) else found
+        known = [each for each in _read(node, operands) if isinstance(each, Known)]
+        value = Known(
+            lambda batch: self._compute(node.name, batch),
+            all(isinstance(each, Known) and each.is_constant for each in operands),
+            any(each.reads_ids for each in known),
+        )
+        look_up = find(node.op, "look_up")
+        return (look_up and look_up(self, node, *operands)) or value
+
+    def _compute(self, name: str, batch: Batch) -> Any:
+        """Without recursion, since a chain of such nodes can be as long as the graph."""
+
+        def ready(name: str) -> Any:
+            value = self.values[name]
+            if isinstance(value, Laid):  # Only its shape is read.
+                return np.broadcast_to(np.float32(0), value.layout.shape(batch))
+            if name in self._given:
+                return value.on(batch)
+            return (self._constants if value.is_constant else batch.computed).get(name)
+
+        waiting = [name]
+        while waiting:
+            if ready(waiting[-1]) is not None:
+                waiting.pop()
+                continue
+            node = self._nodes[waiting[-1]]
+            operands = [ready(each) for each in node.inputs]
+            if missing := [each for each, operand in zip(node.inputs, operands, strict=True) if operand is None]:
+                waiting += missing
+                continue
+            store = self._constants if self.values[node.name].is_constant else batch.computed
+            store[node.name] = _evaluated(node, operands, batch)
+        return ready(name)
+
+
+def _refusal(node: Node, error: Exception) -> InputError:
+    if isinstance(error, InputError):
+        return error
+    return node.refusal(str(error) if isinstance(error, Unpackable) else f"its operands do not fit it: {error}")
+
+
+def _raise_any(values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, InputError):
+            raise value
+
+
+def _read(node: Node, operands: list[Any]) -> list[Any]:
+    """The operands whose elements matter. Attention's weights are never NaN on real tokens."""
+    if node.op in ("onnx.Shape", "onnx.Size") or (node.op == "onnx.IsNaN" and isinstance(operands[0], Weights)):
+        return []
+    return operands[:1] if node.op == "onnx.CastLike" else operands
+
+
+def _evaluated(node: Node, operands: list[Any], batch: Batch) -> Any:
+    if node.op == "onnx.IsNaN" and not any(operands[0].strides):
+        return np.broadcast_to(np.isnan(operands[0].flat[:1][0]), operands[0].shape)
+    try:
+        with np.errstate(all="ignore"):
+            return attribute(node, "evaluate")(node, operands, None)
+    except Exception as error:  # ONNX's reference raises whatever NumPy does.
+        problem = " ".join(str(error.__cause__ or error).split())[:200]
+        raise node.refusal(f"it fails on {len(batch.lengths)} sequences of {batch.width}: {problem}") from None

@@ -1,0 +1,111 @@
+"""Writing the packed graph: rows of features, picked, spread and reshaped with the cheapest operators that do it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ragtune.runtime.arrays import Array
+from tuner.graph.builder import Builder
+from tuner.graph.ir import TOKENS, TensorType
+from tuner.graph.padding.layout import Layout, Run
+from tuner.graph.padding.values import Unpackable
+
+_ANY_LENGTH = 1 << 16
+_WIDEST_SELECTION = 1 << 24
+
+
+class RowBuilder(Builder):
+    def __init__(self) -> None:
+        super().__init__()
+        self._picked: dict[tuple[str, bytes], str] = {}
+
+    def kind(self, name: str) -> TensorType:
+        found = self.types[name]
+        assert isinstance(found, TensorType)
+        return found
+
+    def shaped(self, name: str, sizes: Sequence[int]) -> str:
+        node = self.nodes.get(name)
+        source = node.inputs[0] if node and node.op == "reshape" else name
+        return source if self.kind(source).sizes == tuple(sizes) else self.add("reshape", source, sizes=tuple(sizes))
+
+    def flat(self, name: str) -> str:
+        return self.shaped(name, [int(np.prod(self.kind(name).sizes))])
+
+    def as_rows(self, name: str, width: int) -> str:
+        """A flat value with `width` features on its last axis, for an operator that works on that axis."""
+        outer = self.kind(name).sizes[0] // width
+        return self.shaped(name, [outer, width] if outer > 1 else [width])
+
+    def spread(self, name: str, rows: str, width: int) -> str:
+        """A constant, or a row for each sequence, repeated until it is [rows, width]."""
+        if self.kind(name).rows != rows:
+            if rows == TOKENS:
+                zeros = self.add("gather", self.constant(np.zeros((_ANY_LENGTH, 1))), self.add("positions", start=0))
+            else:
+                zeros = self.add("multiply", self.add("lengths"), self.constant(0.0))
+            name = self.add("add", name, zeros)
+        return name if self.kind(name).sizes == (width,) else self.add("add", name, self.constant(np.zeros(width)))
+
+    def view(self, name: str, layout: Layout) -> str:
+        """The features that the layout sees, in its order."""
+        return self.pick(name, layout.columns(), layout.runs)
+
+    def pick(self, name: str, columns: Array, runs: Sequence[Run] = ()) -> str:
+        (width,) = self.kind(name).sizes
+        if np.array_equal(columns, np.arange(width)):
+            return name
+        if (key := (name, columns.tobytes())) not in self._picked:
+            self._picked[key] = (
+                self._narrower_linear(name, columns)
+                or self._strided(name, int(columns[0]), [Run(len(columns))] if (np.diff(columns) == 1).all() else runs)
+                or self._selected(name, columns)
+            )
+        return self._picked[key]
+
+    def _narrower_linear(self, name: str, columns: Array) -> str | None:
+        """Part of a projection is a projection, so fused queries, keys and values become three with no copy."""
+        node, bias = self.nodes.get(name), None
+        if node and node.op == "add" and len(constants := set(node.inputs) & self.parameters.keys()) == 1:
+            bias = np.broadcast_to(self.parameters[constants.pop()], self.kind(name).sizes)
+            node = next((self.nodes[each] for each in node.inputs if each in self.nodes), None)
+        if not node or node.op != "linear" or self.types[node.name] != self.types[name]:
+            return None
+        origin, self.origin = self.origin, node.origin
+        part = self.add(
+            "linear", node.inputs[0], self.constant(self.parameters[node.inputs[1]][columns], node.inputs[1])
+        )
+        part = part if bias is None else self.add("add", part, self.constant(bias[columns]))
+        self.origin = origin
+        return part
+
+    def _strided(self, name: str, offset: int, runs: Sequence[Run]) -> str | None:
+        """A reshape, slices and a transpose, where each stride divides the next larger one."""
+        order = sorted(range(len(runs)), key=lambda place: -runs[place].stride)
+        strides = [self.kind(name).sizes[0], *(runs[place].stride for place in order), 1]
+        if not runs or min(strides) < 1 or (np.array(strides[:-1]) % strides[1:]).any():
+            return None
+        sizes = (np.array(strides[:-1]) // strides[1:]).tolist()
+        starts, counts = np.array(np.unravel_index(offset, sizes)).tolist(), [*(runs[at].size for at in order), 1]
+        if any(start + count > size for start, count, size in zip(starts, counts, sizes, strict=True)):
+            return None
+        sizes = sizes[:-1] if sizes[-1] == 1 else sizes
+        name = self.shaped(name, sizes)
+        for axis, size in enumerate(sizes):
+            if counts[axis] < size:
+                name = self.add("slice", name, axis=axis + 1, start=starts[axis], stop=starts[axis] + counts[axis])
+        if order != sorted(order):
+            back = [*np.argsort(order).tolist(), len(order)][: len(sizes)]
+            name = self.add("transpose", name, order=(0, *(axis + 1 for axis in back)))
+        return self.flat(name)
+
+    def _selected(self, name: str, columns: Array) -> str:
+        """Any other choice is a product with zeros and ones."""
+        (width,) = self.kind(name).sizes
+        if width == 1:
+            return self.spread(name, self.kind(name).rows or TOKENS, len(columns))
+        if width * len(columns) > _WIDEST_SELECTION:
+            raise Unpackable(f"it picks {len(columns)} of {width} features in an order that is too costly to copy")
+        return self.add("linear", name, self.constant((columns[:, None] == np.arange(width)).astype(np.float32)))

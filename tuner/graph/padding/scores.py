@@ -1,0 +1,169 @@
+"""Attention, followed from the product of queries and keys to the product with values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ragtune.runtime.arrays import Array
+from tuner.graph.padding.batches import Batch
+from tuner.graph.padding.layout import BATCH, KEYS, SEQUENCE, Factor, Layout, is_fixed, outline
+from tuner.graph.padding.lifting import MIXES, broadcast, common_layout, one_number
+from tuner.graph.padding.packer import Packer
+from tuner.graph.padding.values import HIDDEN, Known, Packed, Pairs, Unpackable, Value, Weights
+
+_ONLY = "attention's scores can only be scaled, masked and biased, and go through a softmax to values"
+_LOWEST_BIAS = -1e9
+
+Square = Callable[[Batch], Array]
+"""Gives [batch, query, key, head], with size 1 on an axis where nothing differs."""
+
+
+def multiply(packer: Packer, first: Packed, second: Packed, kept: int) -> Pairs:
+    """Both have the result's `kept` axes, and then those that are summed."""
+    second = replace(second, layout=second.layout.renamed({SEQUENCE: KEYS}))
+    layout = common_layout(packer, [first, second])
+    depths = {tuple(map(outline, each.layout.axes[kept:])) for each in (first, second)}
+    if len(depths) > 1 or not all(map(is_fixed, layout.axes[kept:])):
+        raise Unpackable(MIXES)
+    if (SEQUENCE,) not in layout.axes or (KEYS,) not in layout.axes:
+        raise Unpackable("it multiplies tokens with those of other sequences")
+    names, scale = [], 1.0
+    for each, other in ((first, KEYS), (second, SEQUENCE)):
+        name = packer.row(broadcast(packer, each, layout.with_axis(layout.axes.index((other,)), ())))
+        # Exporters scale the queries and keys, where the kernel scales their product for nothing.
+        while (node := packer.out.nodes.get(name)) and node.op in ("multiply", "divide"):
+            factor = packer.out.parameters.get(node.inputs[1])
+            if factor is None or factor.ndim or not factor:
+                break
+            name, scale = node.inputs[0], scale * float(factor) ** (1 if node.op == "multiply" else -1)
+        names.append(name)
+    return Pairs(Layout.dense(layout.axes[:kept]), names[0], names[1], scale)
+
+
+def _square(packer: Packer, pairs: Pairs | Weights, value: Value) -> Square:
+    if not isinstance(value, Known):
+        raise Unpackable(_ONLY)
+    if value.on(packer.batches.short[0]).ndim > len(pairs.layout.axes) or (np.diff(pairs.layout.columns()) != 1).any():
+        raise Unpackable(_ONLY)
+
+    def square(batch: Batch) -> Array:
+        return pairs.layout.arrange(value.on(batch), batch)
+
+    packer.batches.each(square)
+    return square
+
+
+def _sequences(packer: Packer, square: Square) -> Iterator[tuple[Array, Array]]:
+    """For each trial sequence, the longest last: its real queries with the real keys, and with the padded ones."""
+    with np.errstate(all="ignore"):
+        arrays = packer.batches.each(square)
+    for batch, array in zip(packer.batches.all, arrays, strict=True):
+        array = np.broadcast_to(array, (len(batch.lengths), array.shape[1], batch.width, array.shape[3]))
+        for rows, length in zip(array, batch.lengths, strict=True):
+            yield rows[:length, :length], rows[:length, length:]
+
+
+def combine(packer: Packer, op: str, first: Value, second: Value) -> Value:
+    if isinstance(first, Known) and op in ("add", "multiply", "maximum"):
+        first, second = second, first
+    if not isinstance(first, Pairs | Weights):
+        raise Unpackable(_ONLY)
+    square = _square(packer, first, second)
+    if isinstance(first, Pairs) and op in ("add", "subtract"):
+        before, sign = first.added, 1 if op == "add" else -1
+        return replace(first, added=lambda batch: before(batch) + sign * square(batch))
+    number = one_number([real for real, _ in _sequences(packer, square)])
+    if isinstance(first, Weights):
+        if op not in ("multiply", "divide") or number != 1:
+            raise Unpackable("it changes attention's weights after their softmax")
+        return first
+    if number is not None and op == "maximum" and number <= HIDDEN:
+        return replace(first, added=lambda batch: np.maximum(first.added(batch), square(batch)))
+    if not number or op not in ("multiply", "divide"):
+        raise Unpackable(_ONLY if number is not None else "the scale of attention must be one number for all batches")
+    power = 1 if op == "multiply" else -1
+    return replace(
+        first, scale=first.scale * number**power, added=lambda batch: first.added(batch) * square(batch) ** float(power)
+    )
+
+
+def choose(packer: Packer, condition: Known, first: Value, second: Value) -> Value:
+    """A `Where` that puts something else in place of some scores, or of some weights."""
+    pairs, other = (second, first) if isinstance(first, Known) else (first, second)
+    if not isinstance(pairs, Pairs | Weights):
+        raise Unpackable(_ONLY)
+    chosen, stand_in = _square(packer, pairs, condition), _square(packer, pairs, other)
+
+    def replaced(batch: Batch) -> Array:
+        return chosen(batch) if pairs is second else ~chosen(batch)
+
+    if isinstance(pairs, Weights):
+        changed = any(real.any() for real, _ in _sequences(packer, replaced))
+        if changed or any(pad.any() for _, pad in _sequences(packer, lambda b: replaced(b) & (stand_in(b) != 0))):
+            raise Unpackable("it changes attention's weights after their softmax")
+        return pairs
+    for parts in _sequences(packer, lambda batch: replaced(batch) & ~(stand_in(batch) <= HIDDEN)):
+        if any(part.any() for part in parts):
+            raise Unpackable(f"the scores that it masks must become {HIDDEN:g} or less, or they keep some weight")
+    return replace(pairs, added=lambda batch: np.where(replaced(batch), np.float32(-np.inf), pairs.added(batch)))
+
+
+def normalise(packer: Packer, pairs: Pairs, over: list[Factor]) -> Weights:
+    if over == [SEQUENCE]:
+        added, layout = pairs.added, pairs.layout.renamed({SEQUENCE: KEYS, KEYS: SEQUENCE})
+        pairs = Pairs(layout, pairs.keys, pairs.queries, pairs.scale, lambda batch: added(batch).swapaxes(1, 2))
+    elif over != [KEYS]:
+        raise Unpackable("attention's softmax must be over the keys alone")
+    sequences = list(_sequences(packer, pairs.added))
+    if not all((padded <= HIDDEN).all() for _, padded in sequences):
+        raise Unpackable(
+            "no mask hides the padded keys from this attention, so padding would change its result; "
+            "export the model with its attention mask as an input"
+        )
+    squares = [real for real, _ in sequences]
+    if (number := one_number(squares)) is not None and HIDDEN < number < -HIDDEN:
+        return Weights(pairs.layout, pairs, False, None)
+    longest = len(squares[-1][0])
+    full = np.maximum(np.broadcast_to(squares[-1], (longest, longest, squares[-1].shape[2])), _LOWEST_BIAS)
+    bias = np.concatenate([full[0, :0:-1], full[:, 0]])  # By the query's position less the key's.
+    expected = sliding_window_view(bias, longest, axis=0)[..., ::-1].transpose(0, 2, 1)
+    for real in squares:
+        found, wanted = np.maximum(real, _LOWEST_BIAS), expected[: real.shape[1], : real.shape[1]]
+        if not (found == wanted).all() and not np.allclose(found, wanted, rtol=1e-6, atol=1e-6):
+            raise Unpackable("its mask or bias must depend only on the padding, and on the distance from query to key")
+    if not (np.isfinite(bias).all() and (bias[longest - 1] > HIDDEN).all()):
+        raise Unpackable("its mask hides real tokens from themselves")
+    if causal := bool((bias[: longest - 1] <= HIDDEN).all()):
+        bias[: longest - 1] = 0
+    if not bias.any():
+        return Weights(pairs.layout, pairs, causal, None)
+    packer.position_limits.append(longest)
+    return Weights(pairs.layout, pairs, causal, np.broadcast_to(bias.T, (pairs.layout.width, len(bias))).copy())
+
+
+def attend(packer: Packer, weights: Weights, values: Packed, kept: int) -> Packed:
+    """Both have the result's `kept` axes, and then the one that is summed."""
+    own = weights.layout.axes
+    if Layout(own[kept:]).factors != [KEYS] or Layout(values.layout.axes[kept:]).factors != [SEQUENCE]:
+        raise Unpackable("attention's weights must be summed with values over the keys")
+    values = replace(values, layout=values.layout.renamed({SEQUENCE: KEYS}))
+    layout = common_layout(packer, [weights, values])
+    if (
+        (np.diff(weights.layout.columns()) != 1).any()
+        or (SEQUENCE,) not in own
+        or (BATCH in layout) != (BATCH in weights.layout)
+    ):
+        raise Unpackable(MIXES)
+    # In a packed row, heads come before their features.
+    order = sorted(range(kept), key=lambda place: not own[place])
+    wide = broadcast(packer, values, layout.with_axis(own.index((SEQUENCE,)), ()))
+    scores, out = weights.scores, packer.out
+    operands = [scores.queries, scores.keys, out.view(wide.name, wide.layout.permuted(order))]
+    operands += [] if weights.bias is None else [out.constant(weights.bias, "by_distance")]
+    name = out.add("attention", *operands, heads=weights.layout.width, scale=scores.scale, causal=weights.causal)
+    result = packer.packed(layout.permuted(order), name)
+    return replace(result, layout=result.layout.permuted(np.argsort(order).tolist()))
