@@ -53,7 +53,8 @@ def with_ids(session: Session, trial_ids: Collection[int]) -> Sequence[Trial]:
 
 def finalists(session: Session, job_id: str) -> Sequence[Trial]:
     uncounted = _WHOLE.where(Trial.job_id == job_id, Trial.number.is_(None), Trial.status != "pending")
-    return session.scalars(uncounted.where(Trial.role.in_(("finalist", "rival"))).order_by(Trial.id)).all()
+    own = uncounted.where(Trial.task.has(Task.kernel.is_(None)))
+    return session.scalars(own.where(Trial.role.in_(("finalist", "rival"))).order_by(Trial.id)).all()
 
 
 def ranked(session: Session, task: Task, order: Order, offset: int, limit: int) -> tuple[int, list[Trial]]:

@@ -3,29 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
-from sqlalchemy import ColumnElement, Select, bindparam, func, select, true
+from sqlalchemy import ColumnElement, Select, bindparam, func, select
 from sqlalchemy.orm import Session, joinedload
 
-from db import workloads
+from db import neighbours, workloads
 from db.models import Best, Device, Task, Trial, Workload
-
-_NEIGHBOURS_LIMIT = 500
-"""The most recently tuned, among which the nearest is looked for."""
-
-_MOST_PROFILES = 50_000
 
 
 def _served(condition: ColumnElement[bool]) -> Select[Any]:
     latest = select(func.max(Best.id)).where(condition, ~Best.withdrawn)
     return latest.group_by(Best.workload_hash, Best.device_class, Best.threads)
-
-
-def _recent(condition: ColumnElement[bool]) -> Select[Any]:
-    served = _served(condition & (Best.operator_hash == bindparam("operator_hash")))
-    placed = served.add_columns(Best.workload_hash, Best.device_class, Best.threads)
-    return placed.order_by(func.max(Best.id).desc()).limit(_NEIGHBOURS_LIMIT)
 
 
 # Building these statements costs more than running them, so those that answer `best` are built once.
@@ -40,10 +29,6 @@ _WHOLE = (
 )
 _OF_WORKLOAD = _WHOLE.where(Best.id.in_(_served(Best.workload_hash == bindparam("workload_hash"))))
 _WITH_IDS = _WHOLE.where(Best.id.in_(bindparam("ids", expanding=True)))
-_RECENT, _RECENT_OF_CLASS = _recent(true()), _recent(Best.device_class == bindparam("device_class"))
-
-_profiles: dict[str, Any] = {}
-"""Rows with a `profile`, by workload hash. A hash fixes its profile, so none goes stale."""
 
 
 def lock(session: Session, workload_hash: str) -> None:
@@ -110,29 +95,29 @@ def page(session: Session, workload_hash: str, before: int | None, limit: int) -
 
 def nearest(session: Session, workload: Workload, device_class: str | None = None, limit: int = 3) -> list[Best]:
     """The bests of the workload's operator, by the distance of their shapes from its own."""
-    ids = [row[0] for row in _neighbours(session, workload, device_class)[:limit]]
+    ids = [row.best_id for row in neighbours.ranked(session, workload, device_class)[:limit]]
+    return sorted(session.scalars(_WITH_IDS, {"ids": ids}), key=lambda best: ids.index(best.id))
+
+
+def of_its_kind(session: Session, task: Task, limit: int) -> list[Best]:
+    """The bests of other operators of the task's kind, on its class and threads, by the distance of their shapes."""
+    own = task.workload
+    if own.kind == "expression":  # Two expressions need have nothing in common.
+        return []
+    alike = select(Workload.hash).where(Workload.kind == own.kind, Workload.operator_hash != own.operator_hash)
+    place = (Best.device_class == task.device_class) & (Best.threads == task.threads)
+    served = _served(place & Best.workload_hash.in_(alike)).order_by(func.max(Best.id).desc()).limit(neighbours.LIMIT)
+    rows = session.execute(select(Best.id, Workload.profile).join(Best.workload).where(Best.id.in_(served))).all()
+    ranked = sorted(rows, key=lambda row: (workloads.distance(own, cast(Workload, row)), -row.id))
+    ids = [row.id for row in ranked[:limit]]
     return sorted(session.scalars(_WITH_IDS, {"ids": ids}), key=lambda best: ids.index(best.id))
 
 
 def nearest_of_each_class(session: Session, workload: Workload, threads: int | None) -> Sequence[Best]:
     """The right thread count matters more than the distance."""
-    ranked = sorted(_neighbours(session, workload, None), key=lambda row: threads not in (None, row.threads))
-    ids = {row.device_class: row[0] for row in reversed(ranked)}
+    ranked = sorted(neighbours.ranked(session, workload), key=lambda row: threads not in (None, row.threads))
+    ids = {row.device_class: row.best_id for row in reversed(ranked)}
     return session.scalars(_WITH_IDS, {"ids": list(ids.values())}).all()
-
-
-def _neighbours(session: Session, workload: Workload, device_class: str | None) -> list[Any]:
-    """Each best's id and place, nearest first."""
-    asked = {"operator_hash": workload.operator_hash, "device_class": device_class}
-    rows = session.connection().execute(_RECENT_OF_CLASS if device_class else _RECENT, asked).all()
-    profiles: dict[str, Any] = {row.workload_hash: _profiles.get(row.workload_hash) for row in rows}
-    if missing := [key for key, profile in profiles.items() if profile is None]:
-        found = session.execute(select(Workload.hash, Workload.profile).where(Workload.hash.in_(missing)))
-        profiles |= {row.hash: row for row in found}
-        if len(_profiles) > _MOST_PROFILES:
-            _profiles.clear()
-        _profiles.update(profiles)
-    return sorted(rows, key=lambda row: workloads.distance(workload, profiles[row.workload_hash]))
 
 
 def _same_place(place: Task | Best) -> ColumnElement[bool]:

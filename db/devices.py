@@ -12,18 +12,23 @@ from db.clock import Now, now
 from db.engine import insert_if_absent
 from db.models import ControlTiming, Device, Round
 
-_USABLE = (Device.state == "online") & Device.hold.is_(None)
+BUILDERS = "builder"
+"""In place of a class, for workers that only build."""
+
+_TIMES = Device.role != "build"
+_IN_SERVICE = (Device.state == "online") & Device.hold.is_(None)
+_USABLE = _IN_SERVICE & _TIMES
 _HOLDERS = select(Round.device_id).where(Round.state == "leased")
 _CLASS_OF = (
     select(Device.device_class)
-    .where((Device.name == bindparam("name")) | (Device.device_class == bindparam("name")))
+    .where((Device.name == bindparam("name")) | (Device.device_class == bindparam("name")), _TIMES)
     .order_by(Device.name != bindparam("name"))
     .limit(1)
 )
 _HEARD = (
     update(Device)
     .where(Device.id == bindparam("board"))
-    .values(state="online", last_seen_at=Now(), load=bindparam("share"))
+    .values(state="online", last_seen_at=Now(), load=bindparam("share"), throttling=bindparam("slowed"))
     .returning(Device)
     .execution_options(synchronize_session=False)
 )
@@ -39,9 +44,9 @@ def lock(session: Session, device_id: int) -> Device:
     return session.get_one(Device, device_id, with_for_update={"key_share": True}, populate_existing=True)
 
 
-def heard_from(session: Session, device_id: int, load: float) -> Device | None:
+def heard_from(session: Session, device_id: int, load: float, throttling: str | None = None) -> Device | None:
     """This locks the row too."""
-    return session.scalar(_HEARD, {"board": device_id, "share": load})
+    return session.scalar(_HEARD, {"board": device_id, "share": load, "slowed": throttling})
 
 
 def _silent(seconds: float) -> ColumnElement[bool]:
@@ -63,9 +68,9 @@ def by_name(session: Session, name: str) -> Device | None:
 
 def named(session: Session, name: str) -> Sequence[Device]:
     """The board of this name, or else the boards of this class."""
-    if board := by_name(session, name):
+    if (board := by_name(session, name)) and board.role != "build":
         return [board]
-    return session.scalars(select(Device).where(Device.device_class == name).order_by(Device.id)).all()
+    return session.scalars(select(Device).where(Device.device_class == name, _TIMES).order_by(Device.id)).all()
 
 
 def class_of(session: Session, name: str) -> str | None:
@@ -74,8 +79,20 @@ def class_of(session: Session, name: str) -> str | None:
 
 
 def usable(session: Session) -> Sequence[Device]:
-    """Those that are online and may be given work."""
+    """Those that are online and may be given rounds to time."""
     return session.scalars(select(Device).where(_USABLE).order_by(Device.id)).all()
+
+
+def in_service(session: Session) -> Sequence[Device]:
+    """The usable boards, and the workers that only build."""
+    return session.scalars(select(Device).where(_IN_SERVICE).order_by(Device.id)).all()
+
+
+def builders_for(session: Session, device_class: str, board_id: int | None = None) -> Sequence[Device]:
+    """The workers that may build for this class, or this one board of it. None do for boards that build themselves."""
+    needy = select(Device.target).where(_USABLE, Device.device_class == device_class, Device.role == "measure")
+    target = session.scalar((needy if board_id is None else needy.where(Device.id == board_id)).limit(1))
+    return [worker for worker in in_service(session) if target["arch"] in worker.builds_for] if target else []
 
 
 def usable_ids(session: Session, device_class: str, cpus: int = 1) -> set[int]:
@@ -85,7 +102,7 @@ def usable_ids(session: Session, device_class: str, cpus: int = 1) -> set[int]:
 
 
 def any_idle(session: Session, device_class: str) -> bool:
-    query = select(Device.id).where(_USABLE, Device.device_class == device_class, Device.id.not_in(_HOLDERS))
+    query = select(Device.id).where(_IN_SERVICE, Device.device_class == device_class, Device.id.not_in(_HOLDERS))
     return session.scalar(query.limit(1)) is not None
 
 
@@ -102,7 +119,7 @@ def ids_of_token(session: Session, token_id: int) -> Sequence[int]:
 
 
 def classes(session: Session) -> Sequence[str]:
-    return session.scalars(select(Device.device_class).distinct().order_by(Device.device_class)).all()
+    return session.scalars(select(Device.device_class).where(_TIMES).distinct().order_by(Device.device_class)).all()
 
 
 def page(session: Session, after: int | None, limit: int) -> Sequence[Device]:

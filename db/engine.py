@@ -21,6 +21,13 @@ AWAY = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError)
 
 _BUSY_MILLISECONDS = 30_000
 _POSTGRESQL_OPTIONS = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "20000"}
+_ADVICE = {
+    ("SQLITE_FULL", "53100"): "the database's disk is full: free some space",
+    ("SQLITE_IOERR",): "the database's disk is full or failing: free some space, or check the disk",
+    ("SQLITE_CANTOPEN", "SQLITE_READONLY"): "check the free space and the permissions of the database's folder",
+    ("SQLITE_NOTADB", "SQLITE_CORRUPT"): "the database is damaged: restore a copy, or move it away to start afresh",
+}
+"""By the start of SQLite's name for an error, or by PostgreSQL's code."""
 
 
 class Database:
@@ -69,6 +76,13 @@ class Database:
     def close(self) -> None:
         for engine in (self.engine, self.writer, self._glancer):
             engine.dispose()
+
+
+def advice_on(error: Exception) -> str | None:
+    """What to do about a fault that waiting will not mend."""
+    cause = getattr(error, "orig", None)
+    code = getattr(cause, "sqlite_errorname", None) or getattr(cause, "sqlstate", None) or ""
+    return next((advice for codes, advice in _ADVICE.items() if code.startswith(codes)), None)
 
 
 def insert_if_absent(session: Session, table: type[Base], **values: Any) -> bool:

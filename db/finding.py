@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from sqlalchemy import ColumnElement, SQLColumnExpression, Text, cast, func, or_, select
 from sqlalchemy.orm import Session, contains_eager, selectinload
 
+from db.jobs import linked
 from db.models import Job, Task, Trial, Workload
 
 _MOST_WORDS = 10
@@ -24,7 +25,7 @@ def jobs(session: Session, text: str, state: str | None, before: int | None, lim
     if state:
         query = query.where(Job.state == state)
     results = selectinload(Job.tasks).selectinload(Task.best_trial).selectinload(Trial.device)
-    return session.scalars(query.options(contains_eager(Job.workload), results)).all()
+    return linked(session.scalars(query.options(contains_eager(Job.workload), results)).all())
 
 
 def workloads(session: Session, text: str, offset: int, limit: int) -> Sequence[Workload]:

@@ -19,7 +19,9 @@ def job_ids(session: Session, workload_hashes: Collection[str], job_id: str | No
     """In the order in which they ended, so that a job comes after any whose result it kept."""
     query = select(Job.id).order_by(func.coalesce(Job.finished_at, Job.created_at), Job.number)
     if workload_hashes:
-        query = query.where(Job.workload_hash.in_(workload_hashes))
+        query = query.where(
+            Job.workload_hash.in_(workload_hashes) | Job.tasks.any(Task.workload_hash.in_(workload_hashes))
+        )
     if job_id:
         query = query.where(Job.id == job_id)
     return session.scalars(query if live_too else query.where(~_LIVE)).all()
@@ -44,10 +46,22 @@ def standing_bests(session: Session, workload_hash: str) -> Sequence[Best]:
     return session.scalars(query.order_by(Best.id)).all()
 
 
+def workloads_of(job: Job) -> list[Workload]:
+    """Its own and its kernels', in the order in which they are locked."""
+    return sorted({job.workload, *(task.workload for task in job.tasks)}, key=lambda workload: workload.hash)
+
+
+def any_is_a_model(session: Session, job_ids: Sequence[str]) -> bool:
+    return not set(job_ids).isdisjoint(
+        session.scalars(select(Job.id).join(Job.workload).where(Workload.kind == "model"))
+    )
+
+
 def results_of(session: Session, job: Job) -> dict[int, str | None]:
     """The job's trials that are or were a best or a job's result, and their baselines, each with its binary."""
-    tasks = select(Task.best_trial_id, Task.baseline_trial_id).where(Task.workload_hash == job.workload_hash)
-    bests = select(Best.trial_id, Best.baseline_trial_id).where(Best.workload_hash == job.workload_hash)
+    hashes = [workload.hash for workload in workloads_of(job)]
+    tasks = select(Task.best_trial_id, Task.baseline_trial_id).where(Task.workload_hash.in_(hashes))
+    bests = select(Best.trial_id, Best.baseline_trial_id).where(Best.workload_hash.in_(hashes))
     named = {trial_id for pair in session.execute(tasks.union(bests)) for trial_id in pair}
     query = select(Trial.id, Trial.job_id, Trial.bundle_digest)
     rows = (row for part in _in_parts(list(named)) for row in session.execute(query.where(Trial.id.in_(part))))
@@ -63,8 +77,9 @@ def ended_before(session: Session, moment: float) -> Sequence[str]:
     return session.scalars(select(Job.id).where(~_LIVE, Job.finished_at < moment).order_by(Job.number)).all()
 
 
-def is_being_tuned(session: Session, operator_hash: str) -> bool:
-    query = select(Job.number).join(Job.workload).where(_LIVE, Workload.operator_hash == operator_hash)
+def is_being_tuned(session: Session, operator_hashes: Collection[str]) -> bool:
+    alike = Workload.operator_hash.in_(operator_hashes)
+    query = select(Job.number).where(_LIVE, Job.workload.has(alike) | Job.tasks.any(Task.workload.has(alike)))
     return session.scalar(query.limit(1)) is not None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from sqlalchemy import Row, func, select
 from sqlalchemy.orm import Session, selectinload
+from sqlalchemy.orm.attributes import set_committed_value
 
 from db import clock
 from db.clock import Now
@@ -47,7 +48,15 @@ def page(
     if workload_hash:
         query = query.where(Job.workload_hash == workload_hash)
     results = selectinload(Job.tasks).joinedload(Task.best_trial).joinedload(Trial.device)
-    return session.scalars(query.options(selectinload(Job.workload), results)).all()
+    return linked(session.scalars(query.options(selectinload(Job.workload), results)).all())
+
+
+def linked(found: Sequence[Job]) -> Sequence[Job]:
+    """Point their tasks back at them. A task names its job by id, not by primary key, so each would cost a query."""
+    for job in found:
+        for task in job.tasks:
+            set_committed_value(task, "job", job)
+    return found
 
 
 def unplanned(session: Session) -> Sequence[Row[str, list[str]]]:

@@ -4,19 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import and_, bindparam, exists, func, select
 from sqlalchemy.orm import Session, joinedload
 
 from db import clock
 from db.clock import Now
 from db.models import Device, Job, Round, Task
 
+_OWN = and_(
+    Round.device_class == bindparam("device_class"),
+    Round.stage != bindparam("skipped_stage"),
+    Task.threads <= bindparam("cpus"),
+    Task.device_id.is_(None) | (Task.device_id == bindparam("board")),
+)
+_FOR_ANOTHER = (Round.stage == "build") & exists().where(
+    Device.device_class == Round.device_class,
+    Device.role == "measure",
+    Device.state == "online",
+    Device.hold.is_(None),
+    Device.target["arch"].as_string().in_(bindparam("architectures", expanding=True)),
+    Task.device_id.is_(None) | (Task.device_id == Device.id),
+).correlate(Round, Task)
 _SUITED = (
     select(Round.id)
     .join(Round.task)
-    .where(Round.state == "queued", Round.device_class == bindparam("device_class"), Task.threads <= bindparam("cpus"))
-    .where(Task.device_id.is_(None) | (Task.device_id == bindparam("board")))
-    .where(Round.shunned_id.is_distinct_from(bindparam("board")))
+    .where(Round.state == "queued", _OWN | _FOR_ANOTHER, Round.shunned_id.is_distinct_from(bindparam("board")))
 )
 _HELD = (
     select(Round.task_id, func.count().label("boards")).where(Round.state == "leased").group_by(Round.task_id)
@@ -41,7 +53,9 @@ _WHOLE = (
 
 
 def _facts(device: Device) -> dict[str, object]:
-    return {"device_class": device.device_class, "cpus": device.cpus, "board": device.id}
+    skipped = "build" if device.role == "measure" else ""
+    facts = {"device_class": device.device_class, "cpus": device.cpus, "board": device.id}
+    return {**facts, "skipped_stage": skipped, "architectures": device.builds_for}
 
 
 def next_for(session: Session, device: Device, count: int) -> Sequence[int]:
@@ -73,6 +87,17 @@ def open_states(session: Session) -> set[tuple[int, str]]:
     """Each task's id with the states of its open rounds."""
     query = select(Round.task_id, Round.state).where(Round.state.in_(("queued", "leased"))).distinct()
     return {(task_id, state) for task_id, state in session.execute(query)}
+
+
+def waits(session: Session) -> dict[int, str]:
+    """By task, what holds up a board that has one of its rounds."""
+    held = select(Round.task_id, Round.waiting_for, Device.name).join(Device, Device.id == Round.device_id)
+    found = session.execute(held.where(Round.state == "leased", Round.waiting_for.is_not(None)))
+    return {task_id: f"{board} to get {what}" for task_id, what, board in found}
+
+
+def last_finished_at(session: Session, job: Job) -> float | None:
+    return session.scalar(select(func.max(Round.finished_at)).join(Round.task).where(Task.job_id == job.id))
 
 
 def count_set_aside(session: Session, task: Task) -> int:

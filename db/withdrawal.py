@@ -27,7 +27,11 @@ def tasks_touched(session: Session, device_id: int) -> Sequence[int]:
 
 def mark(session: Session, device_id: int, task: Task) -> int:
     """Withdraw the task's share, and the bests that rest on it. Returns the number of trials. It needs the lock."""
-    statement = update(Trial).where(Trial.task_id == task.id, _tainted(device_id)).values(withdrawn=True)
+    return mark_where(session, _tainted(device_id), task)
+
+
+def mark_where(session: Session, tainted: ColumnElement[bool], task: Task) -> int:
+    statement = update(Trial).where(Trial.task_id == task.id, tainted).values(withdrawn=True)
     count = len(session.scalars(statement.returning(Trial.id)).all())
     gone = select(Trial.id).where(Trial.task_id == task.id, Trial.withdrawn)
     resting = Best.trial_id.in_(gone) | Best.baseline_trial_id.in_(gone)

@@ -6,6 +6,7 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
 from sqlalchemy.orm import Session
 
 import ragtune
@@ -36,6 +37,12 @@ def distance(one: Workload, other: Workload) -> float:
     """Within one operator: the mean log ratio of their quantiles, plus a quarter of their batch sizes'."""
     sizes, *lengths = map(abs, map(operator.sub, one.profile, other.profile))
     return float(sizes / 4 + sum(lengths) / len(lengths))
+
+
+def distances(one: Workload, profiles: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """`distance` to each row, for workloads of the same operator."""
+    apart = np.abs(profiles - one.profile)
+    return np.asarray(apart[:, 0] / 4 + apart[:, 1:].mean(axis=1))
 
 
 def _profile(workload: ragtune.Workload) -> list[float]:

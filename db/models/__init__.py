@@ -9,6 +9,8 @@ from db.models.base import Json as Json
 from db.models.bests import Best as Best
 from db.models.content import Blob as Blob
 from db.models.content import Workload as Workload
+from db.models.costmodels import CostModel as CostModel
+from db.models.costmodels import DeviceRates as DeviceRates
 from db.models.fleet import ControlTiming as ControlTiming
 from db.models.fleet import Device as Device
 from db.models.fleet import Token as Token
@@ -17,3 +19,5 @@ from db.models.jobs import Job as Job
 from db.models.jobs import Round as Round
 from db.models.jobs import Task as Task
 from db.models.jobs import Trial as Trial
+from db.models.uploads import Piece as Piece
+from db.models.uploads import Upload as Upload

@@ -39,6 +39,13 @@ class Device(Base):
     control_drift: Mapped[float | None]
     """The latest `ControlTiming.drift`."""
     drifted_rounds: Mapped[int] = mapped_column(server_default="0")
+    role: Mapped[str] = mapped_column(server_default="both")
+    """Which stages it runs: build, measure or both."""
+    builds_for: Mapped[list[str]] = mapped_column(server_default="[]")
+    """The architectures for which it builds on behalf of boards that only measure."""
+    hardware: Mapped[str] = mapped_column(server_default="")
+    throttling: Mapped[str | None]
+    """Why it ran slower than it can, when it last timed a round."""
 
 
 class ControlTiming(Base):

@@ -23,6 +23,8 @@ class Job(Base):
     workload_hash: Mapped[str] = mapped_column(ForeignKey("workloads.hash"))
     budget_trials: Mapped[int | None]
     budget_seconds: Mapped[float | None]
+    until_no_gain: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """No number of trials was asked for, so the search may end before its budget does."""
     devices: Mapped[list[str]]
     threads: Mapped[int]
     strategy: Mapped[str]
@@ -35,6 +37,8 @@ class Job(Base):
     """queued, running, succeeded, failed or cancelled."""
     error: Mapped[str | None]
     bad_input: Mapped[bool] = mapped_column(default=False)
+    note: Mapped[str | None]
+    """Where the job departs from what was asked."""
     trials_done: Mapped[int] = mapped_column(default=0)
     event_count: Mapped[int] = mapped_column(default=0)
     created_at: Mapped[float] = mapped_column(default=Now())
@@ -49,13 +53,21 @@ class Job(Base):
         return self.state not in ("queued", "running")
 
     @property
+    def own_tasks(self) -> list[Task]:
+        """One for each device class: those for the job's workload, and not for a model's kernels."""
+        return [task for task in self.tasks if task.kernel is None]
+
+    @property
     def unconstrained(self) -> bool:
         """Whether any schedule may be its result."""
         return not self.fix and self.schedule is None and self.budget_trials != 0
 
 
 class Task(Base):
-    """The search for one kernel, on one device class, with one thread count."""
+    """The search for one kernel, on one device class, with one thread count.
+
+    A model's job has one for each of its kernels, and one that puts their results together and checks the whole.
+    """
 
     __tablename__ = "tasks"
     __table_args__ = (Index(None, "workload_hash", "device_class", "threads"), Index(None, "state", "deadline"))
@@ -82,6 +94,19 @@ class Task(Base):
     # These two have no constraint, which would make a cycle with `trials`.
     baseline_trial_id: Mapped[int | None]
     best_trial_id: Mapped[int | None]
+    kernel: Mapped[int | None]
+    """Its place among a model's kernels. This and the columns after it are null in any other task."""
+    calls: Mapped[int | None]
+    """How often the model calls it."""
+    knobs: Mapped[Json | None]
+    """Its part of the job's `fix` or `schedule`."""
+    default_seconds: Mapped[float | None]
+    stored_trials: Mapped[int | None]
+    """Those of earlier jobs, which count towards its share of the budget."""
+    most_trials: Mapped[int | None]
+    """What is left of that share. Null until every kernel's default has a time, and its hardware is known."""
+    allotted: Mapped[int | None]
+    """The trials that it may run so far. It rises to `most_trials`, a round at a time."""
 
     job: Mapped[Job] = relationship(back_populates="tasks")
     workload: Mapped[Workload] = relationship()
@@ -95,6 +120,34 @@ class Task(Base):
     @property
     def ended(self) -> bool:
         return self.state not in ("opening", "searching", "finishing")
+
+    @property
+    def whole(self) -> Task:
+        """The task of the model whose kernel this is, or else this one. An accelerator's has kernels on a CPU too."""
+        own = self.job.own_tasks
+        return next((task for task in own if task.device_class == self.device_class), own[0])
+
+    @property
+    def kernel_tasks(self) -> list[Task]:
+        """In the kernels' order."""
+        return [task for task in self.job.tasks if task.kernel is not None and task.whole is self]
+
+    @property
+    def weight(self) -> float:
+        """A kernel's part in its model's time."""
+        return (self.default_seconds or 0.0) * (self.calls or 1)
+
+    @property
+    def budget_trials(self) -> int | None:
+        return self.job.budget_trials if self.kernel is None else self.allotted
+
+    @property
+    def fix(self) -> Json:
+        return self.job.fix if self.knobs is None or self.job.schedule is not None else self.knobs
+
+    @property
+    def schedule(self) -> Json | None:
+        return self.job.schedule if self.knobs is None or self.job.schedule is None else self.knobs
 
 
 class Round(Base):
@@ -116,6 +169,8 @@ class Round(Base):
     """Leases that ended with the board silent or failing."""
     shunned_id: Mapped[int | None]
     """The board that last failed at it, which does not get it again while another can."""
+    waiting_for: Mapped[str | None]
+    """What holds up its board, as of the lease's last renewal."""
     device_id: Mapped[int | None] = mapped_column(ForeignKey("devices.id"))
     queued_at: Mapped[float] = mapped_column(default=Now())
     woken_at: Mapped[float] = mapped_column(default=Now())
@@ -136,7 +191,8 @@ class Trial(Base):
     round_id: Mapped[int] = mapped_column(ForeignKey("rounds.id"), index=True)
     role: Mapped[str]
     """Only `search` counts against a budget. The others are `control` (the default, when the search does not try it),
-    `baseline`, and in the final round `finalist` and `rival` (which cannot be the job's result)."""
+    `baseline`, `assembly` (a model from its kernels' best so far), and in the final round `finalist` and `rival`
+    (which cannot be the job's result)."""
     number: Mapped[int | None]
     """A finished search trial's place in its job, from 1."""
     schedule: Mapped[Json]
@@ -151,6 +207,8 @@ class Trial(Base):
     noise: Mapped[float | None]
     error: Mapped[float | None]
     by_batch_size: Mapped[Json | None]
+    findings: Mapped[Json | None]
+    """Of a whole model: its time by call, and how it compares with the original."""
     phases: Mapped[Json] = mapped_column(default=dict)
     finished_at: Mapped[float | None]
     builder_id: Mapped[int | None] = mapped_column(index=True)

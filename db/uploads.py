@@ -1,0 +1,50 @@
+"""Uploaded models."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from db.engine import insert_if_absent
+from db.models import Job, Piece, Task, Upload, Workload
+
+
+def add_graphs(session: Session, digest: str, graphs: dict[str, Any], pieces: Collection[str]) -> None:
+    """Of two for one variant, the first stays."""
+    upload = session.get_one(Upload, digest, with_for_update={"key_share": True}, populate_existing=True)
+    upload.graphs = graphs | upload.graphs
+    for piece in pieces:
+        insert_if_absent(session, Piece, upload_digest=digest, digest=piece)
+
+
+def page(session: Session, offset: int, limit: int) -> Sequence[Upload]:
+    """Newest first."""
+    query = select(Upload).order_by(Upload.created_at.desc(), Upload.digest)
+    return session.scalars(query.offset(offset).limit(limit)).all()
+
+
+def has_piece(session: Session, upload_digest: str, digest: str) -> bool:
+    return session.get(Piece, (upload_digest, digest)) is not None
+
+
+def unused(session: Session, before: float) -> Sequence[str]:
+    """Those that no running job needs, and from which no bundle is or was served."""
+    needing = Job.state.in_(("queued", "running")) | Job.tasks.any(
+        Task.kernel.is_(None) & Task.best_trial_id.is_not(None)
+    )
+    operators = select(Workload.operator).join(Job).where(Workload.kind == "model", needing)
+    used = {operator["digest"] for operator in session.scalars(operators)}
+    old = session.scalars(select(Upload.digest).where(Upload.created_at < before))
+    return [digest for digest in old if digest not in used]
+
+
+def pieces_of(session: Session, digests: Collection[str]) -> Sequence[str]:
+    return session.scalars(select(Piece.digest).where(Piece.upload_digest.in_(digests))).all()
+
+
+def drop(session: Session, digests: Collection[str]) -> None:
+    session.execute(delete(Piece).where(Piece.upload_digest.in_(digests)))
+    session.execute(delete(Upload).where(Upload.digest.in_(digests)))
