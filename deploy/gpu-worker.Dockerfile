@@ -1,10 +1,9 @@
-# A CUDA board, with nvcc. Build it from the root of the repository.
-FROM nvidia/cuda:12.6.3-devel-ubuntu24.04
-RUN apt-get update && apt-get install -y --no-install-recommends python3-venv && rm -r /var/lib/apt/lists/* \
-    && python3 -m venv /opt/ragtune
-ENV PATH=/opt/ragtune/bin:$PATH
+# A CUDA board. NVRTC and CUDA's libraries come as wheels, and the driver from the host (release 580 or later).
+# Build it from the root of the repository.
+FROM python:3.12-slim
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY . /src
-RUN pip install --no-cache-dir /src && rm -r /src \
+RUN pip install --no-cache-dir '/src[cuda]' && rm -r /src \
     && useradd --system --uid 999 --create-home --home-dir /var/lib/ragtune ragtune
 USER ragtune
 WORKDIR /var/lib/ragtune

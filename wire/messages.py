@@ -13,6 +13,7 @@ from tuner.space import Value
 from tuner.trial import Failure, Measurement
 
 DeviceName = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+$")]
+Note = Annotated[str, Field(max_length=500, pattern=r"^[^\x00-\x1f]*$")]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 _Binary = Annotated[
     bytes,
@@ -24,6 +25,7 @@ LEASE_LOST = 409
 """The status of any call about a round that the board no longer holds. The board drops the round."""
 
 LOAD_HEADER = "Ragtune-Load"
+THROTTLING_HEADER = "Ragtune-Throttling"
 
 
 class _Message(BaseModel):
@@ -39,6 +41,10 @@ class Registration(_Message):
     cpus: Annotated[int, Field(ge=1, le=1 << 20)]
     memory_bytes: Annotated[int, Field(ge=1, le=1 << 60)]
     timing: Literal["measured", "emulated", "simulated"]
+    hardware: Note = ""
+    role: Literal["both", "measure", "build"] = "both"
+    builds_for: Annotated[tuple[DeviceName, ...], Field(max_length=16)] = ()
+    """The architectures for which it can build a CPU's kernels on behalf of another board."""
     version: str
     generator_version: int
 
@@ -49,12 +55,15 @@ class Registration(_Message):
             raise ValueError(f"there is no code generator for this CPU: the choices are {', '.join(INSTRUCTION_SETS)}")
         if len(target.device_class) > 200:
             raise ValueError("the name of a device class has at most 200 characters")
+        if self.timing != "measured" and self.timing not in target.device_class.split("-"):
+            raise ValueError(f"the class of a board whose times are {self.timing} must have that word in its name")
         return self
 
 
 class Welcome(_Message):
     device_id: int
     name: str
+    device_class: str
     broker_url: str
     queue: str
     heartbeat_seconds: float
@@ -90,14 +99,28 @@ class Assignment(_Message):
     renew_seconds: float
 
 
+class Findings(_Message):
+    """What a board learnt of a whole model."""
+
+    reference: Note
+    """What gave the original's outputs."""
+    least_cosine: float
+    by_call: Annotated[list[Annotated[float, Field(ge=0)]], Field(max_length=100_000)] = []
+    """The mean seconds of each of its calls."""
+
+
 class TrialReport(_Message):
-    """A build gives `bundle`, a timing `measurement`, and a passed check neither. Any of them may give `failure`."""
+    """A build gives `bundle`, a timing `measurement`, and a passed check neither. Any of them may give `failure`.
+
+    An FPGA's finalist gives both: its `bundle` is the synthesised one that was timed.
+    """
 
     trial_id: int
     bundle: _Binary | None = None
     measurement: Measurement | None = None
     failure: Failure | None = None
     phases: dict[str, float] = {}
+    findings: Findings | None = None
 
     @model_validator(mode="after")
     def _is_within_limits(self) -> Self:

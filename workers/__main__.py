@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import logging
 import os
@@ -16,22 +15,23 @@ from ragtune.errors import InputError, RagtuneError
 from ragtune.validation import explain
 from wire import lifetime, logs
 from workers import host
+from workers.options import Options
 
 _START_PATIENCE_SECONDS = 10.0
 _TIMEOUT_SECONDS = 20.0
 
 
-def run(server: str, backend: str, name: str | None, cores: list[str], as_json: bool) -> None:
+def run(options: Options) -> None:
+    server, name, cores = options.server, options.name or options.default_name(), options.cores
     if len(cores) > 1:
-        sys.exit(host.supervise([f"--server={server}", f"--backend={backend}"], name, cores, as_json))
-    if cores:
-        os.sched_setaffinity(0, host.parse_core_sets(cores)[0])
+        sys.exit(host.supervise(options.shared_arguments(), name, cores, options.as_json))
+    if chosen := host.parse_core_sets(cores)[0] if cores else host.default_cores():
+        os.sched_setaffinity(0, chosen)
     # Imported only now, so that any thread which they start is held to the cores too.
     from workers.agent import Agent
     from workers.crew import Crew
-    from workers.probe import probe
 
-    device = probe(backend, name)
+    device = options.device(name)
     # Taken out of the environment, so that the children which run kernels do not inherit it.
     connection = Connection(server, os.environ.pop("RAGTUNE_TOKEN", None), _TIMEOUT_SECONDS)
     agent: Agent | None = None
@@ -39,12 +39,12 @@ def run(server: str, backend: str, name: str | None, cores: list[str], as_json: 
         lifetime.exit_when_told(lambda: agent.leave() if agent else crew.close())
         crew.start()
         try:
-            agent = Agent(connection, device, crew, _START_PATIENCE_SECONDS, name_was_chosen=bool(name))
+            agent = Agent(connection, device, crew, _START_PATIENCE_SECONDS, name_was_chosen=bool(options.name))
         except ValidationError as error:
             raise InputError(explain(error.errors())) from None
-        facts = {"name": agent.welcome.name, "device_class": device.target.device_class}
+        facts = {"name": agent.welcome.name, "device_class": agent.welcome.device_class}
         logging.getLogger("workers").info("%s (%s) is attached to %s", *facts.values(), server)
-        if as_json:
+        if options.as_json:
             print(json.dumps(facts), flush=True)
         agent.serve(on_shut_out=lambda error: os._exit(_complain(error)))
 
@@ -55,15 +55,9 @@ def _complain(error: RagtuneError) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="ragtune worker")
-    parser.add_argument("--server", required=True)
-    parser.add_argument("--backend", default="cpu")
-    parser.add_argument("--name")
-    parser.add_argument("--cores", action="append", default=[])
-    parser.add_argument("--json", dest="as_json", action="store_true")
     try:
         logs.start()
-        run(**vars(parser.parse_args()))
+        run(Options.parse(sys.argv[1:]))
     except RagtuneError as error:
         sys.exit(_complain(error))
 

@@ -16,6 +16,7 @@ from ragtune.connection import LOOPBACK, Connection
 from ragtune.errors import InputError, RagtuneError, ServiceError
 from ragtune.version import VERSION
 from tuner.backends import get_backend
+from tuner.throttling import Throttling
 from wire import broker
 from wire.messages import LEASE_LOST, Assignment, Pulse, Registration, Welcome
 from workers.crew import Crew
@@ -48,7 +49,8 @@ class Agent:
         )
         answer = connection.json("POST", "/v1/boards", patience, json=facts.model_dump(mode="json"))
         self.welcome = Welcome.model_validate(answer)
-        self._line = Line(connection, self.welcome.device_id)
+        watch = Throttling() if device.timing == "measured" and device.target.backend == "cpu" else None
+        self._line = Line(connection, self.welcome.device_id, watch)
 
     def serve(self, on_shut_out: Callable[[RagtuneError], None]) -> None:
         """Work for ever. `on_shut_out` is called, from another thread, if the service no longer accepts this board."""
@@ -121,7 +123,8 @@ class Agent:
             lease.refuse(str(error), bad_input=True)
         except Exception as error:
             log.exception("%s failed", name, extra=facts)
-            lease.refuse(f"the board failed: {error!r}", bad_input=False)
+            cause = str(error) if isinstance(error, RagtuneError) else repr(error)
+            lease.refuse(f"the board failed: {cause}", bad_input=False)
         return self._claim()
 
     def _run_stage(self, lease: Lease) -> str:
@@ -130,7 +133,7 @@ class Agent:
             return "handed back"
         self._line.load.note(busy=True)
         try:
-            with lease.renewing(on_lost=self._crew.interrupt):
+            with lease.renewing(on_lost=self._crew.interrupt, waiting_for=self._crew.waiting_for):
                 run_stage(lease, self._crew)
         except Interrupted:
             return "stopped"

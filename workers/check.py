@@ -1,12 +1,13 @@
 """Check and time a bundle on this machine, for `ragtune check`: `python -P -m workers.check BUNDLE`.
 
-It reads a workload, a thread count and an `Expectation` as JSON from standard input, and prints what it found as JSON.
+It reads a workload, threads, a device and an `Expectation` as JSON from standard input, and prints its findings.
 """
 
 from __future__ import annotations
 
 import json
 import math
+import os
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +15,11 @@ from typing import Any
 from ragtune import Workload
 from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.bundle import Bundle, read_bundle, write_bundle
-from ragtune.runtime.cpu import pick_library
+from ragtune.runtime.cpu import pick_library, runs_here
+from ragtune.runtime.gpu.device import parse_device
+from ragtune.runtime.gpu.kernel import gpu_target, pick_gpu_library, runs_on
 from ragtune.runtime.manifest import Library
-from ragtune.runtime.target import host_arch, host_flags, host_target
+from ragtune.runtime.target import host_target
 from tuner.backends import get_backend
 from tuner.trial import Failure, Measurement
 from workers.measuring import Measurer, Task
@@ -40,7 +43,8 @@ class Expectation:
 
 
 def examine(bundle: Bundle, task: Task, expected: Expectation) -> dict[str, Any]:
-    chosen = pick_library(bundle.manifest.libraries, task.threads)
+    on_cpu = task.target.backend == "cpu"
+    chosen = pick_library(bundle.manifest.libraries, task.threads) if on_cpu else pick_gpu_library(bundle, task.target)
     with Measurer() as measurer:
         measurer.start()
         libraries = [_verdict(measurer, task, bundle, library) for library in bundle.manifest.libraries]
@@ -66,7 +70,10 @@ def examine(bundle: Bundle, task: Task, expected: Expectation) -> dict[str, Any]
 
 def _verdict(measurer: Measurer, task: Task, bundle: Bundle, library: Library) -> dict[str, Any]:
     names = {"device_class": library.target.device_class, "threads": library.threads}
-    if library.target.arch != host_arch() or not host_flags().issuperset(library.flags):
+    if task.target.backend != "cpu":
+        if not runs_on(library, bundle, task.target):
+            return names | {"status": "skipped", "detail": f"it does not run on {task.target.device_class}"}
+    elif not runs_here(library):
         return names | {"status": "skipped", "detail": "it does not run on this CPU"}
     found = measurer.check(task, _alone(bundle, library))
     if isinstance(found, Failure):
@@ -82,7 +89,11 @@ def _alone(bundle: Bundle, library: Library) -> bytes:
 def main() -> None:
     asked = json.load(sys.stdin)
     try:
-        task = Task(Workload.parse(asked["workload"]), host_target(), asked["threads"])
+        device = asked["device"]
+        if device != "cpu":
+            os.environ["RAGTUNE_GPU"] = str(parse_device(device)[1])
+        here = host_target() if device == "cpu" else gpu_target(device)
+        task = Task(Workload.parse(asked["workload"]), here, asked["threads"])
         found = examine(read_bundle(sys.argv[1]), task, Expectation(**asked["expectation"]))
     except RagtuneError as error:
         found = {"refusal": str(error), "bad_input": isinstance(error, InputError)}

@@ -21,10 +21,11 @@ class Crew:
         count = max(1, min(_MOST_BUILDERS, device.cpus, device.memory_bytes // _BYTES_FOR_A_BUILDER))
         self._members = [Measurer(limits) for _ in range(count)]
         self.measurer = self._members[0]
+        self._builds = device.role != "measure"
 
     def start(self) -> None:
-        """The others start when there is a build for them."""
-        self.measurer.start()
+        """The others start when there is a build for them. A board that does not build never loads the compiler."""
+        self.measurer.start(builder=self._builds)
 
     def share(self, items: Sequence[Item], work: Callable[[Measurer, Item], None]) -> None:
         """Give each item to the next free member. An error from any is raised when all have stopped."""
@@ -44,6 +45,9 @@ class Crew:
         members = self._members[: max(1, len(items) // 2)]
         with ThreadPoolExecutor(len(members)) as pool:
             list(pool.map(take_turns, members))
+
+    def waiting_for(self) -> str:
+        return next((words for member in self._members if (words := member.waiting_for)), "")
 
     def interrupt(self) -> None:
         for member in self._members:

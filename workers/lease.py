@@ -8,6 +8,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from urllib.parse import urlencode
 
 from ragtune.connection import is_transient
 from ragtune.errors import ServiceError
@@ -51,14 +52,14 @@ class Lease:
         self._sending = threading.Lock()
 
     @contextmanager
-    def renewing(self, on_lost: Callable[[], None]) -> Iterator[None]:
+    def renewing(self, on_lost: Callable[[], None], waiting_for: Callable[[], str] = str) -> Iterator[None]:
         """Renew from a thread, since one trial may outlast the lease. `on_lost` is never called after the block."""
         done, guard = threading.Event(), threading.Lock()
 
         def renew() -> None:
             while not done.wait(self.assignment.renew_seconds):
                 try:
-                    self._send("reports")
+                    self._send(f"reports?{urlencode({'waiting_for': waiting_for()})}")
                 except ServiceError as error:
                     with guard:
                         if not is_transient(error) and not done.is_set():
@@ -72,8 +73,11 @@ class Lease:
                 done.set()
 
     def download(self, digest: str | None) -> bytes:
-        path = f"{self._path}/blobs/{digest}"
-        return self._cache.get(str(digest), lambda: self._line.call("GET", path, PATIENCE_SECONDS))
+        return self._cache.get(str(digest), lambda: self.fetch(digest))
+
+    def fetch(self, digest: str | None) -> bytes:
+        """Without the cache."""
+        return self._line.call("GET", f"{self._path}/blobs/{digest}", PATIENCE_SECONDS)
 
     def report(self, reports: Sequence[TrialReport]) -> None:
         for bundle in [report.bundle for report in reports if report.bundle]:

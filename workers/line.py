@@ -1,4 +1,4 @@
-"""A registered board's line to the service. Each call says how busy the board is, and counts as a heartbeat."""
+"""A registered board's line to the service. Each call tells of its load and throttling, and is a heartbeat."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import time
 from typing import Any
 
 from ragtune.connection import Connection
+from tuner.throttling import Throttling
 from wire import lifetime
-from wire.messages import LOAD_HEADER
+from wire.messages import LOAD_HEADER, THROTTLING_HEADER
 
 _LOAD_SECONDS = 60.0
 
@@ -34,13 +35,16 @@ class Load:
 
 
 class Line:
-    def __init__(self, connection: Connection, device_id: int) -> None:
+    def __init__(self, connection: Connection, device_id: int, throttling: Throttling | None = None) -> None:
+        self._throttling = throttling
         self._connection, self._path = connection, f"/v1/boards/{device_id}"
         self.load = Load()
         self.heard_at = time.monotonic()
 
     def call(self, method: str, path: str, patience: float = 0.0, **options: Any) -> bytes:
         headers = {LOAD_HEADER: f"{self.load.note():.3f}"}
+        if self._throttling and (reason := self._throttling.recent()):
+            headers[THROTTLING_HEADER] = reason
         answer = self._connection.request(method, f"{self._path}/{path}", patience, headers=headers, **options)
         self.heard_at = time.monotonic()
         lifetime.note_healthy()

@@ -9,8 +9,8 @@ from typing import Literal
 
 import psutil
 
-from ragtune.errors import InputError
-from ragtune.runtime.target import Target, host_target, usable_cpus
+from ragtune.runtime.target import Target
+from workers.backends import equipment
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -23,13 +23,15 @@ class Device:
     cpus: int
     memory_bytes: int
     timing: Literal["measured", "emulated", "simulated"] = "measured"
+    hardware: str = ""
+    """What it is, in a line for people."""
+    role: Literal["both", "measure", "build"] = "both"
+    builds_for: tuple[str, ...] = ()
 
 
 def probe(backend: str = "cpu", name: str | None = None) -> Device:
     """Describe this machine. The name defaults to the host's."""
-    if backend != "cpu":
-        raise InputError(f"there is no back end {backend!r}: the choices are cpu")
-    return Device(name or socket.gethostname(), host_target(), usable_cpus(), memory_bytes())
+    return equipment(backend).probe(name or socket.gethostname())
 
 
 def memory_bytes() -> int:

@@ -6,6 +6,7 @@ from ragtune import Workload
 from tuner.space import Schedule
 from tuner.trial import Failure, Outcome
 from wire.messages import TrialOrder, TrialReport
+from workers import fpga_batches, fpga_final, model_check
 from workers.crew import Crew
 from workers.lease import Lease
 from workers.measuring import Checked, Measurer, Task
@@ -14,8 +15,17 @@ from workers.measuring import Checked, Measurer, Task
 def run_stage(lease: Lease, crew: Crew) -> None:
     assignment, measurer = lease.assignment, crew.measurer
     task = Task(Workload.parse(assignment.workload), assignment.target, assignment.threads)
+    if task.workload.operator.kind == "model":
+        model_check.run_stage(lease, measurer, task)
+        return
+    is_fpga = task.target.backend == "fpga"
+    if is_fpga:
+        fpga_batches.batches_of(task.workload, True)  # Too much is refused before any hardware is built.
     if assignment.stage == "build":
         crew.share(assignment.trials, lambda builder, order: lease.report([_build(builder, task, order)]))
+        return
+    if is_fpga and assignment.final:
+        fpga_final.run_final(lease, crew, task)
         return
     control = lease.download(assignment.control)
     if assignment.final:

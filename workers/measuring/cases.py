@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ragtune import Workload
+from ragtune.runtime.arrays import Array
 from tuner.ops import program_of
 from tuner.ops.ir import Program
 from tuner.ops.reference import reference_rows
 from tuner.ops.samples import (
-    Array,
     Lengths,
     Sampler,
     Spread,
@@ -27,7 +27,7 @@ from tuner.ops.samples import (
     work_of,
 )
 from workers.measuring.guards import Guarded
-from workers.measuring.plan import plan_for
+from workers.measuring.plan import Plan, plan_for
 
 _PLAN_REFERENCE_WORK = 3e9
 """Multiply-adds of float64 for all of a task's batches together."""
@@ -95,18 +95,21 @@ class Case:
 
 
 class Cases:
-    def __init__(self, workload: Workload, memory_bytes: int) -> None:
-        self.workload, self._memory_bytes = workload, memory_bytes
+    def __init__(self, workload: Workload, memory_bytes: int, brief: bool = False) -> None:
+        self.workload, self.brief, self._memory_bytes = workload, brief, memory_bytes
         self.program = program_of(workload.operator)
         self._sampler = Sampler(self.program, _well_conditioned_spread(self.program))
         self._weights: dict[int, Guarded] = {}
         self._planned: dict[bool, list[tuple[int, Case]]] = {}
         self._tile_case = functools.lru_cache(maxsize=_KEPT_TILE_CASES)(self._make_tile_case)
 
+    def plan(self, held_out: bool) -> Plan:
+        return plan_for(self.workload, held_out, self._memory_bytes, self.brief)
+
     def planned(self, held_out: bool) -> list[tuple[int, Case]]:
         """The batches to time, each with its batch size."""
         if held_out not in self._planned:
-            batches = plan_for(self.workload, held_out, self._memory_bytes).batches
+            batches = self.plan(held_out).batches
             limit = _PLAN_REFERENCE_WORK / len(batches)
             self._planned.clear()  # The plan counts on memory for one set.
             self._planned[held_out] = [

@@ -24,18 +24,25 @@ from ragtune.errors import RagtuneError
 from tuner import cores
 from tuner.backends import get_backend
 from tuner.trial import Failure
-from workers.measuring.messages import Announce, BuildRequest, Built, Step
+from workers.measuring.messages import Announce, BuildRequest, Built, ImplementRequest, Step
+
+_HARDWARE_SECONDS = 3600.0
 
 
-def build(announce: Announce, request: BuildRequest) -> Built | Failure:
+def build(announce: Announce, request: BuildRequest | ImplementRequest) -> Built | Failure:
     announce(Step("waiting for a core", math.inf))
     asked = time.perf_counter()
     with cores.spare():
-        announce(Step("building", request.limits.build_seconds))
-        started, task = time.perf_counter(), request.task
-        bundle = get_backend(request.target.backend).build(
-            task.workload.operator, request.schedule, request.target, task.threads
-        )
+        started = time.perf_counter()
+        if isinstance(request, ImplementRequest):
+            from tuner.backends.fpga.build import implement
+
+            announce(Step("being synthesised", _HARDWARE_SECONDS))
+            bundle = implement(request.bundle)
+        else:
+            task, target = request.task, request.target
+            announce(Step("building", _HARDWARE_SECONDS if target.backend == "fpga" else request.limits.build_seconds))
+            bundle = get_backend(target.backend).build(task.workload.operator, request.schedule, target, task.threads)
     return Built(bundle, {"wait": started - asked, "build": time.perf_counter() - started})
 
 
@@ -64,10 +71,15 @@ def main(role: str, channel: int, lifeline: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")  # If the system runs out first, it takes this process.
     os.set_inheritable(channel, False)
     connection = Connection(channel)
+    cores.on_long_wait = lambda words: connection.send(Step("waiting for a core", math.inf, waiting_for=words))
     handle: Callable[[Any], object]
     if role == "build":
         importlib.import_module("tvm")
         handle = functools.partial(build, connection.send)
+    elif role == "model":
+        from workers.measuring.whole_model import check_and_time
+
+        handle = functools.partial(check_and_time, connection.send)
     else:
         from workers.measuring.runner import Runner
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tuner.ops.samples import Array, aligned_empty
+from ragtune.runtime.arrays import Array
+from tuner.ops.samples import aligned_empty
 
 _GUARD_BYTES = 16 << 10
 _POISON = np.uint32(0x7FE5_7FE5)
@@ -21,9 +22,11 @@ class Guarded:
     def __init__(self, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
         size = math.prod(shape) * dtype.itemsize
         lines = -(-(size + 2 * _GUARD_BYTES) // (8 * _LANES))
-        self._memory = aligned_empty((lines * 8 * _LANES,), np.dtype(np.uint8))
+        self.memory = aligned_empty((lines * 8 * _LANES,), np.dtype(np.uint8))
+        """The array with its guard zones, as bytes."""
+        self.start = _GUARD_BYTES
         self._end = _GUARD_BYTES + size
-        self.array: Array = self._memory[_GUARD_BYTES : self._end].view(dtype).reshape(shape)
+        self.array: Array = self.memory[_GUARD_BYTES : self._end].view(dtype).reshape(shape)
         self.poison()
         self._zones = self._guard_zones()
         self._sums: Array | None = None
@@ -36,7 +39,7 @@ class Guarded:
         return guarded
 
     def poison(self) -> None:
-        self._memory.view(np.uint32).fill(_POISON)
+        self.memory.view(np.uint32).fill(_POISON)
 
     def is_unchanged(self) -> bool:
         return self._sums is not None and np.array_equal(self._sums, self._checksums())
@@ -51,8 +54,8 @@ class Guarded:
         return found
 
     def _guard_zones(self) -> tuple[bytes, bytes]:
-        return self._memory[:_GUARD_BYTES].tobytes(), self._memory[self._end :].tobytes()
+        return self.memory[:_GUARD_BYTES].tobytes(), self.memory[self._end :].tobytes()
 
     def _checksums(self) -> Array:
-        sums: Array = self._memory.view(np.uint64).reshape(-1, _LANES).sum(axis=0)
+        sums: Array = self.memory.view(np.uint64).reshape(-1, _LANES).sum(axis=0)
         return sums

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -12,10 +13,23 @@ from ragtune.errors import InputError
 from ragtune.runtime.target import Target, usable_cpus
 from tuner.space import Schedule
 from tuner.trial import Failure, Outcome
-from workers.measuring.messages import Blame, BuildRequest, Built, Checked, Interrupted, Limits, RunRequest, Task
+from wire.room import require_scratch_room
+from workers.measuring.messages import (
+    Blame,
+    BuildRequest,
+    Built,
+    Checked,
+    ImplementRequest,
+    Interrupted,
+    Limits,
+    RunRequest,
+    Task,
+)
 from workers.measuring.plan import plan_for
 from workers.measuring.process import Child
 from workers.probe import memory_bytes
+
+log = logging.getLogger(__name__)
 
 _MOST_REQUESTS = 1000
 """A child is then replaced, so that nothing it leaks adds up."""
@@ -28,6 +42,7 @@ class Measurer:
 
     Whatever a candidate does comes back as a `Failure`. Calls raise only `Interrupted`, and `InputError` when the
     task itself cannot run on this device (too big for its memory, more threads than CPUs): that fails the job.
+    A failure while the scratch disk is full is no fault of the candidate's, and is raised as a `RagtuneError`.
     One thread makes the calls; any thread may `interrupt` or `close`.
     """
 
@@ -35,19 +50,27 @@ class Measurer:
         self._limits = limits or Limits()
         self._memory_bytes = self._limits.memory_bytes or memory_bytes() * 4 // 5
         self._interrupted = threading.Event()
-        self._builder, self._runner = _Seat("build", self._interrupted), _Seat("run", self._interrupted)
+        self._builder = _Seat("build", self._interrupted, self._note_wait)
+        self._runner = _Seat("run", self._interrupted, self._note_wait)
+        self.waiting_for = ""
+        """What has held up the running call for a while."""
 
-    def start(self) -> None:
+    def start(self, builder: bool = True) -> None:
         """Start the children now, without waiting, so that they load while there is no work."""
         with contextlib.suppress(Interrupted):
-            self._builder.fill()
+            if builder:
+                self._builder.fill()
             self._runner.fill()
 
     def build(self, task: Task, schedule: Schedule, target: Target | None = None) -> Built | Failure:
         """A one-library bundle, for `target` (the baseline, say) if given, or else for the task's."""
-        self._admit(task)
         request = BuildRequest(task, schedule, target or task.target, self._limits)
         answer: Built | Blame = self._builder.ask(request, self._memory_bytes)
+        return answer.failure if isinstance(answer, Blame) else answer
+
+    def implement(self, bundle: bytes) -> Built | Failure:
+        """An FPGA's bundle after synthesis, which fails if the design does not fit its part."""
+        answer: Built | Blame = self._builder.ask(ImplementRequest(bundle), self._memory_bytes)
         return answer.failure if isinstance(answer, Blame) else answer
 
     def measure(self, task: Task, bundle: bytes, control: bytes | None = None) -> Outcome:
@@ -85,6 +108,14 @@ class Measurer:
         answer: Checked | Blame = self._run(task, [bundle], "check")
         return answer.failure if isinstance(answer, Blame) else answer
 
+    def run_model(self, request: object) -> Any:
+        """A whole model gets a child of its own, so that its weights are freed afterwards."""
+        seat = _Seat("model", self._interrupted, self._note_wait)
+        try:
+            return seat.ask(request, self._memory_bytes)
+        finally:
+            seat.empty()
+
     def interrupt(self) -> None:
         """Make the running call, and every later one until `resume`, raise `Interrupted` at once."""
         self._interrupted.set()
@@ -105,6 +136,11 @@ class Measurer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _note_wait(self, words: str) -> None:
+        self.waiting_for = words
+        if words:
+            log.warning("waiting for %s", words)
+
     def _admit(self, task: Task) -> None:
         if task.threads > usable_cpus():
             raise InputError(f"{task.threads} threads were asked for, but this device has {usable_cpus()} CPUs to use")
@@ -120,9 +156,11 @@ class Measurer:
 class _Seat:
     """The place of one child, filled again whenever it is empty."""
 
-    def __init__(self, role: Literal["build", "run"], interrupted: threading.Event) -> None:
-        self._role: Literal["build", "run"] = role
-        self._interrupted = interrupted
+    def __init__(
+        self, role: Literal["build", "run", "model"], interrupted: threading.Event, on_wait: Callable[[str], None]
+    ) -> None:
+        self._role: Literal["build", "run", "model"] = role
+        self._interrupted, self._on_wait = interrupted, on_wait
         self._child: Child | None = None
         self._lock = threading.RLock()
 
@@ -142,14 +180,23 @@ class _Seat:
             self._child = None
 
     def ask(self, request: object, memory_bytes: int) -> Any:
+        answer, was_killed = self._ask_once(request, memory_bytes)
+        if was_killed:  # Only a second death is put down to the candidate.
+            answer, _ = self._ask_once(request, memory_bytes)
+        if isinstance(answer, Blame):
+            require_scratch_room()
+        return answer
+
+    def _ask_once(self, request: object, memory_bytes: int) -> tuple[Any, bool]:
         with self._lock:
             child, trusted = self.fill(), False
             try:
-                answer = child.ask(request, memory_bytes, self._interrupted)
+                answer = child.ask(request, memory_bytes, self._interrupted, self._on_wait)
                 # A kernel that went wrong in any way may have damaged the memory that later checks rely on.
                 trusted = not isinstance(answer, Blame) or answer.failure.status == "build_error"
-                return answer
+                return answer, not trusted and child.was_killed
             finally:
+                self._on_wait("")
                 if not trusted or child.requests >= _MOST_REQUESTS:
                     self.empty()
 

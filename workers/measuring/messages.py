@@ -59,6 +59,13 @@ class BuildRequest:
 
 
 @dataclass(frozen=True)
+class ImplementRequest:
+    """Synthesise an FPGA's bundle."""
+
+    bundle: bytes
+
+
+@dataclass(frozen=True)
 class RunRequest:
     """The answer is a `Measurement` for each bundle, relative to the first, or a `Checked` if nothing is timed."""
 
@@ -77,6 +84,8 @@ class Step:
     seconds: float
     bundle: int | None = None
     """Which bundle of the request is to blame if this goes wrong."""
+    waiting_for: str = ""
+    """What holds it up, for the user to read."""
 
 
 @dataclass(frozen=True)

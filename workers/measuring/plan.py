@@ -18,6 +18,9 @@ _PASS_WORK = 3e9
 _PASS_BYTES = 256 << 20
 _MOST_BATCHES = 8
 _DRAWS = 16
+_FEWEST_SEGMENTS = 4
+_LONG_ENOUGH = 4096
+"""No block, and no portfolio's threshold, is longer."""
 _WEIGHT_COPIES = 6
 """The sample, its guarded copy, the reference's float64, and the packed copies of control and candidate."""
 _BATCH_COPIES = 2
@@ -28,11 +31,16 @@ class Plan:
     batches: tuple[tuple[int, Lengths], ...]
     """Each with its batch size."""
     weights: dict[int, float]
+    is_thinned: bool = False
+    """Some batch stands for a larger one. Times on it rank schedules, but are not the workload's."""
 
 
 @functools.lru_cache(maxsize=8)
-def plan_for(workload: Workload, held_out: bool, memory_bytes: int) -> Plan:
-    """Raises InputError, before anything is allocated, if not even one batch of each size fits."""
+def plan_for(workload: Workload, held_out: bool, memory_bytes: int, brief: bool = False) -> Plan:
+    """Raises InputError, before anything is allocated, if not even one batch of each size fits.
+
+    A `brief` plan has one batch of each size.
+    """
     program, weights = program_of(workload.operator), workload.batch_sizes()
     batches: list[tuple[int, Lengths]] = []
     for size in weights:
@@ -42,7 +50,7 @@ def plan_for(workload: Workload, held_out: bool, memory_bytes: int) -> Plan:
         room = min(_PASS_BYTES, memory_bytes // 16) / max(batch_bytes, 1)
         affordable = min(_PASS_WORK * (2 if held_out else 1) / work, room) / len(weights)
         # Small batches differ more from one another, and cost little.
-        count = min(max(int(affordable), 1), max(_MOST_BATCHES, 32 // size))
+        count = 1 if brief else min(max(int(affordable), 1), max(_MOST_BATCHES, 32 // size))
         batches += [(size, batch) for batch in _typical_draw(workload, size, count, held_out, work)]
 
     weight_bytes = max(
@@ -55,7 +63,26 @@ def plan_for(workload: Workload, held_out: bool, memory_bytes: int) -> Plan:
             f"the workload is too big for this device's memory: measuring it takes {needed / 2**30:,.1f} GiB, and "
             f"{memory_bytes / 2**30:,.1f} GiB may be used. Use smaller batches or a smaller operator"
         )
-    return Plan(tuple(batches), weights)
+    if held_out:
+        return Plan(tuple(batches), weights)
+    thinned = tuple((size, _thinned(program, batch, _PASS_WORK / len(weights))) for size, batch in batches)
+    return Plan(thinned, weights, any(new is not old for (_, new), (_, old) in zip(thinned, batches, strict=True)))
+
+
+def _thinned(program: Program, batch: Lengths, affordable: float) -> Lengths:
+    """A cheaper stand-in for a batch that costs several passes: fewer sequences, and if need be shorter ones."""
+    work = work_of(program, batch)
+    if work.sum() < 4 * affordable:
+        return batch
+    sample = dict(batch)
+    if not program.segments:
+        count = min(max(int(len(work) * affordable / work.sum()), _FEWEST_SEGMENTS), len(work))
+        kept = np.sort(np.argsort(work)[((np.arange(count) + 0.5) * len(work) / count).astype(int)])
+        sample = {name: lengths[kept] for name, lengths in batch.items()}
+    if work_of(program, sample).sum() > 2 * affordable:
+        # A long one keeps its remainder, which decides the tails of its tiles.
+        sample = {name: np.minimum(each, _LONG_ENOUGH + each % 256) for name, each in sample.items()}
+    return sample if work_of(program, sample).sum() < work.sum() / 2 else batch
 
 
 def _batch_bytes(program: Program, batch: Lengths) -> float:

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
@@ -31,7 +32,7 @@ _ENVIRONMENT = {
 
 
 class Child:
-    def __init__(self, role: Literal["build", "run"]) -> None:
+    def __init__(self, role: Literal["build", "run", "model"]) -> None:
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`kill` closes it)
@@ -59,7 +60,14 @@ class Child:
         except psutil.Error:
             return 0
 
-    def ask(self, request: object, memory_bytes: int, interrupted: threading.Event) -> Any:
+    @property
+    def was_killed(self) -> bool:
+        """By a person or the system. A faulty kernel dies of other signals."""
+        return self._process.poll() == -signal.SIGKILL
+
+    def ask(
+        self, request: object, memory_bytes: int, interrupted: threading.Event, on_wait: Callable[[str], None]
+    ) -> Any:
         """The child's answer, or a `Blame` if it failed, died or passed a limit. Then it should be killed."""
         self.requests += 1
         step, started = _START, time.monotonic()
@@ -78,6 +86,7 @@ class Child:
                     if not isinstance(message, Step):
                         return message
                     step, heard = message, time.monotonic()
+                    on_wait(step.waiting_for)
                 elif time.monotonic() - heard > step.seconds:
                     return blame("timeout", f"it was still {step.doing} after {step.seconds:.0f} s")
                 if time.monotonic() - watched >= _POLL_SECONDS:

@@ -1,5 +1,6 @@
 /* linear, 4 to 3 features, in calling convention 1. FAULT is a statement that runs after the right result is made. */
 #include <math.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>

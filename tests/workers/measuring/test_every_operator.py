@@ -1,8 +1,8 @@
 """A right kernel must pass the board's check, whatever the operator. If the default fails, so does the job."""
 
 import pytest
+from cpus import HOST, bundle, operator
 from expressions import ATTENTIONS, OTHERS
-from kernels import HOST, bundle, operator
 
 from ragtune import Workload
 from workers.measuring import Checked, Measurer, Task

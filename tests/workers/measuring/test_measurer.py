@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -9,11 +10,14 @@ import psutil
 import pytest
 
 from ragtune import InputError, Workload
+from ragtune.errors import RagtuneError
 from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
 from ragtune.runtime.target import host_target, usable_cpus
 from tuner.backends import get_backend
 from tuner.trial import Failure, Measurement
-from workers.measuring import Built, Checked, Interrupted, Limits, Measurer, Task
+from workers.measuring import Built, Checked, Interrupted, Limits, Measurer, Task, plan, timing
+from workers.measuring.messages import RunRequest
+from workers.measuring.runner import Runner
 
 LINEAR = {"kind": "linear", "in_features": 4, "out_features": 3}
 HANG = "for (;;) calls++"
@@ -138,12 +142,33 @@ def test_real_kernels_pass_on_every_cpu_there_is(measurer, operator):
     assert isinstance(outcome, Measurement), outcome
 
 
-def test_a_task_that_cannot_run_here_is_refused(measurer):
+def test_the_default_alone_brings_the_rates_of_the_device(measurer, control):
+    rates = measurer.measure(TASK, control).rates
+    assert 1e7 < rates.multiply_adds < 1e13
+    assert 1e7 < rates.read_bytes < 1e13
+
+
+def test_a_time_on_a_thinned_batch_is_given_for_the_whole_one(monkeypatch):
+    """The clock here counts rows, so that nothing depends on the machine's speed."""
+    workload = Workload.parse({"operator": LINEAR, "shapes": {"batch_size": 64, "lengths": [101]}})
+    task, rows = Task(workload, host_target()), []
+    monkeypatch.setattr(plan, "_PASS_WORK", 1e5)
+    monkeypatch.setattr(timing, "_seconds_of", lambda call: rows.append(len(call())) or rows[-1])
+    bundle = get_backend("cpu").build(workload.operator, default_of(task), task.target, 1)
+    runner = Runner(lambda step: None)
+    for _ in range(2):
+        _, outcome = runner(RunRequest(task, (bundle, bundle), "trial", Limits(), 1 << 30))
+        assert (outcome.seconds, outcome.by_batch_size) == (pytest.approx(64 * 101), {64: pytest.approx(64 * 101)})
+    assert rows.count(64 * 101) == 1
+    assert max(set(rows) - {64 * 101}) < 16 * 101
+
+
+def test_a_task_that_cannot_run_here_is_refused(measurer, control):
     huge = task_for({**LINEAR, "in_features": 2**16, "out_features": 2**16})
     with pytest.raises(InputError, match="too big for this device's memory"):
-        measurer.build(huge, default_of(TASK))
+        measurer.measure(huge, control)
     with pytest.raises(InputError, match="threads were asked for"):
-        measurer.build(task_for(LINEAR, usable_cpus() + 1), default_of(TASK))
+        measurer.measure(task_for(LINEAR, usable_cpus() + 1), control)
 
 
 def test_an_interrupt_ends_a_hung_call(control, bundle_with):
@@ -158,6 +183,20 @@ def test_an_interrupt_ends_a_hung_call(control, bundle_with):
         assert isinstance(measurer.check(TASK, control), Checked)
 
 
+def test_a_child_that_is_killed_once_is_no_fault_of_the_candidate(measurer, bundle_with, tmp_path):
+    once = bundle_with(f'if (!symlink(".", "{tmp_path}/killed")) kill(getpid(), 9)')
+    assert isinstance(measurer.check(TASK, once), Checked) and (tmp_path / "killed").is_symlink()
+    assert "SIGKILL" in measurer.check(TASK, bundle_with("kill(getpid(), 9)")).detail
+
+
+def test_a_failure_without_room_to_write_is_no_fault_of_the_candidate(measurer, bundle_with, monkeypatch, tmp_path):
+    bundle = bundle_with("__builtin_trap()")
+    measurer.start(builder=False)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    with pytest.raises(RagtuneError, match="set TMPDIR"):
+        measurer.check(TASK, bundle)
+
+
 def test_a_hung_child_dies_with_its_parent(bundle_with, tmp_path, until):
     marker, bundle = tmp_path / "running", tmp_path / "hangs.ragtune"
     bundle.write_bytes(bundle_with(f'symlink(".", "{marker}"); {HANG}'))
@@ -165,7 +204,9 @@ def test_a_hung_child_dies_with_its_parent(bundle_with, tmp_path, until):
 import sys
 from ragtune import Workload
 from ragtune.runtime.target import host_target
-from workers.measuring import Limits, Measurer, Task
+from workers.measuring import Limits, Measurer, Task, plan, timing
+from workers.measuring.messages import RunRequest
+from workers.measuring.runner import Runner
 assert "tvm" not in sys.modules
 task = Task(Workload.parse({TASK.workload.to_json()}), host_target())
 Measurer(Limits(call_seconds=3600)).check(task, open(sys.argv[1], "rb").read())

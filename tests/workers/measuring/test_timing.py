@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from workers.measuring.timing import summarise
+from tuner.trial import Measurement
+from workers.measuring.timing import FINAL, TRIAL, is_enough, summarise
 
 
 def test_large_batches_do_not_drown_small_ones():
@@ -16,3 +17,33 @@ def test_large_batches_do_not_drown_small_ones():
 def test_one_disturbed_pass_changes_nothing():
     passes = np.array([[[1.0], [0.8]], [[1.0], [7.0]], [[1.0], [0.8]]])
     assert summarise(passes, [8], {8: 1.0})[1].relative == pytest.approx(0.8)
+
+
+def trial(relative, noise):
+    return [Measurement(1.0), Measurement(relative, relative, noise)]
+
+
+@pytest.mark.parametrize(
+    ("relative", "noise", "leader", "passes"),
+    [
+        (2.5, 0.02, 1.0, 1),
+        (1.4, 0.02, 1.0, 2),
+        (1.0, 0.02, 0.7, 2),
+        (1.15, 0.02, 1.0, 3),
+        (0.7, 0.02, 1.0, 21),
+        (1.0, 0.001, 1.0, 6),
+        (1.01, 0.02, 1.0, 61),
+        (0.71, 0.02, 0.7, 61),
+    ],
+)
+def test_losers_get_few_passes_and_close_races_many(relative, noise, leader, passes):
+    taken = next(n for n in range(1, 100) if is_enough(trial(relative, noise), n, n * 0.0099, TRIAL, leader))
+    assert taken == passes
+
+
+def test_a_final_drops_nobody_and_goes_on_while_its_first_two_are_too_close_to_call():
+    apart, close = ([*trial(0.8, 0.01), Measurement(other, other, 0.01)] for other in (3.0, 0.81))
+    assert not is_enough(apart, 4, 0.5, FINAL, 1.0)
+    assert is_enough(apart, 20, 2.0, FINAL, 1.0)
+    assert not is_enough(close, 20, 2.0, FINAL, 1.0)
+    assert is_enough(close, 50, 5.0, FINAL, 1.0)

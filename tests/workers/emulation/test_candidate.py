@@ -1,0 +1,58 @@
+"""A kernel that goes wrong under qemu is caught as it is on a real board."""
+
+import subprocess
+
+import pytest
+from cpus import bundle, operator
+
+from ragtune import RagtuneError, Workload
+from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
+from tuner.backends.cpu.linker import c_compiler
+from workers import emulation
+from workers.emulation import guest
+from workers.measuring import Measurer, Task
+from workers.probe import probe
+
+A72, A76 = map(emulation.target_of, ("cortex-a72", "cortex-a76"))
+SUM = operator("segment_reduce", features=4, reduce="sum")
+
+
+def failure_of(op, target, built):
+    with Measurer() as measurer:
+        return measurer.check(Task(Workload(operator=op, shapes={"batches": [[3, 5]]}), target), built)
+
+
+@pytest.mark.parametrize(
+    ("statement", "status", "detail"),
+    [
+        ("((float *)frame[5])[-1] = 1", "wrong_result", "wrote outside its output"),
+        ("*(volatile long *)8 = 1", "crash", "under qemu, it died of SIGSEGV"),
+    ],
+)
+def test_a_faulty_library_fails_its_trial(tmp_path, statement, status, detail):
+    source = (
+        f"long ragtune_pack(long *frame) {{ return 0; }} long ragtune_run(long *frame) {{ {statement}; return 0; }}"
+    )
+    (tmp_path / "faulty.c").write_text(source)
+    subprocess.run([*c_compiler("aarch64"), "-shared", "-fPIC", "faulty.c", "-o", "a.so"], cwd=tmp_path, check=True)
+    binary, manifest = (tmp_path / "a.so").read_bytes(), read_bundle(bundle(SUM, A76)).manifest
+    libraries = (manifest.libraries[0].model_copy(update={"digest": digest_of(binary)}),)
+    faulty = write_bundle(Bundle(manifest.model_copy(update={"libraries": libraries}), {digest_of(binary): binary}))
+    found = failure_of(SUM, A76, faulty)
+    assert (found.status, detail in found.detail) == (status, True), found
+
+
+@pytest.mark.full
+def test_the_emulated_core_lacks_what_the_real_one_lacks():
+    op = operator("linear", in_features=8, out_features=4, precision="int8")
+    assert "SIGILL" in failure_of(op, A72, bundle(op, A76)).detail
+
+
+def test_an_unknown_core_and_a_missing_emulator_are_named(monkeypatch):
+    host = probe()
+    with pytest.raises(RagtuneError, match=r"no core 'z80'.*cortex-a76"):
+        emulation.emulated(host, "z80")
+    monkeypatch.setenv("PATH", "")
+    guest._command.cache_clear()
+    with pytest.raises(RagtuneError, match="apt install qemu-user"):
+        emulation.emulated(host, "cortex-a76")

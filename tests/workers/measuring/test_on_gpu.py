@@ -1,0 +1,47 @@
+"""Faulty GPU kernels, through the measurer."""
+
+import dataclasses
+
+import pytest
+from cpus import operator
+from gpus import SIMULATOR, bundle, target
+
+from ragtune import Workload
+from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
+from ragtune.runtime.gpu.plan import Image
+from tuner.trial import Measurement
+from workers.measuring import Measurer, Task
+
+OPERATOR = operator("segment_reduce", features=8)
+WORKLOAD = Workload.parse({"operator": OPERATOR.canonical(), "shapes": {"batch_size": 2, "lengths": [3, 20]}})
+
+
+def rewritten(built, old, new):
+    opened = read_bundle(built)
+    (library,) = opened.manifest.libraries
+    image = Image.from_bytes(opened.binaries[library.digest])
+    assert old in image.source
+    binary = dataclasses.replace(image, source=image.source.replace(old, new)).to_bytes()
+    libraries = (library.model_copy(update={"digest": digest_of(binary)}),)
+    return write_bundle(
+        Bundle(opened.manifest.model_copy(update={"libraries": libraries}), {digest_of(binary): binary})
+    )
+
+
+@pytest.mark.full
+def test_a_fault_that_poisons_a_simulated_cuda_context_restarts_the_child(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(SIMULATOR))
+    good, task = bundle(OPERATOR, "cuda"), Task(WORKLOAD, target("cuda"))
+    with Measurer() as measurer:
+        failure = measurer.measure(task, rewritten(good, "*(const uint4*)at", "*(const uint4*)((char*)at + 4)"))
+        assert (failure.status, failure.detail) == ("crash", "cuda:0 failed: misaligned address")
+        assert isinstance(measurer.measure(task, good), Measurement)
+
+
+@pytest.mark.full
+def test_a_store_past_the_output_is_caught_in_the_devices_memory():
+    stray = rewritten(bundle(OPERATOR, "opencl"), "(*(__global uint4*)(at) = ", "(((__global uint4*)(at))[1] = ")
+    with Measurer() as measurer:
+        failure = measurer.check(Task(WORKLOAD, target("opencl")), stray)
+    assert failure.status == "wrong_result"
+    assert "it wrote outside its output" in failure.detail

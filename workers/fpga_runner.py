@@ -1,0 +1,169 @@
+"""In the measuring child: run FPGA bundles in their simulators. One run both checks a batch and counts its cycles."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+import time
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ragtune.errors import RagtuneError
+from ragtune.runtime.arrays import Array
+from ragtune.runtime.bundle import read_bundle
+from ragtune.runtime.fpga.kernel import FpgaKernel
+from ragtune.runtime.fpga.network import Problem
+from ragtune.runtime.fpga.simulator import Simulator
+from tuner import cores
+from tuner.backends.fpga import FpgaBackend
+from tuner.ops import program_of
+from tuner.ops.reference import reference_rows
+from tuner.ops.samples import Sampler
+from tuner.space import Schedule
+from tuner.trial import Failure, Measurement
+from workers.fpga_batches import affordable_rows, batches_of, row_work
+from workers.measuring.cases import WrongResult
+from workers.measuring.messages import Announce, Blame, Checked, RunRequest, Step, Task
+
+_STALLS = 0.4
+_REFERENCE_WORK = 1e8
+_PREPARE_SECONDS = 600.0
+_SLOWEST_RATE = 5e5
+"""Multiply-adds a second. The driver gives up on a design that hangs well before this."""
+
+
+@dataclass(frozen=True)
+class _Result:
+    seconds: dict[int, float]
+    error: float
+
+
+class SimulatedRunner:
+    """Cycles are the same in every run, so nothing is repeated, and the control's are kept."""
+
+    def __init__(self, announce: Announce) -> None:
+        self._announce = announce
+        self._control: tuple[tuple[Task, bytes, str], _Result] | None = None
+        self._phases: dict[str, float] = defaultdict(float)
+
+    def __call__(self, request: RunRequest) -> list[Measurement] | Checked | Blame:
+        self._phases.clear()
+        self._announce(Step("waiting for a core", math.inf))
+        results, asked = [], time.perf_counter()
+        with cores.spare():
+            self._phases["wait"] = time.perf_counter() - asked
+            for number, bundle in enumerate(request.bundles):
+                key = (request.task, bundle, request.purpose)
+                try:
+                    results.append(
+                        self._control[1] if self._control and self._control[0] == key else self._run(request, number)
+                    )
+                except (WrongResult, RagtuneError) as error:
+                    failure = Failure(
+                        "wrong_result" if isinstance(error, WrongResult) else "crash", str(error), dict(self._phases)
+                    )
+                    return Blame(failure, number)
+                self._control = (request.task, request.bundles[0], request.purpose), results[0]
+        if request.purpose == "check":
+            return Checked(results[0].error, dict(self._phases))
+        weights, control = request.task.workload.batch_sizes(), results[0].seconds
+        usual = sum(control[size] * weight for size, weight in weights.items())
+        measurements = []
+        for result in results:
+            ratios = [result.seconds[size] / control[size] for size in weights]
+            relative = float(np.average(ratios, weights=list(weights.values())))
+            measurements.append(
+                Measurement(relative * usual, relative, 0.0, result.error, result.seconds, dict(self._phases))
+            )
+        return measurements
+
+    def _run(self, request: RunRequest, number: int) -> _Result:
+        task, started = request.task, time.perf_counter()
+        batches = [] if request.purpose == "check" else batches_of(task.workload, request.purpose == "final")
+        rows = affordable_rows(task.workload) + sum(int(batch.lengths.sum()) for batch in batches)
+        self._announce(
+            Step("being simulated", _PREPARE_SECONDS + rows * row_work(task.workload) / _SLOWEST_RATE, number)
+        )
+        bench = Bench(task, request.bundles[number])
+        error = bench.check_edges()
+        checked, seconds = time.perf_counter(), {}
+        for batch in batches:
+            cycles, found = bench.run(batch.lengths)
+            seconds[batch.size] = max(cycles, 1) * batch.stands_for / (1e6 * bench.kernel.design.clock_mhz)
+            error = max(error, found)
+        self._phases["check"] += checked - started
+        self._phases["time"] += time.perf_counter() - checked
+        return _Result(seconds, error)
+
+
+class Bench:
+    """A bundle, loaded as users load it, with seeded weights. Its methods raise WrongResult."""
+
+    def __init__(self, task: Task, bundle: bytes) -> None:
+        self._task, self._program = task, program_of(task.workload.operator)
+        self._sampler, kernel = Sampler(self._program), FpgaKernel(read_bundle(bundle))
+        arrays = self._arrays(np.zeros(self._program.segments or 0, np.int64))
+        self.kernel = kernel.bind(**{name: arrays[name] for name in kernel.manifest.signature.constants})
+        assert self.kernel.loaded and isinstance(kernel.device.transport, Simulator)
+        (self._network, self._weights), self._simulator = self.kernel.loaded, kernel.device.transport
+
+    def check_edges(self) -> float:
+        """A tile and a row, empty segments, and 8-bit results, while the memory stalls. Gives the largest error."""
+        task, segments = self._task, self._program.segments
+        edges = FpgaBackend().edge_lengths(task.workload.operator, Schedule(self.kernel.library.schedule), task.target)
+        ragged, short = np.zeros((2, segments or 4), np.int64)
+        ragged[len(ragged) // 3], short[0] = 1, 3
+        ragged[-1] = min(max(edges), affordable_rows(task.workload) // 2)
+        self._simulator.stall(_STALLS)
+        try:
+            problem = self._quantised(self._arrays(short))
+            *hidden, last = problem.requantisations
+            self._exact(replace(problem, requantisations=[*hidden, replace(last, bits=8, shift=last.shift + 6)]), short)
+            return self.run(ragged)[1]
+        finally:
+            self._simulator.stall(0)
+
+    def run(self, lengths: Array) -> tuple[int, float]:
+        """Its cycles, and its largest difference from float64, as a share of the output's scale."""
+        arrays = self._arrays(lengths)
+        problem = self._quantised(arrays)
+        results, cycles = self._exact(problem, lengths)
+        expected = reference_rows(self._program, arrays, _REFERENCE_WORK)
+        difference = np.abs(self._network.dequantise(problem, results)[expected.positions] - expected.values)
+        # A few outputs can all be near 0 by chance. Sample inputs and weights give sums of about 1.
+        error = float(difference.max(initial=0) / np.abs(expected.values).max(initial=1.0))
+        if not error <= self._program.tolerance:
+            allowed = f"{self._program.tolerance:.0e} is allowed"
+            raise WrongResult(f"on {_label(lengths)}, int8 is off by {error:.1e} of the output's scale, and {allowed}")
+        return cycles, error
+
+    def _arrays(self, lengths: Array) -> dict[str, Array]:
+        return self._sampler.inputs({self._program.offsets[0]: lengths}, int(lengths.sum()))
+
+    def _quantised(self, arrays: dict[str, Array]) -> Problem:
+        return self._network.quantise(arrays[self.kernel.design.input], arrays[self._program.offsets[0]].tolist())
+
+    def _exact(self, problem: Problem, lengths: Array) -> tuple[Array, int]:
+        design = self.kernel.design
+        self._simulator.written()
+        results, cycles = self.kernel.device.compute(design, self._weights, problem)
+        size, expected = (
+            len(results) * design.layers[-1].padded_outputs * results.itemsize,
+            self._network.reference(problem),
+        )
+        if (written := self._simulator.written()) != (size, size):
+            raise WrongResult(
+                f"on {_label(lengths)}, it wrote {written[0]} bytes across {written[1]}, for a result of {size}"
+            )
+        if len(wrong := np.argwhere(results != expected)):
+            at = tuple(wrong[0].tolist())
+            raise WrongResult(
+                f"on {_label(lengths)}, out{list(at)} is {results[at]} where the integer reference has {expected[at]}"
+            )
+        return results, cycles
+
+
+def _label(lengths: Array) -> str:
+    return f"lengths {reprlib.repr(lengths.tolist())}"

@@ -1,0 +1,136 @@
+"""In the child: load whole models as users do, compare them with the original, and time them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ragtune import Workload
+from ragtune.runtime.model import Model
+from ragtune.runtime.model_bundle import write_model_bundle
+from ragtune.runtime.steps import Steps
+from tuner import cores
+from tuner.graph.check import WrongModel, check_model
+from tuner.trial import Failure
+from wire.assembly import read_assembly
+from wire.messages import Findings
+from workers.fpga_batches import sample_of
+from workers.measuring import simulated_model, timing
+from workers.measuring.messages import Announce, Blame, Step
+from workers.model_check import ModelRequest, Verdict
+
+_STEP_SECONDS = 900.0
+_PASS_TOKENS = 4096
+"""In one pass over the batches, unless one batch of each size is more already."""
+_MOST_BATCHES = 16
+_DRAWS = 16
+_PROFILE_SECONDS = 1.0
+_MOST_PROFILES = 5
+
+
+def check_and_time(announce: Announce, request: ModelRequest) -> list[Verdict] | Blame:
+    task, started = request.task, time.perf_counter()
+    probes = (request.folder / "probes").read_bytes()
+    graph = read_assembly(request.assemblies[0]).graph
+    tokens = simulated_model.affordable_tokens(graph) if graph.steps.offloaded else None
+    probes = simulated_model.first_probes(probes, graph.steps, tokens) if tokens else probes
+    announce(Step("waiting for cores", math.inf))
+    with cores.reserve(task.threads):
+        waited, models, reports = time.perf_counter(), [], []
+        for number, assembly in enumerate(request.assemblies):
+            announce(Step("loading the model", _STEP_SECONDS, number))
+            models.append(_load(request, assembly))
+            if len(models[-1].accelerators) > 1:
+                return Blame(
+                    Failure("wrong_result", "its layers need different designs, and an FPGA holds one"), number
+                )
+            announce(Step("being compared with the original", _STEP_SECONDS, number))
+            try:
+                reports.append(check_model(models[-1], probes, task.workload.operator.precision or "float32"))
+            except WrongModel as error:
+                return Blame(Failure("wrong_result", str(error)), number)
+        findings = [Findings(reference=report.reference, least_cosine=report.least_cosine) for report in reports]
+        if not request.timed:
+            return [Verdict(found, None) for found in findings]
+
+        def before_turn(number: int) -> None:
+            announce(Step("being timed", _STEP_SECONDS, number))
+            if task.threads > 1:
+                cores.settle()
+
+        checked, lengths = time.perf_counter(), _lengths(task.workload, graph.steps, request.final)
+        sizes, weights = [len(batch) for batch in lengths], task.workload.batch_sizes()
+        if tokens:
+            whole = [lengths[sizes.index(size)] for size in weights]
+            lengths, sizes = [sample_of(batch, tokens // len(whole) + 1) for batch in whole], list(weights)
+        random = np.random.default_rng(0)
+        batches = [_arguments(graph.steps, batch, random) for batch in lengths]
+        seconds = _profile(models, batches, before_turn)
+        if tokens:  # The wall clock would only time the simulator.
+            seconds *= [[max(one.sum(), 1) / max(part.sum(), 1)] for one, part in zip(whole, lengths, strict=True)]
+            measurements = timing.summarise(seconds.sum(axis=2)[None], sizes, weights)
+        else:
+            calls = [[functools.partial(one, output=one.outputs, **batch) for batch in batches] for one in models]
+            effort = replace(timing.FINAL, seconds=4.0 if request.final else 1.0)
+            measurements = timing.time_in_turns(calls, sizes, weights, effort, before_turn)
+        by_call = np.einsum("mbc,b->mc", seconds, [weights[size] / sizes.count(size) for size in sizes])
+    phases = {"wait": waited - started, "check": checked - waited, "time": time.perf_counter() - checked}
+    return [
+        Verdict(found.model_copy(update={"by_call": row.tolist()}), replace(timed, error=report.error, phases=phases))
+        for found, row, timed, report in zip(findings, by_call, measurements, reports, strict=True)
+    ]
+
+
+def _load(request: ModelRequest, data: bytes) -> Model:
+    assembly, parameters = read_assembly(data), (request.folder / "parameters").read_bytes()
+    operator = request.task.workload.operator.canonical()
+    bundle = write_model_bundle(operator, assembly.graph.steps, assembly.kernels, parameters)
+    del parameters
+    return Model(bundle, request.task.threads)
+
+
+def _lengths(workload: Workload, steps: Steps, held_out: bool) -> list[Any]:
+    """Of several draws at each batch size, the one whose tokens are nearest their mean: few, and no lucky ones."""
+    batches, sizes = [], workload.batch_sizes()
+
+    def draw(size: int, count: int, seed: int) -> list[Any]:
+        drawn = workload.draw(size, count, seed, held_out)
+        return [batch["offsets"].clip(max=steps.max_length or np.iinfo(np.int64).max) for batch in drawn]
+
+    for size in sizes:
+        mean = max(float(np.mean(draw(size, min(max(4096 // size, 2), 64), 0))) * size, 1.0)
+        count = min(max(int(_PASS_TOKENS / len(sizes) / mean), 1), _MOST_BATCHES)
+        draws = (draw(size, count, seed) for seed in range(1, _DRAWS + 1))
+        batches += min(draws, key=lambda lengths: abs(np.sum(lengths) / count - mean))
+    return batches
+
+
+def _arguments(steps: Steps, lengths: Any, random: np.random.Generator) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"offsets": np.concatenate(([0], np.cumsum(lengths)))}
+    for declared in steps.inputs:
+        value = steps.values[declared.name]
+        shape = (int(lengths.sum()) if value.rows == "T" else len(lengths), *value.sizes)
+        if value.dtype == "int64":
+            arguments[declared.name] = random.integers(0, declared.below or 1, shape)
+        else:
+            arguments[declared.name] = random.standard_normal(shape, np.float32)
+    return arguments
+
+
+def _profile(models: Sequence[Model], batches: Sequence[dict[str, Any]], before_turn: Any) -> Any:
+    """Seconds by model, batch and call. Interference only ever adds time, so the least of a few passes is kept."""
+    passes: list[Any] = []
+    started = time.perf_counter()
+    while len(passes) < _MOST_PROFILES and (not passes or time.perf_counter() < started + _PROFILE_SECONDS):
+        rows = []
+        for number, model in enumerate(models):
+            before_turn(number)
+            rows.append([model.profile(**batch) for batch in batches])
+        passes.append(rows)
+    return np.min(passes, axis=0)
