@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session
 
 from db import devices, migrations
 from db.clock import now
-from db.engine import Database
+from db.engine import Database, advice_on
 from db.models import Round, Task
 from ragtune.errors import RagtuneError
 from service.settings import Settings
@@ -51,7 +51,8 @@ class Service:
             migrations.upgrade(self.database)
         except DBAPIError as error:
             shown = self.database.engine.url.set(query={})
-            raise RagtuneError(f"cannot use the database {shown}: {error.orig}") from None
+            advice = f"; {found}" if (found := advice_on(error)) else ""
+            raise RagtuneError(f"cannot use the database {shown}: {error.orig}{advice}") from None
 
     def read(self) -> AbstractContextManager[Session]:
         return self.database.read()
@@ -102,3 +103,6 @@ def queue_round(session: Session, round_: Round, wake: bool = True) -> None:
     round_.state, round_.lease_expires_at, round_.woken_at = "queued", None, now(session)
     if wake:
         wake_board(session, round_.device_class)
+    if wake and round_.stage == "build":
+        for device_class in {worker.device_class for worker in devices.builders_for(session, round_.device_class)}:
+            wake_board(session, device_class)

@@ -21,11 +21,12 @@ from db.models import Task
 from ragtune import Client, Workload
 from ragtune.connection import Connection
 from ragtune.errors import RagtuneError, ServiceError
-from ragtune.runtime.target import host_target, usable_cpus
+from ragtune.runtime.target import allowed_cpus, host_clusters, host_target, usable_cpus
 from ragtune.version import VERSION
 from service.context import Service
 from service.network import is_loopback
 from service.settings import Settings
+from tuner import throttling
 from tuner.backends import get_backend
 from wire import broker
 
@@ -44,8 +45,8 @@ class _Concern(Exception):
     """It works, but should be looked at."""
 
 
-def examine(server: str | None, token: str | None) -> list[Finding]:
-    machine = [_run("cpu", _cpu), _run("compiler", _compiler)]
+def examine(server: str | None, token: str | None, builds: bool = True) -> list[Finding]:
+    machine = [_run("cpu", _cpu), *([_run("compiler", _compiler)] if builds else [])]
     return [*machine, *(_of_server(server, token) if server else _of_settings())]
 
 
@@ -60,6 +61,10 @@ def _run(name: str, check: Callable[[], str]) -> Finding:
 
 def _cpu() -> str:
     found = f"class {host_target().device_class}, {usable_cpus()} CPUs"
+    if len(clusters := host_clusters()) > 1:
+        found += f" ({', '.join(f'{len(each.cpus)} × {each.core.name}' for each in clusters)})"
+    if slowed := throttling.reasons(allowed_cpus()):
+        raise _Concern(f"{found}; it is throttled: {', and '.join(slowed)}")
     governor = Path("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor")
     if governor.exists() and (name := governor.read_text().strip()) != "performance":
         raise _Concern(f"{found}; its governor is {name}, and timings are steadier under performance")

@@ -156,7 +156,7 @@ def _chosen_trial(session: Session, workload: Workload, choice: Choice) -> Trial
         job = jobs.get(session, choice.job)
         if job is None or job.workload_hash != workload.hash:
             raise NotFound(f"this workload has no job {choice.job!r}")
-        winners = [task.best_trial for task in job.tasks if task.best_trial]
+        winners = [task.best_trial for task in job.own_tasks if task.best_trial]
         return winners[_choose(session, winners, choice, f"result of job {job.id}")]
     if choice.trial is None:
         raise InputError("name the trial or the job whose schedule is to be served")

@@ -12,25 +12,37 @@ from db.models import Best, Job, Trial, Workload
 from ragtune.errors import InputError
 from ragtune.runtime.bundle import merge_bundles
 from ragtune.runtime.target import Target
+from service.costmodels.prediction import predict
 from service.errors import NotFound
 from service.jobs.spaces import whole_space
+from service.models import bundles as model_bundles
 from service.views import BestView, board_of, moment
 from tuner.backends import get_backend
 
 
-def best_of(session: Session, workload: Workload, device: str | None, threads: int | None) -> BestView:
+def best_of(
+    session: Session, workload: Workload, device: str | None, threads: int | None, predicted: bool = False
+) -> BestView:
+    """With `predicted`, the cost model's choice takes the place of a `nearest` or `default` match."""
     found = _found(session, workload, [device] if device else [], threads)
+    if workload.kind == "model" and not found:
+        raise NotFound("this model has no checked result yet: tune it, with 0 trials for the default schedules")
     names = list(found) or ([class_of(session, device)] if device else list(devices.classes(session)))
     if len(names) > 1:
         raise InputError(f"several device classes could answer: name one as the device, from {', '.join(names)}")
     if not names:
         raise NotFound("no board has attached yet, so there is no schedule to give")
-    if found:
-        return _view(workload, found[names[0]], threads)
-    target = Target.model_validate(devices.named(session, names[0])[0].target)
-    schedule = dict(whole_space(workload.operator, target, threads or 1).default)
+    best = found.get(names[0])
+    if best and (not predicted or _is_own(workload, best, threads)):
+        return _view(workload, best, threads)
+    target = Target.model_validate(best.trial.task.target if best else devices.named(session, names[0])[0].target)
+    place: dict[str, Any] = {"workload_hash": workload.hash, "device_class": names[0], "threads": threads or 1}
+    if predicted and (guess := predict(session, workload, target, threads or 1)):
+        return BestView(match="predicted", schedule=dict(guess.schedule), predicted_speedup=guess.predicted, **place)
+    if best:
+        return _view(workload, best, threads)
     return BestView(
-        workload_hash=workload.hash, match="default", schedule=schedule, device_class=names[0], threads=threads or 1
+        match="default", schedule=dict(whole_space(workload.operator, target, threads or 1).default), **place
     )
 
 
@@ -45,7 +57,7 @@ def bundle_of_workload(session: Session, workload: Workload, names: Sequence[str
 
 def bundle_of_job(session: Session, job: Job) -> bytes:
     """The job's own result, which under `fix` or `schedule` may be slower than the workload's best."""
-    pairs = [(task.best_trial, task.baseline_trial) for task in job.tasks]
+    pairs = [(task.best_trial, task.baseline_trial) for task in job.own_tasks]
     built = [(best, baseline) for best, baseline in pairs if best and baseline]
     if not built:
         raise NotFound(f"job {job.id} has timed no schedule, so it has no bundle")
@@ -77,8 +89,12 @@ def is_stale(best: Best) -> bool:
     return best.generator_version != get_backend(best.trial.task.target["backend"]).generator_version
 
 
+def _is_own(workload: Workload, best: Best, threads: int | None) -> bool:
+    return best.workload_hash == workload.hash and threads in (None, best.threads)
+
+
 def _view(workload: Workload, best: Best, threads: int | None) -> BestView:
-    is_own = best.workload_hash == workload.hash and threads in (None, best.threads)
+    is_own = _is_own(workload, best, threads)
     match: Literal["exact", "stale", "nearest"] = "stale" if is_stale(best) else "exact" if is_own else "nearest"
     return BestView(
         workload_hash=workload.hash,
@@ -107,6 +123,8 @@ def _bundle(session: Session, workload: Workload, pairs: Sequence[tuple[Trial, T
     baselines = {baseline.task.target["arch"]: baseline for _, baseline in pairs}
     chosen = [*(tuned for tuned, _ in pairs), *baselines.values()]
     parts = [(blobs.get(session, trial.bundle_digest), _provenance(trial)) for trial in chosen]
+    if workload.kind == "model":
+        return model_bundles.bundle_of(session, workload, parts)
     return merge_bundles(parts, workloads.to_json(workload))
 
 

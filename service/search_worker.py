@@ -10,6 +10,7 @@ import time
 from db.clock import now
 from ragtune.errors import RagtuneError
 from service.context import Service
+from service.costmodels import learning
 from service.jobs.step import run_step
 from service.settings import Settings
 from wire import broker, lifetime, logs
@@ -32,6 +33,7 @@ def main() -> None:
 
     if lifetime.health_file():
         threading.Thread(target=_watch_health, args=(service,), name="health", daemon=True).start()
+    threading.Thread(target=learning.run, args=(service, threading.Event()), name="learning", daemon=True).start()
     log.info("the search process is ready")
     broker.consume(service.broker_url, broker.SEARCH_QUEUE, broker.STEP_TASK, step, service.settings.ca_file)
 

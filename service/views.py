@@ -41,10 +41,12 @@ class TrialView(BaseModel):
     timing: str | None
     finished_at: datetime | None
     withdrawn: bool
+    kernel: int | None
 
     @classmethod
     def of(cls, trial: Trial) -> Self:
-        return cls(**_copied(trial, cls, **board_of(trial), device_class=trial.device and trial.device.device_class))
+        place = {"device_class": trial.device and trial.task.device_class, "kernel": trial.task.kernel}
+        return cls(**_copied(trial, cls, **board_of(trial), **place))
 
 
 def board_of(trial: Trial) -> dict[str, Any]:
@@ -73,6 +75,7 @@ class ResultView(BaseModel):
             return None
         times = {"error": best.error, "best_seconds": best.seconds, "default_seconds": best.seconds / best.relative}
         derived = {"schedule": best.schedule, "speedup": 1 / best.relative, "confirmed": task.state == "succeeded"}
+        derived["trials_done"] = sum(one.trials_done for one in (task, *task.kernel_tasks))
         return cls(**_copied(task, cls, **times, **derived, **board_of(best)))
 
 
@@ -82,6 +85,7 @@ class JobView(BaseModel):
     waiting_for: str | None
     error: str | None
     bad_input: bool
+    note: str | None
     workload_hash: str
     operator: dict[str, Any]
     budget: Budget
@@ -106,7 +110,7 @@ class JobView(BaseModel):
             "waiting_for": waiting_for,
             "operator": job.workload.operator,
             "budget": Budget(trials=job.budget_trials, seconds=job.budget_seconds),
-            "results": [result for task in job.tasks if (result := ResultView.of(task))],
+            "results": [result for task in job.own_tasks if (result := ResultView.of(task))],
             "phases": sum((Counter(task.phases) for task in job.tasks), Counter[str]()),
         }
         return cls(**_copied(job, cls, **derived))
@@ -122,6 +126,10 @@ class DeviceView(BaseModel):
     control_drift: float | None
     failures: int
     timing: Literal["measured", "emulated", "simulated"]
+    role: Literal["both", "build", "measure"]
+    builds_for: list[str]
+    hardware: str
+    throttling: str | None
     device_class: str
     target: dict[str, Any]
     cpus: int
@@ -170,7 +178,7 @@ class BestView(BaseModel):
     """`seconds` is null where the schedule was not timed on this workload: a `nearest` or `default` match."""
 
     workload_hash: str
-    match: Literal["exact", "stale", "nearest", "default"]
+    match: Literal["exact", "stale", "nearest", "predicted", "default"]
     schedule: dict[str, Value]
     device_class: str
     threads: int
@@ -183,6 +191,7 @@ class BestView(BaseModel):
     tuned_at: datetime | None = None
     trial_id: int | None = None
     pinned: bool = False
+    predicted_speedup: float | None = None
 
 
 class WorkloadView(BaseModel):

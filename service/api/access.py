@@ -70,12 +70,6 @@ async def by_method(request: Request) -> None:
         _check(request, "reader" if request.method in ("GET", "HEAD") else "user")
 
 
-async def _anyone(request: Request) -> Caller:
-    caller: Caller = request.state.caller
-    return caller
-
-
-Anyone = Annotated[Caller, Depends(_anyone)]
 Reader = Annotated[Caller, Depends(_needs("reader"))]
 User = Annotated[Caller, Depends(_needs("user"))]
 Admin = Annotated[Caller, Depends(_needs("admin"))]

@@ -14,12 +14,14 @@ from service.api import (
     access,
     bests,
     boards,
+    costmodels,
     devices,
     events,
     health,
     history,
     jobs,
     metrics,
+    models,
     problems,
     tokens,
     workloads,
@@ -28,7 +30,7 @@ from service.api.guard import Guard
 from service.context import Service
 from service.jobs import reaper
 
-_TOPICS = (tokens, metrics, jobs, events, workloads, devices, health, bests, history, dashboard)
+_TOPICS = (tokens, metrics, jobs, events, models, workloads, devices, health, bests, history, costmodels, dashboard)
 
 
 def create_app(service: Service, reap: bool = True, exposed: bool = False) -> FastAPI:

@@ -12,15 +12,25 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Depends, Header, Request, Response
 from sqlalchemy.orm import Session
 
-from db import blobs, devices, rounds
+from db import blobs, devices, rounds, uploads
 from db.models import Device, Round
 from service.api.access import Board
 from service.api.parameters import Key, RowId
-from service.context import Service, request_step
+from service.context import Service, queue_round, request_step
 from service.errors import Forbidden, NotFound
 from service.fleet import attaching, health
 from service.jobs import ending, leases, reports, setbacks
-from wire.messages import LOAD_HEADER, Assignment, Pulse, Refusal, Reports, TrialReport, Welcome
+from wire.messages import (
+    LOAD_HEADER,
+    THROTTLING_HEADER,
+    Assignment,
+    Note,
+    Pulse,
+    Refusal,
+    Reports,
+    TrialReport,
+    Welcome,
+)
 
 router = APIRouter(prefix="/v1/boards", include_in_schema=False)
 
@@ -39,11 +49,12 @@ class _Call:
     token_id: int | None
     device_id: int
     load: float
+    throttling: str | None
 
     @contextmanager
     def heard(self) -> Iterator[tuple[Session, Device]]:
         with _TURNS, self.service.write() as session:
-            device = devices.heard_from(session, self.device_id, self.load)
+            device = devices.heard_from(session, self.device_id, self.load, self.throttling)
             if device is None or device.token_id != self.token_id:
                 raise Forbidden(f"board {self.device_id} did not attach with this token")
             if device.hold == "revoked":
@@ -57,9 +68,13 @@ class _Call:
 
 
 async def _call(
-    request: Request, caller: Board, device_id: RowId, load: Annotated[float, Header(alias=LOAD_HEADER, ge=0, le=1)] = 0
+    request: Request,
+    caller: Board,
+    device_id: RowId,
+    load: Annotated[float, Header(alias=LOAD_HEADER, ge=0, le=1)] = 0,
+    throttling: Annotated[str | None, Header(alias=THROTTLING_HEADER, max_length=500, pattern="^[ -~]+$")] = None,
 ) -> _Call:
-    return _Call(request.app.state.service, caller.token_id, device_id, load)
+    return _Call(request.app.state.service, caller.token_id, device_id, load, throttling)
 
 
 Call = Annotated[_Call, Depends(_call)]
@@ -90,7 +105,7 @@ def claim(call: Call) -> Assignment | None:
             if not waiting:
                 return None
             round_ = rounds.lock(session, until_committed.enter_context(_choosing(waiting)))
-            if round_ and round_.state == "queued":
+            if round_ and round_.state == "queued" and leases.can_run(session, device, round_):
                 return _lease(call, session, device, round_)
 
 
@@ -118,15 +133,18 @@ def _lease(call: _Call, session: Session, device: Device, round_: Round) -> Assi
 @router.get(f"{_LEASE}/blobs/{{digest}}")
 def download(call: Call, round_id: RowId, attempt: RowId, digest: Key) -> Response:
     with call.holding(round_id, attempt) as (session, _, round_):
-        if digest not in (round_.task.control_digest, *(trial.bundle_digest for trial in round_.trials)):
+        model = round_.task.workload.operator.get("digest")
+        is_named = digest in (round_.task.control_digest, *(trial.bundle_digest for trial in round_.trials))
+        if not is_named and not (model and uploads.has_piece(session, model, digest)):
             raise NotFound(f"round {round_id} has no bundle {digest}")
         return Response(blobs.get(session, digest), media_type="application/octet-stream")
 
 
 @router.post(f"{_LEASE}/reports")
-def report(call: Call, round_id: RowId, attempt: RowId, found: Reports) -> None:
+def report(call: Call, round_id: RowId, attempt: RowId, found: Reports, waiting_for: Note = "") -> None:
     """With no reports, it only renews the lease."""
     with call.holding(round_id, attempt) as (session, device, round_):
+        round_.waiting_for = waiting_for or None
         _record(session, device, round_, found)
 
 
@@ -134,15 +152,19 @@ def report(call: Call, round_id: RowId, attempt: RowId, found: Reports) -> None:
 def release(call: Call, round_id: RowId, attempt: RowId, found: Reports, go_on: bool = False) -> Assignment | None:
     """The board has finished the stage, or is leaving.
 
-    With `go_on` it gets its next stage: the timing of what it has just built, which it need not download, or a claim.
+    With `go_on` it gets its next stage: the timing of what it has just built, if that is for its own class, or a claim.
     """
     with call.holding(round_id, attempt) as (session, device, round_):
         _record(session, device, round_, found)
         if round_.state == "leased":
             stays = go_on and device.hold is None
             leases.hand_back(session, round_, wake=not stays)
+            if device.role == "build" and any(one.bundle for one in found):
+                device.failures = 0  # A board's count ends when it times something.
             if stays and round_.state == "queued":
-                return _lease(call, session, device, round_)
+                if leases.can_run(session, device, round_):
+                    return _lease(call, session, device, round_)
+                queue_round(session, round_)
         if round_.state == "done":
             health.note_measured(session, device, round_, call.service.settings.max_drift)
     return claim(call) if go_on else None
@@ -153,7 +175,7 @@ def refuse(call: Call, round_id: RowId, attempt: RowId, refusal: Refusal) -> Non
     with call.holding(round_id, attempt) as (session, device, round_):
         reason = reports.storable(refusal.reason)
         if refusal.bad_input or not setbacks.try_elsewhere(session, device, round_, reason):
-            ending.fail(session, round_.task, reason, refusal.bad_input)
+            ending.fail(session, round_.task, reason, refusal.bad_input, keep=not refusal.bad_input)
 
 
 def _record(session: Session, device: Device, round_: Round, found: list[TrialReport]) -> None:

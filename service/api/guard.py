@@ -17,16 +17,15 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from db.engine import AWAY
-from ragtune.limits import MAX_BODY_BYTES
+from ragtune.limits import MAX_BODY_BYTES, MAX_MODEL_BYTES
 from service.api import access
 from service.api.problems import database_away, problem
 from service.api.rates import Rates
 from service.context import Service
 from service.network import is_loopback
 
-_BODY_TYPES = ("application/json", "application/octet-stream", "application/x-ndjson")
+_BODY_TYPES = ("application/json", "application/octet-stream", "application/x-ndjson", "application/zip")
 _HOST = re.compile(r"(?:\[(?P<bracketed>[^]]+)\]|(?P<plain>[^:]+))(?::\d+)?")
-_TOO_LARGE = f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
 _NO_TOKEN = "this service needs a token: give --token, or set RAGTUNE_TOKEN; `ragtune token create` makes one"
 
 
@@ -40,14 +39,14 @@ class Guard:
         if scope["type"] == "http" and (refusal := await self._refusal(scope)):
             await refusal(scope, receive, send)
             return
-        received = 0
+        received, limit = 0, _limit_of(scope)
 
         async def receive_within_limit() -> Message:
             nonlocal received
             message = await receive()
             received += len(message.get("body", b""))
-            if received > MAX_BODY_BYTES:
-                raise HTTPException(413, _TOO_LARGE)
+            if received > limit:
+                raise HTTPException(413, _too_large(limit))
             return message
 
         await self.app(scope, receive_within_limit, send)
@@ -57,7 +56,7 @@ class Guard:
         if _is_from_a_foreign_page(headers):
             return problem(403, "requests from other sites' pages are refused")
         try:
-            return await self._refusal_of_caller(scope, headers) or _refusal_of_body(headers)
+            return await self._refusal_of_caller(scope, headers) or _refusal_of_body(scope, headers)
         except AWAY as error:
             return database_away(error)
 
@@ -93,11 +92,24 @@ def _is_from_a_foreign_page(headers: Headers) -> bool:
     return headers.get("origin") not in own or (is_foreign and headers.get("sec-fetch-mode") != "navigate")
 
 
-def _refusal_of_body(headers: Headers) -> Response | None:
+def _is_a_model(scope: Scope) -> bool:
+    return (scope.get("method"), scope.get("path")) == ("POST", "/v1/models")
+
+
+def _limit_of(scope: Scope) -> int:
+    return MAX_MODEL_BYTES if _is_a_model(scope) else MAX_BODY_BYTES
+
+
+def _too_large(limit: int) -> str:
+    return f"the body is larger than the limit of {limit >> 20} MiB"
+
+
+def _refusal_of_body(scope: Scope, headers: Headers) -> Response | None:
     length = int(headers.get("content-length", "0"))
-    if length > MAX_BODY_BYTES:
-        return problem(413, _TOO_LARGE)
+    if length > _limit_of(scope):
+        return problem(413, _too_large(_limit_of(scope)))
     kind = headers.get("content-type", "").partition(";")[0].strip().lower()
     if (length or "transfer-encoding" in headers) and kind not in _BODY_TYPES:
-        return problem(415, "send the body with Content-Type: application/json")
+        wanted = "application/octet-stream" if scope["path"].startswith("/v1/models") else "application/json"
+        return problem(415, f"send the body with Content-Type: {wanted}")
     return None

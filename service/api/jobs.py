@@ -18,6 +18,7 @@ from service.jobs import ending
 from service.jobs.request import JobRequest
 from service.jobs.submit import submit
 from service.jobs.waiting import waiting_for
+from service.models.importing import prepare
 from service.views import JobView, TrialView
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
@@ -45,6 +46,7 @@ def submit_job(
     """The same request under the same `Idempotency-Key` gives the job that it gave before."""
     if idempotency_key and caller.token_id:
         idempotency_key = f"{caller.name}\n{idempotency_key}"  # Each name has keys of its own.
+    request = prepare(service, request)
     with service.write() as session:
         job = submit(session, request, idempotency_key or None, caller.name)
         response.headers["Location"] = f"{router.prefix}/{job.id}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import logging
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from db.engine import AWAY
+from db.engine import AWAY, advice_on
 from ragtune.errors import InputError
 from ragtune.validation import explain
 from service.errors import Conflict, Forbidden, NotFound
@@ -44,7 +45,7 @@ def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) 
 def database_away(error: Exception) -> Response:
     """The cause names hosts and users, so it goes to the log alone."""
     log.warning("the database is not available: %s", getattr(error, "orig", error))
-    return problem(503, "the database is not available: try again", {"Retry-After": "1"})
+    return problem(503, advice_on(error) or "the database is not available: try again", {"Retry-After": "1"})
 
 
 def install(app: FastAPI) -> None:
@@ -70,4 +71,6 @@ async def _answer(_: Request, error: Exception) -> Response:
             return problem(error.status_code, error.detail, error.headers)
         case _ if isinstance(error, AWAY):
             return database_away(error)
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return problem(507, "the service's disk is full: free some space there, or set its TMPDIR")
     return problem(500, "the service failed; its log has the cause")

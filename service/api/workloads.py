@@ -46,12 +46,17 @@ def get_workload(service: TheService, hash: Key) -> WorkloadView:
 
 @router.get("/{hash}/best", response_model=BestView)
 def get_best(
-    service: TheService, hash: Key, request: Request, device: _Device | None = None, threads: Threads = None
+    service: TheService,
+    hash: Key,
+    request: Request,
+    device: _Device | None = None,
+    threads: Threads = None,
+    predict: Annotated[bool, Query(description="If it was never tuned, give the cost model's choice.")] = False,
 ) -> Response:
     def look_up(connection: Connection) -> BestView:
         # A served row and its trial never change, so these few queries need no snapshot.
         with Session(connection) as session:
-            return results.best_of(session, find_workload(session, hash), device, threads)
+            return results.best_of(session, find_workload(session, hash), device, threads, predict)
 
     best = service.database.glance(look_up)
     return tagged(request, best.model_dump_json().encode(), "application/json")

@@ -12,7 +12,7 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from ragtune import Workload
@@ -48,6 +48,11 @@ class Arena:
         report.notes += notes
         return report
 
+    def bench_model(
+        self, paths: Sequence[str], originals: Sequence[str], workload: Workload, seconds: float
+    ) -> list[Report]:
+        return list(self._contest.call(_bench_model, paths, originals, workload, self._threads, seconds))
+
     def __enter__(self) -> Self:
         return self
 
@@ -65,6 +70,12 @@ def _bench(*arguments: Any) -> Report:
     from service.bench.contest import run_bench
 
     return run_bench(*arguments)
+
+
+def _bench_model(*arguments: Any) -> list[Report]:
+    from service.bench.models.contest import run_model_bench
+
+    return run_model_bench(*arguments)
 
 
 class _Process:

@@ -16,17 +16,17 @@ import psutil
 from ragtune import Workload
 from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.kernel import Kernel, load
-from ragtune.runtime.target import host_target
+from ragtune.runtime.target import allowed_cpus, host_target
 from service.bench import peers
 from service.bench.contestant import WARM_BELOW_SECONDS, Contestant, Prepared, of_kernel
 from service.bench.layouts import Batch, as_float32
 from service.bench.results import Contest, Effort, Entry, Report
 from service.bench.screening import Screened, Screening, allowed_difference, difference
-from tuner import cores
+from tuner import cores, throttling
 from tuner.ops import program_of
-from tuner.ops.samples import Sampler, bytes_of, work_of
+from tuner.ops.samples import Sampler, total_bytes, work_of
 
-_SEED = 7919
+SEED = 7919
 """Far from the seeds that trials and finals draw with."""
 _PASS_WORK = 1e10
 _MOST_BATCHES = 8
@@ -51,6 +51,7 @@ def run_bench(
     contests = [_contest(kernels, workload, size, seconds, effort) for size in workload.batch_sizes()]
     notes = [f"Not installed: {', '.join(missing)}. pip install 'ragtune[bench]' adds them."] if missing else []
     notes += [] if contests[0].peers else ["No installed peer computes this operator."]
+    notes += throttling_notes()
     return Report(
         operator=workload.operator.canonical(),
         device_class=host_target().device_class,
@@ -60,6 +61,21 @@ def run_bench(
         notes=notes,
         contests=contests,
     )
+
+
+def throttling_notes() -> list[str]:
+    return [
+        f"This CPU was throttled, so every time is too long: {why}." for why in throttling.reasons(allowed_cpus())[:1]
+    ]
+
+
+def timed_pass(prepared: Sequence[Sequence[Prepared]], seed: int) -> np.ndarray:
+    """Seconds by contestant and batch. Turns are shuffled, so that nobody always runs in the same one's wake."""
+    times = np.zeros((len(prepared), len(prepared[0])))
+    for turn in np.random.default_rng(seed).permutation(len(prepared)):
+        cores.settle()
+        times[turn] = [each.seconds() for each in prepared[turn]]
+    return times
 
 
 def _contest(kernels: Sequence[Kernel], workload: Workload, size: int, seconds: float, effort: Effort) -> Contest:
@@ -117,14 +133,14 @@ def _finalists(fastest_first: list[Screened], effort: Effort) -> list[Screened]:
 def _draw(kernel: Kernel, workload: Workload, size: int) -> tuple[list[Batch], dict[str, Any]]:
     """Batches that the search never saw, the most typical first, and the weights."""
     program = program_of(workload.operator)
-    work = np.mean([work_of(program, lengths).sum() for lengths in workload.draw(size, 4, _SEED, held_out=True)])
+    work = np.mean([work_of(program, lengths).sum() for lengths in workload.draw(size, 4, SEED, held_out=True)])
     count = min(max(int(_PASS_WORK / work), 2), _MOST_BATCHES)
     first = program.offsets[0]
-    drawn = [lengths for lengths in workload.draw(size, count, _SEED, held_out=True) if lengths[first].any()]
+    drawn = [lengths for lengths in workload.draw(size, count, SEED, held_out=True) if lengths[first].any()]
     if not drawn:
         raise InputError(f"the batches of size {size} have no rows, so there is nothing to time")
     drawn.sort(key=lambda lengths: abs(work_of(program, lengths).sum() - work))
-    needed = 3 * sum(bytes_of(program, tensor, each) for each in drawn for tensor in (*program.inputs, program.result))
+    needed = 3 * sum(total_bytes(program, each) for each in drawn)
     if needed > (available := psutil.virtual_memory().available):
         sizes = f"it takes {needed / 2**30:,.1f} GiB, and {available / 2**30:,.1f} GiB is free"
         raise InputError(f"the workload is too big for this machine's memory: {sizes}")
@@ -151,12 +167,7 @@ def _in_turns(
     gc.disable()
     try:
         while len(passes) < _FEWEST_PASSES or time.perf_counter() < deadline:
-            times = np.zeros((len(contestants), len(batches)))
-            # Shuffled, so that nobody always runs in the same one's wake.
-            for turn in np.random.default_rng(len(passes)).permutation(len(contestants)):
-                cores.settle()
-                times[turn] = [each.seconds() for each in prepared[turn]]
-            passes.append(times)
+            passes.append(timed_pass(prepared, len(passes)))
     finally:
         gc.enable()
     return np.median(passes, axis=0), gaps.tolist(), len(passes)

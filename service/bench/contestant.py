@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ragtune.runtime.arrays import Array
 from ragtune.runtime.kernel import Kernel
-from service.bench.layouts import Array, Batch, Layout, as_float32
+from service.bench.layouts import Batch, Layout, as_float32
 from service.bench.peers import Call, Engine
 
 WARM_BELOW_SECONDS = 0.02

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ragtune.runtime.arrays import Array
 from tuner.ops.samples import aligned_empty
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True)

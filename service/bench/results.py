@@ -29,7 +29,7 @@ class Entry(BaseModel):
 
     @property
     def is_float32(self) -> bool:
-        return not self.library.endswith("bfloat16")
+        return not self.library.endswith(("bfloat16", "int8"))
 
     @property
     def label(self) -> str:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 import psutil
 
+from ragtune.runtime.arrays import Array
 from service.bench.contestant import WARM_BELOW_SECONDS, Contestant, of_engine
-from service.bench.layouts import Array, Batch, Layout, variants
+from service.bench.layouts import Batch, Layout, variants
 from service.bench.peers import BFLOAT16, Engine
 from service.bench.results import Effort, Entry
 from tuner import cores

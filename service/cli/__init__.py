@@ -12,8 +12,10 @@ from ragtune.version import VERSION
 
 COMMANDS = {
     "tune": "service.cli.tune",
+    "model": "service.cli.model",
     "best": "service.cli.best",
     "explain": "service.cli.explain",
+    "candidates": "service.cli.candidates",
     "hash": "service.cli.workloads",
     "lengths": "service.cli.workloads",
     "bench": "service.bench.command",
@@ -31,6 +33,7 @@ COMMANDS = {
     "pin": "service.cli.bests",
     "unpin": "service.cli.bests",
     "rollback": "service.cli.bests",
+    "costmodel": "service.cli.costmodels",
     "export": "service.cli.history",
     "import": "service.cli.history",
     "prune": "service.cli.history",

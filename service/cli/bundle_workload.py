@@ -10,11 +10,13 @@ import click
 from ragtune import Workload
 from ragtune.errors import InputError
 from ragtune.lengths import read_lengths
+from ragtune.runtime.bundle import Bundle, Source, read_bundle
 from ragtune.runtime.cpu import pick_library
 from ragtune.runtime.manifest import Manifest
+from ragtune.runtime.model_bundle import ModelManifest, is_model_bundle
 from ragtune.runtime.target import usable_cpus
 from service.cli.connect import Command
-from service.cli.workloads import parse_batch_size, parse_columns
+from service.cli.workload_options import parse_batch_size, parse_columns
 
 
 def bundle_options(command: Command) -> Command:
@@ -30,7 +32,18 @@ def bundle_options(command: Command) -> Command:
     return command
 
 
-def workload_of(manifest: Manifest, lengths: str | None, columns: Sequence[str], batch_size: str | None) -> Workload:
+def read_kernel_bundle(source: Source, command: str) -> Bundle:
+    if is_model_bundle(source):
+        raise InputError(
+            f"`ragtune {command}` takes one kernel's bundle, and this is a whole model's: `ragtune bench` times it, "
+            "and `ragtune model` checks it against the original again and shows its time by kernel"
+        )
+    return read_bundle(source)
+
+
+def workload_of(
+    manifest: Manifest | ModelManifest, lengths: str | None, columns: Sequence[str], batch_size: str | None
+) -> Workload:
     shapes: dict[str, Any] = dict((manifest.workload or {}).get("shapes", {}))
     if lengths:
         tuned_size, shapes = shapes.get("batch_size"), read_lengths(lengths, parse_columns(columns))
@@ -42,11 +55,17 @@ def workload_of(manifest: Manifest, lengths: str | None, columns: Sequence[str],
         raise InputError("this bundle does not say which lengths it was tuned for: give --lengths")
     if batch_size:
         shapes["batch_size"] = parse_batch_size(batch_size)
-    return Workload.parse({"operator": manifest.operator.canonical(), "shapes": shapes})
+    operator = manifest.operator if isinstance(manifest, ModelManifest) else manifest.operator.canonical()
+    return Workload.parse({"operator": operator, "shapes": shapes})
 
 
-def threads_of(manifest: Manifest, threads: int | None) -> int:
-    threads = threads or min(pick_library(manifest.libraries, None).threads, usable_cpus())
+def threads_of(manifest: Manifest | ModelManifest, threads: int | None) -> int:
+    kernels = manifest.kernels if isinstance(manifest, ModelManifest) else [manifest]
+    for kernel in kernels:
+        if "cpu" not in (backends := {library.target.backend for library in kernel.libraries}):
+            raise InputError(f"this runs kernels on the CPU, and the bundle has one that is for {min(backends)} alone")
+    tuned = max((pick_library(kernel.libraries, None).threads for kernel in kernels), default=1)
+    threads = threads or min(tuned, usable_cpus())
     if threads > usable_cpus():
         raise InputError(f"--threads is {threads}, but this machine has {usable_cpus()} CPUs to use")
     return threads

@@ -13,11 +13,12 @@ import click
 
 from ragtune import Workload
 from ragtune.errors import InputError, RagtuneError
-from ragtune.runtime.bundle import read_bundle
 from ragtune.runtime.cpu import pick_library
+from ragtune.runtime.gpu.kernel import gpu_target, pick_gpu_library
 from ragtune.runtime.manifest import Library
-from ragtune.runtime.target import host_target
-from service.cli.bundle_workload import bundle_options, threads_of, workload_of
+from ragtune.runtime.target import Target, host_target
+from service.cli.backends import backend_option, device_and_threads
+from service.cli.bundle_workload import bundle_options, read_kernel_bundle, workload_of
 from service.cli.output import duration, json_option, note, print_json, print_table
 from service.cli.percent import parse_percent
 
@@ -32,6 +33,7 @@ _AGAINST = {
 
 @click.command()
 @bundle_options
+@backend_option
 @click.option("--threshold", metavar="PERCENT", default="25", callback=parse_percent, help="The slowdown allowed. [25]")
 @click.option("--against", type=click.Choice(list(_AGAINST)), help="What it may not be slower than.")
 @click.option("--strict", is_flag=True, help="Make no allowance for a machine that is slower than it was.")
@@ -45,6 +47,7 @@ def check(
     columns: Sequence[str],
     batch_size: str | None,
     threads: int | None,
+    backend: str | None,
     as_json: bool,
 ) -> None:
     """Verify BUNDLE and time it again. Fail if it is wrong, or has slowed.
@@ -52,10 +55,12 @@ def check(
     It is held to its recorded time where that was measured on this device class, with these lengths and threads.
     Elsewhere it is held to the default schedule, built here and timed in turns with it. No service is needed.
     """
-    manifest = read_bundle(bundle).manifest
-    workload, threads = workload_of(manifest, lengths, columns, batch_size), threads_of(manifest, threads)
-    library = pick_library(manifest.libraries, threads)
-    objection = _objection(library, workload, threads, same_class=against != "speedup")
+    opened = read_kernel_bundle(bundle, "check")
+    workload = workload_of(opened.manifest, lengths, columns, batch_size)
+    device, threads = device_and_threads(opened.manifest, backend, threads)
+    here = host_target() if device == "cpu" else gpu_target(device)
+    library = pick_library(opened.manifest.libraries, threads) if device == "cpu" else pick_gpu_library(opened, here)
+    objection = _objection(library, workload, threads, None if against == "speedup" else here)
     if objection and against in ("recorded", "speedup"):
         raise InputError(f"--against {against} cannot be used, since {objection}: use --against default")
     if objection and not against:
@@ -63,7 +68,8 @@ def check(
     against = against or ("default" if objection else "recorded")
 
     expectation = _expectation(library, against, strict) | {"allowed": 1 + threshold / 100}
-    found = _examine(bundle, {"workload": workload.to_json(), "threads": threads, "expectation": expectation})
+    asked = {"workload": workload.to_json(), "threads": threads, "device": device, "expectation": expectation}
+    found = _examine(bundle, asked)
     report = {"correct": "seconds" in found, "against": against, "threshold": threshold, "threads": threads}
     report |= dict.fromkeys(("seconds", "default_seconds", "expected_seconds", "slowdown")) | found
     fault = _fault(report)
@@ -80,7 +86,7 @@ def _expectation(library: Library, against: str, strict: bool) -> dict[str, Any]
     return {"relative": seconds / library.provenance["default_seconds"], "bounds": bounds}
 
 
-def _objection(library: Library, workload: Workload, threads: int, same_class: bool) -> str | None:
+def _objection(library: Library, workload: Workload, threads: int, here: Target | None) -> str | None:
     """Why the bundle's recorded times say nothing of a timing here."""
     recorded = library.provenance
     times = [recorded.get("seconds"), recorded.get("default_seconds")]
@@ -88,8 +94,8 @@ def _objection(library: Library, workload: Workload, threads: int, same_class: b
         return "the library that runs here has no recorded time"
     if recorded.get("timing", "measured") != "measured":
         return f"its recorded time is {recorded['timing']}"
-    if same_class and library.target.device_class != host_target().device_class:
-        return f"it was timed on {library.target.device_class}, and this is {host_target().device_class}"
+    if here and library.target.device_class != here.device_class:
+        return f"it was timed on {library.target.device_class}, and this is {here.device_class}"
     if recorded.get("workload_hash") != workload.hash:
         return "it was timed on other lengths"
     return None if library.threads == threads else f"it was timed with {library.threads} threads"

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import click
 
 from ragtune import Client
+from ragtune.errors import InputError
 from service.embedded.stack import Stack, running
 from service.settings import Settings
 
@@ -33,12 +34,20 @@ def server_options(command: Command) -> Command:
 
 
 @contextmanager
-def connected(server: str | None, token: str | None, tuning: bool = False) -> Iterator[tuple[Client, Stack | None]]:
+def connected(
+    server: str | None, token: str | None, tuning: bool = False, backend: str | None = None, cpu_too: bool = False
+) -> Iterator[tuple[Client, Stack | None]]:
+    if server and backend:
+        raise InputError("--backend is for this machine's own board: with --server, pick a board by --device")
     if server:
         with Client(server, token) as client:
             yield client, None
         return
     settings = Settings.from_environment()
     logging.basicConfig(filename=settings.folder("logs") / "api.log", format="%(asctime)s %(name)s: %(message)s")
-    with running(settings, search=tuning, worker=tuning) as stack, Client(stack.url, stack.token) as client:
+    logging.raiseExceptions = False  # Else, on a full disk, each line that is lost prints a traceback.
+    with (
+        running(settings, search=tuning, worker=tuning, backend=backend, cpu_too=cpu_too) as stack,
+        Client(stack.url, stack.token) as client,
+    ):
         yield client, stack

@@ -26,9 +26,15 @@ def devices(server: str | None, token: str | None, as_json: bool) -> None:
     rows = [("NAME", "STATE", "LOAD", "DRIFT", "BACKEND", "DEVICE_CLASS", "CPUS", "TIMING", "")]
     for one in boards:
         drift = "-" if one.control_drift is None else f"{one.control_drift:+.0%}"
-        facts = one.backend, one.device_class, one.cpus, one.timing, " ".join((one.reason or "").split())
+        facts = one.backend, one.device_class, one.cpus, one.timing, _remarks(one)
         rows.append((one.name, one.state, f"{one.load:.0%}", drift, *facts))
     print_table(rows)
+
+
+def _remarks(board: Record) -> str:
+    role = {"measure": "does not build", "build": f"builds for {', '.join(board.builds_for)}"}.get(board.role)
+    throttling = board.throttling and f"throttled: {board.throttling}"
+    return " ".join("; ".join(filter(None, (board.reason, throttling, role))).split())
 
 
 @click.group()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,15 +17,17 @@ from ragtune.errors import InputError, JobError, RequestError
 from ragtune.limits import MAX_TRIALS
 from ragtune.runtime.bundle import read_bundle
 from ragtune.runtime.manifest import Library, Manifest
+from ragtune.runtime.model_bundle import ModelManifest, is_model_bundle, read_model_manifest
 from ragtune.runtime.target import host_target
 from service import lengths as distributions
 from service.cli.bundle_workload import bundle_options, workload_of
 from service.cli.connect import connected, server_options
+from service.cli.following import follow, require_boards
 from service.cli.output import duration, json_option, knobs, note, out_option, print_json, print_table
 from service.cli.percent import parse_percent
 from service.cli.signals import StopRequest
-from service.cli.tune import follow, require_boards
 from service.embedded.stack import Stack
+from service.models.knobs import joined
 from tuner.backends import get_backend
 from tuner.trial import TIE
 
@@ -46,12 +48,12 @@ class _Jobs:
     def start(self, **request: Any) -> Job:
         if self.stack:
             require_boards(self.client, self.stack, [self.device], self.stop)
+            request["idempotency_key"] = self.stack.watch.new_key()
         return self.client.submit(self.workload, devices=self.device, threads=self.threads, **request)
 
     def finish(self, job: Job, what: str) -> Job:
         note(f"job {job.id}: {what}")
-        with self.stack.watching(job.id) if self.stack else nullcontext():
-            follow(job, self.stack, self.stop)
+        follow(job, self.stack, self.stop)
         if job.state != "succeeded":
             raise (InputError if job.bad_input else JobError)(job.error or f"job {job.id} was cancelled")
         return job
@@ -101,7 +103,8 @@ def drift(
     with ExitStack() as cleanup:
         # Only when it is needed, so that faulty files are refused, and lengths compared, without a service.
         connect = functools.cache(lambda: cleanup.enter_context(connected(server, token, tuning=measures)))
-        manifest = read_bundle(_served(connect()[0], bundle, device, threads) if is_hash else bundle).manifest
+        source = _served(connect()[0], bundle, device, threads) if is_hash else bundle
+        manifest = read_model_manifest(source) if is_model_bundle(source) else read_bundle(source).manifest
         if manifest.workload is None:
             raise InputError(f"{bundle} does not say which lengths it was tuned for")
         tuned, seen = Workload.parse(manifest.workload), workload_of(manifest, lengths, columns, batch_size)
@@ -111,9 +114,15 @@ def drift(
             _print_lengths(report)
         if measures:
             client, stack = connect()
-            in_use = _library_in_use(client, manifest, device, threads)
+            kernels = manifest.kernels if isinstance(manifest, ModelManifest) else (manifest,)
+            libraries = [_library_in_use(client, kernel, device, threads) for kernel in kernels]
+            in_use = libraries[0]
             jobs = _Jobs(client, stack, seen, device or in_use.target.device_class, threads or in_use.threads, stop)
-            report["probe"] = _probe(jobs, _schedule_at(in_use, seen, jobs.threads), probe) if probe else None
+            schedules = [
+                _schedule_at(one, kernel, jobs.threads) for one, kernel in zip(libraries, kernels, strict=True)
+            ]
+            schedule = joined(schedules) if isinstance(manifest, ModelManifest) else schedules[0]
+            report["probe"] = _probe(jobs, schedule, probe) if probe else None
             if retune and (min_gain is None or report["probe"]["gain"] >= min_gain):
                 report["job"] = _retune(jobs, trials, out)
     print_json(report) if as_json else print_table(_outcome(report, retune))
@@ -137,11 +146,11 @@ def _library_in_use(client: Client, manifest: Manifest, device: str | None, thre
     return min(of_class, key=lambda library: abs(library.threads - (threads or 1)))
 
 
-def _schedule_at(library: Library, workload: Workload, threads: int) -> dict[str, Any]:
+def _schedule_at(library: Library, manifest: Manifest, threads: int) -> dict[str, Any]:
     """Without the knobs that only its own thread count has."""
     backend = get_backend(library.target.backend)
     own, asked = (
-        backend.space(workload.operator, library.target, count).default for count in (library.threads, threads)
+        backend.space(manifest.operator, library.target, count).default for count in (library.threads, threads)
     )
     return {name: value for name, value in library.schedule.items() if name in asked or name not in own}
 

@@ -6,13 +6,14 @@ import textwrap
 
 import click
 
-from ragtune.runtime.bundle import read_bundle
-from service.cli.bundle_workload import bundle_options, threads_of, workload_of
+from service.cli.backends import backend_option, device_and_threads
+from service.cli.bundle_workload import bundle_options, read_kernel_bundle, workload_of
 from service.cli.output import duration, json_option, print_json, print_table
 
 
 @click.command()
 @bundle_options
+@backend_option
 @json_option
 def explain(
     bundle: str,
@@ -20,14 +21,15 @@ def explain(
     columns: tuple[str, ...],
     batch_size: str | None,
     threads: int | None,
+    backend: str | None,
     as_json: bool,
 ) -> None:
     """Show BUNDLE's schedule, loop nest and padding, and measure its share of this core's peak."""
     from tuner.explain import explain as explain_bundle
 
-    opened = read_bundle(bundle)
+    opened = read_kernel_bundle(bundle, "explain")
     workload = workload_of(opened.manifest, lengths, columns, batch_size)
-    found = explain_bundle(opened, workload, threads_of(opened.manifest, threads))
+    found = explain_bundle(opened, workload, *device_and_threads(opened.manifest, backend, threads))
     if as_json:
         print_json(found.model_dump())
         return
@@ -37,8 +39,12 @@ def explain(
     rows = [
         ("", "work", f"{found.useful:,.0f} {found.unit}"),
         ("", "padding", f"{found.padding:.1%} of what the kernel computes"),
-        ("", "time", f"{duration(found.seconds)}, moving {found.bytes_per_second / 1e9:.1f} GB/s of arguments"),
     ]
+    if found.seconds is None or found.bytes_per_second is None:
+        rows.append(("", "time", "not measured, since this machine has no such device"))
+    else:
+        moving = f"moving {found.bytes_per_second / 1e9:.1f} GB/s of arguments"
+        rows.append(("", "time", f"{duration(found.seconds)}, {moving}"))
     if found.peak_share is not None:
         peaks = ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {name}" for name, rate in found.peak_flops.items())
         rows.append(("", "peak", f"{found.peak_share:.0%} of the measured peak ({peaks} a core)"))

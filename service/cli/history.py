@@ -20,6 +20,8 @@ _DAYS = {"": 1.0, "d": 1.0, "w": 7.0, "h": 1 / 24, "m": 1 / 1440, "s": 1 / 86_40
 
 
 @click.command("export")
+@click.argument("bundle", required=False)
+@click.option("--source", metavar="DIR", type=click.Path(file_okay=False, path_type=Path), help="For BUNDLE's source.")
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="A file; one named *.gz is packed.")
 @click.option("--format", "kind", type=click.Choice(["jsonl", "csv"]), help="jsonl, unless --out is named *.csv.")
 @click.option("--workload", "hashes", metavar="HASH", multiple=True, help="Only this workload's jobs. It repeats.")
@@ -27,6 +29,8 @@ _DAYS = {"": 1.0, "d": 1.0, "w": 7.0, "h": 1 / 24, "m": 1 / 1440, "s": 1 / 86_40
 @server_options
 @json_option
 def export_history(
+    bundle: str | None,
+    source: Path | None,
     out: Path | None,
     kind: str | None,
     hashes: Sequence[str],
@@ -35,7 +39,18 @@ def export_history(
     token: str | None,
     as_json: bool,
 ) -> None:
-    """Write history as JSON lines that `import` reads, or trials as CSV, to --out or standard output."""
+    """Write history as JSON lines that `import` reads, or trials as CSV, to --out or standard output.
+
+    With BUNDLE and --source, write its GPU kernels' source and launch plan, or its FPGA design, instead.
+    """
+    if bundle or source:
+        if not (bundle and source) or out or kind or hashes or job:
+            raise InputError("BUNDLE and --source DIR go together, and without --out, --format, --workload or --job")
+        from service.cli.source import write_sources
+
+        written = write_sources(bundle, source)
+        print_json({"files": written}) if as_json else click.echo("\n".join(written))
+        return
     if as_json and not out:
         raise InputError("--json describes the file that was written: name one with --out")
     name = out.name.lower() if out else ""
@@ -93,4 +108,5 @@ def prune(days: float, keep_trials: bool, dry_run: bool, server: str | None, tok
     if pruned["jobs_in_use"]:
         note(f"{pruned['jobs_in_use']} old jobs are left alone, since their operators are being tuned")
     amounts = f"{pruned['trials']:,} trials and {pruned['binaries']:,} binaries ({pruned['bytes'] / 2**20:,.1f} MiB)"
+    amounts += f", among them the weights of {pruned['models']} unused model(s)" if pruned.get("models") else ""
     print_json(pruned) if as_json else click.echo(f"{'would delete' if dry_run else 'deleted'} {amounts}")

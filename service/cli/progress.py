@@ -42,12 +42,20 @@ class JobProgress:
             note(line)
 
 
+def phases(job: Job) -> str:
+    """Where the job's time went, longest first. Builds that ran side by side each count in full."""
+    spent = sorted(job.phases.items(), key=lambda phase: -phase[1])
+    return ", ".join(f"{name} {seconds:.1f} s" for name, seconds in spent if seconds >= 0.05) or "under 0.1 s"
+
+
 def _describe(job: Job, total: int | None) -> str:
     parts = [f"{job.trials_done}/{total} trials" if total else f"{job.trials_done} trials"]
     for result in job.results:
         parts.append(f"best {duration(result.best_seconds, result.timing)}, {result.speedup:.2f}x the default")
     if job.waiting_for:
         parts.append(f"waiting for {job.waiting_for}")
+    elif not job.results and job.operator.kind == "model":
+        parts.append("building each kernel's default schedule, and checking the whole model")
     elif not job.results:
         parts.append("building and checking the default schedule")
     elif total and job.trials_done >= total:

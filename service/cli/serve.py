@@ -9,6 +9,7 @@ import time
 import click
 
 from ragtune.errors import InputError
+from service.cli.backends import backend_option
 from service.cli.output import json_option, print_json
 from service.cli.signals import StopRequest
 from service.embedded.stack import running
@@ -28,17 +29,27 @@ _FILE = click.Path(exists=True, dir_okay=False)
 @click.option("--no-search", is_flag=True, help="Leave the search to `ragtune search` processes.")
 @click.option("--tls-cert", type=_FILE, envvar="RAGTUNE_TLS_CERT", help="Serve HTTPS. [RAGTUNE_TLS_CERT]")
 @click.option("--tls-key", type=_FILE, envvar="RAGTUNE_TLS_KEY", help="The certificate's key. [RAGTUNE_TLS_KEY]")
+@backend_option
 @json_option
 def serve(
-    host: str, port: int, no_worker: bool, no_search: bool, tls_cert: str | None, tls_key: str | None, as_json: bool
+    host: str,
+    port: int,
+    no_worker: bool,
+    no_search: bool,
+    tls_cert: str | None,
+    tls_key: str | None,
+    backend: str | None,
+    as_json: bool,
 ) -> None:
     """Run the service until Ctrl-C. Unfinished jobs go on at the next start."""
     if tls_key and not tls_cert:
         raise InputError("--tls-key needs --tls-cert")
+    if backend and no_worker:
+        raise InputError("--backend is for the board that --no-worker leaves out")
     settings, stop = Settings.from_environment(), StopRequest()
     tls = Tls(tls_cert, tls_key) if tls_cert else None
     logs.start()
-    with running(settings, host, port, search=not no_search, worker=not no_worker, reap=True, tls=tls) as stack:
+    with running(settings, host, port, not no_search, not no_worker, reap=True, tls=tls, backend=backend) as stack:
         gc.freeze()  # Else each full collection walks all that was imported, and stalls a request by tens of ms.
         place = "" if settings.database_url else f", with its data in {settings.home}"
         log.info(

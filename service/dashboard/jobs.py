@@ -9,15 +9,17 @@ from numpy.typing import NDArray
 from sqlalchemy.orm import Session
 
 from db import analysis, finding
-from db.models import Job, Task
+from db.models import Job, Task, Upload
 from service.api.jobs import find_job
 from service.api.paging import Page, Window
 from service.api.parameters import Key, TheService
+from service.dashboard.graph import drawing
 from service.dashboard.importance import importance
 from service.dashboard.knobs import default_and_help
 from service.dashboard.parameters import Limit, Offset, Words
 from service.errors import NotFound
 from service.jobs.waiting import waiting_for
+from service.models.views import profile_of, steps_of, times_by_call
 from service.trial_briefs import TrialBrief
 from service.views import JobView, TrialView
 
@@ -26,6 +28,7 @@ router = APIRouter(prefix="/jobs")
 _POINTS = 2000
 """Trials that a chart draws and knobs are judged by. The best so far is worked out from all."""
 _LOGS = 5
+_Kernel = Annotated[int | None, Query(ge=0, le=10**9)]
 
 
 @router.get("")
@@ -36,12 +39,20 @@ def find_jobs(service: TheService, window: Window, q: Words = "", state: Words =
 
 
 @router.get("/{id}")
-def analyse_job(service: TheService, id: Key, device: Words = "") -> dict[str, Any]:
-    """One task of the job: that of the device class named, or else the first."""
+def analyse_job(
+    service: TheService, id: Key, device: Words = "", kernel: _Kernel = None, calls: Words = ""
+) -> dict[str, Any]:
+    """One task of the job: that of the device class named, or else the first. Of a model, that of one kernel."""
     with service.read() as session:
-        job = find_job(session, id)
+        job, model = find_job(session, id), None
         task = _task_on(job, device) if job.tasks else None
-        return {"device_classes": [one.device_class for one in job.tasks], "task": task and _analyse(session, task)}
+        if task and job.workload.kind == "model":
+            model = _describe_model(session, task, fold=calls != "all")
+            heaviest = max(model["kernels"], key=lambda one: one["seconds"] or 0)["kernel"]
+            task = _task_on(job, device, heaviest if kernel is None else kernel)
+        classes = [one.device_class for one in job.own_tasks]
+        place = {"device_classes": classes, "device_class": task and task.whole.device_class}
+        return place | {"task": task and _analyse(session, task), "model": model}
 
 
 @router.get("/{id}/trials")
@@ -49,20 +60,30 @@ def rank_trials(
     service: TheService,
     id: Key,
     device: Words = "",
+    kernel: _Kernel = None,
     order: Annotated[analysis.Order, Query()] = "fastest",
     offset: Offset = 0,
     limit: Limit = 25,
 ) -> dict[str, Any]:
     with service.read() as session:
-        total, trials = analysis.ranked(session, _task_on(find_job(session, id), device), order, offset, limit)
+        task = _task_on(find_job(session, id), device, kernel)
+        total, trials = analysis.ranked(session, task, order, offset, limit)
         return {"total": total, "items": [TrialView.of(trial) for trial in trials]}
 
 
-def _task_on(job: Job, device_class: str) -> Task:
+def _task_on(job: Job, device_class: str, kernel: int | None = None) -> Task:
     for task in job.tasks:
-        if device_class in ("", task.device_class):
+        if task.kernel == kernel and device_class in ("", task.device_class, task.whole.device_class):
             return task
-    raise NotFound(f"job {job.id} has not run on {device_class or 'any device'}")
+    what = "" if kernel is None else f" a kernel {kernel}"
+    raise NotFound(f"job {job.id} has not run{what} on {device_class or 'any device'}")
+
+
+def _describe_model(session: Session, whole: Task, fold: bool) -> dict[str, Any]:
+    upload = session.get(Upload, whole.workload.operator["digest"])
+    graph = drawing(steps_of(session, whole), times_by_call(session, whole)[0], fold)
+    facts = {"name": upload and upload.name, "state": whole.state, "graph": graph}
+    return profile_of(session, whole).model_dump() | facts
 
 
 def _analyse(session: Session, task: Task) -> dict[str, Any]:
@@ -84,6 +105,8 @@ def _analyse(session: Session, task: Task) -> dict[str, Any]:
     unreal = set(analysis.timings(session, np.unique(boards[np.isfinite(boards)]).astype(int).tolist())) - {"measured"}
     return {
         "device_class": task.device_class,
+        "workload_hash": task.workload_hash,
+        "kernel": task.kernel,
         "state": task.state,
         "best_trial_id": task.best_trial_id,
         "default_schedule": default,

@@ -13,6 +13,7 @@ from ragtune.errors import InputError
 from ragtune.operators import Operator
 from ragtune.runtime.target import Target
 from service.jobs.spaces import whole_space
+from service.models import knobs
 from tuner.backends import get_backend
 
 _OPERATOR: TypeAdapter[Operator] = TypeAdapter(Operator)
@@ -20,11 +21,17 @@ _NO_NEST = "This schedule is from another release's code generator, so its loops
 
 
 def default_and_help(task: Task) -> tuple[dict[str, Any], dict[str, str]]:
+    if task.workload.kind == "model":
+        defaults, helps = zip(*map(default_and_help, task.kernel_tasks), strict=True)
+        return knobs.joined(defaults), knobs.joined(helps)
     space = whole_space(task.workload.operator, Target.model_validate(task.target), task.threads)
     return dict(space.default), {knob.name: knob.help for knob in space.knobs}
 
 
 def loop_nest(task: Task, schedule: Mapping[str, Any]) -> list[str]:
+    if task.workload.kind == "model":
+        nests = (loop_nest(one, knobs.of_kernel(schedule, at)) for at, one in enumerate(task.kernel_tasks))
+        return [line for at, nest in enumerate(nests) for line in (f"kernel {at}:", *(f"  {line}" for line in nest))]
     target = Target.model_validate(task.target)
     backend, operator = get_backend(target.backend), _OPERATOR.validate_python(task.workload.operator)
     if task.generator_version != backend.generator_version:

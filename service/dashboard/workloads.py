@@ -16,6 +16,7 @@ from service.api.parameters import Key, TheService
 from service.api.workloads import find_workload
 from service.dashboard.knobs import default_and_help, loop_nest, mark_differences
 from service.dashboard.parameters import Limit, Offset, Words
+from service.models.views import steps_of
 from service.promotion import ChangeView
 from service.trial_briefs import TrialBrief
 from service.views import board_of, moment
@@ -98,6 +99,9 @@ def _served(session: Session, best: Best) -> dict[str, Any]:
 
 
 def _call(session: Session, best: Best) -> dict[str, list[str]]:
+    if best.workload.kind == "model":
+        inputs = steps_of(session, best.trial.task).inputs
+        return {"constants": [], "arguments": [*(one.name for one in inputs if not one.optional), "offsets"]}
     signature = read_bundle(blobs.get(session, best.trial.bundle_digest)).manifest.signature
     offsets = () if signature.one_matrix else signature.offsets
     return {

@@ -37,7 +37,7 @@ class Child:
             return
         self._deaths = [*(at for at in self._deaths if at > time.monotonic() - _WITHIN_SECONDS), time.monotonic()]
         if len(self._deaths) >= _DEATHS:
-            last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+            last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("Error: ")
             raise RagtuneError(f"the {self._name} process keeps dying: {last_words} (see {self._log})")
         self.ask_to_stop()
         self._process = self._start()

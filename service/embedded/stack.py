@@ -3,36 +3,49 @@
 from __future__ import annotations
 
 import secrets
+import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ragtune.runtime.target import host_arch
 from service import network
 from service.embedded.children import Child
 from service.settings import Settings
+from wire.room import require_room, require_scratch_room
 
 if TYPE_CHECKING:
     from service.context import Service
+    from service.embedded.watched import Watch
+
+_LOOK_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stack:
     url: str
     token: str
     """An admin's, for the process that started the stack. That process can read the database in any case."""
     service: Service
     children: list[Child]
+    watch: Watch
+    _looked_at: float = 0.0
 
     def keep_alive(self) -> None:
-        """Call it often: it starts again any child that has died."""
+        """Call it often: it starts again any child that has died. With a watched job, a full disk is an error."""
+        if time.monotonic() > self._looked_at + _LOOK_SECONDS:
+            self._looked_at = time.monotonic()
+            self.watch.cancel_abandoned()
+            if self.watch:
+                _require_room(self.service.settings)
         for child in self.children:
             child.keep_alive()
 
-    def watching(self, job_id: str) -> AbstractContextManager[None]:
-        from service.embedded.watched import watching
 
-        return watching(self.service, job_id)
+def _require_room(settings: Settings) -> None:
+    require_room(settings.folder(), "RAGTUNE_HOME")
+    require_scratch_room()
 
 
 @contextmanager
@@ -44,6 +57,8 @@ def running(
     worker: bool = True,
     reap: bool = False,
     tls: network.Tls | None = None,
+    backend: str | None = None,
+    cpu_too: bool = False,
 ) -> Iterator[Stack]:
     """With neither `search` nor `worker` it is the API alone, which can answer from what is stored."""
     children: list[Child] = []
@@ -56,24 +71,33 @@ def running(
 
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(network.listen(host, port))
+        if worker:
+            _require_room(settings)
         exposed = not network.is_loopback(host)
         # The stack's own board gets a plain way in, as the certificate need not name this machine's loopback.
         inner = cleanup.enter_context(network.listen()) if worker and (exposed or tls) else listener
         admin_token, board_token = secrets.token_hex(32), secrets.token_hex(32)
         cleanup.callback(stop_children)
         if worker:
-            children.append(Child("worker", "workers", ["--server", network.url_of(inner)], settings, board_token))
+            arguments = ["--server", network.url_of(inner), f"--backend={backend or 'cpu'}"]
+            children.append(Child("worker", "workers", arguments, settings, board_token))
+        if worker and cpu_too:
+            children.append(Child("cpu-worker", "workers", ["--server", network.url_of(inner)], settings, board_token))
         # Imported only now, so that the worker loads the compiler while this process loads FastAPI.
         from db.tokens import digest_of
         from service.api.app import create_app
         from service.context import Service
-        from service.embedded import watched
         from service.embedded.server import serving
+        from service.embedded.watched import Watch
+        from tuner.backends.cpu.linker import c_compiler
 
+        if worker and (cpu_too or backend in (None, "cpu")):
+            c_compiler(host_arch())  # The board looks for it too, but would tell only after a job has been stored.
         service = cleanup.enter_context(closing(Service(settings)))
         service.own_tokens.update({digest_of(admin_token): "admin", digest_of(board_token): "device"})
         service.migrate()
-        watched.cancel_abandoned(service)
+        watch = cleanup.enter_context(closing(Watch(service)))
+        watch.cancel_abandoned()
         app = create_app(service, reap or search, exposed)
         cleanup.enter_context(serving(app, listener, tls))
         if inner is not listener:
@@ -81,4 +105,4 @@ def running(
         cleanup.callback(stop_children)  # Again, since the worker needs the API to hand back its round.
         if search:
             children.append(Child("search", "service.search_worker", [], settings))
-        yield Stack(network.url_of(listener, tls), admin_token, service, children)
+        yield Stack(network.url_of(listener, tls), admin_token, service, children, watch)

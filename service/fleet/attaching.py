@@ -39,6 +39,7 @@ def attach(service: Service, fields: Mapping[str, Any], token_id: int | None) ->
     return Welcome(
         device_id=device.id,
         name=device.name,
+        device_class=device.device_class,
         broker_url=broker_url,
         queue=broker.board_queue(device.device_class),
         heartbeat_seconds=service.settings.lease_seconds / 5,
@@ -66,14 +67,18 @@ def _admit(service: Service, fields: Mapping[str, Any]) -> Registration:
 
 def _register(session: Session, board: Registration, token: Token | None) -> Device:
     """A board that comes back under its name keeps its row, and so its history and any hold on it."""
-    facts = board.model_dump(mode="json", include={"target", "cpus", "memory_bytes", "timing", "version"})
-    facts |= {"backend": board.target.backend, "device_class": board.target.device_class}
+    facts = board.model_dump(mode="json", exclude={"name", "name_was_chosen", "host", "generator_version"})
+    facts["backend"] = board.target.backend
+    facts["device_class"] = devices.BUILDERS if board.role == "build" else board.target.device_class
     facts["token_id"] = token and token.id
     device = devices.register(session, board.name, **facts)
     if _is_anothers(session, device, token) and not board.name_was_chosen:
         device = devices.register(session, f"{board.name}-{token.name if token else 'local'}"[:200], **facts)
     if _is_anothers(session, device, token):
         raise InputError(f"the name {device.name} belongs to another token's board: give --name, or revoke that token")
+    if (was := _kind(device.role, device.timing)) != _kind(board.role, board.timing):
+        # Its stored trials take their label from this row.
+        raise InputError(f"the name {device.name} belongs to {was}: give another with --name")
     if token and len(devices.ids_of_token(session, token.id)) > MAX_BOARDS_FOR_A_TOKEN:
         raise InputError(f"one token can attach {MAX_BOARDS_FOR_A_TOKEN} boards: create another")
     if device.hold == "revoked":
@@ -84,6 +89,10 @@ def _register(session: Session, board: Registration, token: Token | None) -> Dev
         setattr(device, name, value)
     device.state, device.last_seen_at = "online", now(session)
     return device
+
+
+def _kind(role: str, timing: str) -> str:
+    return "a worker that only builds" if role == "build" else f"a board whose times are {timing}"
 
 
 def _is_anothers(session: Session, device: Device, token: Token | None) -> bool:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from sqlalchemy.orm import Session
 
-from db import devices, jobs, rounds, withdrawal
+from db import devices, jobs, kernels, rounds, withdrawal
 from db.clock import now
 from db.models import Task, Token
 from service.context import Service, request_step
 from service.fleet import health, logins
 from service.jobs import ending, leases
+from service.models import withdrawal as models
 
 
 def revoke_token(service: Service, token_id: int, by: str) -> list[int]:
@@ -53,13 +54,26 @@ def withdraw(service: Service, device_id: int) -> int:
         with service.read() as session:
             task_ids = withdrawal.tasks_touched(session, device_id)
         if not task_ids:
-            return count
+            return count + _withdraw_models(service)
         for task_id in task_ids:
             with service.write() as session:
                 task = jobs.lock_task(session, task_id)
                 count += withdrawal.mark(session, device_id, task)
                 if not task.ended:
                     _reopen(session, task)
+
+
+def _withdraw_models(service: Service) -> int:
+    with service.read() as session:
+        task_ids = kernels.models_resting_on_withdrawn(session)
+    count = 0
+    for task_id in task_ids:
+        with service.write() as session:
+            task = jobs.lock_task(session, task_id)
+            count += (marked := models.mark(session, task))
+            if marked and not task.ended:
+                _reopen(session, task)
+    return count
 
 
 def _reopen(session: Session, task: Task) -> None:

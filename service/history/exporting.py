@@ -18,7 +18,8 @@ from service.history import records
 
 
 def lines(session: Session, job_ids: Sequence[str]) -> Iterator[str]:
-    yield _line({"format": records.FORMAT, "version": records.VERSION, "release": RELEASE})
+    version = records.VERSION if history.any_is_a_model(session, job_ids) else 1
+    yield _line({"format": records.FORMAT, "version": version, "release": RELEASE})
     count = 0
     for fields in _Export(session).records(job_ids):
         count += 1
@@ -61,9 +62,10 @@ class _Export:
                     yield _copy(best, records.BestRecord)
 
     def _job(self, job: Job) -> Iterator[dict[str, Any]]:
-        if job.workload_hash not in self._workloads:
-            self._workloads[job.workload_hash] = None
-            yield _copy(job.workload, records.WorkloadRecord)
+        for workload in history.workloads_of(job):
+            if workload.hash not in self._workloads:
+                self._workloads[workload.hash] = None
+                yield _copy(workload, records.WorkloadRecord)
         for board_id in history.boards_of(self._session, job.id):
             if board_id not in self._written_boards:
                 self._written_boards.add(board_id)
@@ -86,6 +88,6 @@ class _Export:
     def _task(self, task: Task) -> dict[str, Any]:
         """A cancelled task may keep another job's trial as its result, and that job may not be in this export."""
         names = ("best_trial_id", "baseline_trial_id")
-        return _copy(
-            task, records.TaskRecord, **{name: None for name in names if getattr(task, name) not in self._results}
-        )
+        absent = {name: None for name in names if getattr(task, name) not in self._results}
+        part = None if task.kernel is None else _copy(task, records.KernelRecord)
+        return _copy(task, records.TaskRecord, part=part, **absent)

@@ -55,16 +55,18 @@ class _Import:
 
     def add_job(self, whole: WholeJob) -> None:
         session, record = self._session, whole.record
-        if session.get(Workload, record.workload_hash) is None:
-            workloads.put(session, whole.workload)
-            self._added.workloads += 1
+        for workload in dict.fromkeys([whole.workload, *whole.by_task]):
+            if session.get(Workload, workload.hash) is None:
+                workloads.put(session, workload)
+                self._added.workloads += 1
         if not insert_if_absent(session, Job, request_digest="", **record.model_dump(exclude={"type", "tasks"})):
             return
         job = jobs.lock(session, record.id)
         for task in record.tasks:
             self._put_binary(task.control_digest)
-            fields = task.model_dump(mode="json", exclude={"baseline_trial_id", "best_trial_id"})
-            job.tasks.append(Task(workload_hash=job.workload_hash, device_class=task.target.device_class, **fields))
+            fields = task.model_dump(mode="json", exclude={"baseline_trial_id", "best_trial_id", "part"})
+            fields |= task.part.model_dump() if task.part else {"workload_hash": job.workload_hash}
+            job.tasks.append(Task(device_class=task.target.device_class, **fields))
         session.flush()
         self._add_trials(job, whole)
         for stored, task in zip(job.tasks, record.tasks, strict=True):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
-from db import bests, history, jobs
+from db import bests, history, jobs, uploads
 from db.clock import now
 from service.context import Service
 
@@ -24,6 +24,7 @@ class Pruned(BaseModel):
     trials: int = 0
     binaries: int = 0
     bytes: int = 0
+    models: Annotated[int, Field(description="Uploads that gave no result, and that no job needs.")] = 0
     jobs_in_use: Annotated[int, Field(description="Left alone, since their operator is being tuned.")] = 0
 
 
@@ -38,11 +39,11 @@ def prune(service: Service, request: PruneRequest) -> Pruned:
         with begin() as session:
             job = jobs.get(session, job_id) if request.dry_run else jobs.lock(session, job_id)
             # A running job's final round takes binaries from earlier jobs, and equal builds share one.
-            if job is None or history.is_being_tuned(session, job.workload.operator_hash):
+            if job is None or history.is_being_tuned(session, [one.operator_hash for one in history.workloads_of(job)]):
                 pruned.jobs_in_use += 1
                 continue
-            if not request.dry_run:
-                bests.lock(session, job.workload_hash)
+            for workload in () if request.dry_run else history.workloads_of(job):
+                bests.lock(session, workload.hash)
             kept = history.results_of(session, job)
             old = {key: digest for key, digest in history.binaries_by_trial(session, job).items() if key not in kept}
             digests = Counter(filter(None, old.values()))
@@ -53,13 +54,17 @@ def prune(service: Service, request: PruneRequest) -> Pruned:
                 history.drop_trials(session, job, chosen, request.keep_trials)
                 freed |= history.drop_unused_binaries(session, list(digests))
     with begin() as session:
+        models = uploads.unused(session, cutoff)
+        pruned.models, pieces = len(models), uploads.pieces_of(session, models)
         # A board uploads a binary a moment before any row names it.
         orphans = {} if history.any_round_is_leased(session) else history.unused_binaries(session, cutoff)
         if request.dry_run:
+            released.update(pieces)
             counts, sizes = history.references(session, list(released))
             freed = orphans | {digest: size for digest, size in sizes.items() if counts[digest] <= released[digest]}
         else:
-            freed |= history.drop_unused_binaries(session, list(orphans))
+            uploads.drop(session, models)
+            freed |= history.drop_unused_binaries(session, [*orphans, *pieces])
             history.drop_control_timings(session, cutoff)
     pruned.binaries, pruned.bytes = len(freed), sum(freed.values())
     return pruned

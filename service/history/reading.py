@@ -28,8 +28,10 @@ from service.history.records import (
     WorkloadRecord,
 )
 from tuner.backends import get_backend
+from wire.assembly import check_assembly, is_assembly
 
 _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="type")])
+_ANY_MODEL = {"kind": "model"}
 _GAP = re.compile(r"(?:[\s,\[\]]+|(?:#|//).*)*+")
 """So that records which a tool has indented, or put in a list, read as well."""
 
@@ -38,6 +40,8 @@ _GAP = re.compile(r"(?:[\s,\[\]]+|(?:#|//).*)*+")
 class WholeJob:
     record: JobRecord
     workload: Workload
+    by_task: list[Workload]
+    """Each task's: the job's own, or a kernel's of its model."""
     trials: list[TrialRecord] = field(default_factory=list)
 
 
@@ -64,7 +68,7 @@ class Export:
         for at, task in enumerate(job.record.tasks):
             get_backend(task.target.backend)
             if task.control_digest:
-                self._check_binary(task.control_digest, job.workload)
+                self._check_binary(task.control_digest, job.by_task[at])
             for trial_id, is_baseline in ((task.best_trial_id, False), (task.baseline_trial_id, True)):
                 if trial_id is not None and self.place_of(trial_id, is_baseline) != _place(job.record, at):
                     raise InputError(f"job {job.record.id} names trial {trial_id}, of another workload or device")
@@ -92,7 +96,7 @@ class Export:
                 if record.id in self._jobs:
                     raise InputError(f"job {record.id} is given twice")
                 self._jobs[record.id] = record
-                self.open_job = WholeJob(record, _named(self.workloads, record.workload_hash, "workload"))
+                self.open_job = self._whole(record)
             case TrialRecord():
                 self._add_trial(record)
             case BestRecord():
@@ -103,6 +107,18 @@ class Export:
                 raise InputError(f"the export had {record.records:,} records, and {self._count:,} are here")
         self._count += 1
 
+    def _whole(self, job: JobRecord) -> WholeJob:
+        workload = _named(self.workloads, job.workload_hash, "workload")
+        by_task = [_named(self.workloads, _place(job, at)[0], "workload") for at in range(len(job.tasks))]
+        own = [task.target.device_class for task in job.tasks if not task.part]
+        numbers = [task.part.kernel for task in job.tasks if task.part]
+        count = max(len(numbers) // max(len(own), 1), 1) if workload.operator.kind == "model" else 0
+        if numbers != [*range(count)] * len(own):
+            raise InputError(f"the tasks of job {job.id} do not match its workload's kernels")
+        if any(task.part and one.operator.kind == "model" for task, one in zip(job.tasks, by_task, strict=True)):
+            raise InputError(f"job {job.id} has a model for a kernel")
+        return WholeJob(job, workload, by_task)
+
     def _add_binary(self, record: BinaryRecord) -> None:
         try:
             content = base64.b64decode(record.base64)
@@ -110,7 +126,11 @@ class Export:
             content = b""
         if hashlib.sha256(content).hexdigest() != record.digest:
             raise InputError("the binary does not match its digest")
-        self._operators[record.digest] = read_bundle(content).manifest.operator.canonical()
+        if is_assembly(content):
+            check_assembly(content)
+            self._operators[record.digest] = _ANY_MODEL
+        else:
+            self._operators[record.digest] = read_bundle(content).manifest.operator.canonical()
         self.binaries[record.digest] = content
 
     def _add_trial(self, trial: TrialRecord) -> None:
@@ -125,13 +145,14 @@ class Export:
         if trial.device:
             _named(self.devices, trial.device, "device")
         if trial.bundle_digest:
-            self._check_binary(trial.bundle_digest, job.workload)
+            self._check_binary(trial.bundle_digest, job.by_task[trial.task])
             self.built[trial.id] = trial
         self._trial_ids.add(trial.id)
         job.trials.append(trial)
 
     def _check_binary(self, digest: str, workload: Workload) -> None:
-        if _named(self._operators, digest, "binary") != workload.operator.canonical():
+        wanted = _ANY_MODEL if workload.operator.kind == "model" else workload.operator.canonical()
+        if _named(self._operators, digest, "binary") != wanted:
             raise InputError(f"the binary {digest} is built for another operator")
 
     def place_of(self, trial_id: int, is_baseline: bool) -> tuple[str, str, int]:
@@ -202,4 +223,5 @@ def _named(known: dict[Any, Any], key: object, what: str) -> Any:
 
 
 def _place(job: JobRecord, task: int) -> tuple[str, str, int]:
-    return job.workload_hash, job.tasks[task].target.device_class, job.tasks[task].threads
+    found = job.tasks[task]
+    return (found.part or job).workload_hash, found.target.device_class, found.threads

@@ -1,4 +1,6 @@
-"""The lines of an export, format version 1. A change here needs a new version, and the old ones must still be read.
+"""The lines of an export, format version 2. A change here needs a new version, and the old ones must still be read.
+
+Version 2 added whole models, so an export without one is still written as version 1. A model's weights are left out.
 
 A record comes after those that it names. Trials' ids mean something only within their file. Times are seconds, and
 moments are seconds since 1970.
@@ -11,10 +13,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
 
 from ragtune.runtime.target import Target
-from wire.messages import DeviceName, Digest
+from wire.messages import DeviceName, Digest, Findings
 
 FORMAT = "ragtune-history"
-VERSION = 1
+VERSION = 2
 
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 Count = Annotated[int, Field(ge=0, lt=2**62)]
@@ -55,6 +57,18 @@ class BinaryRecord(_Record):
     base64: str
 
 
+class KernelRecord(_Record):
+    """What only the task of a model's kernel has."""
+
+    workload_hash: Digest
+    kernel: Count
+    calls: Positive
+    knobs: Knobs | None = None
+    default_seconds: Time | None = None
+    stored_trials: Count | None = None
+    most_trials: Count | None = None
+
+
 class TaskRecord(_Record):
     target: Target
     threads: Positive
@@ -65,6 +79,7 @@ class TaskRecord(_Record):
     control_digest: Digest | None = None
     baseline_trial_id: Count | None = None
     best_trial_id: Count | None = None
+    part: KernelRecord | None = None
 
 
 class JobRecord(_Record):
@@ -86,6 +101,7 @@ class JobRecord(_Record):
     state: Ending
     error: Text | None = None
     bad_input: bool
+    note: Text | None = None
     trials_done: Count
     created_at: Moment
     started_at: Moment | None = None
@@ -99,7 +115,7 @@ class TrialRecord(_Record):
     job_id: str
     task: Count
     """Its place among the job's tasks, from 0."""
-    role: Literal["search", "control", "baseline", "finalist", "rival"]
+    role: Literal["search", "control", "baseline", "assembly", "finalist", "rival"]
     number: Positive | None = None
     schedule: Knobs
     status: Literal["ok", "build_error", "wrong_result", "timeout", "crash"]
@@ -111,6 +127,7 @@ class TrialRecord(_Record):
     noise: Amount | None = None
     error: Amount | None = None
     by_batch_size: dict[Text, Amount] | None = None
+    findings: Findings | None = None
     phases: dict[Text, Amount]
     withdrawn: bool
     bundle_digest: Digest | None = None

@@ -35,7 +35,7 @@ def lines(session: Session, job_ids: Sequence[str]) -> Iterator[str]:
             if trial.number is None:
                 continue
             task, board, finished = tasks[trial.task_id], boards.get(trial.device_id), moment(trial.finished_at)
-            place = (job.workload_hash, job.workload.kind, task.device_class, task.threads)
+            place = (task.workload_hash, task.workload.kind, task.device_class, task.threads)
             times = (trial.seconds, trial.relative and 1 / trial.relative, trial.predicted, trial.noise, trial.error)
             yield _row(
                 [

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from db import bests, jobs, rounds
 from db.clock import now
 from db.models import Job, Task, Trial
+from service.context import request_step
 from service.jobs.spaces import trial_of
 from tuner.space import Schedule
 from tuner.trial import winner
@@ -39,24 +40,36 @@ def conclude(session: Session, task: Task, finals: Sequence[Trial]) -> None:
     _end_task(session, task, "succeeded")
 
 
+def settle(session: Session, task: Task, result: Trial) -> None:
+    """End a kernel's task without a final round, as it has nothing to choose from."""
+    task.best_trial = result
+    _end_task(session, task, "succeeded")
+
+
 def cancel(session: Session, job: Job) -> None:
     """This takes effect at once and needs no board: the baseline and every timed schedule are already checked."""
     if not job.ended:
-        for task in job.tasks:
-            if not task.ended:
-                _stop(session, task, "cancelled", keep=True)
+        for task in _open_tasks(job):
+            _stop(session, task, "cancelled", keep=True)
         set_state(session, job, "cancelled")
 
 
 def fail(session: Session, task: Task, reason: str, bad_input: bool = False, keep: bool = False) -> None:
     """The job's other tasks go on, and it fails when they have ended. With `keep`, the best so far is served."""
     if task.job.error is None:
-        task.job.error = f"on {task.device_class}: {reason}" if len(task.job.tasks) > 1 else reason
+        reason = reason if task.kernel is None else f"in kernel {task.kernel}, {reason}"
+        task.job.error = f"on {task.device_class}: {reason}" if len(task.job.own_tasks) > 1 else reason
         task.job.bad_input = bad_input
+    for other in _open_tasks(task.job):  # A model needs all of its kernels. What they have found so far is sound.
+        if other is not task and other.whole is task.whole:
+            is_kernel = other.kernel is not None
+            _stop(session, other, "cancelled" if is_kernel else "failed", keep or is_kernel)
     _end_task(session, task, "failed", keep)
 
 
 def fail_on(session: Session, task: Task, trial: Trial, what: str) -> None:
+    if task.workload.kind == "model":
+        what = "the check of the whole model"
     fail(session, task, f"{what} failed with {trial.status}: {trial.detail}")
 
 
@@ -72,10 +85,17 @@ def drop_open_rounds(session: Session, task: Task) -> None:
         round_.trials = [trial for trial in round_.trials if trial.status != "pending"]
 
 
+def _open_tasks(job: Job) -> list[Task]:
+    """In one order for every job, since stopping a task locks its workload."""
+    return sorted((task for task in job.tasks if not task.ended), key=lambda task: task.workload_hash)
+
+
 def _end_task(session: Session, task: Task, state: str, keep: bool = False) -> None:
     _stop(session, task, state, keep)
     if all(task.ended for task in task.job.tasks):
         set_state(session, task.job, "failed" if task.job.error else "succeeded")
+    elif task.kernel is not None and state == "succeeded":
+        request_step(session, task.whole)
 
 
 def _stop(session: Session, task: Task, state: str, keep: bool) -> None:

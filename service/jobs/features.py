@@ -12,13 +12,14 @@ from ragtune import Workload
 from ragtune.runtime.target import Target
 from tuner.search import Features, features_of
 from tuner.space import Schedule
+from tuner.trial import Rates
 
 _MOST_SCHEDULES = 30_000
 _known: OrderedDict[tuple[str, Schedule], Mapping[str, float]] = OrderedDict()
 
 
-def remembered_features(workload: Workload, target: Target, threads: int) -> Features:
-    subject, work_out = f"{workload.hash}/{target!r}/{threads}", features_of(workload, target, threads)
+def remembered_features(workload: Workload, target: Target, threads: int, rates: Rates | None) -> Features:
+    subject, work_out = f"{workload.hash}/{target!r}/{threads}/{rates}", features_of(workload, target, threads, rates)
 
     def features(schedule: Schedule) -> Mapping[str, float]:
         found = _known.pop((subject, schedule), None) or work_out(schedule)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sqlalchemy.orm import Session
 
-from db import rounds, workloads
+from db import devices, rounds, workloads
 from db.clock import now
 from db.models import Device, Round, Trial
 from ragtune.runtime.target import Target
@@ -14,11 +14,22 @@ from service.jobs import ending
 from wire.messages import Assignment, TrialOrder
 
 
+def can_run(session: Session, device: Device, round_: Round) -> bool:
+    """Whether the stage that the round has reached is this worker's to run. `db.rounds` asks the same of all rounds."""
+    task, is_build = round_.task, round_.stage == "build"
+    suits = device.device_class == task.device_class and device.cpus >= task.threads
+    if suits and task.device_id in (None, device.id):
+        return not (is_build and device.role == "measure")
+    if not is_build or task.target["arch"] not in device.builds_for:
+        return False
+    return device in devices.builders_for(session, task.device_class, task.device_id)
+
+
 def grant(session: Session, device: Device, round_: Round, lease_seconds: float) -> None:
     """It needs the lock."""
     task, started = round_.task, now(session)
     round_.state, round_.device_id, round_.lease_expires_at = "leased", device.id, started + lease_seconds
-    round_.attempt += 1
+    round_.attempt, round_.waiting_for = round_.attempt + 1, None
     if task.deadline is None and task.job.budget_seconds:
         task.deadline = started + task.job.budget_seconds
     if task.job.state == "queued":

@@ -15,6 +15,7 @@ from ragtune import Workload
 from ragtune.errors import RagtuneError
 from ragtune.limits import MAX_TRIALS
 from ragtune.runtime.target import Target
+from service.costmodels.current import ranker_of, rates_of
 from service.jobs.features import remembered_features
 from service.jobs.setbacks import suited_boards
 from service.jobs.spaces import spaces_of, trial_of
@@ -26,6 +27,9 @@ from tuner.trial import fastest
 ROUND_SIZE = 8
 FINALISTS = 4
 HINTS = 3
+_DISTANT_HINTS = 2
+_TRIALS_BEFORE_STOPPING = 16
+"""Of its own, however much earlier jobs tried."""
 _SMALLEST_ROUND = 4
 _BOARDS_FOR_A_SPARE_ROUND = 2
 ROUNDS_AT_ONCE = 8
@@ -79,15 +83,22 @@ class Planner:
         self._task, self._job = task, task.job
         self._workload = Workload.parse(workloads.to_json(task.workload))
         self._target = Target.model_validate(task.target)
-        self._spaces = spaces_of(task.job, self._target)
+        self._spaces = spaces_of(task.job, self._target, task)
         self._rows = trials.history(session, task)
         self._history = [trial_of(row) for row in self._rows]
         self._demand = demand
         self._seconds_left = task.deadline - now(session) if task.deadline else math.inf
+        self._trials_so_far: float = task.trials_done
+        if task.kernel is not None:  # The kernels of a model share its time, which began with two trials for each.
+            self._trials_so_far = (task.job.trials_done + 2 * len(task.job.tasks)) / len(task.job.own_tasks)
         incumbent = bests.incumbent(session, task)
         self._incumbent = incumbent.trial if incumbent else None
         neighbours = bests.nearest(session, task.workload, task.device_class, HINTS)
+        if self._job.strategy == "model" and len(neighbours) < HINTS and task.trials_done < ROUND_SIZE:
+            neighbours += bests.of_its_kind(session, task, min(HINTS - len(neighbours), _DISTANT_HINTS))
         self._hints = [Schedule(best.trial.schedule) for best in neighbours]
+        self._ranker = ranker_of(session, self._target.backend) if self._job.strategy == "model" else None
+        self._rates = rates_of(session, task.device_class)
 
     def next_rounds(self) -> list[RoundPlan]:
         if self._task.generator_version != get_backend(self._target.backend).generator_version:
@@ -116,13 +127,14 @@ class Planner:
             return []
         if self._job.schedule is not None:
             return [_trial("search", self._spaces.allowed.default)]
-        features = remembered_features(self._workload, self._target, self._task.threads)
-        strategy = get_strategy(self._job.strategy, features, self._job.seed, self._hints)
+        features = remembered_features(self._workload, self._target, self._task.threads, self._rates)
+        may_stop = self._job.until_no_gain and self._task.trials_done >= _TRIALS_BEFORE_STOPPING
+        strategy = get_strategy(self._job.strategy, features, self._job.seed, self._hints, self._ranker, may_stop)
         proposals = strategy.propose(self._spaces.allowed, self._history, count)
         return [Trial(role="search", schedule=dict(one.schedule), predicted=one.predicted) for one in proposals]
 
     def _trials_left(self) -> int:
-        task, budget = self._task, self._job.budget_trials
+        task, budget = self._task, self._task.budget_trials
         pending = sum(row.task_id == task.id and row.status == "pending" for row in self._rows)
         return int((MAX_TRIALS if budget is None else budget) - pending - task.trials_done)
 
@@ -130,7 +142,7 @@ class Planner:
         size, seconds = ROUND_SIZE, self._job.budget_seconds
         if seconds and self._seconds_left > 0:
             # A round is built before it is timed, so one that the deadline cuts short wastes its builds.
-            pace = max(seconds - self._seconds_left, 1e-3) / (self._task.trials_done / self._demand.boards + 1)
+            pace = max(seconds - self._seconds_left, 1e-3) / (self._trials_so_far / self._demand.boards + 1)
             size = min(size, max(1, int(self._seconds_left / pace)))
         return min(size * self._demand.wanted, self._trials_left())
 

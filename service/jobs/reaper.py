@@ -95,6 +95,6 @@ def _offer_again(service: Service, round_id: int) -> None:
     with service.write() as session:
         round_ = rounds.lock(session, round_id)
         if round_ and round_.state == "queued":
-            if round_.shunned_id and not setbacks.suited_boards(session, round_.task) - {round_.shunned_id}:
+            if round_.shunned_id and not setbacks.others_can_run(session, round_, round_.shunned_id):
                 round_.shunned_id = None
             queue_round(session, round_)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 
 from sqlalchemy.orm import Session
 
-from db import blobs, jobs
+from db import blobs, costmodels, jobs
 from db.clock import now
 from db.models import Device, Round, Task, Trial
 from ragtune.errors import InputError
@@ -35,7 +36,7 @@ def record(session: Session, device: Device, round_: Round, reports: Sequence[Tr
 
 
 def add_phases(row: Task | Trial, phases: Mapping[str, float]) -> None:
-    spent = {name[:40]: seconds for name, seconds in phases.items() if 0 <= seconds < 1e9}
+    spent = {storable(name[:40]): seconds for name, seconds in phases.items() if 0 <= seconds < 1e9}
     summed = row.phases | {name: row.phases.get(name, 0.0) + seconds for name, seconds in spent.items()}
     row.phases = dict(list(summed.items())[:_MOST_PHASES])
 
@@ -48,6 +49,7 @@ def storable(text: str) -> str:
 def record_one(session: Session, device: Device, round_: Round, trial: Trial, report: TrialReport) -> None:
     task, outcome = round_.task, report.failure or report.measurement
     add_phases(trial, phases := outcome.phases if outcome else report.phases)
+    trial.findings = report.findings.model_dump() if report.findings else None
     # Finalists are timed together, and each reports the time of all.
     if round_.kind != "final" or round_.stage == "build" or trial.bundle_digest == task.control_digest:
         add_phases(task, phases)
@@ -66,13 +68,19 @@ def record_one(session: Session, device: Device, round_: Round, trial: Trial, re
     elif timed := report.measurement:
         trial.status, trial.seconds, trial.relative = "ok", timed.seconds, timed.relative
         trial.noise, trial.error = timed.noise, timed.error
+        if report.bundle and round_.kind == "final" and device.backend == "fpga":
+            built, trial.bundle_digest = trial.bundle_digest, blobs.put(session, report.bundle)  # Synthesis adds to it.
+            if built == task.control_digest:
+                task.control_digest = trial.bundle_digest
         trial.by_batch_size = {str(size): seconds for size, seconds in timed.by_batch_size.items()}
+        if timed.rates and device.timing == "measured" and all(1 < rate < 1e30 for rate in astuple(timed.rates)):
+            costmodels.note_rates(session, task.device_class, *astuple(timed.rates))
     else:
         raise InputError(f"the report on trial {trial.id} has neither a measurement nor a failure")
     trial.device, trial.device_id, trial.finished_at = device, device.id, now(session)
     if trial.role == "search":
         _count(session, task, trial)
-    if trial.role == "search" or (is_control and task.job.unconstrained):
+    if trial.role in ("search", "assembly") or (is_control and task.job.unconstrained):
         _lead(session, task, trial)
 
 
@@ -90,4 +98,4 @@ def _lead(session: Session, task: Task, trial: Trial) -> None:
     if trial.relative is not None and trial.relative < (leading or math.inf):
         task.best_trial = trial
         best = {"device_class": task.device_class, "schedule": trial.schedule, "speedup": 1 / trial.relative}
-        jobs.add_event(session, task.job, "best", best)
+        jobs.add_event(session, task.job, "best", best | {"kernel": task.kernel})

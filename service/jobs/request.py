@@ -9,17 +9,22 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
 from ragtune import Workload
-from ragtune.limits import MAX_JOB_SECONDS, MAX_PRIORITY, MAX_THREADS, MAX_TRIALS
+from ragtune.limits import MAX_JOB_DEVICES, MAX_JOB_SECONDS, MAX_PRIORITY, MAX_THREADS, MAX_TRIALS
 from wire.messages import DeviceName
 
 DEFAULT_TRIALS = 64
+DEFAULT_MODEL_TRIALS = 192
+DEFAULT_ACCELERATOR_TRIALS = 48
 
 _Word = Annotated[str, Field(strict=True, max_length=100, pattern=r"^[ -~]*$")]
-Knobs = Annotated[dict[_Word, StrictBool | StrictInt | _Word], Field(max_length=100)]
+Knobs = Annotated[dict[_Word, StrictBool | StrictInt | _Word], Field(max_length=4000)]
 
 
 class Budget(BaseModel):
-    """For each device class. The search ends with whichever runs out first; with neither, after 64 trials."""
+    """For each device class. The search ends with whichever runs out first; with neither, after 64 trials.
+
+    Without `trials`, it also ends when no gain is left. A model's kernels share one budget, which is 192 by default.
+    """
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -32,7 +37,9 @@ class JobRequest(BaseModel):
 
     workload: Workload
     budget: Budget = Budget()
-    devices: Annotated[list[DeviceName], Field(max_length=64, description="Names of boards or of classes.")] = []
+    devices: Annotated[
+        list[DeviceName], Field(max_length=MAX_JOB_DEVICES, description="Names of boards or of classes.")
+    ] = []
     threads: Annotated[int, Field(strict=True, ge=1, le=MAX_THREADS)] = 1
     strategy: Literal["model", "random"] = "model"
     seed: Annotated[int, Field(strict=True, ge=-(2**63), lt=2**63)] = 0
@@ -54,7 +61,11 @@ class JobRequest(BaseModel):
     def trials(self) -> int | None:
         if self.schedule is not None:
             return 1
-        return DEFAULT_TRIALS if self.budget == Budget() else self.budget.trials
+        if self.budget != Budget():
+            return self.budget.trials
+        if self.workload.operator.kind == "model":
+            return DEFAULT_ACCELERATOR_TRIALS if self.workload.operator.accelerator else DEFAULT_MODEL_TRIALS
+        return DEFAULT_TRIALS
 
     def digest(self) -> str:
         fields = {**self.model_dump(mode="json", exclude={"workload"}, exclude_defaults=True), "": self.workload.hash}

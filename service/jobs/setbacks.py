@@ -30,13 +30,18 @@ def suited_boards(session: Session, task: Task) -> set[int]:
     return suited & {task.device_id} if task.device_id else suited
 
 
+def others_can_run(session: Session, round_: Round, device_id: int) -> bool:
+    others = (worker for worker in devices.in_service(session) if worker.id != device_id)
+    return any(leases.can_run(session, worker, round_) for worker in others)
+
+
 def lapse(session: Session, device: Device, round_: Round) -> None:
     _set_back(session, device, round_, f"{device.name} fell silent")
 
 
 def try_elsewhere(session: Session, device: Device, round_: Round, reason: str) -> bool:
     """Return False, and do nothing, if no other board could take the round."""
-    if not suited_boards(session, round_.task) - {device.id}:
+    if not others_can_run(session, round_, device.id):
         return False
     round_.shunned_id = device.id
     _set_back(session, device, round_, f"on {device.name}, {reason}")

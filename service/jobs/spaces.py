@@ -30,11 +30,13 @@ def whole_space(operator: dict[str, Any], target: Target, threads: int) -> Space
     return get_backend(target.backend).space(_OPERATOR.validate_python(operator), target, threads)
 
 
-def spaces_of(job: models.Job, target: Target) -> Spaces:
-    """Raises InputError if the job's `fix` or `schedule` does not suit the target."""
-    whole = whole_space(job.workload.operator, target, job.threads)
-    held = job.fix if job.schedule is None else whole.parse(job.schedule)
-    baseline = whole_space(job.workload.operator, target.baseline(), job.threads).default
+def spaces_of(job: models.Job, target: Target, task: models.Task | None = None) -> Spaces:
+    """For the task, or else the whole job. Raises InputError if `fix` or `schedule` does not suit the target."""
+    asked = task or job
+    operator = asked.workload.operator
+    whole = whole_space(operator, target, job.threads)
+    held = asked.fix if asked.schedule is None else whole.parse(asked.schedule)
+    baseline = whole_space(operator, target.baseline(), job.threads).default
     return Spaces(whole.fix(held), whole.default, baseline)
 
 

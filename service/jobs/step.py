@@ -20,6 +20,7 @@ from service.context import Service, queue_round, request_step
 from service.jobs import ending
 from service.jobs.planning import ROUNDS_AT_ONCE, Planner, RoundPlan, demand_for
 from service.jobs.reports import add_phases
+from service.models.step import amend
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +54,14 @@ def _step_once(service: Service, task_id: int) -> bool:
         if task is None or task.step_due_at is None:
             return False
         seen = _Seen(task.round_count, task.step_requests)
-        demand = demand_for(session, task)
+        demand = None if task.workload.kind == "model" else demand_for(session, task)
         planner = demand and Planner(session, task, demand)
     plans = planner.next_rounds() if planner else []
     with service.write() as session:
         task = jobs.lock_task(session, task_id)
         if task.ended or task.round_count != seen.round_count:
             return not task.ended
+        plans = amend(session, task, plans, is_current=task.step_requests == seen.step_requests)
         for plan in plans:
             _add_round(session, task, plan)
         if plans:

@@ -3,7 +3,7 @@
 import base64
 import socket
 import zlib
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import httpx
 import pytest
@@ -34,9 +34,9 @@ def template():
 class ScriptedBoard:
     """It speaks the boards' protocol, with made-up libraries, and times that `relative` decides."""
 
-    def __init__(self, http, template, name, model, cpus=4):
+    def __init__(self, http, template, name, model, cpus=4, arch="x86_64", **facts):
         self.http, self.template = http, template
-        self.target = Target(arch="x86_64", isa="avx2", model=model)
+        self.target = Target(arch=arch, isa="avx2" if arch == "x86_64" else "neon", model=model)
         self.relative = lambda order: 0.5 + zlib.crc32(repr(order.schedule).encode()) % 9973 / 9973
         self.slowness = 1
         self.facts = {
@@ -48,6 +48,7 @@ class ScriptedBoard:
             "timing": "measured",
             "version": VERSION,
             "generator_version": get_backend("cpu").generator_version,
+            **facts,
         }
         self.welcome = http.post("/v1/boards", json=self.facts).raise_for_status().json()
         self.path = f"/v1/boards/{self.welcome['device_id']}"
@@ -76,7 +77,7 @@ class ScriptedBoard:
         self.call(assignment, "release", json=reports).raise_for_status()
 
     def _bundle(self, assignment, order):
-        target = self.target.baseline() if order.baseline else self.target
+        target = assignment.target.baseline() if order.baseline else assignment.target
         binary = repr((target, order.schedule)).encode()
         fields = {"target": target, "threads": assignment.threads, "schedule": order.schedule}
         library = self.template.manifest.libraries[0].model_copy(update={**fields, "digest": digest_of(binary)})
@@ -135,10 +136,23 @@ class Rig:
         return job.refresh()
 
 
-@pytest.fixture
-def rig(tmp_path, template, stack_urls):
+@contextmanager
+def _rig_at(home, template, **urls):
     with ExitStack() as cleanup:
-        settings = Settings(tmp_path / "home", lease_seconds=600, **stack_urls)
+        settings = Settings(home, lease_seconds=600, **urls)
         stack = cleanup.enter_context(running(settings, search=False, worker=False))
         http = cleanup.enter_context(httpx.Client(base_url=stack.url, trust_env=False, timeout=60))
         yield Rig(stack, http, cleanup.enter_context(ragtune.Client(stack.url)), template, cleanup)
+
+
+@pytest.fixture
+def rig(tmp_path, template, stack_urls):
+    with _rig_at(tmp_path / "home", template, **stack_urls) as rig:
+        yield rig
+
+
+@pytest.fixture
+def laptop(rig, tmp_path, template):
+    """A second service, on SQLite."""
+    with _rig_at(tmp_path / "laptop", template) as second:
+        yield second

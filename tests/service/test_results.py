@@ -25,6 +25,18 @@ def test_best_says_how_well_it_matches(rig, tmp_path):
     assert rig.client.best(short.workload_hash).match == "stale"
 
 
+def test_the_nearest_follows_each_new_or_withdrawn_best(rig):
+    board, untuned = rig.board(), rig.workload([300, 500])
+    far = rig.tune(board, 0, lengths=[3, 5])
+    assert rig.client.best(untuned).job_id == far.id
+    near = rig.tune(board, 0, lengths=[200, 600])
+    rig.tune(board, 0, lengths=[20, 60])
+    assert rig.client.best(untuned).job_id == near.id
+    with rig.service.write() as session:
+        session.execute(update(Best).where(Best.workload_hash != far.workload_hash).values(withdrawn=True))
+    assert rig.client.best(untuned).job_id == far.id
+
+
 def test_another_operator_is_never_nearest(rig):
     rig.tune(rig.board())
     other = rig.workload()

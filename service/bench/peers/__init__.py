@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ragtune.operators import Attention, Operator
-from service.bench.layouts import Array, Piece
+from ragtune.operators import Attention, Expression, Operator
+from ragtune.runtime.arrays import Array
+from service.bench.layouts import Piece
 
 FAMILIES = {
     **{kind: kind for kind in ("attention", "linear", "grouped_matmul", "layer_norm", "vgemm", "expression")},
@@ -68,5 +69,9 @@ def engines(library: str, operator: Operator, constants: Mapping[str, Array], th
     family = FAMILIES[operator.kind]
     if isinstance(operator, Attention) and (operator.cross or operator.window):
         family = "masked_attention"
+    if isinstance(operator, Expression):
+        from service.bench.peers.projected_attention import computes
+
+        family = "projected_attention" if computes(operator) else family
     make = getattr(importlib.import_module(f"{__name__}.{family}"), library, None)
     return list(make(Setting(operator, constants, threads))) if make else []

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ragtune.operators import Attention
-from service.bench.layouts import Array, Piece
+from ragtune.runtime.arrays import Array
+from service.bench.layouts import Piece
 from service.bench.peers import Call, Engine, Setting
 
 _LAYOUTS = ("loop", "sorted", "padded")
@@ -24,7 +25,7 @@ def _kept_keys(piece: Piece) -> Array:
     return np.arange(piece.lengths.max()) < np.maximum(piece.lengths, 1)[:, None]
 
 
-def _key_bias(piece: Piece) -> Array:
+def key_bias(piece: Piece) -> Array:
     return np.where(_kept_keys(piece), 0, -np.inf).astype(np.float32)[:, None, None, :]
 
 
@@ -50,7 +51,7 @@ def pytorch(setting: Setting, dtype: str = "float32") -> Iterator[Engine]:
 
     def fused(piece: Piece) -> Call:
         q, k, v = (tensor(piece.arrays[name]).transpose(1, 2) for name in "qkv")
-        mask = tensor(_key_bias(piece)) if piece.is_padded and not causal else None
+        mask = tensor(key_bias(piece)) if piece.is_padded and not causal else None
         return lambda: scaled_dot_product_attention(
             q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped
         ).transpose(1, 2)
@@ -126,7 +127,7 @@ def onnxruntime(setting: Setting) -> Iterator[Engine]:
         arrays = [piece.arrays[name] for name in "qkv"]
         if causal or len(piece.lengths) == 1:
             return bind(standard_plain, arrays)
-        return bind(standard_masked, arrays, bias=_key_bias(piece).repeat(piece.lengths.max(), axis=2))
+        return bind(standard_masked, arrays, bias=key_bias(piece).repeat(piece.lengths.max(), axis=2))
 
     def group_query_attention(piece: Piece) -> Call:
         last = (np.maximum(piece.lengths, 1) - 1).astype(np.int32)

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from service.bench.layouts import Array, Piece
+from ragtune.runtime.arrays import Array
+from service.bench.layouts import Piece
 from service.bench.peers import Call, Engine, Setting, spans
 
 _LATE_INTERACTION = "s[i,j]=sum(d,q[i,d]*doc[j,d]);best[i]=max(j,s[i,j]);out[b]=sum(i,best[i])"

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from service.bench.layouts import Array
+from ragtune.runtime.arrays import Array
 from service.bench.peers import Call
 from tuner.ops.samples import aligned_empty
 
@@ -18,6 +19,14 @@ node = helper.make_node
 
 Kind = tuple[type, Sequence[int | None]]
 """An input's element type and shape, with None for a size that varies."""
+
+
+def open_session(model: bytes | Path, threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 class Graph:
@@ -49,11 +58,7 @@ class Graph:
         newest = any(step.op_type == "Attention" for step in self._nodes)
         opsets = [helper.make_opsetid("", 23 if newest else 20), helper.make_opsetid("com.microsoft", 1)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = self._threads
-        options.inter_op_num_threads = 1
-        options.log_severity_level = 4
-        return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        return open_session(model.SerializeToString(), self._threads)
 
     def bind(self, inputs: Mapping[str, Array], shape: Sequence[int], cuts: Sequence[int] = ()) -> Call:
         """A call that converts and allocates nothing. With several outputs, `cuts` are their rows in the result."""

@@ -1,10 +1,12 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from sqlalchemy import event
 
-from service.api import guard
+from service.api import guard, models
 
 
 def test_an_idempotency_key_gives_one_job(rig):
@@ -27,15 +29,31 @@ def test_lists_come_in_pages(rig):
     assert ([job["id"] for job in first["items"] + second["items"]], second["next"]) == (ids[::-1], None)
 
 
+@pytest.mark.parametrize("stack_urls", ["embedded"], indirect=True)
+def test_a_longer_page_of_jobs_takes_no_more_queries(rig):
+    board, statements = rig.board(), []
+    for length in (3, 4, 5):
+        rig.tune(board, 0, lengths=[length])
+    event.listen(rig.service.database.engine, "before_cursor_execute", lambda *call: statements.append(call[2]))
+
+    def queries(path, limit):
+        statements.clear()
+        assert len(rig.http.get(path, params={"limit": limit}).json()["items"]) == limit
+        return len(statements)
+
+    for path in ("/v1/jobs", "/v1/dashboard/jobs"):
+        assert queries(path, 3) == queries(path, 1) > 0
+
+
 def test_events_stream_until_the_end_and_resume(rig):
     board, job = rig.board(), rig.submit(5)
     with ThreadPoolExecutor(1) as pool:
         live = pool.submit(lambda: list(job.events()))
         rig.work(board)
     events = live.result()
-    assert [event.id for event in events] == list(range(1, len(events) + 1))
-    assert [event.data.state for event in events if event.event == "state"] == ["queued", "running", "succeeded"]
-    assert [event.data for event in events if event.event == "trial"] == job.trials()
+    assert [one.id for one in events] == list(range(1, len(events) + 1))
+    assert [one.data.state for one in events if one.event == "state"] == ["queued", "running", "succeeded"]
+    assert [one.data for one in events if one.event == "trial"] == job.trials()
     assert list(job.events(after=4)) == events[4:]
 
 
@@ -104,3 +122,17 @@ whole_space({"kind": "attention", "heads": 2, "head_dim": 8}, host_target(), 1)
 print(sorted({"tvm", "xgboost"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("stack_urls", ["embedded"], indirect=True)
+def test_a_full_disk_is_named_and_reading_goes_on(rig, monkeypatch):
+    job, engine = rig.submit(), rig.service.database.engine
+    event.listen(engine, "checkout", lambda connection, *_: connection.execute("PRAGMA max_page_count=1"))
+    answer = rig.http.post("/v1/workloads", json=rig.workload(range(1, 3000)))
+    assert (answer.status_code, answer.json()["detail"]) == (503, "the database's disk is full: free some space")
+    assert job.refresh().state == "queued"
+
+    receive = models._receive
+    monkeypatch.setattr(models, "_receive", lambda request, _: receive(request, Path("/dev/full")))
+    answer = rig.http.post("/v1/models", content=b"model", headers={"Content-Type": "application/octet-stream"})
+    assert (answer.status_code, "disk is full" in answer.json()["detail"]) == (507, True)

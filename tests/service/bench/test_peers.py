@@ -1,6 +1,7 @@
 """Every engine, in every layout, against the reference: a peer that is set up wrongly would flatter the bundle."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -26,7 +27,7 @@ OTHERS = [
     *({"kind": kind} for kind in ("vgemm", "trmm", "tradd", "trmul")),
     *(
         json.loads((EXAMPLES / f"{name}.json").read_text())["operator"]
-        for name in ("late_interaction", "neighbour_sum")
+        for name in ("late_interaction", "neighbour_sum", "projected_attention")
     ),
 ]
 
@@ -49,7 +50,7 @@ def try_every_peer():
         lengths = np.array([5, int(spec in OTHERS), 17, 1, 9, 9][: operator.segments])
         arrays = sample_inputs(program, {name: lengths + 3 * n for n, name in enumerate(program.offsets)})
         expected = reference(program, arrays).reshape(-1)
-        constants = {name: arrays.pop(name) for name in ("weight", "bias") if name in arrays}
+        constants = {name: arrays.pop(name) for name in list(arrays) if re.fullmatch("weight|bias|[wb][qkvo]", name)}
         batch = Batch(arrays, arrays.pop(program.offsets[0]), program.offsets[0])
         yield [
             each.entry.model_dump()

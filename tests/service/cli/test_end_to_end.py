@@ -43,6 +43,7 @@ def test_tune_gives_a_bundle_and_the_lines_that_use_it(cli):
     assert (again["trials_done"], again["results"][0]["schedule"]) == (1, best["schedule"])
 
 
+@pytest.mark.full
 def test_ctrl_c_keeps_the_best_so_far(cli):
     process = cli.start("tune", cli.write("w.json", WORKLOAD), "--seconds", 3000, "--out", "a.ragtune", "--json")
     read_until_trials_are_done(process)
@@ -64,6 +65,7 @@ def test_a_killed_command_leaves_no_process_and_loses_no_trial(cli, until):
     assert_right(cli.folder / "a.ragtune")
 
 
+@pytest.mark.full
 def test_two_commands_share_a_new_home(cli):
     path = cli.write("w.json", WORKLOAD)
     both = [cli.start("tune", path, "--trials", trials, "--json") for trials in (0, 2)]
@@ -75,11 +77,13 @@ def test_two_commands_share_a_new_home(cli):
     ("shapes", "options", "message"),
     [({"batch_size": 10**6, "lengths": [10**6]}, [], "memory"), ({"lengths": [1]}, ["--device", "x"], "no device 'x'")],
 )
+@pytest.mark.full
 def test_what_the_board_cannot_do_is_bad_input(cli, shapes, options, message):
     assert message in cli.run("tune", cli.write("w.json", {**WORKLOAD, "shapes": shapes}), *options, status=2).stderr
     assert not cli.processes()
 
 
+@pytest.mark.full
 def test_a_served_job_outlives_its_board_and_its_search_process(cli, until, tmp_path):
     server, url = cli.serve("--no-worker", RAGTUNE_LEASE_SECONDS="3")
     with ragtune.Client(url) as client:

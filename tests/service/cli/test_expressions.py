@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from cpus import BACKEND, HOST, assert_matches, inputs, operator
 from expressions import OTHERS
-from kernels import BACKEND, HOST, assert_matches, inputs, operator
 
 import ragtune
 from ragtune.runtime.bundle import merge_bundles

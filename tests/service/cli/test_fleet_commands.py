@@ -62,6 +62,7 @@ def test_redis_is_not_trusted_without_its_ca(cli, certificates):
     assert "certificate verify failed" in checks_of(refused)["broker"]["detail"]
 
 
+@pytest.mark.full
 def test_a_stack_with_tokens_keeps_its_own_board_and_a_revoked_worker_ends(cli, until):
     token = cli.json("token", "create", "--role", "device", "--name", "lab")["token"]
     _, url = cli.serve(RAGTUNE_LEASE_SECONDS="5")
@@ -74,6 +75,7 @@ def test_a_stack_with_tokens_keeps_its_own_board_and_a_revoked_worker_ends(cli, 
     assert sorted(board["state"] for board in cli.json("devices")) == ["online", "revoked"]
 
 
+@pytest.mark.full
 def test_the_doctor_names_each_fault_and_shows_no_password(cli, redis_server):
     away = f"postgresql://ragtune:hunter2@127.0.0.1:{free_port()}/ragtune"
     done = cli.run("doctor", "--json", status=1, RAGTUNE_DATABASE_URL=away, RAGTUNE_BROKER_URL=redis_server.url)

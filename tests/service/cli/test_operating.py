@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from kernels import BACKEND, HOST, inputs, operator, schedule_for
+from cpus import BACKEND, HOST, inputs, operator, schedule_for
 
 import ragtune
 from ragtune.runtime.bundle import Bundle, merge_bundles, read_bundle, write_bundle
@@ -70,6 +70,7 @@ def test_bests_and_history_from_the_command_line(run, rig, monkeypatch, tmp_path
     assert "exact, pinned" in run(f"best {key}")
 
 
+@pytest.mark.full
 def test_check_passes_a_good_bundle_and_fails_a_slowed_one(run, built):
     save(built, seconds=10.0)
     report = run("check a.ragtune --json")
@@ -132,6 +133,7 @@ def test_drift_measures_the_gain_and_retunes_only_if_it_is_enough(run, rig, unti
     assert rig.client.best(old.workload_hash).schedule == in_use
 
 
+@pytest.mark.full
 def test_a_kernel_s_record_leads_to_a_retune(cli):
     built = merge_bundles([(BACKEND.build(LINEAR, schedule_for(LINEAR, seed=1), HOST, 2), {})], WORKLOAD.to_json())
     (cli.folder / "old.ragtune").write_bytes(built)

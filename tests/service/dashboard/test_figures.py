@@ -48,7 +48,7 @@ def test_search_takes_words_literally(rig):
     for words, jobs in searches.items():
         assert [job["id"] for job in get(rig, "jobs", q=words)["items"]] == [job.id for job in jobs], words
     assert [job["id"] for job in get(rig, "jobs", state="queued")["items"]] == [waiting.id]
-    assert get(rig, f"jobs/{waiting.id}") == {"device_classes": [], "task": None}
+    assert get(rig, f"jobs/{waiting.id}") == {"device_classes": [], "device_class": None, "task": None, "model": None}
     assert [(one["hash"], one["jobs"], len(one["bests"])) for one in get(rig, "workloads", q="linear")["items"]] == [
         (done.workload_hash, 1, 1)
     ]

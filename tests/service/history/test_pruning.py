@@ -55,6 +55,6 @@ def test_an_operator_that_is_being_tuned_is_left_alone(rig):
     board = rig.board()
     job, running = rig.tune(board, 8), rig.submit(8, lengths=[77])
     rig.work(board, stages=3)
-    assert prune(rig) == {"trials": 0, "binaries": 0, "bytes": 0, "jobs_in_use": 1}
+    assert prune(rig) == {"trials": 0, "binaries": 0, "bytes": 0, "models": 0, "jobs_in_use": 1}
     rig.work(board)
     assert (running.refresh().state, len(job.trials())) == ("succeeded", 8)

@@ -7,6 +7,7 @@ import { html, useQuery, useTitle } from "../view.js";
 
 const PAGE = 25;
 const HELD = ["draining", "drained", "quarantined"];
+const ROLES = { both: "", measure: " · does not build", build: " · only builds" };
 
 const signed = (share) => `${share < 0 ? "−" : "+"}${percent(Math.abs(share))}`;
 const pathOf = (board) => `/v1/devices/${encodeURIComponent(board.name)}`;
@@ -34,9 +35,11 @@ function row(board, reload) {
     key: board.name,
     cells: [
       html`<span class="strong anywhere">${board.name}</span><${Timing} timing=${board.timing} />
-        <div class="muted small">${board.device_class} · ${plural(board.cpus, "CPU")} · ${bytes(board.memory_bytes)}</div>`,
+        <div class="muted small">${board.device_class} · ${plural(board.cpus, "CPU")} · ${bytes(board.memory_bytes)}${ROLES[board.role]}</div>
+        ${board.hardware && html`<div class="muted small anywhere">${board.hardware}</div>`}`,
       html`<${Badge} state=${board.state === "online" ? (board.busy ? "busy" : "idle") : board.state} />
-        ${board.reason && html`<div class="muted small">${board.reason}</div>`}`,
+        ${board.reason && html`<div class="muted small">${board.reason}</div>`}
+        ${board.throttling && html`<div class="small"><span class="mark">throttled</span> ${board.throttling}</div>`}`,
       html`${percent(board.load)}<progress value=${board.load} aria-label="Load"></progress>`,
       html`<${Drift} board=${board} />`,
       html`<${When} at=${board.last_seen_at} />`,

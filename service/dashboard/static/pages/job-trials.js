@@ -8,7 +8,7 @@ const PAGE = 15;
 
 export function Trials({ job, task, version, query, change }) {
   const page = Number(query.page) || 0;
-  const asked = { device: task.device_class, order: query.order, offset: page * PAGE, limit: PAGE };
+  const asked = { device: task.device_class, kernel: task.kernel, order: query.order, offset: page * PAGE, limit: PAGE };
   const { data, error } = useData(address(`/v1/dashboard/jobs/${job.id}/trials`, asked), { version });
   const row = (trial) => ({
     key: trial.id,
@@ -21,7 +21,7 @@ export function Trials({ job, task, version, query, change }) {
       html`<${Knobs} schedule=${trial.schedule} base=${task.default_schedule} />
         ${trial.detail && html`<details><summary class="small">Log</summary><pre tabindex="0">${trial.detail}</pre></details>`}`,
       trial.device,
-      html`<a aria-label="Compare trial ${trial.number}" href="${address(`/workloads/${job.workload_hash}`, { a: "default", b: trial.id })}#compare">Compare</a>`,
+      html`<a aria-label="Compare trial ${trial.number}" href="${address(`/workloads/${task.workload_hash}`, { a: "default", b: trial.id })}#compare">Compare</a>`,
     ],
   });
   const turn = (by) => () => change({ page: page + by });

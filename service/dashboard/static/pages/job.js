@@ -4,6 +4,7 @@ import { count, duration, fields, percent, plural, sentence, short, speedup, wor
 import { Action, Badge, Bars, Card, Choice, Empty, Heading, Knobs, Pending, Problem, Stat, Time, Timing, When } from "../parts.js";
 import { html, useQuery, useTitle } from "../view.js";
 import { BestSoFar, Importance, Predictions } from "./job-charts.js";
+import { Calibration, Graph, kernelName, TimeByKernel } from "./job-model.js";
 import { Trials } from "./job-trials.js";
 import { isLive, Progress } from "./jobs.js";
 
@@ -20,16 +21,19 @@ const PHASES = {
 export function Job({ id }) {
   const [query, change] = useQuery();
   const { data: job, error, reload } = useData(`/v1/jobs/${id}`, { every: (job) => isLive(job) && 1000 });
-  const version = job && `${job.state} ${job.trials_done} ${job.results.length}`;
-  const found = useData(job && address(`/v1/dashboard/jobs/${id}`, { device: query.device }), { version });
+  const version = job && `${job.state} ${job.trials_done} ${job.results.map((result) => result.best_seconds)}`;
+  const found = useData(job && address(`/v1/dashboard/jobs/${id}`, { device: query.device, kernel: query.kernel, calls: query.calls }), { version });
   useTitle(job && `${words(job.operator.kind)} ${short(job.id)}`);
   if (!job) return html`<${Pending} error=${error} />`;
-  const task = found.data?.task;
-  const result = job.results.find((result) => result.device_class === task?.device_class);
+  const { task, model } = found.data ?? {};
+  const kernel = model?.kernels[task.kernel];
+  const choose = (kernel) => change({ kernel: String(kernel), page: "", knob: "" });
+  const schedule = model ? kernel.schedule : job.results.find((result) => result.device_class === found.data?.device_class)?.schedule;
+  const result = job.results.find((result) => result.device_class === found.data?.device_class);
   const threads = plural(job.threads, "thread");
   const detail = html`${[fields(job.operator), threads, `${job.strategy} search`].filter(Boolean).join(" · ")} · submitted <${When} at=${job.created_at} />`;
   return html`
-    <${Heading} title=${words(job.operator.kind)} badge=${html`<${Badge} state=${job.state} />`} detail=${detail}
+    <${Heading} title=${model?.name ?? words(job.operator.kind)} badge=${html`<${Badge} state=${job.state} />`} detail=${detail}
       trail=${html`<a href="/">Jobs</a> / ${short(job.id)}`}>
       <a class="button" href="/workloads/${job.workload_hash}">Workload</a>
       ${job.trials_done > 0 && html`
@@ -43,17 +47,23 @@ export function Job({ id }) {
     <//>
     <${Problem} error=${error ?? found.error} />
     ${job.error && html`<p class="notice bad log">${sentence(job.error)}</p>`}
-    ${isLive(job) && html`<${Activity} job=${job} task=${task} />`}
+    ${job.note && html`<p class="notice warn">${sentence(job.note)}.</p>`}
+    ${isLive(job) && html`<${Activity} job=${job} task=${model ?? task} />`}
     ${found.data?.device_classes.length > 1 && html`
       <div class="filters">
-        <${Choice} label="Device class" value=${task.device_class} choose=${(device) => change({ device, page: "" })}
+        <${Choice} label="Device class" value=${found.data.device_class} choose=${(device) => change({ device, page: "" })}
           options=${found.data.device_classes.map((name) => [name, name])} />
       </div>`}
-    <${Figures} job=${job} task=${task} result=${result} />
+    <${Figures} job=${job} task=${!model && task} result=${result} />
     ${task && html`
       <div class="grid">
+        ${model && html`
+          <${TimeByKernel} model=${model} chosen=${kernel} choose=${choose} />
+          <${Graph} model=${model} chosen=${kernel} choose=${choose} query=${query} change=${change} />
+          ${model.calibration.length > 0 && html`<${Calibration} layers=${model.calibration} />`}
+          <h2 class="wide part">The search for kernel ${kernelName(kernel)}</h2>`}
         <${BestSoFar} task=${task} live=${isLive(job)} query=${query} change=${change} />
-        ${result && html`<${Winner} job=${job} task=${task} result=${result} />`}
+        ${schedule && task.best_trial_id && html`<${Winner} task=${task} schedule=${schedule} />`}
         <${Importance} task=${task} query=${query} change=${change} />
         <${Predictions} task=${task} strategy=${job.strategy} />
         <${Phases} phases=${task.phases} />
@@ -71,7 +81,7 @@ function Activity({ job, task }) {
 }
 
 function Figures({ job, task, result }) {
-  const failed = task?.failures.reduce((sum, failure) => sum + failure.count, 0);
+  const failed = task && task.failures.reduce((sum, failure) => sum + failure.count, 0);
   const elapsed = job.started_at && (new Date(job.finished_at ?? Date.now()) - new Date(job.started_at)) / 1000;
   const certainty = result?.confirmed ? "confirmed on held-out batches" : "not confirmed by a final round";
   return html`
@@ -86,12 +96,12 @@ function Figures({ job, task, result }) {
     </dl>`;
 }
 
-function Winner({ job, task, result }) {
-  const compare = address(`/workloads/${job.workload_hash}`, { a: "default", b: task.best_trial_id });
+function Winner({ task, schedule }) {
+  const compare = address(`/workloads/${task.workload_hash}`, { a: "default", b: task.best_trial_id });
   return html`
     <${Card} wide title="What the best schedule changes" hint="Its knobs that differ from the default's, on ${task.device_class}."
       tools=${html`<a class="button" href="${compare}#compare">Compare loop nests</a>`}>
-      <${Knobs} schedule=${result.schedule} base=${task.default_schedule} />
+      <${Knobs} schedule=${schedule} base=${task.default_schedule} />
     <//>`;
 }
 

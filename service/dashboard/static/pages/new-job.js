@@ -1,7 +1,7 @@
 // The form that starts a job. An operator's fields come from the service's schema.
 import { address, may, post, useData } from "../api.js";
 import { Histogram } from "../charts.js";
-import { count, percent, words } from "../format.js";
+import { count, percent, short, words } from "../format.js";
 import { Card, Empty, Field, Heading, Pending, Problem, submitting, useWork } from "../parts.js";
 import { html, useEffect, useRef, useState, useTitle } from "../view.js";
 
@@ -31,8 +31,17 @@ function fieldsOf(schema, kind) {
 
 const isNumber = (node) => node.type === "integer" || node.type === "number";
 
+function ModelField(common) {
+  const models = useData("/v1/models?limit=1000").data?.items ?? [];
+  return html`
+    <${Field} label="Model" hint="One that ragtune model, or POST /v1/models, has uploaded.">
+      <select ...${common}>${models.map((model) => html`<option value=${model.digest}>${model.name} (${short(model.digest)})</option>`)}</select>
+    <//>`;
+}
+
 function OperatorField({ name, node, fallback, required }) {
   const common = { name: `operator.${name}`, required };
+  if (name === "digest") return html`<${ModelField} ...${common} />`;
   if (node.type === "boolean") {
     return html`<label class="check"><input type="checkbox" name=${common.name} defaultChecked=${fallback} />${name}</label>`;
   }
@@ -40,6 +49,7 @@ function OperatorField({ name, node, fallback, required }) {
   const input = options ? html`<select ...${common}>${!required && html`<option value="">${fallback ?? "automatic"}</option>`}${options}</select>`
     : isNumber(node) ? html`<input ...${common} type="number" step=${node.type === "integer" ? 1 : "any"} min=${node.minimum}
         placeholder=${fallback ?? "automatic"} defaultValue=${required ? SUGGESTED[name] : undefined} />`
+    : node.type === "string" ? html`<input ...${common} placeholder="none" />`
     : html`<textarea ...${common} rows="2" spellcheck=${false} defaultValue=${SUGGESTED[name] ?? ""}></textarea>`;
   return html`<${Field} label=${name} wide=${input.type === "textarea"} hint=${input.type === "textarea" && "As JSON."}>${input}<//>`;
 }

@@ -133,10 +133,11 @@ function Usage({ workload }) {
   const several = new Set(served.map((best) => best.device_class)).size > 1;
   const device = several ? ` --device ${quoted(served[0].device_class)}` : "";
   const shell = `ragtune best ${hash}${device} --server ${quoted(location.origin)} --out ${file}`;
+  const loaded = workload.operator.kind === "model" ? "model" : "kernel";
   const python = [
     "import ragtune",
-    `kernel = ragtune.load("${file}")${call.constants.length ? `.bind(${named(call.constants)})` : ""}`,
-    `out = kernel(${named(call.arguments)})`,
+    `${loaded} = ragtune.load("${file}")${call.constants.length ? `.bind(${named(call.constants)})` : ""}`,
+    `out = ${loaded}(${named(call.arguments)})`,
   ];
   return html`
     <${Card} wide title="Use it" hint="Fetch the bundle${session.open ? "" : ", with your token in RAGTUNE_TOKEN"}. It then runs with no compiler and no server.">

@@ -1,0 +1,49 @@
+"""`ragtune candidates`"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from service.cli.job_options import fix_option
+from service.cli.output import json_option, note, print_json
+from service.cli.workload_options import load_workload, workload_options
+
+
+@click.command()
+@workload_options
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), required=True, help="A new folder.")
+@click.option("--arch", default="sm_90", show_default=True, help="The GPU's architecture: sm_80 is A100, sm_90 H100.")
+@click.option("--count", type=click.IntRange(1, 1000), default=24, show_default=True, help="The first is the default.")
+@click.option("--seed", type=int, default=0, help="Seeds the choice of schedules.")
+@fix_option
+@json_option
+def candidates(
+    path: str,
+    lengths: str | None,
+    columns: Sequence[str],
+    batch_size: str | None,
+    out: Path,
+    arch: str,
+    count: int,
+    seed: int,
+    fix: dict[str, str] | None,
+    as_json: bool,
+) -> None:
+    """Compile CUDA bundles of a workload, with no GPU and no service.
+
+    On a machine with a GPU, CuPy and PyTorch, `python FOLDER` then checks and times them.
+    """
+    from service.candidates.writing import cuda_target, write_folder
+
+    workload = load_workload(path, lengths, columns, batch_size)
+    written = write_folder(out, workload, cuda_target(arch), fix or {}, count, seed, note)
+    if as_json:
+        print_json({"path": str(out), "arch": arch, "candidates": written})
+    else:
+        click.echo(
+            f"compiled {len(written)} for {arch}, none of them run yet. On a GPU: python {shlex.quote(str(out))}"
+        )

@@ -1,0 +1,54 @@
+"""The options by which a command says what a job may spend, and on what."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from ragtune import files
+from ragtune.errors import InputError
+from ragtune.limits import MAX_JOB_SECONDS, MAX_PRIORITY, MAX_THREADS, MAX_TRIALS
+from service.cli.connect import Command
+
+
+def _parse_fix(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[str, str]:
+    held = {name.strip(): value for name, equals, value in (text.partition("=") for text in given) if equals}
+    if len(held) != len(given):
+        raise InputError(f"--fix takes KNOB=VALUE, once for each knob, not {' '.join(given)}")
+    return held
+
+
+def _read_schedule(_: click.Context, __: click.Parameter, path: str | None) -> dict[str, Any] | None:
+    """An object of knobs, or what `ragtune best --json` prints."""
+    if path is None:
+        return None
+    value = files.read_json(path)
+    if not isinstance(value, dict):
+        raise InputError(f"{files.display_name(path)} must hold a JSON object of knobs and their values")
+    return value["schedule"] if isinstance(value.get("schedule"), dict) else value
+
+
+fix_option = click.option("--fix", metavar="KNOB=VALUE", multiple=True, callback=_parse_fix, help="Hold a knob still.")
+
+
+def job_options(command: Command) -> Command:
+    """The command gets the keyword arguments of `Client.submit`."""
+    seconds = click.FloatRange(0, MAX_JOB_SECONDS, min_open=True)
+    options = [
+        click.option("--trials", type=click.IntRange(0, MAX_TRIALS), help="Schedules to try; 64, or 192 for a model."),
+        click.option("--seconds", type=seconds, help="End the search after this long."),
+        click.option("--threads", type=click.IntRange(1, MAX_THREADS), default=1, help="Threads to tune for."),
+        click.option("--device", "devices", metavar="NAME", multiple=True, help="A board or a class. It repeats."),
+        click.option("--strategy", type=click.Choice(["model", "random"]), default="model", show_default=True),
+        click.option("--seed", type=int, default=0, help="Seeds the search."),
+        click.option(
+            "--priority", type=click.IntRange(-MAX_PRIORITY, MAX_PRIORITY), default=0, help="Higher goes first."
+        ),
+        fix_option,
+        click.option("--schedule", metavar="FILE", callback=_read_schedule, help="Time this one schedule."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command

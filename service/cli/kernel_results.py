@@ -1,0 +1,63 @@
+"""What a kernel's job found, for people to read. A model's report begins in the same way."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ragtune import Job
+from ragtune.runtime.bundle import read_bundle
+from service.cli.backends import usual_device
+from service.cli.output import duration, knobs, print_table
+from service.cli.progress import phases
+from tuner.backends.fpga.parts import Resources
+
+
+def print_kernel_job(job: Job, out: Path | None) -> None:
+    print_ending(job)
+    rows = [("workload", job.workload_hash)]
+    for result in job.results:
+        rows += [
+            device_row(result),
+            ("schedule", knobs(result.schedule)),
+            *time_rows(result),
+            ("speed-up", f"{result.speedup:.2f}x over the default schedule"),
+        ]
+    print_table([*rows, ("time spent", phases(job))])
+    _print_usage(job, out)
+
+
+def print_ending(job: Job) -> None:
+    ending = "Stopped" if job.state == "cancelled" else "Tuned"
+    click.echo(f"{ending} after {job.trials_done} trial{'' if job.trials_done == 1 else 's'}.")
+
+
+def device_row(result: Any) -> tuple[str, str]:
+    return "device", f"{result.device_class}, {result.threads} thread{'' if result.threads == 1 else 's'}"
+
+
+def time_rows(result: Any) -> list[tuple[str, str]]:
+    return [
+        ("default", f"{duration(result.default_seconds, result.timing)} a batch"),
+        ("best", f"{duration(result.best_seconds, result.timing)} a batch"),
+    ]
+
+
+def _print_usage(job: Job, out: Path | None) -> None:
+    if out is None:
+        click.echo(f"\nSave the best bundle with: ragtune best {job.workload_hash} --out {job.operator.kind}.ragtune")
+    elif out.is_file():
+        manifest = read_bundle(out).manifest
+        signature, device = manifest.signature, usual_device(manifest)
+        where = "" if device in ("cpu", "fpga") else f", device='{device}:0'"
+        constants = ", ".join(f"{name}={name}" for name in signature.constants)
+        names = [*(one.name for one in signature.inputs if not one.constant), *signature.offsets]
+        for library in manifest.libraries:
+            if used := library.provenance.get("resources"):
+                clock = f"{library.provenance['clock_mhz']:g} MHz ({library.provenance['clock']})"
+                click.echo(f"\nOn the {library.target.isa}: {Resources(**used)}, at {clock}.")
+        click.echo("\nimport ragtune")
+        click.echo(f"kernel = ragtune.load({str(out)!r}{where})" + (f".bind({constants})" if constants else ""))
+        click.echo(f"out = kernel({', '.join(f'{name}={name}' for name in names)})")

@@ -1,0 +1,1 @@
+"""Learning from the service's history: which model is in use, training the next, and reporting on them."""

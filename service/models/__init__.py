@@ -1,0 +1,17 @@
+"""Whole models. A model's job has, for each device class, a task for each kernel and one for the model itself.
+
+importing   reads an upload in a child process, `importer`, and stores its graph and weights
+variants    the graphs of an upload, by precision and calibration
+tasks       gives a job its tasks
+lengths     cuts lengths to the model's positions, and batches to the runtime's chunks
+knobs       a model's schedule is its kernels' schedules, side by side
+budget      shares the job's trials among the kernels
+step        the step of a model's own task
+sharing     feeds the kernels' searches with their shares
+checks      has their results checked and timed together
+kept        what a kernel has already, and need not search for
+accelerator has the layers that run on an FPGA share one design
+bundles     from checked assemblies to the file that users get
+withdrawal  follows a kernel that is no longer trusted into the models that hold it
+views       a model and its time by kernel, as the API shows them
+"""

@@ -1,0 +1,40 @@
+"""From checked assemblies to the file that users get."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlalchemy.orm import Session
+
+from db import blobs, workloads
+from db.models import Workload
+from ragtune.runtime.bundle import merge_bundles
+from ragtune.runtime.model_bundle import write_model_bundle
+from service.errors import NotFound
+from service.models.variants import graph_of
+from wire.assembly import read_assembly
+
+
+def bundle_of(session: Session, workload: Workload, parts: Sequence[tuple[bytes, Mapping[str, Any]]]) -> bytes:
+    """`parts` are assemblies, each with its provenance."""
+    graph_of(session, workload.operator)  # A result that came in a history needs its model uploaded again.
+    assemblies = [read_assembly(assembly) for assembly, _ in parts]
+    graph = assemblies[0].graph
+    is_whole = all(blobs.has(session, digest) for digest in (*graph.parameters, *graph.tokenizer))
+    if not is_whole or any(assembly.graph.steps != graph.steps for assembly in assemblies):
+        raise NotFound("this result is from a release that compiled the model differently: tune it again")
+    every = [(assembly, provenance) for assembly, (_, provenance) in zip(assemblies, parts, strict=True)]
+    timed = [(assembly, provenance) for assembly, provenance in every if "seconds" in provenance]
+    kernels = [  # A baseline would bring an accelerator a second design.
+        merge_bundles(
+            [(one.kernels[at], provenance) for one, provenance in (timed if at in graph.steps.offloaded else every)]
+        )
+        for at in range(len(graph.kernels))
+    ]
+    parameters, tokenizer = (
+        b"".join(blobs.get(session, digest) for digest in pieces) for pieces in (graph.parameters, graph.tokenizer)
+    )
+    return write_model_bundle(
+        workload.operator, graph.steps, kernels, parameters, graph.text, tokenizer or None, workloads.to_json(workload)
+    )

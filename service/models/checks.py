@@ -1,0 +1,108 @@
+"""A model's own rounds, which check and time it whole. Planning them needs the job's lock.
+
+opening     the baseline libraries and the defaults, so that a wrong model fails early and a cancelled job has a bundle
+search      now and then, the kernels' best so far
+final       the kernels' results, in turns with the defaults and the stored best
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy.orm import Session
+
+from db import bests, blobs, kernels
+from db.clock import now
+from db.models import Task, Trial
+from ragtune.runtime.target import Target
+from service.jobs.planning import RoundPlan
+from service.jobs.spaces import whole_space
+from service.models import accelerator, knobs
+from service.models.kept import stored_best
+from service.models.variants import graph_of
+from wire.assembly import Assembly, read_assembly, write_assembly
+
+CHECK_SECONDS = 45.0
+"""The least time between two checks of the best so far."""
+_SEARCH_FOR_A_CHECK = 10
+"""Checks take at most one part in this many of a job's time."""
+
+_Choice = tuple[dict[str, Any], str | None]
+"""A kernel's schedule and its binary."""
+
+
+def next_checks(session: Session, whole: Task, tasks: Sequence[Task]) -> list[RoundPlan]:
+    is_over = all(task.ended for task in tasks)
+    # Until they have ended, an accelerator's kernels do not lead with one design.
+    keeps_up = whole.job.unconstrained and not accelerator.is_offloaded(whole)
+    if whole.state == "opening":
+        baselines = [
+            (base.schedule, base.bundle_digest) if not accelerator.is_offloaded(task) else default
+            for task, default in zip(tasks, _defaults(tasks), strict=True)
+            if (base := task.baseline_trial)
+        ]
+        trials = [_trial(session, whole, "baseline", baselines), _trial(session, whole, "control", _defaults(tasks))]
+        whole.control_digest = trials[1].bundle_digest
+        if not is_over and keeps_up and (leaders := _leaders(session, tasks)) != _defaults(tasks):
+            trials.append(_trial(session, whole, "assembly", leaders))
+        return [RoundPlan("opening", trials)]
+    if is_over:
+        return [RoundPlan("final", _finalists(session, whole, tasks))]
+    earlier = kernels.checks_of(session, whole)
+    pause = max(CHECK_SECONDS, _SEARCH_FOR_A_CHECK * sum(earlier[-1].phases.values()))
+    if not keeps_up or now(session) < (earlier[-1].finished_at or 0) + pause:
+        return []
+    leaders = _leaders(session, tasks)
+    if any(trial.schedule == knobs.joined([schedule for schedule, _ in leaders]) for trial in earlier):
+        return []
+    return [RoundPlan("search", [_trial(session, whole, "assembly", leaders)])]
+
+
+def _defaults(tasks: Sequence[Task]) -> list[_Choice]:
+    spaces = (whole_space(task.workload.operator, Target.model_validate(task.target), task.threads) for task in tasks)
+    return [(dict(space.default), task.control_digest) for task, space in zip(tasks, spaces, strict=True)]
+
+
+def _leaders(session: Session, tasks: Sequence[Task]) -> list[_Choice]:
+    chosen = []
+    for task, default in zip(tasks, _defaults(tasks), strict=True):
+        leader, stored = task.best_trial, None if accelerator.is_offloaded(task) else stored_best(session, task)
+        if stored and (leader is None or stored.pinned or (not task.ended and _is_faster(stored.trial, leader))):
+            leader = stored.trial
+        chosen.append((leader.schedule, leader.bundle_digest) if leader else default)
+    return chosen
+
+
+def _is_faster(one: Trial, other: Trial) -> bool:
+    return (one.relative or 1) < (other.relative or 1)
+
+
+def _finalists(session: Session, whole: Task, tasks: Sequence[Task]) -> list[Trial]:
+    """Of two with one schedule, the default's binaries stand for it, and else the stored best's."""
+    job, defaults = whole.job, _defaults(tasks)
+    trials = [_trial(session, whole, "rival", defaults)]
+    whole.control_digest = trials[0].bundle_digest  # Synthesis may have added to a default since the opening.
+    if (stored := bests.incumbent(session, whole)) and _graph(session, stored.trial) == _graph(session, trials[0]):
+        trials.append(Trial(role="rival", schedule=stored.trial.schedule, bundle_digest=stored.trial.bundle_digest))
+    chosen = _leaders(session, tasks)
+    if job.budget_trials == 0:
+        chosen = [one if task.knobs else default for task, one, default in zip(tasks, chosen, defaults, strict=True)]
+    trials.append(_trial(session, whole, "finalist", chosen))
+    for trial in trials:
+        if job.unconstrained or trial.schedule == trials[-1].schedule:
+            trial.role = "finalist"
+    return [one for at, one in enumerate(trials) if all(one.schedule != other.schedule for other in trials[:at])]
+
+
+def _graph(session: Session, trial: Trial) -> object:
+    """A best that came in a history may be from a release that compiled the model differently."""
+    graph = read_assembly(blobs.get(session, trial.bundle_digest)).graph
+    return graph.steps, graph.parameters
+
+
+def _trial(session: Session, whole: Task, role: str, chosen: Sequence[_Choice]) -> Trial:
+    graph = graph_of(session, whole.workload.operator)
+    assembly = write_assembly(Assembly(graph, [blobs.get(session, digest) for _, digest in chosen]))
+    schedule = knobs.joined([schedule for schedule, _ in chosen])
+    return Trial(role=role, schedule=schedule, bundle_digest=blobs.put(session, assembly))

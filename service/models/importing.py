@@ -1,0 +1,129 @@
+"""From an uploaded file to a stored model. The file is read only by a child, so nothing in it can harm this process."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy.orm import Session
+
+from db import blobs, devices, uploads
+from db.engine import insert_if_absent
+from db.models import Upload
+from ragtune import Workload
+from ragtune.errors import InputError
+from ragtune.limits import MAX_IMPORT_SECONDS
+from service.context import Service
+from service.jobs.request import JobRequest
+from service.models.variants import Answer, find_upload, graph_of, variant_name
+from wire.lifetime import LIFELINE
+
+log = logging.getLogger(__name__)
+
+IMPORTS = ThreadPoolExecutor(1, "import")
+"""One at a time, since each holds a few copies of its weights."""
+
+
+def import_upload(service: Service, folder: Path, digest: str, name: str, by: str) -> bool:
+    """`folder` holds the file `upload`. Returns False if the model was here already."""
+    with service.read() as session:
+        if session.get(Upload, digest):
+            return False
+    answer = _in_a_child(folder)
+    fields = {
+        "name": name,
+        "size": (folder / "upload").stat().st_size,
+        "source": list(answer.source),
+        "uploaded_by": by,
+    }
+    with _storing(service, folder, digest, answer) as session:
+        insert_if_absent(session, Upload, digest=digest, graphs={}, **fields)
+    return True
+
+
+def add_variant(service: Service, operator: dict[str, Any], samples: bytes | None = None) -> None:
+    """Compile an upload for this operator, unless that has been done. Only a new calibration needs `samples`."""
+    digest = operator["digest"]
+    with tempfile.TemporaryDirectory(prefix="ragtune-upload-") as scratch:
+        folder = Path(scratch)
+        with service.read() as session, (folder / "upload").open("wb") as file:
+            upload = find_upload(session, digest)
+            if variant_name(operator) in upload.graphs:
+                return
+            like = graph_of(session, {"digest": digest} if samples else operator | {"accelerator": None})
+            (folder / "samples").write_bytes(samples or b"".join(blobs.get(session, piece) for piece in like.samples))
+            file.writelines(blobs.get(session, piece) for piece in upload.source)
+        (folder / "variant.json").write_text(json.dumps(operator))
+        answer = _in_a_child(folder).model_copy(update={"probes": like.probes})
+        with _storing(service, folder, digest, answer) as session:
+            find_upload(session, digest)  # It may have been pruned meanwhile.
+
+
+def prepare(service: Service, request: JobRequest) -> JobRequest:
+    """An int8 model's job that names an FPGA is for that accelerator, and the model is compiled for it now."""
+    operator = request.workload.operator.canonical()
+    if (operator["kind"], operator.get("precision")) != ("model", "int8"):
+        return request
+    with service.read() as session:
+        if any(board.backend == "fpga" for name in request.devices for board in devices.named(session, name)):
+            operator["accelerator"] = "fpga"
+        if "accelerator" not in operator:
+            return request
+        is_new = variant_name(operator) not in find_upload(session, operator["digest"]).graphs
+    if is_new:
+        IMPORTS.submit(add_variant, service, operator).result()
+    return request.model_copy(
+        update={"workload": Workload(operator=operator, shapes=request.workload.shapes.to_json())}
+    )
+
+
+@contextmanager
+def _storing(service: Service, folder: Path, digest: str, answer: Answer) -> Iterator[Session]:
+    """Store the answer's pieces, then its graphs. The block shares their transaction, and sees to the upload's row."""
+    graphs = {name: graph.model_copy(update={"probes": answer.probes}) for name, graph in answer.graphs.items()}
+    named = {*answer.source, *(piece for graph in graphs.values() for piece in graph.pieces)}
+    pieces = sorted(piece for piece in named if (folder / piece).exists())
+    for piece in pieces:  # A transaction each, since on SQLite one holds up every other writer.
+        with service.write() as session:
+            blobs.put(session, (folder / piece).read_bytes())
+    with service.write() as session:
+        yield session
+        for pruned in [piece for piece in pieces if not blobs.has(session, piece)]:
+            blobs.put(session, (folder / pruned).read_bytes())
+        uploads.add_graphs(session, digest, {name: one.model_dump(mode="json") for name, one in graphs.items()}, pieces)
+
+
+def _in_a_child(folder: Path) -> Answer:
+    command = [sys.executable, "-P", "-m", "service.models.importer", str(folder)]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAGTUNE_")}
+    with (
+        (folder / "log").open("wb") as output,
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment | {LIFELINE: "1"}
+        ) as child,
+    ):
+        try:
+            status = child.wait(MAX_IMPORT_SECONDS)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            raise InputError(f"importing the model took longer than the limit of {MAX_IMPORT_SECONDS} s") from None
+    if not (folder / "answer.json").exists():
+        words = (folder / "log").read_text(errors="replace").strip()
+        log.warning("an import ended with status %s: %s", status, words[-4000:])
+        cause = (
+            words.rpartition("\n")[2][:500] if status > 0 else "the importer was stopped, perhaps for lack of memory"
+        )
+        raise InputError(f"the model cannot be imported: {cause}")
+    answer: dict[str, Any] = json.loads((folder / "answer.json").read_bytes())
+    if "refusal" in answer:
+        raise InputError(answer["refusal"])
+    return Answer.model_validate(answer)

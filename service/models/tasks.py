@@ -1,0 +1,87 @@
+"""Giving a model's job its tasks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sqlalchemy.orm import Session
+
+from db import workloads
+from db.models import Device, Job, Task
+from ragtune import Workload
+from ragtune.errors import InputError
+from ragtune.runtime.target import Target
+from service.errors import NotFound
+from service.models import accelerator, knobs
+from service.models.lengths import chunked, fitted
+from service.models.variants import graph_of
+from tuner.backends import get_backend
+
+
+def admit(session: Session, workload: Workload) -> str | None:
+    """Refuse a model that is not here. Returns the job's note."""
+    try:
+        graph = graph_of(session, workload.operator.canonical())
+    except NotFound as error:
+        raise InputError(str(error)) from None
+    return fitted(workload, graph.steps.max_length)[1]
+
+
+def objection_to(board: Device) -> str | None:
+    if board.backend == "fpga":
+        return f"{board.name} is an FPGA, which takes a model whose precision is int8 and whose accelerator is fpga"
+    if board.backend != "cpu":
+        return f"whole models run on CPUs and FPGAs, and {board.name} is a {board.backend} device"
+    if board.timing != "measured":
+        return f"a whole model is checked and timed on real hardware, and {board.name} is {board.timing}"
+    return None
+
+
+def kernel_tasks(session: Session, job: Job, whole: Task, host: Device | None) -> list[Task]:
+    """They wait for the step of `whole`. `host` takes those that an accelerator does not."""
+    if host and (objection := objection_to(host)):
+        raise InputError(objection)
+    graph = graph_of(session, job.workload.operator)
+    shapes, _ = fitted(Workload.parse(workloads.to_json(job.workload)), graph.steps.max_length)
+    chunks = chunked(Workload(operator=job.workload.operator, shapes=shapes), job.threads)
+    calls, offloaded = Counter(call.kernel for call in graph.steps.calls), graph.steps.offloaded
+    tasks, spaces = [], []
+    for at, kernel in enumerate(graph.kernels):
+        board = whole if host is None or at in offloaded else host
+        target = Target.model_validate(board.target)
+        with _in_kernel(at):
+            spaces.append(get_backend(target.backend).space(kernel, target, job.threads))
+        workload = Workload(operator=kernel, shapes=shapes if at in offloaded else chunks)
+        tasks.append(
+            Task(
+                workload_hash=workloads.put(session, workload).hash,
+                device_class=board.device_class,
+                device_id=whole.device_id if board is whole else None,
+                target=board.target,
+                threads=job.threads,
+                generator_version=get_backend(target.backend).generator_version,
+                kernel=at,
+                calls=calls[at],
+                allotted=0,
+            )
+        )
+    # A knob without a number is the accelerator's, if there is one, as only its kernels are searched.
+    names = [{knob.name for knob in space.knobs if not host or at in offloaded} for at, space in enumerate(spaces)]
+    parts = knobs.split(job.fix or job.schedule or {}, names)
+    for at, (task, space, part) in enumerate(zip(tasks, spaces, parts, strict=True)):
+        with _in_kernel(at):
+            held = part if job.schedule is None else dict(space.parse(part))
+            space.fix(held)
+        task.knobs = held if held or job.fix else None
+    accelerator.require_one_design(tasks)
+    return tasks
+
+
+@contextmanager
+def _in_kernel(number: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"in kernel {number}, {error}") from None

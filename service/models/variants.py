@@ -1,0 +1,46 @@
+"""An upload is compiled once for each variant: a precision, and for int8 any calibration and accelerator."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+from sqlalchemy.orm import Session
+
+from db.models import Upload
+from service.errors import NotFound
+from wire.assembly import ModelGraph
+from wire.messages import Digest
+
+
+class Answer(BaseModel):
+    """The importer's. Every variant has the same probes, so only a first import makes them."""
+
+    graphs: dict[str, ModelGraph]
+    probes: tuple[Digest, ...] = ()
+    source: tuple[Digest, ...] = ()
+
+
+def variant_name(operator: Mapping[str, Any]) -> str:
+    parts = operator.get("precision", "float32"), operator.get("calibration"), operator.get("accelerator")
+    return "/".join(filter(None, parts))
+
+
+def find_upload(session: Session, digest: str) -> Upload:
+    if upload := session.get(Upload, digest):
+        return upload
+    raise NotFound(f"there is no model {digest!r} here: upload it, with `ragtune model` or POST /v1/models")
+
+
+def graph_of(session: Session, operator: Mapping[str, Any]) -> ModelGraph:
+    upload, calibration = find_upload(session, operator["digest"]), operator.get("calibration")
+    if graph := upload.graphs.get(variant_name(operator)):
+        return ModelGraph.model_validate(graph)
+    if operator.get("accelerator"):
+        graph_of(session, {**operator, "accelerator": None})
+        raise NotFound("this model has not been compiled for an accelerator here: submit a job for it")
+    raise NotFound(
+        f"this model has no calibration {calibration!r} here: send the samples, "
+        f"with `ragtune model --calibration` or POST /v1/models/{upload.digest}/calibrations"
+    )

@@ -1,0 +1,128 @@
+"""A model, and its time by kernel, as the API shows them."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any, Self
+
+from pydantic import BaseModel
+from sqlalchemy.orm import Session
+
+from db import blobs, kernels
+from db.models import Task, Upload
+from ragtune.runtime.steps import LayerError, Steps
+from service.models import knobs
+from service.models.variants import graph_of
+from service.views import moment
+from tuner.space import Value
+from wire.assembly import ModelGraph, read_assembly
+
+
+class ModelView(BaseModel):
+    digest: str
+    name: str
+    bytes: int
+    inputs: list[str]
+    outputs: list[str]
+    max_length: int | None
+    kernels: int
+    calls: int
+    uploaded_by: str | None
+    created_at: datetime | None
+
+    @classmethod
+    def of(cls, upload: Upload) -> Self:
+        graph = ModelGraph.model_validate(upload.graphs["float32"])
+        return cls(
+            digest=upload.digest,
+            name=upload.name,
+            bytes=upload.size,
+            inputs=[one.name for one in graph.steps.inputs],
+            outputs=list(graph.steps.outputs),
+            max_length=graph.steps.max_length,
+            kernels=len(graph.kernels),
+            calls=len(graph.steps.calls),
+            uploaded_by=upload.uploaded_by,
+            created_at=moment(upload.created_at),
+        )
+
+
+class CalibrationView(BaseModel):
+    """A layer's `error` is what int8 changes in its product on the samples, as a share of that product's norm."""
+
+    digest: str
+    layers: tuple[LayerError, ...]
+
+
+class KernelView(BaseModel):
+    """Times are for all of the kernel's calls in one batch, inside the whole model. They are null until it has run."""
+
+    kernel: int
+    label: str
+    shape: str
+    workload_hash: str
+    calls: int
+    state: str
+    trials_done: int
+    stored_trials: int | None
+    schedule: dict[str, Value] | None
+    seconds: float | None
+    default_seconds: float | None
+    timing: str
+
+
+class CheckView(BaseModel):
+    """How the job's result compares with the original."""
+
+    reference: str
+    error: float | None
+    least_cosine: float
+
+
+class ProfileView(BaseModel):
+    device_class: str
+    check: CheckView | None
+    calibration: tuple[LayerError, ...]
+    kernels: list[KernelView]
+
+
+def times_by_call(session: Session, whole: Task) -> tuple[list[float], list[float]]:
+    """Of the task's result, and of the defaults that were timed in turns with it. Either may be empty."""
+    best = whole.best_trial
+    if best is None or not best.findings:
+        return [], []
+    beside = (one for one in kernels.checks_of(session, best.task) if one.bundle_digest == best.task.control_digest)
+    timed = sorted((one for one in beside if one.findings), key=lambda one: abs(one.id - best.id))
+    return best.findings["by_call"], (timed[0].findings or {})["by_call"] if timed else []
+
+
+def steps_of(session: Session, whole: Task) -> Steps:
+    """A job that came in a history has its assemblies, and not its upload."""
+    if whole.control_digest:
+        return read_assembly(blobs.get(session, whole.control_digest)).graph.steps
+    return graph_of(session, whole.workload.operator).steps
+
+
+def profile_of(session: Session, whole: Task) -> ProfileView:
+    steps = steps_of(session, whole)
+    best, (seconds, defaults) = whole.best_trial, times_by_call(session, whole)
+    views = []
+    for kernel, task in enumerate(whole.kernel_tasks):
+        places = [at for at, call in enumerate(steps.calls) if call.kernel == kernel]
+        own: dict[str, Any] = {name: getattr(task, name) for name in KernelView.model_fields if hasattr(task, name)}
+        own |= {
+            "label": steps.calls[places[0]].label,
+            "shape": shape_of(steps, steps.calls[places[0]].output),
+            "timing": "simulated" if steps.calls[places[0]].accelerator else "measured",
+            "schedule": best and knobs.of_kernel(best.schedule, kernel),
+            "seconds": sum(seconds[at] for at in places) if seconds else None,
+            "default_seconds": sum(defaults[at] for at in places) if defaults else None,
+        }
+        views.append(KernelView(**own))
+    check = CheckView(error=best.error, **best.findings) if best and best.findings else None
+    return ProfileView(device_class=whole.device_class, check=check, calibration=steps.calibration, kernels=views)
+
+
+def shape_of(steps: Steps, name: str) -> str:
+    value = steps.values[name]
+    return f"[{', '.join(map(str, filter(None, (value.rows, *value.sizes))))}]"

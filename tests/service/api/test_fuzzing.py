@@ -1,0 +1,132 @@
+"""Schemathesis on every route, the boards' and the dashboard's too, of a service that holds real rows."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from fastapi import FastAPI
+
+from service.api import boards
+from service.api.app import create_app
+from service.dashboard import form, jobs, pages, workloads
+
+HIDDEN = [(boards, ""), (pages, ""), *((topic, "/v1/dashboard") for topic in (form, jobs, workloads))]
+UPLOAD = "/v1/models"
+"""Each body starts an importing process, so it gets few."""
+CONFIG = """
+[phases.coverage]
+operation-ordering = "none"
+extra-data-sources.responses = false
+[phases.fuzzing]
+extra-data-sources.responses = false
+operation-ordering = "none"
+"""
+"""Ids from answers would include live jobs', whose event streams never end."""
+
+
+def schema_of_every_route(service):
+    app = create_app(service, reap=False)
+    hidden = FastAPI()
+    for topic, prefix in HIDDEN:
+        for route in topic.router.routes:
+            path = prefix + route.path.replace("{key}", "any")  # A page's script reads that part.
+            hidden.add_api_route(path, route.endpoint, methods=[min(route.methods)])
+    schema, more = app.openapi(), hidden.openapi()
+    schema["paths"] |= more["paths"]
+    schema["components"]["schemas"] |= more["components"]["schemas"]
+    content = schema["paths"]["/v1/history"]["post"]["requestBody"]["content"]
+    content["application/octet-stream"] = content.pop("application/x-ndjson")  # Schemathesis cannot write that.
+    return schema
+
+
+def mix_in(schema, known, bodies):
+    """Made-up names would only get a 404, and so would test no route's own work."""
+    for path, operations in schema["paths"].items():
+        for operation in operations.values():
+            for parameter in operation.get("parameters", []):
+                is_token = path.startswith("/v1/tokens") and parameter["name"] == "id"
+                values = known.get("token" if is_token else parameter["name"])
+                if values and "array" not in json.dumps(parameter["schema"]):
+                    parameter["schema"] = {"anyOf": [{"enum": values}, parameter["schema"]]}
+            if path in bodies and (body := operation.get("requestBody", {}).get("content", {}).get("application/json")):
+                body["schema"] = {"anyOf": [{"enum": bodies[path]}, body["schema"]]}
+    for model, name in (("JobRequest", "workload"), ("TrialReport", "trial_id"), ("Choice", "trial")):
+        fields = schema["components"]["schemas"][model]["properties"]
+        fields[name] = {"anyOf": [{"enum": known[name]}, fields[name]]}
+
+
+def fuzz(rig, folder, examples, phases, uploads=False):
+    board = rig.board()
+    ended = [rig.tune(board, 2), rig.tune(board, 2, lengths=(7, 90))]
+    rig.submit(2)
+    rig.step()
+    held = board.claim()
+    known = {
+        "id": [job.id for job in ended],
+        "job": [job.id for job in ended],
+        **{name: [job.workload_hash for job in ended] for name in ("hash", "workload_hash")},
+        **{name: ["one", board.welcome["device_class"]] for name in ("name", "device")},
+        "token": [1],
+        "workload": [rig.workload()],
+        "trial_id": [order.id for order in held.trials],
+        "trial": [trial.id for trial in ended[0].trials()],
+        "device_id": [board.welcome["device_id"]],
+        "round_id": [held.round_id],
+        "attempt": [held.attempt],
+    }
+    rig.token("reader")
+    bodies = {
+        "/v1/boards": [board.facts],
+        "/v1/workloads": [rig.workload()],
+        "/v1/dashboard/preview": [rig.workload()],
+    }
+    schema = schema_of_every_route(rig.service)
+    mix_in(schema, known, bodies)
+    # Last, since a revoked board is refused everything.
+    schema["paths"] = dict(sorted(schema["paths"].items(), key=lambda item: item[0].endswith("/revoke")))
+    upload = schema["paths"][UPLOAD].pop("post")
+    if uploads:
+        schema["paths"] = {UPLOAD: {"post": upload}}
+    (folder / "openapi.json").write_text(json.dumps(schema))
+    (folder / "schemathesis.toml").write_text(CONFIG)
+    options = {
+        "url": rig.stack.url,
+        "header": f"Authorization: Bearer {rig.stack.token}",
+        "checks": "not_a_server_error",
+        "phases": phases,
+        "max-examples": examples,
+        "seed": 1,
+        "generation-database": "none",
+        "max-redirects": 0,
+        "request-timeout": 30,
+        "suppress-health-check": "all",
+        "warnings": "off",
+    }
+    command = [Path(sys.executable).with_name("st"), "run", "openapi.json", "--no-shrink", "--no-color"]
+    command += [f"--{name}={value}" for name, value in options.items()]
+    with (folder / "report.txt").open("w") as report:
+        status = subprocess.call(command, cwd=folder, stdout=report, stderr=report, env={"NO_PROXY": "127.0.0.1"})
+    report = (folder / "report.txt").read_text()
+    assert status == 0, report
+    assert f"Tested: {sum(map(len, schema['paths'].values()))}\n" in report, report
+
+
+@pytest.mark.parametrize("stack_urls", ["embedded"], indirect=True)
+def test_no_route_fails_on_a_few_made_up_requests(rig, tmp_path):
+    fuzz(rig, tmp_path, 2, "fuzzing")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("stack_urls", ["fleet"], indirect=True)
+@pytest.mark.parametrize("phase", ["coverage", "fuzzing"])
+def test_no_route_fails_on_boundary_values_or_many_made_up_requests(rig, tmp_path, phase):
+    """PostgreSQL refuses more values than SQLite does."""
+    fuzz(rig, tmp_path, 20, phase)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("stack_urls", ["embedded"], indirect=True)
+def test_no_made_up_model_fails_the_upload(rig, tmp_path):
+    fuzz(rig, tmp_path, 6, "fuzzing", uploads=True)
