@@ -62,7 +62,7 @@ def _prompts(trace: Path, seed: int) -> Shapes:
 @dataclass(frozen=True)
 class Case:
     operator: dict[str, Any]
-    goal: float
+    goal: float | None
     """The speed-up over the best float32 peer to reach, in geometric mean."""
     shapes: Callable[[Path, int], Shapes] = _sequences
     """From a length file, or a name in `sources`, and a seed."""
@@ -83,9 +83,10 @@ CASES = {
         {"kind": "grouped_matmul", "groups": 16, "in_features": 512, "out_features": 1024}, 1.1, _routed
     ),
     "attention_bfloat16": Case({**ATTENTION, "dtype": "bfloat16"}, 2.0),
-    "linear_bfloat16": Case({**_LINEAR, "precision": "bfloat16"}, 1.0),
-    "linear_int8": Case({**_LINEAR, "precision": "int8"}, 1.0),
+    "linear_bfloat16": Case({**_LINEAR, "precision": "bfloat16"}, None),
+    "linear_int8": Case({**_LINEAR, "precision": "int8"}, None),
     "causal_prompts": Case({**ATTENTION, "causal": True}, 1.2, _prompts, ["azure"]),
+    "projected_attention": Case(example("projected_attention")["operator"], None),
     "segment_reduce": Case({"kind": "segment_reduce", "features": 384, "reduce": "mean"}, 1.5),
     "segment_softmax": Case({"kind": "segment_softmax", "features": 64}, 1.5),
     "late_interaction": Case(example("late_interaction")["operator"], 1.3, _queries_and_documents),

@@ -1,32 +1,20 @@
-"""A fresh `ragtune serve` for the length of a benchmark, and tuning through the command line."""
+"""A fresh `ragtune serve` for the length of a benchmark."""
 
 from __future__ import annotations
 
 import contextlib
-import json
-import os
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import httpx
 
+from benchmarks.command import RAGTUNE, Tuned, environment_of, tune
 from ragtune import Workload
-
-RAGTUNE = str(Path(sys.executable).with_name("ragtune"))
-
-
-@dataclass(frozen=True)
-class Tuned:
-    job: dict[str, Any]
-    bundle: Path
-    wall_seconds: float
 
 
 @dataclass(frozen=True)
@@ -37,15 +25,7 @@ class Server:
 
     def tune(self, workload: Workload, **flags: object) -> Tuned:
         """`flags` are those of `ragtune tune`. The bundle lasts until the next call."""
-        spec, bundle = self.folder / "workload.json", self.folder / "tuned.ragtune"
-        spec.write_text(json.dumps(workload.to_json()))
-        options = [f"--{name}={value}" for name, value in flags.items() if value is not None]
-        command = [RAGTUNE, "tune", str(spec), "--server", self.url, "--out", str(bundle), "--json", *options]
-        start = time.perf_counter()
-        done = subprocess.run(command, env=self.environment, capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(f"ragtune tune failed:\n{done.stderr[-2000:]}")
-        return Tuned(json.loads(done.stdout), bundle, time.perf_counter() - start)
+        return tune(workload, self.folder, server=self.url, **flags)
 
 
 @contextlib.contextmanager
@@ -55,8 +35,7 @@ def serve() -> Iterator[Server]:
         port = free.getsockname()[1]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        environment = {key: value for key, value in os.environ.items() if not key.startswith("RAGTUNE_")}
-        server = Server(f"http://127.0.0.1:{port}", folder, environment | {"RAGTUNE_HOME": str(folder / "home")})
+        server = Server(f"http://127.0.0.1:{port}", folder, environment_of(folder / "home"))
         log = folder / "serve.log"
         with log.open("w") as output:
             command = [RAGTUNE, "serve", "--port", str(port)]

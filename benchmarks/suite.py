@@ -17,6 +17,7 @@ from benchmarks.cases import CASES
 from benchmarks.server import serve
 from ragtune.files import write_bytes
 from service.bench.arena import Arena
+from service.bench.results import Entry
 
 Cell = dict[str, Any]
 
@@ -75,20 +76,34 @@ def main(
                     write_bytes(out, json.dumps(list(cells.values()), indent=1).encode())
                     spent = f"tuned in {cell['tune_seconds']:.0f} s, timed in {cell['bench_seconds']:.0f} s"
                     click.echo(f"{_row(cell)} {spent}", err=True)
-    click.echo("\n".join(table([cells[key] for key in wanted])))
+    click.echo("\n".join(table([cells[key] for key in wanted], names)))
 
 
-def table(cells: Sequence[Cell]) -> Iterator[str]:
-    yield "| Case | Threads | Lengths | Bundle, ms | Default, ms | Best peer, ms | Speed-up | Best peer |"
-    yield "|---|--:|---|--:|--:|--:|--:|---|"
-    for (threads, case), members in itertools.groupby(cells, key=lambda cell: _key(cell)[:2]):
-        group = list(members)
-        yield from map(_row, group)
-        speedups = [cell["contests"][0]["float32_speedup"] for cell in group]
-        if all(speedups):
-            mean, goal = statistics.geometric_mean(speedups), CASES[case].goal
-            verdict = f"goal {goal:.2f}×: {'met' if mean >= goal else 'missed'}; lowest {min(speedups):.2f}×"
-            yield f"| **{case}** | {threads} | geometric mean of {len(group)} | | | | **{mean:.2f}×** | {verdict} |"
+def table(cells: Sequence[Cell], files: Sequence[str]) -> Iterator[str]:
+    """Speed-ups over the best float32 peer: a row for each case and thread count, and a column for each file."""
+    yield f"| Case | Threads | Over | {' | '.join(files)} | Mean | Goal | Tuning gained |"
+    yield f"|---|--:|---|{'--:|' * (len(files) + 3)}"
+    rows: dict[tuple[str, str, int], dict[str, Cell]] = {}
+    for cell in sorted(cells, key=lambda cell: list(CASES).index(cell["case"])):
+        shapes = f", {cell['file']}" if CASES[cell["case"]].sources else ""
+        rows.setdefault((cell["case"], shapes, cell["threads"]), {})[cell["file"]] = cell["contests"][0]
+    for (case, shapes, threads), contests in rows.items():
+        speedups = {file: each["float32_speedup"] for file, each in contests.items() if each["float32_speedup"]}
+        if not speedups:
+            yield f"| `{case}`{shapes} | {threads} | no peer is installed |"
+            continue
+        mean, goal = statistics.geometric_mean(speedups.values()), CASES[case].goal
+        gains = [each["default_seconds"] / each["seconds"] for each in contests.values() if each["default_seconds"]]
+        columns = [f"{speedups[file]:.2f}" if file in speedups else "" for file in files]
+        columns += [f"**{mean:.2f}**", f"{goal:g}{', missed' * (mean < goal)}" if goal else ""]
+        columns += [f"{statistics.geometric_mean(gains):.2f}" if gains else ""]
+        peer = statistics.mode(_best_float32(contests[file]) for file in speedups)
+        yield f"| `{case}`{shapes} | {threads} | {peer} | {' | '.join(columns)} |"
+
+
+def _best_float32(contest: Cell) -> str:
+    timed = (Entry.model_validate(peer) for peer in contest["peers"] if peer["timing"] == "interleaved")
+    return min((peer for peer in timed if peer.is_float32), key=lambda peer: peer.seconds or 0).library
 
 
 def _key(cell: Cell) -> tuple[int, str, str]:

@@ -28,7 +28,7 @@ from workers.measuring import Built, Checked, Interrupted
 from workers.probe import Device
 
 RECORDING = Path(__file__).with_name("recording.json")
-TARGET = Target(arch="x86_64", isa="avx2", model="replayed")
+TARGET = Target(arch="x86_64", isa="avx2", model="simulated replay")
 
 _RECORDED_JOB = Path(__file__).parents[2] / "examples" / "linear.json"
 
@@ -63,6 +63,9 @@ class Replay:
 
     def check(self, task: Any, bundle: bytes) -> Checked:
         return Checked(0.0, {"check": self._spend(self._recorded(bundle)["measure"])})
+
+    def waiting_for(self) -> str:
+        return ""
 
     def interrupt(self) -> None:
         self._interrupted.set()

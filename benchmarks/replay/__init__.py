@@ -1,0 +1,1 @@
+"""Recorded timings of many schedules, and search strategies replayed against them."""

@@ -1,0 +1,119 @@
+"""A recording: a workload's schedules and their times. It holds no features, so those can change without it."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import statistics
+import zlib
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.replay.binaries import path_of
+from benchmarks.replay.subjects import SUBJECTS
+from benchmarks.replay.sweeps import visits_of
+from ragtune import Workload
+from ragtune.runtime.bundle import read_bundle
+from ragtune.runtime.target import Target
+from tuner.backends import get_backend
+from tuner.costmodel import Examples, beside_default
+from tuner.search import Features, features_of
+from tuner.space import Schedule
+from tuner.trial import Failure, Measurement, Outcome, Rates
+
+RECORDINGS = Path(__file__).parent / "recordings"
+_KEPT_VISITS = 4
+
+
+@dataclass(frozen=True)
+class Recording:
+    name: str
+    workload: Workload
+    target: Target
+    threads: int
+    generator_version: int
+    seconds: float
+    """The default schedule's, for a batch."""
+    features: Features
+    times: dict[Schedule, float]
+    """Over the default's, which is first: the median of all visits to the same code. A failure's is infinite."""
+    visits: dict[Schedule, list[float] | str]
+    """A few short timings, each noisier than a trial, or how it failed."""
+
+    def outcome(self, schedule: Schedule, seed: int) -> Outcome:
+        """What a search sees."""
+        visits = self.visits[schedule]
+        if isinstance(visits, str):
+            return Failure(visits, "as recorded")
+        relative = visits[zlib.crc32(f"{seed}/{visits}".encode()) * len(visits) >> 32]
+        return Measurement(relative * self.seconds, relative)
+
+    def examples(self) -> Examples:
+        default = self.features(next(iter(self.times)))
+        rows = [beside_default(self.features(schedule), default) for schedule in self.times]
+        return Examples(self.workload.hash, self.name, rows, 1 / np.array(list(self.times.values())))
+
+
+def read(name: str, folder: Path = RECORDINGS) -> Recording:
+    stored = _load(name, folder)
+    workload, target = Workload.parse(stored["workload"]), Target(**stored["target"])
+    rows = {Schedule(dict(zip(stored["knobs"], values, strict=True))): rest for values, *rest in stored["trials"]}
+    return Recording(
+        name,
+        workload,
+        target,
+        stored["threads"],
+        stored["generator_version"],
+        stored["seconds"],
+        features_of(workload, target, stored["threads"], Rates(**stored["rates"])),
+        {schedule: time or np.inf for schedule, (time, _) in rows.items()},
+        {schedule: visits for schedule, (_, visits) in rows.items()},
+    )
+
+
+def write(name: str, work: Path, rates: Rates, folder: Path = RECORDINGS) -> None:
+    """From the binaries and the timings in the `work` folder."""
+    subject, timed = SUBJECTS[name], visits_of(work, name)
+    paths = {schedule: path_of(work, subject, schedule) for schedule in subject.schedules()}
+    default = next(iter(paths))
+    visits = {schedule: timed[path.stem] if schedule != default else [1.0] for schedule, path in paths.items()}
+    ran = [schedule for schedule in paths if isinstance(visits[schedule], list)]
+    codes = {schedule: read_bundle(paths[schedule]).manifest.libraries[0].digest for schedule in ran}
+    by_code = defaultdict(list)
+    for schedule, code in codes.items():
+        by_code[code] += visits[schedule]
+    by_code[codes[default]] = [1.0]
+    stored = {
+        "workload": subject.workload.to_json(),
+        "target": subject.target.model_dump(),
+        "threads": subject.threads,
+        "generator_version": get_backend("cpu").generator_version,
+        "rates": asdict(rates),
+        "seconds": statistics.median(timed["seconds"]),
+        "knobs": list(default),
+        "trials": [
+            [list(schedule.values()), round(statistics.median(by_code[codes[schedule]]), 4), each[:_KEPT_VISITS]]
+            if schedule in codes
+            else [list(schedule.values()), None, each]
+            for schedule, each in visits.items()
+        ],
+    }
+    _save(name, folder, stored)
+
+
+def carry_over(name: str, folder: Path = RECORDINGS) -> None:
+    """Keep a recording for a new generator that compiles its schedules as the last one did."""
+    _save(name, folder, _load(name, folder) | {"generator_version": get_backend("cpu").generator_version})
+
+
+def _load(name: str, folder: Path) -> dict[str, Any]:
+    return dict(json.loads(gzip.decompress((folder / f"{name}.json.gz").read_bytes())))
+
+
+def _save(name: str, folder: Path, stored: dict[str, Any]) -> None:
+    folder.mkdir(exist_ok=True)
+    (folder / f"{name}.json.gz").write_bytes(gzip.compress(json.dumps(stored).encode(), mtime=0))
