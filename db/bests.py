@@ -95,8 +95,7 @@ def page(session: Session, workload_hash: str, before: int | None, limit: int) -
 
 def nearest(session: Session, workload: Workload, device_class: str | None = None, limit: int = 3) -> list[Best]:
     """The bests of the workload's operator, by the distance of their shapes from its own."""
-    ids = [row.best_id for row in neighbours.ranked(session, workload, device_class)[:limit]]
-    return sorted(session.scalars(_WITH_IDS, {"ids": ids}), key=lambda best: ids.index(best.id))
+    return _in_order(session, [row.best_id for row in neighbours.ranked(session, workload, device_class)[:limit]])
 
 
 def of_its_kind(session: Session, task: Task, limit: int) -> list[Best]:
@@ -109,8 +108,7 @@ def of_its_kind(session: Session, task: Task, limit: int) -> list[Best]:
     served = _served(place & Best.workload_hash.in_(alike)).order_by(func.max(Best.id).desc()).limit(neighbours.LIMIT)
     rows = session.execute(select(Best.id, Workload.profile).join(Best.workload).where(Best.id.in_(served))).all()
     ranked = sorted(rows, key=lambda row: (workloads.distance(own, cast(Workload, row)), -row.id))
-    ids = [row.id for row in ranked[:limit]]
-    return sorted(session.scalars(_WITH_IDS, {"ids": ids}), key=lambda best: ids.index(best.id))
+    return _in_order(session, [row.id for row in ranked[:limit]])
 
 
 def nearest_of_each_class(session: Session, workload: Workload, threads: int | None) -> Sequence[Best]:
@@ -118,6 +116,10 @@ def nearest_of_each_class(session: Session, workload: Workload, threads: int | N
     ranked = sorted(neighbours.ranked(session, workload), key=lambda row: threads not in (None, row.threads))
     ids = {row.device_class: row.best_id for row in reversed(ranked)}
     return session.scalars(_WITH_IDS, {"ids": list(ids.values())}).all()
+
+
+def _in_order(session: Session, ids: list[int]) -> list[Best]:
+    return sorted(session.scalars(_WITH_IDS, {"ids": ids}), key=lambda best: ids.index(best.id))
 
 
 def _same_place(place: Task | Best) -> ColumnElement[bool]:

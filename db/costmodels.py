@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 
 from db.engine import insert_if_absent
 from db.models import CostModel, Device, DeviceRates, Task, Trial
+from db.trials import same_search
 
 _ENDED = Task.state.in_(("succeeded", "failed", "cancelled"))
 
@@ -49,12 +50,7 @@ def places(session: Session, backend: str, generator_version: int, fewest_trials
 
 def lessons(session: Session, task: Task, limit: int) -> Sequence[Any]:
     """Schedules and relative times, null for a failure, from real boards at the task's place. Oldest first."""
-    alike = select(Task.id).where(
-        Task.workload_hash == task.workload_hash,
-        Task.device_class == task.device_class,
-        Task.threads == task.threads,
-        Task.generator_version == task.generator_version,
-    )
+    alike = select(Task.id).where(same_search(task))
     query = select(Trial.schedule, Trial.relative).join(Device, Device.id == Trial.device_id)
     query = query.where(Trial.task_id.in_(alike), Trial.role.in_(("search", "control")), Trial.status != "pending")
     query = query.where(~Trial.withdrawn, Device.timing == "measured")

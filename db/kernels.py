@@ -8,27 +8,23 @@ from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
 from db.models import Job, Task, Trial
-
-
-def _alike(task: Task) -> ColumnElement[bool]:
-    same_kernel = (Task.workload_hash == task.workload_hash) & (Task.generator_version == task.generator_version)
-    return same_kernel & (Task.device_class == task.device_class) & (Task.threads == task.threads)
+from db.trials import same_search
 
 
 def first_default_seconds(session: Session, task: Task) -> float | None:
     """The earliest on record, so that a repeated job shares out its budget as the first did."""
     timed = select(Trial.seconds / Trial.relative).join(Trial.task).where(Trial.seconds.is_not(None), ~Trial.withdrawn)
-    return session.scalar(timed.where(_alike(task)).order_by(Trial.id).limit(1))
+    return session.scalar(timed.where(same_search(task)).order_by(Trial.id).limit(1))
 
 
 def stored_trials(session: Session, task: Task) -> int:
     tried = select(func.count()).select_from(Trial).join(Trial.task).where(Trial.number.is_not(None), ~Trial.withdrawn)
-    return session.scalar(tried.where(_alike(task), Task.id != task.id)) or 0
+    return session.scalar(tried.where(same_search(task), Task.id != task.id)) or 0
 
 
 def earlier_searches(session: Session, task: Task) -> list[Task]:
     """Those that ended well, held the same knobs and had as much time, oldest first."""
-    query = select(Task).join(Task.job).where(_alike(task), Task.state == "succeeded", Task.kernel.is_not(None))
+    query = select(Task).join(Task.job).where(same_search(task), Task.state == "succeeded", Task.kernel.is_not(None))
     as_long: ColumnElement[bool] = Job.budget_seconds.is_(None)
     if task.job.budget_seconds:
         as_long |= Job.budget_seconds >= task.job.budget_seconds

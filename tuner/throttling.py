@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
 import time
 from collections.abc import Collection
 from pathlib import Path
 
-from ragtune.runtime.arm import read_number
+from ragtune.runtime.system_files import read_number, read_text
 from ragtune.runtime.target import ROOT, allowed_cpus
 
 log = logging.getLogger(__name__)
@@ -28,10 +27,10 @@ def reasons(cpus: Collection[int], root: Path = ROOT) -> list[str]:
         bits = read_number(path, 16)
         found += [reason for bit, reason in enumerate(_FIRMWARE_BITS) if bits >> bit & 1]
     for sensor in root.glob("sys/class/hwmon/hwmon*"):
-        if _text(sensor / "name") == "rpi_volt" and read_number(sensor / "in0_lcrit_alarm"):
+        if read_text(sensor / "name") == "rpi_volt" and read_number(sensor / "in0_lcrit_alarm"):
             found.append(_LOW_VOLTAGE)
     for cooler in root.glob("sys/class/thermal/cooling_device*"):
-        kind = _text(cooler / "type")
+        kind = read_text(cooler / "type")
         if ("cpufreq" in kind or kind == "cpu-balanced") and read_number(cooler / "cur_state"):  # A fan costs no speed.
             found.append(_HOT)
     clock = root / f"sys/devices/system/cpu/cpu{min(cpus)}/cpufreq"
@@ -58,9 +57,3 @@ class Throttling:
                     log.warning("this board is throttled, so its times are too long: %s", found)
                 self._found, self._found_at = found, now
         return self._found if now - self._found_at < _REMEMBERED_SECONDS else None
-
-
-def _text(path: Path) -> str:
-    with contextlib.suppress(OSError):
-        return path.read_text().strip()
-    return ""

@@ -17,6 +17,7 @@ from pydantic import BaseModel, ConfigDict
 from ragtune.errors import InputError
 from ragtune.limits import MAX_UNPACKED_BYTES
 from ragtune.operators import Operator
+from ragtune.runtime.archive import write_archive
 from ragtune.runtime.bundle import read_bundle
 from ragtune.runtime.steps import Steps, Text
 from wire.messages import Digest
@@ -52,12 +53,8 @@ class Assembly:
 
 def write_assembly(assembly: Assembly) -> bytes:
     """The same assembly always gives the same bytes."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        archive.writestr(zipfile.ZipInfo("graph.json"), assembly.graph.model_dump_json(), zipfile.ZIP_DEFLATED)
-        for at, kernel in enumerate(assembly.kernels):
-            archive.writestr(zipfile.ZipInfo(f"kernels/{at}"), kernel)
-    return buffer.getvalue()
+    kernels = {f"kernels/{at}": kernel for at, kernel in enumerate(assembly.kernels)}
+    return write_archive({"graph.json": assembly.graph.model_dump_json().encode(), **kernels}, stored=kernels)
 
 
 def read_assembly(data: bytes) -> Assembly:

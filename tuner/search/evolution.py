@@ -65,7 +65,7 @@ class Evolution:
                     self._describers[space] = Describer(space, self.features, self.ranker)
                 # Until it is timed, the default stands in as the one known trial: its speed is 1 by definition.
                 model = TaskModel(self._describers[space], known or [Trial(space.default, Measurement(1.0))])
-                promise = _evolve(space, elite, functools.partial(_promise, model), rng)
+                promise = _evolve(space, elite, lambda schedules: _promise(*model.predict(schedules)), rng)
                 candidates = untried.first(sorted(promise, key=lambda each: -promise[each]), _SHORTLIST)
                 if self.may_stop and candidates and is_spent(known, model, candidates):
                     return []
@@ -122,8 +122,7 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def _promise(model: TaskModel, schedules: Sequence[Schedule]) -> Array:
-    means, covariance = model.predict(schedules)
+def _promise(means: Array, covariance: Array) -> Array:
     promise: Array = means + _BOLDNESS * np.sqrt(covariance.diagonal().clip(0))
     return promise
 
@@ -169,7 +168,7 @@ def _pick(model: TaskModel, candidates: Sequence[Schedule], waiting: Sequence[Sc
     for turn in range(len(waiting) + min(count, len(candidates))):
         at = len(candidates) + turn
         if turn >= len(waiting):
-            promise = (means + _BOLDNESS * np.sqrt(covariance.diagonal().clip(0)))[: len(candidates)]
+            promise = _promise(means, covariance)[: len(candidates)]
             promise[picks] = -math.inf
             picks.append(at := int(promise.argmax()))
         covariance -= np.outer(covariance[at], covariance[at] / (covariance[at, at] + model.noise))

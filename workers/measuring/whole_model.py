@@ -115,7 +115,7 @@ def _arguments(steps: Steps, lengths: Any, random: np.random.Generator) -> dict[
     arguments: dict[str, Any] = {"offsets": np.concatenate(([0], np.cumsum(lengths)))}
     for declared in steps.inputs:
         value = steps.values[declared.name]
-        shape = (int(lengths.sum()) if value.rows == "T" else len(lengths), *value.sizes)
+        shape = value.shape(arguments["offsets"])
         if value.dtype == "int64":
             arguments[declared.name] = random.integers(0, declared.below or 1, shape)
         else:

@@ -9,7 +9,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -50,6 +50,16 @@ def open_archive(source: Source) -> Iterator[zipfile.ZipFile]:
         raise BundleError(f"cannot read {name}: {error.strerror}") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, LookupError, ValueError, RuntimeError) as error:
         raise BundleError(f"{name} is cut off, damaged or not a ragtune bundle ({error}): fetch it again") from None
+
+
+def write_archive(members: Mapping[str, bytes], stored: Container[str] = ()) -> bytes:
+    """The same members always give the same bytes. Those named in `stored` are not compressed."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path, content in members.items():
+            compression = zipfile.ZIP_STORED if path in stored else zipfile.ZIP_DEFLATED
+            archive.writestr(zipfile.ZipInfo(path), content, compression)
+    return buffer.getvalue()
 
 
 def read_manifest(archive: zipfile.ZipFile, kind: type[_Parsed], most_bytes: int) -> _Parsed:

@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ragtune.runtime.system_files import read_number
+
 FEATURES = ("asimddp", "i8mm", "bf16")
 """The dot products that kernels can use, as /proc/cpuinfo names them."""
 
@@ -79,11 +81,3 @@ def model_of(core: Core, flags: Collection[str]) -> str:
     hidden = [f"no {name}" for name in core.features if name not in flags]
     added = [name for name in FEATURES if name in flags and name not in core.features]
     return " ".join([core.name, *hidden, *added])
-
-
-def read_number(path: Path, base: int = 10) -> int:
-    """0 if there is none to read."""
-    try:
-        return int(path.read_text(), base)
-    except (OSError, ValueError):
-        return 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from array import array
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,14 @@ def like(example: Any, result: Array) -> Any:
         return namespace.from_dlpack(result) if plain else namespace.asarray(result)
     convert = getattr(sys.modules.get(type(example).__module__.partition(".")[0]), "from_dlpack", None)
     return convert(result) if convert and plain else result
+
+
+def like_first(inputs: Iterable[Any], result: Array) -> Any:
+    """The result, like the first of the inputs that is not NumPy's."""
+    for value in inputs:
+        if not isinstance(value, np.ndarray | np.generic):
+            return like(value, result)
+    return result
 
 
 def dtype_named(name: str) -> np.dtype[Any]:

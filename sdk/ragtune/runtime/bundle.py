@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-import io
 import json
-import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ragtune.errors import BundleError
 from ragtune.limits import MAX_UNPACKED_BYTES
-from ragtune.runtime.archive import GRAPH, Fault, Source, digest_of, open_archive, read_checked, read_manifest
+from ragtune.runtime.archive import (
+    GRAPH,
+    Fault,
+    Source,
+    digest_of,
+    open_archive,
+    read_checked,
+    read_manifest,
+    write_archive,
+)
 from ragtune.runtime.manifest import Library, Manifest
 
 __all__ = ["Bundle", "Source", "digest_of", "merge_bundles", "read_bundle", "write_bundle"]
@@ -39,11 +46,7 @@ def write_bundle(bundle: Bundle) -> bytes:
     fields["format_version"] = 1 if all(each.target.backend == "cpu" for each in bundle.manifest.libraries) else 2
     members = {"manifest.json": json.dumps(fields, indent=1, allow_nan=False).encode()}
     members |= {library.path: bundle.binaries[library.digest] for library in bundle.manifest.libraries}
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for path, content in members.items():
-            archive.writestr(zipfile.ZipInfo(path), content, zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()
+    return write_archive(members)
 
 
 def merge_bundles(parts: Sequence[tuple[bytes, Mapping[str, Any]]], workload: dict[str, Any] | None = None) -> bytes:

@@ -28,7 +28,7 @@ import numpy as np
 
 from ragtune.errors import BundleError
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.manifest import CALLING_CONVENTION, Library
+from ragtune.runtime.manifest import Library
 from ragtune.runtime.memory import address_of, allocate
 from ragtune.runtime.native import open_library
 from ragtune.runtime.target import INSTRUCTION_SETS, Target, host_arch, host_flags, host_target, usable_cpus
@@ -66,8 +66,7 @@ def pick_library(libraries: Sequence[Library], threads: int | None) -> Library:
         return foreign, isa, library.target.is_baseline, -len(library.flags) if foreign else 0, guessed, distance
 
     chosen = min(usable, key=rank)
-    if chosen.calling_convention != CALLING_CONVENTION:
-        raise BundleError(f"this bundle has calling convention {chosen.calling_convention}: upgrade ragtune")
+    chosen.check_calling_convention()
     ours = [library for library in libraries if library.target.arch == arch]
     if chosen.target.is_baseline and len(usable) < len(ours):
         lacking = sorted({flag for library in ours for flag in library.flags} - host_flags())

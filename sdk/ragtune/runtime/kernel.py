@@ -12,7 +12,7 @@ import numpy as np
 
 from ragtune.errors import BundleError, InputError
 from ragtune.runtime.arguments import Batch, Parameter
-from ragtune.runtime.arrays import Array, is_dense, like
+from ragtune.runtime.arrays import Array, is_dense, like_first
 from ragtune.runtime.bundle import Bundle, Source, read_bundle
 from ragtune.runtime.cpu import CpuRunner, pick_library, thread_count
 from ragtune.runtime.gpu.device import parse_device
@@ -163,10 +163,7 @@ class Kernel:
             self._record.add(batch.offsets, batch.segments)
 
         if destination is None:
-            for name in given:
-                if not isinstance(arguments[name], np.ndarray | np.generic):
-                    return like(arguments[name], result)
-            return result
+            return like_first((arguments[name] for name in given), result)
         if result is not destination:
             destination[...] = result.reshape(destination.shape)
         return out

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from ragtune.errors import BundleError
 from ragtune.operators import Expression, Operator
 from ragtune.runtime.target import Target
 
@@ -15,11 +16,11 @@ CALLING_CONVENTION = 1
 _SUFFIXES = {"cpu": "so", "fpga": "zip"}
 
 
-class _Frozen(BaseModel):
+class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Argument(_Frozen):
+class Argument(Frozen):
     name: str
     dtype: Literal["float32", "bfloat16", "float16", "int64"]
     layout: Literal["packed", "flat", "triangle", "per_segment", "shared"]
@@ -31,7 +32,7 @@ class Argument(_Frozen):
     """A weight, which is best given to `bind`."""
 
 
-class Signature(_Frozen):
+class Signature(Frozen):
     inputs: tuple[Argument, ...]
     offsets: tuple[str, ...] = Field(min_length=1)
     outputs: tuple[Argument, ...] = Field(min_length=1, max_length=1)
@@ -57,7 +58,7 @@ class Signature(_Frozen):
         return self
 
 
-class Library(_Frozen):
+class Library(Frozen):
     digest: str = Field(pattern=r"^[0-9a-f]{64}$")
     """SHA-256 of the shared library, or of a GPU's source and launch plan."""
     target: Target
@@ -77,8 +78,12 @@ class Library(_Frozen):
     def path(self) -> str:
         return f"lib/{self.digest}.{_SUFFIXES.get(self.target.backend, 'json')}"
 
+    def check_calling_convention(self) -> None:
+        if self.calling_convention != CALLING_CONVENTION:
+            raise BundleError(f"this bundle has calling convention {self.calling_convention}: upgrade ragtune")
 
-class Manifest(_Frozen):
+
+class Manifest(Frozen):
     format_version: int = 1
     operator: Operator
     signature: Signature

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import io
 import json
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, RootModel
+from pydantic import BaseModel, RootModel
 
 from ragtune.errors import BundleError
 from ragtune.limits import MAX_UNPACKED_MODEL_BYTES
@@ -24,10 +23,11 @@ from ragtune.runtime.archive import (
     parsed,
     read_checked,
     read_manifest,
+    write_archive,
 )
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.bundle import read_bundle
-from ragtune.runtime.manifest import FORMAT_VERSION, Manifest
+from ragtune.runtime.manifest import FORMAT_VERSION, Frozen, Manifest
 from ragtune.runtime.memory import allocate
 from ragtune.runtime.steps import Steps, Text
 
@@ -36,9 +36,7 @@ _DTYPES = {"F32": "float32", "I64": "int64"}
 _PIECE = 1 << 20
 
 
-class ModelManifest(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class ModelManifest(Frozen):
     format_version: int = FORMAT_VERSION
     operator: dict[str, Any]
     kernels: tuple[Manifest, ...]
@@ -80,13 +78,8 @@ def write_model_bundle(
     for kernel, bundle in zip(fields["kernels"], bundles, strict=True):
         kernel["operator"] = bundle.manifest.operator.canonical()
         files |= {library.path: bundle.binaries[library.digest] for library in bundle.manifest.libraries}
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for path, content in {"manifest.json": json.dumps(fields, indent=1).encode(), **files}.items():
-            # Weights hardly shrink, and inflating them would be most of the time to load.
-            compression = zipfile.ZIP_STORED if path == PARAMETERS else zipfile.ZIP_DEFLATED
-            archive.writestr(zipfile.ZipInfo(path), content, compression)
-    return buffer.getvalue()
+    # Weights hardly shrink, and inflating them would be most of the time to load.
+    return write_archive({"manifest.json": json.dumps(fields, indent=1).encode(), **files}, stored=[PARAMETERS])
 
 
 def is_model_bundle(source: Source) -> bool:

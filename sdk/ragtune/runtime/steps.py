@@ -6,16 +6,14 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
+
+from ragtune.runtime.manifest import Frozen
 
 _Count = Annotated[int, Field(ge=0, le=2**31)]
 
 
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class Value(_Frozen):
+class Value(Frozen):
     rows: Literal["T", "B"] | None = None
     """A row for each token, or for each sequence. A parameter has none."""
     sizes: tuple[Annotated[int, Field(ge=1, le=2**31)], ...] = ()
@@ -32,7 +30,7 @@ class Value(_Frozen):
         return math.prod(self.sizes) * (8 if self.dtype == "int64" else 4)
 
 
-class Input(_Frozen):
+class Input(Frozen):
     name: str
     optional: bool = False
     """Left out, it is zeros."""
@@ -40,7 +38,7 @@ class Input(_Frozen):
     """For ids, the rows of the smallest table that they index."""
 
 
-class Positions(_Frozen):
+class Positions(Frozen):
     """Each token's place in its sequence, from `start`. A token of `ids` that is `pad_id` gets that, uncounted."""
 
     name: str
@@ -49,7 +47,7 @@ class Positions(_Frozen):
     pad_id: _Count = 0
 
 
-class Call(_Frozen):
+class Call(Frozen):
     kernel: _Count
     inputs: dict[str, str]
     """The value for each of the kernel's arguments."""
@@ -66,13 +64,13 @@ class Call(_Frozen):
         return {*self.inputs.values(), *filter(None, [self.scales])}
 
 
-class LayerError(_Frozen):
+class LayerError(Frozen):
     layer: str
     error: float
     """What int8 changes in the layer's product on the calibration samples, as a share of that product's norm."""
 
 
-class Steps(_Frozen):
+class Steps(Frozen):
     inputs: tuple[Input, ...]
     positions: tuple[Positions, ...] = ()
     values: dict[str, Value]
@@ -114,7 +112,7 @@ class Steps(_Frozen):
         return self
 
 
-class Text(_Frozen):
+class Text(Frozen):
     """How `embed` and `score` turn text into tokens, and which outputs they read."""
 
     max_length: int = Field(ge=1)

@@ -15,6 +15,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
 from ragtune.runtime import arm
+from ragtune.runtime.system_files import read_text
 
 # Instruction sets, best first, with the /proc/cpuinfo flags that each needs. The last is the baseline.
 INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -79,7 +80,7 @@ class Target(BaseModel):
 def _processors(root: Path) -> list[dict[str, str]]:
     """The entries of /proc/cpuinfo. There is at least one, which may be empty."""
     blocks = [
-        [line.partition(":") for line in block.splitlines()] for block in _read(root / "proc/cpuinfo").split("\n\n")
+        [line.partition(":") for line in block.splitlines()] for block in read_text(root / "proc/cpuinfo").split("\n\n")
     ]
     return [{name.strip().lower(): value.strip() for name, _, value in block} for block in blocks]
 
@@ -141,14 +142,16 @@ def _control_groups(root: Path) -> set[Path]:
     """This process's groups, of cgroup v2 and v1, and those above them. In a container the top one is its own."""
     mount = root / "sys/fs/cgroup"
     folders = {mount, mount / "cpu"}
-    for controllers, path in re.findall(r"^\d+:([^:\n]*):/(.*)$", _read(root / "proc/self/cgroup"), re.MULTILINE):
+    for controllers, path in re.findall(r"^\d+:([^:\n]*):/(.*)$", read_text(root / "proc/self/cgroup"), re.MULTILINE):
         if not controllers or "cpu" in controllers.split(","):
             folders |= {mount / controllers / group for group in (Path(path), *Path(path).parents)}
     return folders
 
 
 def _quota(group: Path) -> int | None:
-    parts = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+    parts = read_text(group / "cpu.max").split() or [
+        read_text(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+    ]
     if len(parts) == 2 and all(part.isdecimal() and int(part) for part in parts):
         return math.ceil(int(parts[0]) / int(parts[1]))
     return None
@@ -156,15 +159,8 @@ def _quota(group: Path) -> int | None:
 
 def _cache_bytes(caches: Path, level: int) -> int:
     for folder in caches.glob("index*"):
-        if _read(folder / "level") == str(level) and _read(folder / "type") != "Instruction":
-            size = re.fullmatch(r"(\d+)([KM])", _read(folder / "size"))
+        if read_text(folder / "level") == str(level) and read_text(folder / "type") != "Instruction":
+            size = re.fullmatch(r"(\d+)([KM])", read_text(folder / "size"))
             if size:
                 return int(size[1]) << (10 if size[2] == "K" else 20)
     return 0
-
-
-def _read(path: str | Path) -> str:
-    try:
-        return Path(path).read_text().strip()
-    except (OSError, UnicodeError):
-        return ""

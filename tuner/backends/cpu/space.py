@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ragtune.operators import Operator
 from ragtune.runtime.target import Target
 from tuner import portfolio
+from tuner.backends.blocks import choices_up_to
 from tuner.backends.cpu.isa import Isa, arithmetics
 from tuner.backends.cpu.plan import Plan, nest_of
 from tuner.backends.cpu.sameness import code_key
@@ -67,11 +68,6 @@ def _tile_objection(schedule: Mapping[str, Value], isa: Isa) -> str | None:
     return None
 
 
-def _up_to(choices: Sequence[int], size: float) -> tuple[int, ...]:
-    """The choices that differ for this size: those below it, and the first that covers it."""
-    return tuple(choices[: sum(choice < size for choice in choices) + 1])
-
-
 def _sized(name: str, choices: Sequence[int], wanted: float, text: str) -> Knob:
     return Knob(name, tuple(choices), min(choices, key=lambda choice: abs(math.log(choice / wanted))), text)
 
@@ -111,13 +107,13 @@ def _tile_knobs(plan: Plan, threads: int) -> Iterator[Knob]:
     yield Knob("arithmetic", choices, choices[-1], "the instructions that multiply")
     if products:
         depth = largest([stage.rows.depth for stage in products])
-        panels = _up_to((1, 2, 4, 8, 16, 32), columns / isa.lanes)
+        panels = choices_up_to((1, 2, 4, 8, 16, 32), columns / isa.lanes)
         block = min(depth, 512)
         wanted = plan.target.l2_bytes / (1 if repacks else 2) / (4 * block * fitting * isa.lanes)
         # One matrix fills its blocks, whose partial sums then share the cache, and has to give every thread work.
         wanted /= 4 * threads if plan.program.one_matrix else 1
         yield _sized("column_panels", panels, wanted, "tile widths in a piece of work")
-        blocks = _up_to((64, 128, 256, 512, 1024, 2048), depth)
+        blocks = choices_up_to((64, 128, 256, 512, 1024, 2048), depth)
         yield _sized("depth_block", blocks, 512, "words of the reduction that are summed at one go")
         yield Knob("stationary", ("rows", "columns"), "rows", "the side that stays in cache while the other streams")
     if softmaxes:

@@ -7,15 +7,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tuner.backends import Lengths
+from tuner.backends.blocks import Sizes, round_each_up
 from tuner.backends.cpu.plan import Plan, Tile
 from tuner.lowering.nest import Group
 from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction, Stage
 from tuner.ops.ir import SEGMENT, Read
 
-Sizes = NDArray[np.float64]
 _MOST_SEGMENTS = 256
 _LATENCY = 4
 _PORTS = 2
@@ -26,10 +25,6 @@ _CYCLES = {
     "loop_loads": 0.7, "turns": 1.0, "loops": 6.0, "gathered": 1.0, "pieces": 30.0,
 }  # fmt: skip
 """Roughly what one of each costs on any core. The cost model learns where that is wrong."""
-
-
-def _up(sizes: Sizes, multiple: float) -> Sizes:
-    return np.ceil(sizes / multiple) * multiple
 
 
 class Tally:
@@ -139,7 +134,7 @@ class Tally:
             heights = [tall * one, np.where(shared, (left + tall) / 2, left), one]
             counts = [whole - shared, 1.0 * (left > 0) + shared, 0 * one]
         else:
-            short = np.minimum(_up(left, step), tall) if padded else left // step * step
+            short = np.minimum(round_each_up(left, step), tall) if padded else left // step * step
             heights, counts = [tall * one, short, one], [whole, 1.0 * (short > 0), np.maximum(left - short, 0)]
         height = np.array(heights)
         tiles = np.array(counts) * np.array([rows // blocks[0], np.ones_like(rows)])[:, None] * (panels * repeats)

@@ -8,6 +8,7 @@ from ragtune.operators import Operator
 from ragtune.runtime.fpga.image import Design
 from ragtune.runtime.target import Target
 from tuner.backends import Lengths
+from tuner.backends.blocks import lengths_around
 from tuner.backends.fpga.chains import chain_of, chain_operator
 from tuner.backends.fpga.describe import describe_design
 from tuner.backends.fpga.features import features_of
@@ -34,8 +35,7 @@ class FpgaBackend:
 
     def edge_lengths(self, operator: Operator, schedule: Schedule, target: Target) -> list[int]:
         tiling = _design(operator, schedule, target).tiling
-        rows = tiling.rows if tiling else 2  # A stage holds two rows.
-        return [rows - 1, rows, rows + 1]
+        return lengths_around([tiling.rows if tiling else 2])  # A stage holds two rows.
 
     def describe(self, operator: Operator, schedule: Schedule, target: Target) -> str:
         return describe_design(_design(operator, schedule, target))

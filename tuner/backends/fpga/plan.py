@@ -11,6 +11,7 @@ from ragtune.runtime.fpga.arithmetic import TABLE_ENTRIES, has_table
 from ragtune.runtime.fpga.image import Design, Engine, Hardware, Layer, Tiling
 from ragtune.runtime.fpga.isa import CHANNEL_FIELDS, WORD_BYTES
 from ragtune.runtime.target import host_arch
+from tuner.backends.blocks import round_up
 from tuner.backends.fpga.chains import Chain, Link
 from tuner.backends.fpga.parts import MEMORY_LATENCY, Part, Resources
 from tuner.space import Schedule
@@ -53,7 +54,7 @@ def _array(chain: Chain, knobs: dict[str, Any], part: Part) -> tuple[Hardware, l
     if engine.columns % engine.lanes:
         raise InputError("lanes must divide columns")
     unit = math.lcm(engine.columns, WORD_BYTES)  # A tile's row of results is whole words.
-    layer = _layer(link, _rounded(link.inputs, engine.depth), _rounded(link.outputs, unit))
+    layer = _layer(link, round_up(link.inputs, engine.depth), round_up(link.outputs, unit))
     steps = layer.padded_inputs // engine.depth
     rows = engine.input_lines // steps
     units = min(engine.weight_lines // steps * engine.columns, engine.parameter_lines * engine.lanes) // unit
@@ -73,10 +74,10 @@ def _array(chain: Chain, knobs: dict[str, Any], part: Part) -> tuple[Hardware, l
 
 def _dataflow(chain: Chain, knobs: dict[str, Any]) -> tuple[Hardware, list[Layer], Tiling | None]:
     depths = [*(knobs[f"depth{at}"] for at in range(len(chain.links))), WORD_BYTES]
-    engines, layers, inputs = [], [], _rounded(chain.links[0].inputs, depths[0])
+    engines, layers, inputs = [], [], round_up(chain.links[0].inputs, depths[0])
     for at, link in enumerate(chain.links):
         columns, steps = knobs[f"columns{at}"], inputs // depths[at]
-        outputs = _rounded(link.outputs, math.lcm(columns, depths[at + 1]))
+        outputs = round_up(link.outputs, math.lcm(columns, depths[at + 1]))
         choices = [lanes for lanes in LANES if columns % lanes == 0]
         lanes = next((lanes for lanes in choices if columns <= lanes * steps), choices[-1])
         lines = {
@@ -98,10 +99,6 @@ def _dataflow(chain: Chain, knobs: dict[str, Any]) -> tuple[Hardware, list[Layer
 
 def _layer(link: Link, inputs: int, outputs: int) -> Layer:
     return Layer(**dataclasses.asdict(link), padded_inputs=inputs, padded_outputs=outputs)
-
-
-def _rounded(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
 
 
 def estimate(hardware: Hardware, part: Part) -> Resources:

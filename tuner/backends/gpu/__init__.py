@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ragtune.operators import Operator
 from ragtune.runtime.target import Target
 from tuner.backends import Lengths
+from tuner.backends.blocks import lengths_around
 from tuner.backends.gpu.describe import describe_plan
 from tuner.backends.gpu.features import features_of
 from tuner.backends.gpu.plan import Plan
@@ -28,8 +29,7 @@ class GpuBackend:
         return features_of(Plan(operator, schedule, target), batches)
 
     def edge_lengths(self, operator: Operator, schedule: Schedule, target: Target) -> list[int]:
-        sizes = Plan(operator, schedule, target).boundaries()
-        return sorted({size + offset for size in sizes for offset in (-1, 0, 1)})
+        return lengths_around(Plan(operator, schedule, target).boundaries())
 
     def describe(self, operator: Operator, schedule: Schedule, target: Target) -> str:
         return describe_plan(Plan(operator, schedule, target))

@@ -7,16 +7,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tuner.backends import Lengths
+from tuner.backends.blocks import Sizes, round_each_up
 from tuner.backends.gpu.plan import Kernel, Plan
 from tuner.lowering.algebra import evaluate, reads
 from tuner.lowering.band import FIRST_ROW, LAST_ROW, START, STOP, band_of
 from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction
 from tuner.ops.ir import SEGMENT, Expr, Index, Length, free_indices
 
-Sizes = NDArray[np.float64]
 _SAMPLED_ROWS = 16
 
 
@@ -37,10 +36,6 @@ class Work:
 
 def work_of(plan: Plan, lengths: Lengths) -> list[Work]:
     return [_Counter(plan, kernel, lengths).work() for kernel in plan.kernels]
-
-
-def _up(sizes: Sizes, multiple: float) -> Sizes:
-    return np.ceil(sizes / multiple) * multiple
 
 
 class _Counter:
@@ -91,7 +86,10 @@ class _Counter:
             scores, mixing = self.plan.scores(stage), self.plan.mixing(stage)
             row, step, block, tile = stage.queries.index, stage.keys.index, scores.tile.columns, mixing.tile
             depth = self.extent(stage.keys.depth)
-            wanted, done = 1 + depth / self.extent(stage.values.index), _up(depth, scores.rows.depth) + tile.columns
+            wanted, done = (
+                1 + depth / self.extent(stage.values.index),
+                round_each_up(depth, scores.rows.depth) + tile.columns,
+            )
             read = done + (0 if self.plan.holds_queries(stage) else depth * tile.rows / block)
         needed = self._steps(stage.condition, step, row, 1, 1)
         taken = self.blocks * self._steps(stage.condition, step, row, tile.rows, block)
@@ -101,7 +99,7 @@ class _Counter:
         """The mean length of a tile's band, over a sample of tiles. A condition that is not on positions saves none."""
         extent = self.extent(step)
         if condition is None or reads(condition) or not free_indices(condition) <= {row, step, SEGMENT}:
-            return _up(extent, block)
+            return round_each_up(extent, block)
         height = self.extent(row)[:, None]
         first = np.floor((np.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS * np.ceil(height / rows)) * rows
         values: dict[Expr, object] = {Length(name): self.extent(name)[:, None] for name in self.plan.dims}
@@ -109,5 +107,5 @@ class _Counter:
         values[Index(SEGMENT)], band = np.arange(len(extent))[:, None], band_of(condition, step, row)
         with np.errstate(all="ignore"):
             start, stop = (np.nan_to_num(evaluate(edge, values) + 0 * first) for edge in (band.start, band.stop))
-        steps: Sizes = np.maximum(_up(stop, block) - start // block * block, 0).mean(axis=1)
+        steps: Sizes = np.maximum(round_each_up(stop, block) - start // block * block, 0).mean(axis=1)
         return steps

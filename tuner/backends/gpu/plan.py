@@ -11,7 +11,8 @@ from typing import Any
 
 from ragtune.operators import Operator
 from ragtune.runtime.target import Target
-from tuner.backends.gpu.shapes import PanelShape, Team, TileShape, round_up
+from tuner.backends.blocks import round_up
+from tuner.backends.gpu.shapes import PanelShape, Team, TileShape
 from tuner.backends.gpu.storage import Storage
 from tuner.lowering.definitions import Symbols
 from tuner.lowering.fusion import fuse

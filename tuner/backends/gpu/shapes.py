@@ -5,12 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from tuner.backends.blocks import round_up
 from tuner.lowering.stages import Operand
 from tuner.ops.ir import Reduce
-
-
-def round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from ragtune.errors import InputError
 from ragtune.operators import Operator
 from ragtune.runtime.gpu.plan import MAX_EXTENT
 from ragtune.runtime.target import Target
+from tuner.backends.blocks import choices_up_to
 from tuner.backends.gpu.plan import Plan
 from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction
 from tuner.space import Knob, Schedule, Space
@@ -77,8 +78,7 @@ def _objection(plan: Plan) -> str | None:
 
 
 def _sized(name: str, choices: Sequence[int], size: float, wanted: int, text: str) -> Knob:
-    """Of the choices, those below the size and the first that covers it."""
-    useful = tuple(choices[: sum(choice < size for choice in choices) + 1])
+    useful = choices_up_to(choices, size)
     return Knob(name, useful, min(wanted, useful[-1]), text)
 
 

@@ -9,20 +9,18 @@ import zlib
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from ragtune.errors import BundleError
 from ragtune.limits import MAX_UNPACKED_BYTES
+from ragtune.runtime.archive import write_archive
 from ragtune.runtime.fpga.arithmetic import Activation
+from ragtune.runtime.manifest import Frozen
 
 _Count = Annotated[int, Field(ge=1)]
 
 
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class Engine(_Frozen):
+class Engine(Frozen):
     """A grid of multipliers with its buffers. A buffer's line is what the grid takes in one cycle."""
 
     depth: _Count
@@ -38,7 +36,7 @@ class Engine(_Frozen):
     """It has tables only if this needs them, or is None. The array's instructions choose among what it has."""
 
 
-class Hardware(_Frozen):
+class Hardware(Frozen):
     """All that the Verilog depends on."""
 
     architecture: Literal["array", "dataflow"]
@@ -60,7 +58,7 @@ class Hardware(_Frozen):
         return sum(engine.depth * engine.columns for engine in self.engines)
 
 
-class Layer(_Frozen):
+class Layer(Frozen):
     weight: str
     bias: str | None
     """Names of arguments."""
@@ -71,7 +69,7 @@ class Layer(_Frozen):
     padded_outputs: _Count
 
 
-class Tiling(_Frozen):
+class Tiling(Frozen):
     """The template of the array's instructions. A call's offsets fill it in."""
 
     rows: _Count
@@ -82,7 +80,7 @@ class Tiling(_Frozen):
     pack: bool
 
 
-class Design(_Frozen):
+class Design(Frozen):
     hardware: Hardware
     input: str
     layers: tuple[Layer, ...] = Field(min_length=1)
@@ -110,11 +108,7 @@ class Image:
             "accelerator.v": self.verilog.encode(),
         }
         members |= {"simulator.so": self.simulator} | ({"accelerator.bit": self.bitstream} if self.bitstream else {})
-        buffer = io.BytesIO()
-        with zipfile.ZipFile(buffer, "w") as archive:
-            for path, content in members.items():
-                archive.writestr(zipfile.ZipInfo(path), content)
-        return buffer.getvalue()
+        return write_archive(members, stored=members)
 
     @classmethod
     def from_bytes(cls, binary: bytes) -> Self:

@@ -10,13 +10,13 @@ import numpy as np
 
 from ragtune.errors import BundleError, InputError
 from ragtune.runtime.arguments import Batch
-from ragtune.runtime.arrays import Array, like
+from ragtune.runtime.arrays import Array, like_first
 from ragtune.runtime.bundle import Bundle
 from ragtune.runtime.fpga.driver import Device, Weights, open_device
 from ragtune.runtime.fpga.image import Image
 from ragtune.runtime.fpga.network import Network, Scales
 from ragtune.runtime.kernel import Kernel
-from ragtune.runtime.manifest import CALLING_CONVENTION, Library
+from ragtune.runtime.manifest import Library
 
 
 def pick_fpga_library(libraries: Sequence[Library]) -> Library:
@@ -26,8 +26,7 @@ def pick_fpga_library(libraries: Sequence[Library]) -> Library:
         classes = ", ".join(sorted({library.target.device_class for library in libraries}))
         raise BundleError(f"nothing in this bundle runs on an FPGA: it is for {classes}")
     chosen = min(ours, key=lambda library: library.target.is_baseline)
-    if chosen.calling_convention != CALLING_CONVENTION:
-        raise BundleError(f"this bundle has calling convention {chosen.calling_convention}: upgrade ragtune")
+    chosen.check_calling_convention()
     return chosen
 
 
@@ -93,8 +92,7 @@ class FpgaKernel(Kernel):
         if destination is not None:
             destination[...] = result
             return out
-        foreign = [arguments[name] for name in given if not isinstance(arguments[name], np.ndarray | np.generic)]
-        return like(foreign[0], result) if foreign else result
+        return like_first((arguments[name] for name in given), result)
 
     def _bound_arrays(self) -> dict[str, Array]:
         return {name: values for name, (_, values, _) in self._bound.items() if values is not None}

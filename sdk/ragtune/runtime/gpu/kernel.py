@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from ragtune.errors import BundleError
 from ragtune.runtime.arguments import Parameter
-from ragtune.runtime.arrays import Array, is_dense, like
+from ragtune.runtime.arrays import Array, is_dense, like_first
 from ragtune.runtime.bundle import Bundle
 from ragtune.runtime.gpu.device import Queue, Tensor, open_device, parse_device
 from ragtune.runtime.gpu.plan import Image
 from ragtune.runtime.gpu.runner import GpuRunner, UnreadBatch, check_tensor
 from ragtune.runtime.kernel import Kernel
-from ragtune.runtime.manifest import CALLING_CONVENTION, Library
+from ragtune.runtime.manifest import Library
 from ragtune.runtime.target import Target
 
 
@@ -56,8 +56,7 @@ def pick_gpu_library(bundle: Bundle, here: Target) -> Library:
         )
 
     chosen = min(usable, key=rank)
-    if chosen.calling_convention != CALLING_CONVENTION:
-        raise BundleError(f"this bundle has calling convention {chosen.calling_convention}: upgrade ragtune")
+    chosen.check_calling_convention()
     if chosen.target.is_baseline and len(usable) < sum(each.target.backend == here.backend for each in libraries):
         message = f"the tuned library is beyond {here.model}, so the bundle's slower baseline library is used"
         warnings.warn(message, RuntimeWarning, stacklevel=4)
@@ -141,7 +140,7 @@ class GpuKernel(Kernel):
         if destination is not None:
             destination[...] = result.reshape(destination.shape)
             return out
-        return _like_first(values, result)
+        return like_first(values, result)
 
     def _first_on_device(self, values: Iterable[Any]) -> Any:
         return next(filter(self.device.holds, values), None)
@@ -155,8 +154,3 @@ class GpuKernel(Kernel):
 
 def _on_device(queue: Queue, given: Tensor | Array) -> Tensor:
     return given if isinstance(given, Tensor) else queue.upload(given)
-
-
-def _like_first(values: Sequence[Any], result: Array) -> Any:
-    foreign = [value for value in values if not isinstance(value, np.ndarray | np.generic)]
-    return like(foreign[0], result) if foreign else result
