@@ -2,18 +2,16 @@
 
 import contextlib
 import functools
-import io
 import json
-import zipfile
 
 import pytest
+from archives import unzipped, with_matching_digest, zipped
 from cpus import bundle, operator
 from fuzzing import edited, fuzz, spliced
 from graphs import model_bundle
 from hypothesis import strategies as st
 
 import ragtune
-from ragtune.runtime.bundle import digest_of
 from ragtune.runtime.model_bundle import PARAMETERS
 from tuner.graph.builder import Builder
 from tuner.graph.ir import TOKENS, TensorType
@@ -31,16 +29,7 @@ def built(kind):
 
 
 def members(kind):
-    with zipfile.ZipFile(io.BytesIO(built(kind))) as archive:
-        return {name: archive.read(name) for name in archive.namelist()}
-
-
-def zipped(files):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
+    return unzipped(built(kind))
 
 
 def assert_opens_or_is_refused(content):
@@ -51,11 +40,7 @@ def assert_opens_or_is_refused(content):
 
 
 def model_with(path, content):
-    """The digest matches, as a faulty writer would give it, so the loader goes on to the content."""
-    files = members("model")
-    manifest = json.loads(files["manifest.json"])
-    manifest["digests"][path] = digest_of(content)
-    return zipped(files | {path: content, "manifest.json": json.dumps(manifest)})
+    return zipped(with_matching_digest(members("model"), path, content))
 
 
 KINDS = st.sampled_from(["kernel", "model"])

@@ -1,19 +1,16 @@
 """A model's bundle, as a user's program meets it."""
 
-import io
-import json
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
+from archives import unzipped, with_matching_digest, zipped
 from graphs import assert_runs_right, encoder, model_bundle, offsets_of
 from serving import assert_flat_memory, assert_in_a_fork, repeating
 
 import ragtune
 from ragtune.runtime import sequence
-from ragtune.runtime.bundle import digest_of
 from tuner.graph.evaluate import evaluate
 
 GRAPH = encoder()
@@ -35,18 +32,9 @@ def batch(lengths, seed=0):
 
 def changed(bundle, path, change):
     """The bundle with one file changed. A changed graph gets a matching digest, as a faulty writer would give it."""
-    with zipfile.ZipFile(io.BytesIO(bundle)) as archive:
-        files = {name: archive.read(name) for name in archive.namelist()}
-    files[path] = change(files[path])
-    if path == "graph.json":
-        manifest = json.loads(files["manifest.json"])
-        manifest["digests"][path] = digest_of(files[path])
-        files["manifest.json"] = json.dumps(manifest)
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
+    files = unzipped(bundle)
+    content = change(files[path])
+    return zipped(with_matching_digest(files, path, content) if path == "graph.json" else files | {path: content})
 
 
 @pytest.mark.parametrize("chunk", [1, 16, 384])
