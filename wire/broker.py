@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from celery import Celery
+from celery.loaders.app import AppLoader
 
 from ragtune.errors import InputError
 
@@ -73,7 +74,8 @@ def make_app(url: str, queue: str, ca_file: str | None = None) -> Any:
     # These would override our settings, and belong to some other program of the user's.
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
         os.environ.pop(name, None)
-    app = Celery("ragtune", set_as_current=False, fixups=[])
+    # To find a loader by name, Celery puts the current folder on sys.path, and other threads then import from there.
+    app = Celery("ragtune", loader=AppLoader, set_as_current=False, fixups=[])
     app.conf.update(
         broker_url=url,
         broker_connection_retry_on_startup=True,

@@ -17,6 +17,24 @@ lifetime.exit_when_told()
 broker.consume(sys.argv[1], "queue", "note", note)
 """
 
+WATCHED_PATH = """
+import sys, threading
+from wire import broker
+
+class Watched(list):
+    def insert(self, at, folder):
+        print("added", folder)
+        super().insert(at, folder)
+
+def note():
+    heard.set()
+
+sys.path, heard = Watched(sys.path), threading.Event()
+threading.Thread(target=broker.consume, args=(sys.argv[1], "queue", "note", note), daemon=True).start()
+broker.Sender(sys.argv[1]).send("queue", "note")
+print("heard", heard.wait(60))
+"""
+
 
 def test_each_message_reaches_one_consumer_once(tmp_path, until):
     url, heard = broker.folder_url(tmp_path / "a broker"), tmp_path / "heard"
@@ -36,3 +54,8 @@ def test_each_message_reaches_one_consumer_once(tmp_path, until):
     assert sorted(map(int, heard.read_text().split())) == list(range(400))
     assert (one.returncode, other.returncode) == (0, 0)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a broker", "heard"]
+
+
+def test_the_current_folder_is_never_put_on_the_import_path(tmp_path):
+    command = [sys.executable, "-P", "-c", WATCHED_PATH, broker.folder_url(tmp_path / "a broker")]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "heard True\n"
