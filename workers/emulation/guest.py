@@ -16,6 +16,7 @@ from typing import IO, Any, NoReturn, Self
 
 from ragtune.errors import RagtuneError
 from ragtune.runtime.arm import Core
+from ragtune.runtime.native import memory_file
 from tuner.backends.cpu.linker import c_compiler
 
 _ALLOCATE, _FREE, _WRITE, _READ, _LOAD, _CALL = range(6)
@@ -78,9 +79,7 @@ class Guest:
 
     def _file(self, content: bytes) -> str:
         """A path to it in memory, so that nothing is left behind when this process is killed."""
-        file = self._files.enter_context(open(os.memfd_create("ragtune"), "wb"))  # noqa: SIM115 (`close` closes it)
-        file.write(content)
-        file.flush()
+        file = self._files.enter_context(memory_file(content))
         return f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
     def _ask(
