@@ -17,7 +17,7 @@ from ragtune.runtime.fpga.image import Design, Hardware, Image
 from ragtune.runtime.fpga.isa import BURST_WORDS, WORD_BYTES, Register
 from ragtune.runtime.fpga.network import Network, Problem
 from ragtune.runtime.fpga.simulator import Simulator
-from ragtune.runtime.fpga.transport import MappedTransport, Transport
+from ragtune.runtime.fpga.transport import MappedTransport, Transport, copy_words
 
 _ALIGNMENT = BURST_WORDS * WORD_BYTES
 _FAULTS = ("the bus refused a read", "the bus refused a write", "an instruction was unknown")
@@ -31,6 +31,16 @@ class Block:
 
     def __init__(self, words: Array, address: int) -> None:
         self.words, self.address = words, address
+
+    def write(self, values: Array) -> None:
+        words = values.reshape(-1).view(np.uint64)
+        copy_words(words, self.words[: len(words)])
+
+    def read(self, size: int) -> Array:
+        """Its first `size` bytes, as words."""
+        words = np.empty(size // WORD_BYTES, np.uint64)
+        copy_words(self.words[: len(words)], words)
+        return words
 
 
 class Weights:
@@ -86,8 +96,8 @@ class Device:
         return block
 
     def put(self, values: Array) -> Block:
-        block, words = self.allocate(values.nbytes), values.reshape(-1).view(np.uint64)
-        block.words[: len(words)] = words
+        block = self.allocate(values.nbytes)
+        block.write(values)
         return block
 
     def compute(self, design: Design, weights: Weights, problem: Problem) -> tuple[Array, int]:
@@ -116,7 +126,7 @@ class Device:
             most_cycles = _PATIENCE * (2 * rows * work + len(program) * design.memory_latency)
             cycles = self._run(program, most_cycles, (inputs, results, parameters, weights))
             self._on_chip = weakref.ref(weights)
-        return results.words[: size // WORD_BYTES].copy().view(dtype).reshape(rows, -1)[:, : last.outputs], cycles
+        return results.read(size).view(dtype).reshape(rows, -1)[:, : last.outputs], cycles
 
     def run(self, program: bytes, most_cycles: int) -> int:
         """Run any instructions, and give their cycles."""

@@ -23,7 +23,7 @@ _SPIN_SECONDS = 2e-4
 class Transport(Protocol):
     timing: Literal["measured", "simulated"]
     memory: Array
-    """As 64-bit words."""
+    """As 64-bit words. Only `copy_words` may read or write it."""
     base: int
     """The address of `memory` on the device's bus."""
 
@@ -33,6 +33,16 @@ class Transport(Protocol):
 
     def wait(self, ticket: int, most_cycles: int) -> bool:
         """Let the device run until it has finished this ticket. False if it takes too long."""
+
+
+def copy_words(source: Array, target: Array) -> None:
+    """Copy to or from a transport's memory, one aligned word at a time.
+
+    On arm64, UIO maps it as device memory, where an unaligned access is a bus error. `memcpy` makes such accesses,
+    and NumPy calls it for any contiguous copy. So the even words go first, and then the odd ones.
+    """
+    for first in (0, 1):
+        target[first::2] = source[first::2]
 
 
 class MappedTransport:

@@ -82,6 +82,24 @@ def test_a_board_that_is_taken_holds_another_design_or_hangs_is_reported(tmp_pat
         device.run(encode(Op.END), 1000)
 
 
+class DeviceMemory(np.ndarray):
+    """Refuses what NumPy would do with `memcpy`, whose unaligned accesses are bus errors on arm64."""
+
+    def __setitem__(self, key, values):
+        assert self[key].size < 2 or not self[key].flags.c_contiguous
+        super().__setitem__(key, values)
+
+    def copy(self):
+        raise AssertionError("the device's memory was read in one piece")
+
+
+def test_a_boards_memory_is_copied_a_word_at_a_time():
+    kernel, arrays = kernel_of(LAYER), arguments(LAYER, [33, 0, 8])
+    simulator = Simulator(kernel.image, np.zeros(SIZE // 8, np.uint64).view(DeviceMemory), BASE)
+    strict = FpgaKernel(read_bundle(build(LAYER)), Device(simulator, kernel.design.hardware))
+    assert np.array_equal(strict(**arrays), kernel(**arrays))
+
+
 def test_a_missing_device_is_named(tmp_path):
     with pytest.raises(InputError, match="uio7 is not a UIO device"):
         MappedTransport("uio7", tmp_path)
