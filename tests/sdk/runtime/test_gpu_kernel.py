@@ -133,7 +133,41 @@ def test_a_cuda_call_stays_on_the_callers_stream_and_neither_copies_nor_waits(st
     there = all_sent(loaded, inputs(GROUPED, [7, 0, 5]))
     log.clear()
     loaded(**there, stream=stream)
-    assert set(log) == {("export", address or 1), ("allocate", address), ("launch", address)}
+    waits = {("wait for 0", address)} if address else set()
+    assert set(log) == {("export", address or 1), ("allocate", address), ("launch", address), *waits}
+
+
+def test_another_stream_waits_for_the_one_that_is_writing_cupy_inputs():
+    loaded, cupy = kernel(GROUPED, "cuda"), simulated_cupy()
+    with cupy.cuda.Stream() as writing:
+        there = all_sent(loaded, inputs(GROUPED, [7, 0, 5]))
+        cupy.log.clear()
+        loaded(**there, stream=4096)
+    assert cupy.log.index((f"wait for {writing.ptr}", 4096)) < cupy.log.index(("launch", 4096))
+
+
+def test_the_caller_may_change_host_inputs_once_a_cuda_call_has_returned():
+    loaded, arrays = kernel(GROUPED, "cuda"), inputs(GROUPED, [7, 0, 5])
+    loaded(**arrays | {"weight": sent(loaded, arrays["weight"])})
+    read_later = simulated_cupy().uploads
+    assert any(each.tobytes() == arrays["x"].tobytes() for each in read_later)
+    assert not any(np.shares_memory(each, arrays["x"]) for each in read_later)
+
+
+def test_a_cuda_module_is_unloaded_with_its_kernel():
+    before = set(simulated_cupy().loaded)
+    loaded = load(bundle(SOFTMAX, "cuda"), device="cuda")
+    assert len(set(simulated_cupy().loaded) - before) == 1
+    del loaded
+    assert set(simulated_cupy().loaded) == before
+
+
+def test_a_call_is_not_captured_in_a_callers_cuda_graph():
+    loaded, stream = kernel(GROUPED, "cuda"), simulated_cupy().cuda.Stream()
+    there = all_sent(loaded, inputs(GROUPED, [7, 0, 5]))
+    stream.begin_capture()
+    with pytest.raises(InputError, match="cannot be captured in a CUDA graph"):
+        loaded(**there, stream=stream)
 
 
 def test_cuda_takes_bfloat16_and_refuses_a_misaligned_array():

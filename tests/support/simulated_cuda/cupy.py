@@ -1,6 +1,7 @@
 """As much of CuPy as ragtune uses, on a simulated GPU: g++ compiles the CUDA source against device.h.
 
-It checks results and the use of the interface. It is not CuPy, and its times mean nothing.
+It checks results and the use of the interface. It is not CuPy, and its times mean nothing. Like a host without a CUDA
+toolkit, it has nothing that makes CuPy compile, such as `RawModule` or `ndarray.copy`.
 """
 
 import ctypes
@@ -8,6 +9,7 @@ import re
 import subprocess
 import tempfile
 import time
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,8 +17,13 @@ import numpy as np
 
 PROPERTIES = {"name": b"simulated GPU", "major": 9, "minor": 0, "maxThreadsPerBlock": 1024}
 PROPERTIES |= {"sharedMemPerBlockOptin": 227 << 10, "totalGlobalMem": 8 << 30}
+_MOST_SHARED = 8
 log = []
 """What was asked of the device, as (what, stream address)."""
+loaded = weakref.WeakSet()
+"""The modules that are on the device."""
+uploads = []
+"""The memory that the device was last given to read, as it would later if that were pinned."""
 _streams, _faults = [], []
 
 
@@ -25,10 +32,6 @@ class CUDARuntimeError(RuntimeError):
 
 
 class CUDADriverError(RuntimeError):
-    pass
-
-
-class CompileException(Exception):
     pass
 
 
@@ -61,6 +64,9 @@ class Stream:
 
     def synchronize(self):
         _use("wait", self)
+
+    def is_capturing(self):
+        return self.captured is not None
 
     def begin_capture(self):
         assert self.ptr, "the null stream cannot be captured"
@@ -107,6 +113,15 @@ class Device:
         pass
 
 
+class Pointer:
+    def __init__(self, ptr, mem=None):
+        self.ptr, self.mem = ptr, mem
+
+    def copy_from_device_async(self, src, size, stream=None):
+        _use("copy", stream)
+        ctypes.memmove(self.ptr, src.ptr, size)
+
+
 class ndarray:
     def __init__(self, shape, dtype=float, memptr=None):
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
@@ -120,7 +135,7 @@ class ndarray:
 
     shape = property(lambda self: self._values.shape)
     dtype = property(lambda self: self._values.dtype)
-    data = property(lambda self: SimpleNamespace(ptr=self._values.ctypes.data))
+    data = property(lambda self: Pointer(self._values.ctypes.data))
 
     def _like(self, values):
         array = object.__new__(ndarray)
@@ -132,9 +147,6 @@ class ndarray:
 
     def __getitem__(self, key):
         return self._like(self._values[key])
-
-    def copy(self):
-        return asarray(self._values, "copy")
 
     def get(self, stream=None, out=None):
         _use("download", stream)
@@ -149,6 +161,8 @@ class ndarray:
     def __dlpack__(self, *, stream=None):
         assert stream, "DLPack has no stream 0"
         log.append(("export", stream))
+        if stream != (_current().ptr or 1):
+            log.append((f"wait for {_current().ptr}", stream))
         if self.dtype.name != "bfloat16":
             return self._values.__dlpack__()
         capsule = self._values.view(np.int16).__dlpack__()
@@ -162,9 +176,10 @@ def empty(shape, dtype=float):
     return ndarray(shape, dtype)
 
 
-def asarray(values, what="upload"):
+def asarray(values):
     array = ndarray(values.shape, values.dtype)
-    _use(what)
+    _use("upload")
+    uploads[:] = [*uploads[-7:], values]
     array._values[...] = values
     return array
 
@@ -177,11 +192,13 @@ def _instruction(found):
     return f"{name}({', '.join(operands[int(number)] for number in re.findall('%([0-9]+)', text))});"
 
 
-class RawModule:
-    def __init__(self, code=None, *, path=None):
-        if path is not None:
-            assert Path(path).read_bytes().startswith(b"\x7fELF")
+class Module:
+    def load(self, cubin):
+        """What this module's `nvrtc` gives for machine code is the source."""
+        if cubin.startswith(b"\x7fELF"):
             raise CUDADriverError("CUDA_ERROR_NO_BINARY_FOR_GPU: the simulator runs no machine code")
+        loaded.add(self)
+        code = cubin.decode()
         code = re.sub(r'asm(?: volatile)?\(((?:\s*"[^"]*")+)(.*?)\);', _instruction, code, flags=re.DOTALL)
         code = re.sub(r"extern __shared__ .* (\w+)\[\];", r"uint* \1 = (uint*)shared_memory;", code)
         self._parameters = {}
@@ -200,24 +217,23 @@ class RawModule:
             command = ["g++", *flags, "-include", Path(__file__).with_name("device.h"), "-xc++", "-", "-o", "k.so"]
             done = subprocess.run(command, input=code, text=True, cwd=folder, capture_output=True)
             if done.returncode:
-                raise CompileException(done.stderr[:2000])
+                raise CUDADriverError(done.stderr[:2000])
             self.library = ctypes.CDLL(f"{folder}/k.so")
 
     def get_function(self, name):
-        return RawKernel(self.library[f"run_{name}"], *self._parameters[name])
+        return Function(self, self.library[f"run_{name}"], *self._parameters[name])
 
 
-class RawKernel:
-    max_dynamic_shared_size_bytes = 48 << 10
-
-    def __init__(self, function, most_threads, sizes):
+class Function:
+    def __init__(self, module, function, most_threads, sizes):
+        self.module, self.ptr = module, {_MOST_SHARED: 48 << 10}
         self._function, self._most_threads, self._sizes = function, most_threads, sizes
         function.restype = ctypes.c_char_p
 
     def __call__(self, grid, block, args, *, shared_mem=0):
         _use("launch")
         assert [each.itemsize for each in args] == self._sizes
-        if not (grid[0] and block[0] <= self._most_threads and shared_mem <= self.max_dynamic_shared_size_bytes):
+        if not (grid[0] and block[0] <= self._most_threads and shared_mem <= self.ptr[_MOST_SHARED]):
             raise CUDADriverError("CUDA_ERROR_INVALID_VALUE")
         values, shape = (ctypes.c_int64 * len(args))(*args), (ctypes.c_uint * 3)(*grid, *block, shared_mem)
 
@@ -233,12 +249,22 @@ cuda = SimpleNamespace(
     Event=Event,
     Graph=Graph,
     Stream=Stream,
-    MemoryPointer=lambda mem, offset: SimpleNamespace(ptr=mem.ptr + offset, mem=mem),
+    Module=Module,
+    MemoryPointer=lambda mem, offset: Pointer(mem.ptr + offset, mem),
     UnownedMemory=lambda ptr, size, owner, device_id=-1: SimpleNamespace(ptr=ptr, owner=owner),
     get_current_stream=_current,
     get_elapsed_time=lambda start_event, end_event: (end_event._at - start_event._at) * 1e3,
-    compiler=SimpleNamespace(CompileException=CompileException),
-    driver=SimpleNamespace(CUDADriverError=CUDADriverError),
+    nvrtc=SimpleNamespace(
+        createProgram=lambda src, name, headers, include_names: src,
+        compileProgram=lambda prog, options: None,
+        getCUBIN=str.encode,
+        destroyProgram=lambda prog: None,
+    ),
+    driver=SimpleNamespace(
+        CUDADriverError=CUDADriverError,
+        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=_MOST_SHARED,
+        funcSetAttribute=dict.__setitem__,
+    ),
     runtime=SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError, getDeviceCount=lambda: 1, getDeviceProperties=lambda device: PROPERTIES
     ),

@@ -38,7 +38,8 @@ def compile_cuda(source: str, architecture: str) -> tuple[bytes, dict[str, Usage
     nvrtc = library()
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
-        options = [f"--gpu-architecture={architecture}".encode(), b"--ptxas-options=-v"]
+        # With a driver at hand NVRTC keeps a cache, and a hit prints no report.
+        options = [f"--gpu-architecture={architecture}".encode(), b"--ptxas-options=-v", b"--no-cache"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:

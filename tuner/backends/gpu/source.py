@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from importlib import resources
 
@@ -52,6 +53,8 @@ def _emit_kernel(plan: Plan, kernel: Kernel) -> Code:
 
 
 def _source(functions: dict[str, object], plan: Plan) -> str:
+    # Where there is a CUDA driver and toolkit, TVM would compile its own text at once, which lacks our header.
+    os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
     backend = plan.target.backend
     target = tvm.target.Target({"kind": backend, **({"arch": plan.target.isa} if backend == "cuda" else {})})
     parts = [resources.files(__package__).joinpath(f"{backend}.h").read_text()]

@@ -1,11 +1,12 @@
-"""An NVIDIA GPU, through CuPy."""
+"""An NVIDIA GPU, through CuPy.
+
+Nothing here may make CuPy compile, as `RawModule` and `ndarray.copy` do: it would need a CUDA toolkit's headers.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-import tempfile
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,20 +56,17 @@ class CudaDevice:
         return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in CUDA_DEVICE_TYPES
 
     def load(self, image: Image) -> Mapping[str, Any]:
-        """The stored machine code if the driver takes it. Otherwise CuPy compiles the source for this GPU."""
+        """The stored machine code if the driver takes it. Otherwise the source is compiled for this GPU."""
         with self.queue():
-            file = tempfile.NamedTemporaryFile(suffix=".cubin")  # noqa: SIM115  # CuPy loads only from a path
-            file.write(image.cubin)
-            file.flush()
+            # It is unloaded with its last function. A `RawModule` would stay in CuPy's cache for good.
+            module = cupy.cuda.Module()
             try:
-                functions = _functions(cupy.RawModule(path=file.name), image)
+                module.load(image.cubin)
+                return _functions(module, image)
             except cupy.cuda.driver.CUDADriverError:
-                try:
-                    functions = _functions(cupy.RawModule(code=image.source), image)
-                except (cupy.cuda.compiler.CompileException, ImportError) as error:
-                    raise BundleError(f"the bundle's source does not compile for {self.facts.isa}: {error}") from None
-            weakref.finalize(functions, file.close)
-        return functions
+                module = cupy.cuda.Module()
+                module.load(machine_code(image.source, self.facts.isa))
+                return _functions(module, image)
 
     @contextlib.contextmanager
     def queue(self, stream: Any = None, example: Any = None) -> Iterator[CudaQueue]:
@@ -76,22 +74,37 @@ class CudaDevice:
             with cupy.cuda.Device(self.index):
                 if stream is None and is_torch(example):
                     stream = sys.modules["torch"].cuda.current_stream(self.index)
-                chosen = cupy.cuda.get_current_stream() if stream is None else _stream_of(stream)
+                callers = cupy.cuda.get_current_stream()
+                chosen = callers if stream is None else _stream_of(stream)
+                if chosen.ptr and chosen.is_capturing():
+                    raise InputError("a call cannot be captured in a CUDA graph: its memory is freed when it returns")
                 with chosen:
-                    yield CudaQueue(self.index, chosen)
+                    yield CudaQueue(self.index, chosen, callers)
         except _FAULTS as error:
             raise RagtuneError(f"cuda:{self.index} failed: {error}") from None
 
 
-class _Functions(dict[str, Any]):
-    """Unlike a plain dict, it can be watched for its end."""
+def machine_code(source: str, architecture: str) -> bytes:
+    """By NVRTC alone."""
+    nvrtc = cupy.cuda.nvrtc
+    try:
+        program = nvrtc.createProgram(source, "kernel.cu", (), ())
+        try:
+            nvrtc.compileProgram(program, (f"--gpu-architecture={architecture}",))
+            return bytes(nvrtc.getCUBIN(program))
+        finally:
+            nvrtc.destroyProgram(program)
+    except (RuntimeError, ImportError) as error:
+        raise BundleError(f"the bundle's source does not compile for {architecture}: {error}") from None
 
 
-def _functions(module: Any, image: Image) -> _Functions:
-    functions = _Functions({launch.kernel: module.get_function(launch.kernel) for launch in image.plan.launches})
+def _functions(module: Any, image: Image) -> dict[str, Any]:
+    driver = cupy.cuda.driver
+    functions = {launch.kernel: module.get_function(launch.kernel) for launch in image.plan.launches}
     for launch in image.plan.launches:
         if launch.shared_bytes > _SHARED_WITHOUT_ASKING:
-            functions[launch.kernel].max_dynamic_shared_size_bytes = launch.shared_bytes
+            limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.funcSetAttribute(functions[launch.kernel].ptr, limit, launch.shared_bytes)
     return functions
 
 
@@ -111,17 +124,17 @@ def _tensor(array: Any, shape: tuple[int, ...], dtype: str) -> Tensor:
 class CudaQueue:
     """Its stream is CuPy's current one. CuPy's pool gives memory that is freed on a stream to that stream alone."""
 
-    def __init__(self, index: int, stream: Any) -> None:
-        self._index, self._stream = index, stream
+    def __init__(self, index: int, stream: Any, callers: Any) -> None:
+        """`callers` is the stream that was CuPy's current one, on which the caller's arrays may still be written."""
+        self._index, self._stream, self._callers = index, stream, callers
 
     def view(self, name: str, value: Any) -> Tensor:
         if (index := value.__dlpack_device__()[1]) != self._index:
             raise InputError(f"{name} is on cuda:{index}, and this kernel on cuda:{self._index}")
         try:
-            # The array's library makes our stream wait for its own.
-            capsule = (value.detach() if is_torch(value) else value).__dlpack__(
-                stream=self._stream.ptr or _LEGACY_STREAM
-            )
+            with self._callers:  # The array's library makes our stream wait for its current one.
+                plain = value.detach() if is_torch(value) else value
+                capsule = plain.__dlpack__(stream=self._stream.ptr or _LEGACY_STREAM)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(f"{name} cannot be read through DLPack: {error}") from None
         return read_capsule(name, capsule)
@@ -138,14 +151,18 @@ class CudaQueue:
         return _tensor(cupy.empty(shape, "int16" if dtype == "bfloat16" else dtype), shape, dtype)
 
     def upload(self, values: Array) -> Tensor:
-        return _tensor(cupy.asarray(values.reshape(-1).view(np.uint8)), values.shape, values.dtype.name)
+        # The GPU reads pinned memory when its stream gets there, and by then the caller may have changed it.
+        ours = values.flatten().view(np.uint8)
+        return _tensor(cupy.asarray(ours), values.shape, values.dtype.name)
 
     def download(self, tensor: Tensor, values: Array) -> None:
         if tensor.nbytes:
             self._bytes(tensor).get(stream=self._stream, out=values.reshape(-1).view(np.uint8))
 
     def copy(self, tensor: Tensor) -> Tensor:
-        copied = self._bytes(tensor).copy() if tensor.nbytes else cupy.empty(0, "uint8")
+        copied = cupy.empty(tensor.nbytes, "uint8")
+        if tensor.nbytes:
+            copied.data.copy_from_device_async(self._bytes(tensor).data, tensor.nbytes, self._stream)
         self._stream.synchronize()
         return _tensor(copied, tensor.shape, tensor.dtype)
 

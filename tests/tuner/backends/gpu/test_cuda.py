@@ -1,12 +1,15 @@
 """CUDA with no GPU: NVRTC compiles it for real, and a simulator runs its source for the results alone."""
 
+import os
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from cpus import inputs, operator
 from expressions import OTHERS
-from gpus import BACKEND, batches, check, every_operator, kernel, run, simulated_cupy
+from gpus import BACKEND, SIMULATOR, batches, check, every_operator, kernel, run, simulated_cupy
 
 from ragtune.runtime.bundle import read_bundle
 from ragtune.runtime.gpu.plan import Image
@@ -48,6 +51,28 @@ def test_bfloat16_and_usual_sizes_compile_with_no_spills(name, architecture):
     compiled((HALVES | USUAL)[name], architecture)
 
 
+_BUILD_BESIDE_A_DRIVER = """
+import tvm
+from cpus import operator
+from service.candidates.writing import cuda_target
+from tuner.backends import get_backend
+
+@tvm.register_global_func("ffi.Module.create.cuda", override=True)
+def compile_at_once(*arguments):
+    raise SystemExit("TVM was left to compile")
+
+backend, op, target = get_backend("cuda"), operator("tradd"), cuda_target("sm_90")
+backend.build(op, backend.space(op, target, 1).default, target, 1)
+"""
+
+
+def test_tvm_only_prints_the_source_where_it_could_compile_it():
+    """TVM registers that function when it finds a driver."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TVM_")}
+    environment["PYTHONPATH"] = str(SIMULATOR.parent)
+    subprocess.run([sys.executable, "-c", _BUILD_BESIDE_A_DRIVER], env=environment, check=True)
+
+
 def uses_tensor_cores(image):
     return "multiply_fragments((" in image.source
 
@@ -69,7 +94,9 @@ def test_the_simulator_lays_fragments_out_as_cutlass_does():
     def ours(position, count, *first):
         return [position(*first, lane, i) for i in range(count) for lane in range(32)]
 
-    simulator = simulated_cupy().RawModule("").library
+    module = simulated_cupy().Module()
+    module.load(b"")
+    simulator = module.library
     assert ours(simulator.a_position, 8) == layout((4, 8, 2, 2, 2), (32, 1, 16, 8, 128))
     assert ours(simulator.b_position, 4) == layout((4, 8, 2, 2), (16, 1, 8, 64))
     assert ours(simulator.c_position, 4) == layout((4, 8, 2, 2), (32, 1, 16, 8))
