@@ -62,7 +62,7 @@ def _run(name: str, check: Callable[[], str]) -> Finding:
 def _cpu() -> str:
     found = f"class {host_target().device_class}, {usable_cpus()} CPUs"
     if len(clusters := host_clusters()) > 1:
-        found += f" ({', '.join(f'{len(each.cpus)} × {each.core.name}' for each in clusters)})"
+        found += f" ({', '.join(f'{len(each.cpus)} × {each.name}' for each in clusters)})"
     if slowed := throttling.reasons(allowed_cpus()):
         raise _Concern(f"{found}; it is throttled: {', and '.join(slowed)}")
     governor = Path("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor")

@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 
-from ragtune.runtime.target import host_clusters
+from ragtune.runtime.target import fastest_cluster, host_clusters
 
 LOCK_FOLDER = Path("/tmp")
 """Not TMPDIR, which differs from user to user."""
@@ -42,6 +42,10 @@ _out_of_patience = threading.Event()
 def reserve(count: int) -> Iterator[list[int]]:
     """Wait for `count` CPUs, on as many cores as there are, and pin the whole process to them. Big cores go first."""
     cores = _cores()
+    if cluster := fastest_cluster([cpu for cpus in cores.values() for cpu in cpus]):
+        big = {core: cpus for core, cpus in cores.items() if core in cluster.cpus}
+        if sum(map(len, big.values())) >= count:  # A busy big core is waited for: a little one would time differently.
+            cores = big
     ranks = {cpu: rank for rank, cluster in enumerate(host_clusters()) for cpu in cluster.cpus}
     with _locked(sorted(cores, key=lambda core: (ranks.get(core, 0), -core)), min(count, len(cores))) as held:
         ranked = sorted((rank, cpu) for core in held for rank, cpu in enumerate(cores[core]))

@@ -12,6 +12,7 @@ from ragtune.runtime.target import (
     INSTRUCTION_SETS,
     ROOT,
     allowed_cpus,
+    fastest_cluster,
     host_arch,
     host_clusters,
     host_target,
@@ -53,13 +54,15 @@ def linkable() -> tuple[str, ...]:
 def describe(cpus: Collection[int], root: Path = ROOT) -> str:
     """Such as `Radxa ROCK 5B: 4 × cortex-a76 (big), with asimddp; not used: 4 × cortex-a55`."""
     target, clusters = host_target(root, cpus), host_clusters(root)
-    used = next((cluster for cluster in clusters if cluster.cpus & set(cpus)), None)
-    text = f"{len(used.cpus & set(cpus))} × {used.core.name}" if used else f"{len(cpus)} × {target.model}"
+    used = fastest_cluster(cpus, root)
+    text = f"{len(used.cpus & set(cpus))} × {used.name}" if used else f"{len(cpus)} × {target.model}"
     if len(clusters) > 1:
         text += " (big)" if used == clusters[0] else " (little)" if used == clusters[-1] else " (middle)"
     text += f", with {', '.join(target.extensions)}" if target.extensions else ""
-    if others := [f"{len(cluster.cpus)} × {cluster.core.name}" for cluster in clusters if cluster != used]:
+    if others := [f"{len(cluster.cpus)} × {cluster.name}" for cluster in clusters if cluster != used]:
         text += f"; not used: {', '.join(others)}"
+    if used and not used.arm_core:
+        text = f"{target.model}: {text}"
     with contextlib.suppress(OSError):
         board = (root / "proc/device-tree/model").read_text(errors="replace")
         text = f"{''.join(filter(str.isprintable, board))[:100]}: {text}"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import os
-import re
 import subprocess
 import sys
 import threading
@@ -14,12 +13,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ragtune.errors import InputError
+from ragtune.runtime.system_files import cpu_list
 from ragtune.runtime.target import ROOT, allowed_cpus, host_clusters
 from wire import lifetime
 
 log = logging.getLogger(__name__)
 
-_CPU_LIST = re.compile(r"[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?)*")
 _CLUSTERS = {"big": 0, "little": -1}
 
 
@@ -36,7 +35,7 @@ def parse_core_sets(texts: Sequence[str], root: Path = ROOT) -> list[set[int]]:
             raise InputError(f"--cores names CPU {min(cpus - allowed)}, and this process may use only {usable}")
         if shared := cpus & set().union(*sets):
             raise InputError(f"CPU {min(shared)} is in two sets of --cores: boards must not share one")
-        if len(kinds := [cluster.core.name for cluster in host_clusters(root) if cluster.cpus & cpus]) > 1:
+        if len(kinds := [cluster.name for cluster in host_clusters(root) if cluster.cpus & cpus]) > 1:
             raise InputError(f"--cores {text} mixes {' and '.join(kinds)}: a board has one kind, such as big or little")
         sets.append(cpus)
     return sets
@@ -49,16 +48,16 @@ def default_cores(root: Path = ROOT) -> set[int] | None:
 
 
 def _listed(text: str) -> set[int]:
-    ranges = [[int(end) for end in part.split("-")] for part in text.split(",")] if _CPU_LIST.fullmatch(text) else []
-    if not ranges or any(ends[0] > ends[-1] for ends in ranges):
+    if not (cpus := cpu_list(text)):
         raise InputError(f"--cores takes big, little, or CPU numbers such as 0-3 or 0,2,8-11, not {text!r}")
-    return {cpu for ends in ranges for cpu in range(ends[0], ends[-1] + 1)}
+    return cpus
 
 
 def _cluster(name: str, allowed: set[int], root: Path) -> set[int]:
     clusters = host_clusters(root)
     if len(clusters) < 2:
-        raise InputError(f"--cores {name} needs an ARM CPU with big and little cores: give CPU numbers, such as 0-3")
+        needs = "an ARM CPU with big and little cores, or a hybrid one of Intel's"
+        raise InputError(f"--cores {name} needs {needs}: give CPU numbers, such as 0-3")
     cpus = set(clusters[_CLUSTERS[name]].cpus)
     return cpus & allowed or cpus
 

@@ -9,10 +9,9 @@ from typing import Literal
 
 import psutil
 
-from ragtune.runtime.target import Target
+from ragtune.runtime.control_groups import within_memory_limit
+from ragtune.runtime.target import ROOT, Target
 from workers.backends import equipment
-
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -34,12 +33,6 @@ def probe(backend: str = "cpu", name: str | None = None) -> Device:
     return equipment(backend).probe(name or socket.gethostname())
 
 
-def memory_bytes() -> int:
-    """The machine's memory, capped by a container's limit."""
-    limits = [int(psutil.virtual_memory().total)]
-    for path in _CONTAINER_LIMITS:
-        try:
-            limits.append(int(Path(path).read_text()))
-        except (OSError, ValueError):
-            continue  # No such hierarchy, or "max".
-    return min(limits)
+def memory_bytes(root: Path = ROOT) -> int:
+    """The machine's memory, capped by the limit of this process's container or service."""
+    return within_memory_limit(psutil.virtual_memory().total, root)

@@ -15,6 +15,7 @@ import psutil
 
 from ragtune import Workload
 from ragtune.errors import InputError, RagtuneError
+from ragtune.runtime.control_groups import within_memory_limit
 from ragtune.runtime.kernel import Kernel, load
 from ragtune.runtime.target import allowed_cpus, host_target
 from service.bench import peers
@@ -141,7 +142,7 @@ def _draw(kernel: Kernel, workload: Workload, size: int) -> tuple[list[Batch], d
         raise InputError(f"the batches of size {size} have no rows, so there is nothing to time")
     drawn.sort(key=lambda lengths: abs(work_of(program, lengths).sum() - work))
     needed = 3 * sum(total_bytes(program, each) for each in drawn)
-    if needed > (available := psutil.virtual_memory().available):
+    if needed > (available := within_memory_limit(psutil.virtual_memory().available)):
         sizes = f"it takes {needed / 2**30:,.1f} GiB, and {available / 2**30:,.1f} GiB is free"
         raise InputError(f"the workload is too big for this machine's memory: {sizes}")
     sampler, batches = Sampler(program), []

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 from ragtune.runtime.arrays import Array
+from ragtune.runtime.control_groups import within_memory_limit
 from service.bench.contestant import WARM_BELOW_SECONDS, Contestant, of_engine
 from service.bench.layouts import Batch, Layout, variants
 from service.bench.peers import BFLOAT16, Engine
@@ -119,7 +120,7 @@ class Screening:
             held = sum(array.nbytes for array in batch.arrays.values()) + self._expected.nbytes
             scratch = max(engine.scratch_bytes(*shape) for shape in shapes)
             needed = max(needed, int(held * padding * len(self._batches)) + scratch)
-        if needed > psutil.virtual_memory().available / 2:
+        if needed > within_memory_limit(psutil.virtual_memory().available) / 2:
             return f"it needs about {needed / 2**30:.0f} GiB of memory"
         return None
 

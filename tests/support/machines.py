@@ -1,4 +1,4 @@
-"""/proc and /sys as ARM machines have them, written from the kernel's formats: no board was at hand to copy from."""
+"""/proc and /sys as ARM and hybrid machines have them, written from the kernel's formats and not copied."""
 
 BASE = "fp asimd evtstrm crc32 cpuid"
 V82 = "fp asimd evtstrm aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc dcpop asimddp"
@@ -54,4 +54,17 @@ def machine(root, name):
     write(root, "proc/cpuinfo", "\n".join(entries))
     if board:
         write(root, "proc/device-tree/model", f"{board}\0")
+    return root
+
+
+def hybrid_machine(root):
+    """A Core i5-12600K: six P-cores with two threads each, and then four E-cores."""
+    fields = "cpu family\t: 6\nmodel\t\t: 151\nmodel name\t: 12th Gen Intel(R) Core(TM) i5-12600K\n"
+    flags = "flags\t\t: sse2 avx2 fma f16c bmi2 avx_vnni\n"
+    write(root, "proc/cpuinfo", "\n".join(f"processor\t: {number}\n{fields}{flags}" for number in range(16)))
+    write(root, "sys/devices/cpu_core/cpus", "0-11")
+    write(root, "sys/devices/cpu_atom/cpus", "12-15")
+    for number in range(16):
+        for file, text in {"level": 2, "type": "Unified", "size": "1280K" if number < 12 else "2048K"}.items():
+            write(root, f"sys/devices/system/cpu/cpu{number}/cache/index2/{file}", text)
     return root

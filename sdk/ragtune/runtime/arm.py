@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-
-from ragtune.runtime.system_files import read_number
 
 FEATURES = ("asimddp", "i8mm", "bf16")
 """The dot products that kernels can use, as /proc/cpuinfo names them."""
@@ -48,16 +45,8 @@ CORES = {
 }
 
 
-@dataclass(frozen=True)
-class Cluster:
-    """The CPUs of one kind of core."""
-
-    core: Core
-    cpus: frozenset[int]
-
-
-def clusters_of(processors: Sequence[Mapping[str, str]], cpu_folder: Path) -> list[Cluster]:
-    """From the entries of /proc/cpuinfo, fastest first."""
+def cpus_by_core(processors: Sequence[Mapping[str, str]]) -> dict[Core, set[int]]:
+    """From the entries of /proc/cpuinfo."""
     cpus: dict[Core, set[int]] = {}
     for fields in processors:
         try:
@@ -66,14 +55,7 @@ def clusters_of(processors: Sequence[Mapping[str, str]], cpu_folder: Path) -> li
         except (KeyError, ValueError):
             continue
         cpus.setdefault(CORES.get((maker, part), Core(f"aarch64 {maker:#04x} {part:#05x}")), set()).add(number)
-
-    def speed(cluster: Cluster) -> tuple[int, ...]:
-        # Where the kernel says neither, little cores are usually numbered first.
-        names = ("cpu_capacity", "cpufreq/cpuinfo_max_freq")
-        known = (max(read_number(cpu_folder / f"cpu{cpu}" / name) for cpu in cluster.cpus) for name in names)
-        return *known, max(cluster.cpus)
-
-    return sorted((Cluster(core, frozenset(numbers)) for core, numbers in cpus.items()), key=speed, reverse=True)
+    return cpus
 
 
 def model_of(core: Core, flags: Collection[str]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 import platform
 import re
@@ -15,7 +14,9 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
 from ragtune.runtime import arm
-from ragtune.runtime.system_files import read_text
+from ragtune.runtime.clusters import PERFORMANCE_CORE, Cluster, clusters_of
+from ragtune.runtime.control_groups import within_cpu_quota
+from ragtune.runtime.system_files import CPU_FOLDER, read_text
 
 # Instruction sets, best first, with the /proc/cpuinfo flags that each needs. The last is the baseline.
 INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -30,7 +31,6 @@ EXTENSIONS = ("avx512_bf16", "avx512_vnni", "avx_vnni", *arm.FEATURES)
 EMULATED = "emulated "
 """It starts a model's name, so the class differs from any real board's, and carries the word wherever it shows."""
 ROOT = Path("/")
-_CPU_FOLDER = "sys/devices/system/cpu"
 _GPU_BASELINES = {"cuda": ("sm_75", 1024, 48 << 10), "opencl": ("opencl", 64, 32 << 10)}
 
 
@@ -98,9 +98,14 @@ def host_flags(root: Path = ROOT) -> frozenset[str]:
 
 
 @functools.cache
-def host_clusters(root: Path = ROOT) -> list[arm.Cluster]:
-    """An ARM machine's kinds of core, fastest first. Any other machine has none."""
-    return arm.clusters_of(_processors(root), root / _CPU_FOLDER)
+def host_clusters(root: Path = ROOT) -> list[Cluster]:
+    return clusters_of(_processors(root), root)
+
+
+def fastest_cluster(cpus: Collection[int], root: Path = ROOT) -> Cluster | None:
+    """The fastest kind of core among these CPUs."""
+    clusters = host_clusters(root)
+    return next((each for each in clusters if each.cpus.intersection(cpus)), clusters[0] if clusters else None)
 
 
 def allowed_cpus() -> set[int]:
@@ -111,17 +116,17 @@ def host_target(root: Path = ROOT, cpus: Collection[int] | None = None) -> Targe
     """With big and little cores, the fastest kind among `cpus`, by default those that this process may use."""
     arch, flags, info = host_arch(), host_flags(root), _processors(root)[0]
     sets = INSTRUCTION_SETS.get(arch, {"unknown": ()})
-    model, cpu, caches = arch, 0, (32 << 10, 512 << 10)
-    if clusters := host_clusters(root):
-        ours = set(cpus or allowed_cpus())
-        cluster = next((each for each in clusters if each.cpus & ours), clusters[0])
-        model, cpu = arm.model_of(cluster.core, flags), min(cluster.cpus)
-        caches = cluster.core.l1_bytes, cluster.core.l2_bytes
+    model, caches = arch, (32 << 10, 512 << 10)
+    cluster = fastest_cluster(cpus or allowed_cpus(), root)
+    if cluster and cluster.arm_core:
+        model, caches = arm.model_of(cluster.arm_core, flags), (cluster.arm_core.l1_bytes, cluster.arm_core.l2_bytes)
     elif "model name" in info and "cpu family" in info:
         # Virtual machines give several generations one name, so the numbers are part of it.
         name = re.sub(r"\((r|tm)\)|\b(cpu|processor)\b|@.*", "", info["model name"], flags=re.IGNORECASE)
         model = f"{' '.join(name.split())} f{info['cpu family']} m{info.get('model', '0')}"
-    folder = root / _CPU_FOLDER / f"cpu{cpu}" / "cache"
+        if cluster and cluster.name != PERFORMANCE_CORE:
+            model += f" {cluster.name}"
+    folder = root / CPU_FOLDER / f"cpu{min(cluster.cpus) if cluster else 0}" / "cache"
     return Target(
         arch=arch,
         isa=next(isa for isa, needs in sets.items() if flags.issuperset(needs)),
@@ -134,27 +139,7 @@ def host_target(root: Path = ROOT, cpus: Collection[int] | None = None) -> Targe
 
 def usable_cpus(root: Path = ROOT) -> int:
     """The CPUs that this process may use: its affinity, capped by the quota of its container or its service."""
-    quotas = [_quota(folder) for folder in _control_groups(root)]
-    return min([len(allowed_cpus()), *(quota for quota in quotas if quota)])
-
-
-def _control_groups(root: Path) -> set[Path]:
-    """This process's groups, of cgroup v2 and v1, and those above them. In a container the top one is its own."""
-    mount = root / "sys/fs/cgroup"
-    folders = {mount, mount / "cpu"}
-    for controllers, path in re.findall(r"^\d+:([^:\n]*):/(.*)$", read_text(root / "proc/self/cgroup"), re.MULTILINE):
-        if not controllers or "cpu" in controllers.split(","):
-            folders |= {mount / controllers / group for group in (Path(path), *Path(path).parents)}
-    return folders
-
-
-def _quota(group: Path) -> int | None:
-    parts = read_text(group / "cpu.max").split() or [
-        read_text(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
-    ]
-    if len(parts) == 2 and all(part.isdecimal() and int(part) for part in parts):
-        return math.ceil(int(parts[0]) / int(parts[1]))
-    return None
+    return within_cpu_quota(len(allowed_cpus()), root)
 
 
 def _cache_bytes(caches: Path, level: int) -> int:

@@ -1,9 +1,10 @@
-"""A CPU quota, in files as the kernel writes them."""
+"""A CPU quota and a memory limit, in files as the kernel writes them."""
 
 import pytest
 from machines import write
 
 from ragtune.runtime import target
+from ragtune.runtime.control_groups import within_memory_limit
 
 V1 = "5:cpuset:/other\n4:cpu,cpuacct:{}\n1:name=systemd:/other\n0::/"
 
@@ -43,3 +44,23 @@ def test_a_quota_caps_the_cpus(tmp_path, monkeypatch, groups, files, cpus):
     for name, text in files.items():
         write(tmp_path, f"sys/fs/cgroup/{name}", text)
     assert target.usable_cpus(tmp_path) == cpus
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "limit"),
+    [
+        pytest.param("0::/", {"memory.max": "max"}, 1000, id="no limit"),
+        pytest.param("0::/", {"memory.max": 300}, 300, id="v2 container"),
+        pytest.param("0::/a.slice/b.service", {"a.slice/b.service/memory.max": 200}, 200, id="systemd"),
+        pytest.param("0::/b.service", {"b.service/memory.max": 500, "b.service/memory.high": 400}, 400, id="throttled"),
+        pytest.param("0::/job/step", {"job/memory.max": 100, "job/step/memory.max": "max"}, 100, id="a parent's"),
+        pytest.param("0::/a", {"b/memory.max": 100}, 1000, id="another's"),
+        pytest.param("4:memory:/docker/1f", {"memory/memory.limit_in_bytes": 600}, 600, id="v1 container"),
+        pytest.param("4:memory:/job\n1:cpu:/", {"memory/job/memory.limit_in_bytes": 700}, 700, id="v1 on a host"),
+    ],
+)
+def test_a_limit_caps_the_memory(tmp_path, groups, files, limit):
+    write(tmp_path, "proc/self/cgroup", groups)
+    for name, text in files.items():
+        write(tmp_path, f"sys/fs/cgroup/{name}", text)
+    assert within_memory_limit(1000, tmp_path) == limit
