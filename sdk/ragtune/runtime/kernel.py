@@ -6,11 +6,12 @@ import copy
 from array import array
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from ragtune.errors import BundleError, InputError
+from ragtune.runtime import autograd
 from ragtune.runtime.arguments import Batch, Parameter
 from ragtune.runtime.arrays import Array, is_dense, like_first
 from ragtune.runtime.bundle import Bundle, Source, read_bundle
@@ -77,6 +78,8 @@ class Kernel:
         self._reads_shapes = bool(self._signature.sizes or self._optional)
         self._bound: dict[str, tuple[tuple[int, ...], Array | None, int]] = {}
         """Shape, copy and address. There is no copy of an input that is read only in its packed form."""
+        self._tracked: list[Any] = []
+        """The tensors that were bound while they required grad."""
         self._record: LengthRecord | None = None
 
     def __repr__(self) -> str:
@@ -85,15 +88,11 @@ class Kernel:
 
     def bind(self, /, **constants: Any) -> Kernel:
         """A kernel that has these arguments already. They are copied, and weights are packed, once."""
-        self._check_constant_names(constants)
-        given = {}
+        kernel, given = self._binding(constants), {}
         for parameter in self._inputs:
             if parameter.name in constants:
                 given[parameter.name] = parameter.view(constants[parameter.name])
                 parameter.check_constant(given[parameter.name].shape)
-        kernel = copy.copy(self)
-        kernel._unbound = self._unbound - given.keys()
-        kernel._bound = dict(self._bound)
         packs = set(self.library.packs)
         pack_now = bool(packs & given.keys()) and not packs & kernel._unbound
         only_packed = packs - set(self.library.reads) if pack_now else set()
@@ -128,6 +127,9 @@ class Kernel:
     def __call__(self, /, *positional: object, out: Any = None, **arguments: Any) -> Any:
         """The result, as the kind of array that the inputs are. With `out`, it is written there."""
         self._check_call(positional, arguments)
+        return autograd.call(lambda: self._run(arguments, out), (*arguments.values(), *self._tracked), out)
+
+    def _run(self, arguments: Mapping[str, Any], out: Any) -> Any:
         usual = self._shortcut if out is None and self._record is None else None
         result = usual.run(arguments) if usual else None
         return self._call(arguments, out) if result is None else result
@@ -168,9 +170,14 @@ class Kernel:
             destination[...] = result.reshape(destination.shape)
         return out
 
-    def _check_constant_names(self, constants: Mapping[str, Any]) -> None:
+    def _binding(self, constants: Mapping[str, Any]) -> Self:
+        """A copy that no longer takes these arguments. The caller gives it their values."""
         if not constants.keys() <= self._unbound - set(self._signature.offsets):
             self._refuse_names(constants, [name for name in self._names() if name not in self._signature.offsets])
+        kernel = copy.copy(self)
+        kernel._unbound, kernel._bound = self._unbound - constants.keys(), dict(self._bound)
+        kernel._tracked = self._tracked + autograd.tracked_inputs(constants.values())
+        return kernel
 
     def _check_call(self, positional: tuple[object, ...], arguments: Mapping[str, Any]) -> None:
         if positional:

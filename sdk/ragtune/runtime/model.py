@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ragtune.errors import InputError
+from ragtune.runtime import autograd
 from ragtune.runtime.arrays import Array, like
 from ragtune.runtime.bundle import Source
 from ragtune.runtime.cpu import thread_count
@@ -67,11 +68,8 @@ class Model:
             names = ", ".join(f"{name}=..." for name in (*self.inputs, "offsets"))
             raise InputError(f"give the arguments by name: {names}")
         several = isinstance(output, list | tuple)
-        results = self._run(arguments, output if several else [self.outputs[0] if output is None else output])[0]
-        for name, value in arguments.items():
-            if name != "offsets" and hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-                results = [like(value, result) for result in results]
-                break
+        wanted = output if several else [self.outputs[0] if output is None else output]
+        results = autograd.call(lambda: _like_inputs(self._run(arguments, wanted)[0], arguments), arguments.values())
         return tuple(results) if several else results[0]
 
     def profile(self, /, **arguments: Any) -> list[float]:
@@ -160,3 +158,10 @@ class Model:
             f"{method} needs a model that came with a tokenizer and {need}. "
             f"This one takes {', '.join(self.inputs)} and gives {', '.join(self.outputs)}"
         )
+
+
+def _like_inputs(results: list[Array], arguments: Mapping[str, Any]) -> list[Any]:
+    for name, value in arguments.items():
+        if name != "offsets" and hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            return [like(value, result) for result in results]
+    return results

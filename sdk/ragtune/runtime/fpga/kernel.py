@@ -61,9 +61,7 @@ class FpgaKernel(Kernel):
 
     def bind(self, /, **constants: Any) -> FpgaKernel:
         """A kernel that has these arguments already. Weights are rounded, and copied to the device, once."""
-        self._check_constant_names(constants)
-        kernel = copy.copy(self)
-        kernel._unbound, kernel._bound = self._unbound - constants.keys(), dict(self._bound)
+        kernel = self._binding(constants)
         for parameter in self._inputs:
             if parameter.name in constants:
                 values = np.array(parameter.view(constants[parameter.name]))
@@ -74,9 +72,7 @@ class FpgaKernel(Kernel):
             kernel._bound |= {name: (kernel._bound[name][0], None, 0) for name in self._constants}
         return kernel
 
-    def __call__(self, /, *positional: object, out: Any = None, **arguments: Any) -> Any:
-        """The result, as the kind of array that the inputs are. With `out`, it is written there."""
-        self._check_call(positional, arguments)
+    def _run(self, arguments: Mapping[str, Any], out: Any) -> Any:
         given = {p.name: p.view(arguments[p.name]) for p in self._inputs if p.name not in self._bound}
         batch, shapes = Batch(self._signature, arguments, {}), self._shapes(given)
         for parameter in self._inputs:

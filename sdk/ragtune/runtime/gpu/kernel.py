@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ragtune.errors import BundleError
+from ragtune.runtime import autograd
 from ragtune.runtime.arguments import Parameter
 from ragtune.runtime.arrays import Array, is_dense, like_first
 from ragtune.runtime.bundle import Bundle
@@ -87,13 +87,8 @@ class GpuKernel(Kernel):
 
     def bind(self, /, **constants: Any) -> Kernel:
         """A kernel that has a copy of these arguments on the device."""
-        self._check_constant_names(constants)
-        kernel = copy.copy(self)
-        kernel._unbound, kernel._bound, kernel._resident = (
-            self._unbound - constants.keys(),
-            {**self._bound},
-            {**self._resident},
-        )
+        kernel = self._binding(constants)
+        kernel._resident = dict(self._resident)
         with self.device.queue(None, self._first_on_device(constants.values())) as queue:
             for parameter, argument in zip(self._inputs, self._signature.inputs, strict=True):
                 if (name := parameter.name) in constants:
@@ -110,6 +105,9 @@ class GpuKernel(Kernel):
         if "stream" in self._unbound and stream is not None:  # an expression's own input
             arguments, stream = arguments | {"stream": stream}, None
         self._check_call(positional, arguments)
+        return autograd.call(lambda: self._launch(arguments, out, stream), (*arguments.values(), *self._tracked), out)
+
+    def _launch(self, arguments: Mapping[str, Any], out: Any, stream: Any) -> Any:
         values = [arguments[p.name] for p in self._inputs if p.name in arguments]
         example, holds = self._first_on_device(values), self.device.holds
         with self.device.queue(stream, self._first_on_device([*values, out, *arguments.values()])) as queue:

@@ -1,0 +1,88 @@
+"""PyTorch cannot see into a call. Whatever it records around one is kept right here, or refused.
+
+Nothing here imports PyTorch: a program that has not done so has no tensors.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+from ragtune.errors import InputError, RagtuneError
+from ragtune.runtime.arrays import is_torch
+
+
+def call(run: Callable[[], Any], inputs: Iterable[Any], out: Any = None) -> Any:
+    """`run()`, which gives a result or a list of them. `backward` through one raises if an input requires grad."""
+    if "torch" not in sys.modules:
+        return run()
+    return (_outside_graphs() if "torch._dynamo" in sys.modules else _watched)(run, inputs, out)
+
+
+@functools.cache
+def _outside_graphs() -> Any:
+    """`torch.compile` would otherwise put its own arrays in place of NumPy's, whose addresses we pass on."""
+    return sys.modules["torch"].compiler.disable(_watched)
+
+
+def _watched(run: Callable[[], Any], inputs: Iterable[Any], out: Any) -> Any:
+    tracked, result = tracked_inputs(inputs, out), run()
+    if is_torch(out):  # An earlier operation may have saved the values that were there, for its own gradient.
+        sys.modules["torch"].autograd.graph.increment_version(out)
+    if not tracked:
+        return result
+    if isinstance(result, list):
+        return [_without_gradient().apply(each, *tracked) if is_torch(each) else each for each in result]
+    return _without_gradient().apply(result, *tracked) if is_torch(result) else result
+
+
+def tracked_inputs(values: Iterable[Any], out: Any = None) -> list[Any]:
+    """The tensors whose gradients would pass through a call. Raises if it would be recorded wrongly."""
+    torch: Any = sys.modules.get("torch")
+    if torch is None:
+        return []
+    tensors = _tensors((*values, out), torch.Tensor)
+    if not tensors:
+        return []
+    if torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() and _makes_a_graph(torch)):
+        raise InputError("a ragtune call cannot be traced: the trace would hold this result as a constant")
+    forward = torch.autograd.forward_ad
+    if forward._current_level >= 0 and any(forward.unpack_dual(each).tangent is not None for each in tensors):
+        raise InputError("a ragtune call has no derivative: give it a dual tensor's primal")
+    tracked = [each for each in tensors if each.requires_grad]
+    if not tracked or not torch.is_grad_enabled():
+        return []
+    if is_torch(out) and out.requires_grad and (out if out._base is None else out._base).is_leaf:
+        raise InputError("out is a leaf tensor that requires grad, or a view of one: call under torch.no_grad()")
+    return tracked
+
+
+def _tensors(values: Iterable[Any], kind: type) -> list[Any]:
+    """A model's input may be a tuple of tensors. A list of numbers is not looked through."""
+    found = []
+    for value in values:
+        if isinstance(value, kind):
+            found.append(value)
+        elif isinstance(value, tuple | list) and value and not isinstance(value[0], int):
+            found += _tensors(value, kind)
+    return found
+
+
+def _makes_a_graph(torch: Any) -> bool:
+    """As under `make_fx` and `torch.export`."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+@functools.cache
+def _without_gradient() -> Any:
+    def forward(context: Any, result: Any, *inputs: Any) -> Any:
+        context.mark_dirty(result)
+        return result
+
+    def backward(context: Any, gradient: Any) -> NoReturn:
+        raise RagtuneError("ragtune is for inference, and has no gradient: detach the call's inputs or its result")
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Ragtune", (sys.modules["torch"].autograd.Function,), methods)

@@ -1,0 +1,35 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import cpus
+import gpus
+from graphs import model_bundle
+
+from tuner.graph.builder import Builder
+from tuner.graph.ir import TOKENS, TensorType
+
+
+def test_what_pytorch_records_around_a_call_is_right_or_refused(tmp_path):
+    sizes, builder = {"in_features": 8, "out_features": 8}, Builder()
+    graph = builder.finish({"y": builder.add("tanh", builder.input("x", TensorType((TOKENS, 8))))})
+    for name, built in {
+        "cpu": cpus.bundle(cpus.operator("linear", **sizes)),
+        "bfloat16": cpus.bundle(cpus.operator("linear", dtype="bfloat16", **sizes)),
+        "opencl": gpus.bundle(cpus.operator("linear", **sizes), "opencl"),
+        "model": model_bundle(graph),
+    }.items():
+        (tmp_path / name).write_bytes(built)
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "pytest",
+        "-qx",
+        "--noconftest",
+        "--show-capture=no",
+        Path(__file__).with_name("in_pytorch.py"),
+    ]
+    done = subprocess.run(command, env=os.environ | {"BUNDLES": str(tmp_path)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:]
