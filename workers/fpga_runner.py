@@ -24,7 +24,7 @@ from tuner.ops.samples import Sampler
 from tuner.space import Schedule
 from tuner.trial import Failure, Measurement
 from workers.fpga_batches import affordable_rows, batches_of, row_work
-from workers.measuring.cases import WrongResult
+from workers.measuring.case import WrongResult
 from workers.measuring.messages import Announce, Blame, Checked, RunRequest, Step, Task
 
 _STALLS = 0.4

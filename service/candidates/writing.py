@@ -22,7 +22,7 @@ from tuner.backends.gpu.nvrtc import check_architecture
 from tuner.ops import program_of
 from tuner.ops.ir import Program
 from tuner.ops.reference import reference_rows
-from tuner.ops.samples import Lengths, sample_inputs, total_bytes
+from tuner.ops.samples import Lengths, sample_inputs, total_bytes, with_small_tables
 from tuner.space import Schedule, Space
 
 _SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227, "sm_110": 227}
@@ -109,7 +109,7 @@ def _cases(workload: Workload) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     cases: list[dict[str, Any]] = []
     stored: dict[str, Array] = {}
     for number, lengths in enumerate([*edges, *timed]):
-        shapes, arrays = _case(program, lengths, number)
+        shapes, arrays = _case(program if number >= len(edges) else with_small_tables(program), lengths, number)
         cases.append({"timed": number >= len(edges), "shapes": shapes})
         stored |= {f"{number}/{name}": values for name, values in arrays.items()}
     return cases, stored

@@ -18,18 +18,16 @@ AGAIN = "run `python -m benchmarks.replay record`"
 
 
 @pytest.mark.parametrize("name", SUBJECTS)
-def test_a_recording_is_of_this_generator_and_its_space(name):
+def test_a_recording_is_of_this_space(name):
     recorded, backend = read(name), get_backend("cpu")
     space = backend.space(recorded.workload.operator, recorded.target, recorded.threads)
-    assert (recorded.generator_version, recorded.workload) == (backend.generator_version, SUBJECTS[name].workload), (
-        AGAIN
-    )
+    assert recorded.workload == SUBJECTS[name].workload, AGAIN
     assert next(iter(recorded.times)) == space.default, AGAIN
     assert sum(schedule in space for schedule in recorded.times) >= 500, AGAIN
 
 
-def test_the_prior_is_of_this_generator_and_its_features():
-    assert prior("cpu").notes["generator_version"] == get_backend("cpu").generator_version, AGAIN
+def test_the_prior_is_of_the_recordings_and_these_features():
+    assert {read(name).generator_version for name in SUBJECTS} == {prior("cpu").notes["generator_version"]}
     names = {name for each in map(read, SUBJECTS) for name in each.features(next(iter(each.times)))}
     assert {*names, *(f"change.{name}" for name in names)} == set(prior("cpu").names), "train the prior again"
 

@@ -63,6 +63,19 @@ def reads(*exprs: Expr) -> list[Read]:
     return [node for expr in exprs for node in walk(expr) if isinstance(node, Read)]
 
 
+def is_product(expr: Expr) -> bool:
+    """Whether it may end in a multiplication, which a compiler would merge with an addition that follows.
+
+    Back ends round such an operand of a subtraction first. Otherwise `a * b - a * b` would not be 0.
+    """
+    return isinstance(expr, Apply) and expr.op in ("*", "/", "neg")
+
+
+def as_float32(number: float) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.float32(number))
+
+
 def coefficient(expr: Expr, index: str) -> int | None:
     """How much the expression grows when the index grows by 1, if that is a constant."""
     if index not in free_indices(expr):

@@ -7,7 +7,7 @@ index, so that substitution cannot capture one.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from tuner.lowering.algebra import extent_of, join, make, reads, rewrite, stays_inside, substitute
@@ -55,13 +55,29 @@ class Symbols:
         names = self.tensors[read.tensor].dims
         return [at for at, name in enumerate(names) if not self._inside(read, at, self.dims[name])]
 
+    def bounds(self, read: Read, unproven: Callable[[Read], list[int]] | None = None) -> Expr | None:
+        """The condition that a read is inside its tensor, and so is each read that gives it a subscript."""
+        tests = []
+        for each in dict.fromkeys(reads(read)):
+            for at in (unproven or self.unproven)(each):
+                dim = self.dims[self.tensors[each.tensor].dims[at]]
+                last = each.subscripts[0] if dim.upto else make("-", Length(dim.name), 1)
+                tests += [make("<=", 0, each.subscripts[at]), make("<=", each.subscripts[at], last)]
+        return join("and", tests) if tests else None
+
     def _inside(self, read: Read, at: int, dim: Dim) -> bool:
         subscript = read.subscripts[at]
         if dim.upto:
             return isinstance(subscript, Index) and read.subscripts[0] == Index(self.dims[subscript.name].upto or "")
+        if any(map(self.unproven, _outermost_reads(subscript))):
+            return False
         if isinstance(subscript, Read) and (into := self.tensors[subscript.tensor].index_into):
-            return extent_of(self.dims[into]) == extent_of(dim) and not self.unproven(subscript)
+            return extent_of(self.dims[into]) == extent_of(dim)
         return stays_inside(subscript, dim, self.dims)
+
+
+def _outermost_reads(expr: Expr) -> list[Read]:
+    return [expr] if isinstance(expr, Read) else [read for child in children(expr) for read in _outermost_reads(child)]
 
 
 def _names(like: str, taken: dict[str, Dim] | dict[str, Tensor]) -> Iterator[str]:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tuner.lowering.algebra import extent_of, join, make, parts, reads, substitute, swap
+from tuner.lowering.algebra import as_float32, extent_of, join, make, parts, reads, substitute, swap
+from tuner.lowering.centring import centre
 from tuner.lowering.definitions import Symbols, normalise, prune, read_of, rebind
 from tuner.lowering.stages import TOTAL, Contraction, Loops, Operand, SoftmaxContraction, Stage
 from tuner.ops.ir import Apply, Expr, Index, Number, Program, Read, Reduce, Statement, free_indices, walk
 
-LOWEST_FLOAT = -3.4e38
+LOWEST_FLOAT = -float.fromhex("0x1.fffffep127")
+"""Exactly float32's lowest, which is the usual mask."""
 _LARGEST_TERM = 150
 """Inlining stops at this many nodes, or a chain of statements could double the code at every step."""
 _SMALLEST_SIDE = 4
@@ -21,7 +24,7 @@ _SMALLEST_SIDE = 4
 
 def fuse(program: Program, *, epilogues: bool = True, transpose: bool = False) -> tuple[Symbols, list[Stage]]:
     symbols, definitions = normalise(program)
-    definitions = _inline(definitions, symbols)
+    definitions = _inline(centre(definitions, symbols), symbols)
     stages: dict[str, Stage] = {}
     for definition in reversed(definitions):
         if online := _online_softmax(definition, definitions, symbols):
@@ -92,13 +95,24 @@ def _factors(term: Expr) -> list[Expr]:
     return factors if len(factors) == 1 else [part for factor in factors for part in _factors(factor)]
 
 
-def _split_product(reduction: Reduce, row: str, column: str) -> tuple[Operand, Operand, Expr] | None:
+def _is_finite(factor: Expr) -> bool:
+    match factor:
+        case Number(value=value):
+            return math.isfinite(as_float32(value))
+        case Apply(op="/", args=(Number(value=dividend), Number(value=divisor))):
+            return as_float32(divisor) != 0 and math.isfinite(as_float32(dividend / divisor))
+    return False
+
+
+def _split_product(reduction: Reduce, row: str, column: str, symbols: Symbols) -> tuple[Operand, Operand, Expr] | None:
     """The sum as rows times columns, and TOTAL times the factors that can wait until after it."""
     sides: dict[tuple[bool, bool], list[Expr]] = {(True, False): [], (False, True): [], (False, False): []}
     after: list[Expr] = [TOTAL]
+    # A sum of nothing is 0 whatever its factors, such as 1 / len(i). One that may not be finite must then stay inside.
+    has_terms = reduction.condition is None and bool(symbols.dims[reduction.index].size)
     for factor in _factors(reduction.term):
         used = free_indices(factor)
-        if not used:
+        if not used and (has_terms or _is_finite(factor)):
             after.append(factor)
         elif {row, column} <= used:
             return None
@@ -118,7 +132,7 @@ def _as_contraction(stage: Stage, symbols: Symbols, transpose: bool) -> Contract
     sides = [name for name in stage.target.dims if (symbols.dims[name].size or _SMALLEST_SIDE) >= _SMALLEST_SIDE]
     options = []
     for column, row in itertools.product(reversed(sides), sorted(sides, key=lambda name: _rank(name, symbols))):
-        product = _split_product(stage.reduction, row, column) if row != column else None
+        product = _split_product(stage.reduction, row, column, symbols) if row != column else None
         if product and (condition is None or column not in free_indices(condition)):
             rows, columns, total = product
             options.append(Contraction(stage.target, swap(stage.value, TOTAL, total), rows, columns, condition))
@@ -154,7 +168,7 @@ def _online_softmax(consumer: Statement, definitions: list[Statement], symbols: 
             inner = fetch(scores, "sum")
             if not inner or inner.condition or not symbols.dims[inner.index].size or row == columns[-1]:
                 continue
-            if product := _split_product(inner, row, outer.index):
+            if product := _split_product(inner, row, outer.index, symbols):
                 queries, keys, total = product
                 operand, score = Operand(values, columns[-1], outer.index), swap(softmax.term, scores, total)
                 return SoftmaxContraction(consumer.target, TOTAL, queries, keys, operand, score, softmax.condition)

@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tuner.lowering.algebra import reads
+from tuner.lowering.algebra import is_product, reads
 from tuner.ops.ir import Expr, Read, Reduce, Tensor, children
 
 TOTAL = Read("@total", ())
 """In a stage's `value` or `score`: what the reduction just gave."""
+
+
+def scales_its_terms(reduction: Reduce) -> bool:
+    """A mean's terms are scaled down by a power of two as they are added, so that their sum cannot overflow.
+
+    That costs nothing, but for a product, whose multiply-add is taken.
+    """
+    return reduction.op == "mean" and not is_product(reduction.term)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ Rules that every back end and the reference keep:
 
 - A reduction over nothing gives 0, and so does a softmax row with no terms or with only `-inf`.
 - A term that a condition excludes is never read. Softmax gives 0 in its place.
-- A read whose subscript falls outside the tensor gives 0.
+- A read whose subscript falls outside the tensor gives 0. So does one whose subscript comes from such a read.
+- A mean that is subtracted is exact if its terms are equal. `tanh` and `erf` never pass 1, and `exp(0)` is 1.
 - `maximum`, `minimum`, `max` and `min` pass a NaN on. `//` and `%` round down, as in Python. `/` is true division.
 - A reduction's index hides an outer index of the same name.
 """

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ragtune.runtime.arrays import Array
-from tuner.ops import reference_terms
+from tuner.ops import ir, reference_terms
 from tuner.ops.ir import SEGMENT, Program, Tensor
 from tuner.ops.samples import elements, work_of
 
@@ -40,6 +40,7 @@ def reference_rows(
     edges: Sequence[int] = (),
     seed: int = 0,
     output: str | None = None,
+    interpreter: Callable[..., reference_terms.Segment] = reference_terms.Segment,
 ) -> Rows:
     """All of an output if that fits `work_limit` (in multiply-adds), and otherwise a seeded sample of its rows.
 
@@ -57,9 +58,7 @@ def reference_rows(
     with np.errstate(all="ignore"):
         for number, rows in _chosen_rows(batch, row_dim, work_limit, edges, np.random.default_rng(seed)):
             extents = batch.extents(number)
-            segment = reference_terms.Segment(
-                program, number, extents, functools.cache(functools.partial(batch.dense, number))
-            )
+            segment = interpreter(program, number, extents, functools.cache(functools.partial(batch.dense, number)))
             if row_dim is None:
                 positions.append(np.array([number]))
                 values.append(segment.block(tensor.name, [np.arange(extents[name]) for name in dims])[None])
@@ -90,6 +89,7 @@ class _Batch:
         self.sizes = {name: dim.size or 0 for name, dim in program.dims.items()}
         self._arrays = {tensor.name: np.asarray(arrays[tensor.name]) for tensor in program.inputs}
         self._shared: dict[str, Array] = {}
+        self._tables = _gathered(program)
         self._starts: dict[str, NDArray[np.int64]] = {}
         for name, dim in program.dims.items():
             if dim.typical:
@@ -126,6 +126,8 @@ class _Batch:
         tensor, array = self.program.tensor(name), self._arrays[name]
         dtype, layout = np.int64 if tensor.index_into else np.float64, self.program.layout(tensor)
         if layout == "shared":
+            if name in self._tables:
+                return array  # Only the rows that are read are converted.
             if name not in self._shared:
                 self._shared[name] = array.astype(dtype)
             return self._shared[name]
@@ -144,6 +146,12 @@ class _Batch:
             if name in tensor.dims and self.program.layout(tensor) != "flat":
                 return int(self._arrays[tensor.name].shape[tensor.dims.index(name)])
         return self.program.dims[name].typical or 0
+
+
+def _gathered(program: Program) -> set[str]:
+    """The tensors that are read through integers from another."""
+    reads = [node for each in program.statements for node in ir.walk(each.value) if isinstance(node, ir.Read)]
+    return {read.tensor for read in reads if sum(isinstance(node, ir.Read) for node in ir.walk(read)) > 1}
 
 
 def _chosen_rows(

@@ -44,7 +44,7 @@ _FOLDS: dict[str, tuple[np.ufunc, float]] = {
 
 class Segment:
     def __init__(self, program: Program, number: int, extents: Mapping[str, int], inputs: Callable[[str], Array]):
-        """`inputs` gives this segment's part of an input: dense, without its `b` axis, as float64 or int64."""
+        """`inputs` gives this segment's part of an input: dense, and without its `b` axis."""
         self._program, self._number, self._extents, self._inputs = program, number, extents, inputs
         self._axes = {name: axis for axis, name in enumerate(program.dims)}
         self._statements = {statement.target.name: statement for statement in program.statements}
@@ -56,14 +56,14 @@ class Segment:
             block = self._inputs(name)
             for axis, wanted in enumerate(positions):
                 block = _take(block, wanted, axis)
-            return block
+            return block.astype(np.int64 if self._program.tensor(name).index_into else np.float64, copy=False)
         key = (name, *(wanted.tobytes() for wanted in positions))
         if key not in self._blocks:
             statement = self._statements[name]
             dims = [dim for dim in statement.target.dims if dim != SEGMENT]
             scope = dict(zip(dims, positions, strict=True))
             shape = [len(scope[dim]) if dim in scope else 1 for dim in self._axes]
-            value = self._value(statement.value, scope) if all(shape) else np.zeros(shape)
+            value = self.value(statement.value, scope) if all(shape) else np.zeros(shape)
             for dim in dims:
                 if (row := self._program.dims[dim].upto) and row in scope:
                     value = np.where(self._index(dim, scope) <= self._index(row, scope), value, 0)
@@ -77,7 +77,7 @@ class Segment:
             self._blocks[key] = value.reshape([len(wanted) for wanted in positions])
         return self._blocks[key]
 
-    def _value(self, expr: Expr, scope: Scope) -> Array:
+    def value(self, expr: Expr, scope: Scope) -> Array:
         match expr:
             case Number():
                 return self._scalar(expr.value)
@@ -90,7 +90,7 @@ class Segment:
                 return self._read(expr, scope)
             case Reduce():
                 return self._reduce(expr, scope, contract=True)
-        values = [self._value(arg, scope) for arg in expr.args]
+        values = [self.value(arg, scope) for arg in expr.args]
         if expr.op not in (*ir.LOGIC, "where"):
             values = [value.astype(np.float64) if value.dtype == bool else value for value in values]
         return np.asarray(_FUNCTIONS[expr.op](*values))
@@ -101,9 +101,22 @@ class Segment:
     def _index(self, name: str, scope: Scope) -> Array:
         return scope[name].reshape([-1 if dim == name else 1 for dim in self._axes])
 
+    def _subscripts(self, read: Read) -> list[tuple[Expr, str]]:
+        """Each with its dimension."""
+        pairs = zip(read.subscripts, self._program.tensor(read.tensor).dims, strict=True)
+        return [(subscript, dim) for subscript, dim in pairs if dim != SEGMENT]
+
+    def _inside(self, read: Read, scope: Scope) -> Array:
+        """Where the read, and every read in its subscripts, is inside its tensor."""
+        inside = self._scalar(True)
+        for each in {node for node in ir.walk(read) if isinstance(node, Read)}:
+            for subscript, dim in self._subscripts(each):
+                at = self.value(subscript, scope)
+                inside = inside & (at >= 0) & (at < self._extents[dim])
+        return inside
+
     def _read(self, read: Read, scope: Scope) -> Array:
-        tensor = self._program.tensor(read.tensor)
-        pairs = [pair for pair in zip(read.subscripts, tensor.dims, strict=True) if pair[1] != SEGMENT]
+        tensor, pairs = self._program.tensor(read.tensor), self._subscripts(read)
         names = [subscript.name for subscript, _ in pairs if isinstance(subscript, Index) and subscript.name in scope]
         if len(set(names)) == len(pairs) and all(
             scope[name][-1] < self._extents[dim] for name, (_, dim) in zip(names, pairs, strict=True)
@@ -112,12 +125,11 @@ class Segment:
             block = block.reshape(block.shape + (1,) * (len(self._axes) - block.ndim))
             return np.moveaxis(block, range(len(names)), [self._axes[name] for name in names])
 
-        inside, positions, picks = self._scalar(True), [], []
+        inside, positions, picks = self._inside(read, scope), [], []
         for subscript, dim in pairs:
-            at, extent = self._value(subscript, scope), self._extents[dim]
+            at, extent = self.value(subscript, scope), self._extents[dim]
             if extent == 0:
                 return self._scalar(0 if tensor.index_into else 0.0)
-            inside = inside & (at >= 0) & (at < extent)
             wanted, pick = np.unique(at.clip(0, extent - 1), return_inverse=True)
             positions.append(wanted)
             picks.append(pick.reshape(at.shape))
@@ -138,7 +150,7 @@ class Segment:
             shapes = [[len(half[dim]) if dim in names else 1 for dim in self._axes] for half in halves]
             return np.concatenate(list(map(np.broadcast_to, values, shapes)), self._axes[halved])
 
-        mask = self._scalar(True) if condition is None or not len(inner[index]) else self._value(condition, inner)
+        mask = self._scalar(True) if condition is None or not len(inner[index]) else self.value(condition, inner)
         mask = _stretch(mask, axis, len(inner[index]))
         used = np.flatnonzero(mask.any(axis=tuple(other for other in range(mask.ndim) if other != axis)))
         if not len(used):
@@ -147,7 +159,7 @@ class Segment:
         count, masked = mask.sum(axis, keepdims=True), not mask.all()
 
         def terms(term: Expr, neutral: float | None) -> Array:
-            value = _stretch(self._value(term, inner).astype(np.float64, copy=False), axis, len(used))
+            value = _stretch(self.value(term, inner).astype(np.float64, copy=False), axis, len(used))
             return np.where(mask, value, neutral) if masked and neutral is not None else value
 
         if expr.op == "softmax":
@@ -212,7 +224,7 @@ class Segment:
 
 def _sides(expr: Reduce, condition: Expr | None, scope: Scope) -> tuple[Expr, Expr] | None:
     """A summed product as the two smallest operands for BLAS. The condition goes with the first."""
-    groups = [[factor] for factor in _factors(expr.term)]
+    groups = [[factor] for factor in factors_of(expr.term)]
     if expr.op not in ("sum", "mean") or len(groups) < 2:
         return None
 
@@ -230,12 +242,12 @@ def _sides(expr: Reduce, condition: Expr | None, scope: Scope) -> tuple[Expr, Ex
     return left, right
 
 
-def _factors(expr: Expr) -> list[Expr]:
+def factors_of(expr: Expr) -> list[Expr]:
     match expr:
         case Apply(op="*"):
-            return [factor for arg in expr.args for factor in _factors(arg)]
+            return [factor for arg in expr.args for factor in factors_of(arg)]
         case Apply(op="/", args=(Apply(op="*") as product, divisor)):
-            return [*_factors(product), Apply("/", (Number(1.0), divisor))]
+            return [*factors_of(product), Apply("/", (Number(1.0), divisor))]
     return [expr]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -23,6 +23,9 @@ _ALIGNMENT = 64
 _ELEMENT_WORK = 16
 """An element that is read, or computed outside a contraction, costs about this many multiply-adds."""
 _SEGMENT_WORK = 1000
+_SMALL_CALL_SIZE = 509
+_MOST_DRAWN = 8_388_593
+"""A larger tensor repeats after this many values, since drawing is far slower than copying. A prime, so rows differ."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,14 @@ class Spread:
 
     width: float = 1.0
     positive: bool = False
+
+
+def with_small_tables(program: Program) -> Program:
+    """For calls that are only checked: where a size is given at the call, any will do."""
+    small = {
+        n: replace(dim, typical=min(dim.typical, _SMALL_CALL_SIZE)) for n, dim in program.dims.items() if dim.typical
+    }
+    return replace(program, dims={**program.dims, **small})
 
 
 def dtype_of(tensor: Tensor) -> np.dtype[Any]:
@@ -119,9 +130,11 @@ def sample_tensor(program: Program, tensor: Tensor, lengths: Lengths, seed: int,
         return array
     # Matrices are scaled as a layer's weights are, which keeps activations in the range where they bend.
     matrix = is_weight(program, tensor) and len(set(tensor.dims) - {SEGMENT}) > 1
-    values = rng.standard_normal(array.shape, np.float32)
+    values = rng.standard_normal(min(array.size, _MOST_DRAWN), np.float32)
     values *= spread.width / (math.sqrt(array.shape[-1]) if matrix else 1)
-    array[...] = np.abs(values) if spread.positive else values
+    values, flat = np.abs(values) if spread.positive else values, array.reshape(-1)
+    for start in range(0, array.size, _MOST_DRAWN):
+        flat[start : start + _MOST_DRAWN] = values[: array.size - start]
     return array
 
 
@@ -138,8 +151,9 @@ class Sampler:
         self._program, self._spread = program, spread
         self._weights: dict[tuple[str, tuple[int, ...]], Array] = {}
 
-    def inputs(self, lengths: Lengths, seed: int) -> dict[str, Array]:
-        program, arrays = self._program, sample_offsets(self._program, lengths)
+    def inputs(self, lengths: Lengths, seed: int, small_tables: bool = False) -> dict[str, Array]:
+        program = with_small_tables(self._program) if small_tables else self._program
+        arrays = sample_offsets(program, lengths)
         for tensor in program.inputs:
             if is_weight(program, tensor) and not tensor.index_into:
                 key = (tensor.name, shape_of(program, tensor, lengths))

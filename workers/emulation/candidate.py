@@ -15,7 +15,7 @@ from tuner.ops.samples import work_of
 from workers.emulation import core_of
 from workers.emulation.guest import Guest
 from workers.measuring import timing
-from workers.measuring.cases import Case
+from workers.measuring.case import Case
 from workers.measuring.guards import Guarded
 from workers.measuring.messages import Task
 from workers.measuring.runner import Candidate

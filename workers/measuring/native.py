@@ -7,7 +7,7 @@ import warnings
 
 from ragtune.runtime.kernel import Kernel, load
 from workers.measuring import timing
-from workers.measuring.cases import Case
+from workers.measuring.case import Case
 from workers.measuring.messages import Task
 from workers.measuring.runner import Candidate
 

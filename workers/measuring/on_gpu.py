@@ -10,9 +10,9 @@ from ragtune.runtime.gpu.device import Queue, Tensor
 from ragtune.runtime.gpu.kernel import GpuKernel
 from ragtune.runtime.gpu.runner import Call
 from tuner.ops import program_of
-from tuner.ops.samples import sample_inputs
+from tuner.ops.samples import sample_inputs, with_small_tables
 from workers.measuring import timing
-from workers.measuring.cases import Case
+from workers.measuring.case import Case
 from workers.measuring.guards import Guarded
 from workers.measuring.messages import Task
 from workers.measuring.runner import Candidate
@@ -23,7 +23,7 @@ class GpuCandidate(Candidate):
         self._kernel = GpuKernel(read_bundle(bundle), device)
         super().__init__(task, self._kernel.manifest)
         # A driver may compile at the first launch, which must count as loading and not as a slow call.
-        program = program_of(task.workload.operator)
+        program = with_small_tables(program_of(task.workload.operator))
         lengths = task.workload.draw(program.segments or 1, 1, 0)[0]
         self._kernel(**sample_inputs(program, {name: each * 0 + 1 for name, each in lengths.items()}))
         self._weights: dict[Guarded, Tensor] = {}

@@ -18,7 +18,8 @@ from tuner.trial import Failure, Measurement
 from workers.backends import equipment
 from workers.fpga_runner import SimulatedRunner
 from workers.measuring import timing
-from workers.measuring.cases import Case, Cases, WrongResult
+from workers.measuring.case import Case, WrongResult
+from workers.measuring.cases import Cases
 from workers.measuring.messages import Announce, Blame, Checked, RunRequest, Step, Task
 from workers.measuring.rates import host_rates
 
@@ -160,11 +161,11 @@ class Runner:
             candidate = equipment(request.task.target.backend).candidate(*key)
         with self._phase("prepare", Step("computing the reference", _PREPARE_SECONDS)):
             checks = [*cases.edges(candidate.edge_lengths), *batches]
-        weight_bytes = sum(array.nbytes for array in checks[0].arrays.values())  # The empty batch holds only weights.
         with self._phase("check", Step("being checked", _PREPARE_SECONDS)):
             for case in checks:
                 case.out.poison()
-                seconds = self._allowance(request, case) + weight_bytes / _slowest_rate(request.task)
+                input_bytes = sum(array.nbytes for array in case.arrays.values())  # They may be packed or copied first.
+                seconds = self._allowance(request, case) + input_bytes / _slowest_rate(request.task)
                 self._tell(Step(f"running on {case.label}", seconds, number))
                 candidate.run(case)
                 self._tell(Step("being checked", _PREPARE_SECONDS, number))

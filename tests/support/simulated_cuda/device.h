@@ -39,6 +39,7 @@ template <class T> static T max(T a, T b) { return a > b ? a : b; }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 static float __fmul_rn(float a, float b) { return a * b; }
+static float __fsub_rn(float a, float b) { return a - b; }
 static size_t __cvta_generic_to_shared(const void* at) { return (const char*)at - shared_memory; }
 
 enum { MOST_THREADS = 1024, STACK_BYTES = 1 << 17 };

@@ -82,6 +82,7 @@ def test_a_right_candidate_is_timed_beside_the_control(measurer, control, bundle
         ("if (rows > 3000) out[4321] = -INFINITY", "1", "wrong_result", "out[1440, 1] is -inf"),
         ("if (segments == 2 && offsets[1] == rows) out[0] = 0", "1", "wrong_result", "lengths [5, 0]"),
         ("if (segments == 3) out[0] += 0 * x[20]", "1", "wrong_result", "with a NaN in row 5, out[0, 0] is nan"),
+        ("if (x[0] > 9e3) out[0] = 0", "1", "wrong_result", "with a large mean in x, out[0, 0] is 0"),
         ("out[rows * 3] = 0", "1", "wrong_result", "outside its output"),
         ("out[-1] = 0", "1", "wrong_result", "outside its output"),
         ("out[0] += 0 * x[rows * 4]", "1", "wrong_result", "on lengths [0, 1, 0, 1]"),

@@ -16,7 +16,7 @@ from tuner.space import Schedule, Space
 
 
 class CpuBackend:
-    generator_version = 2
+    generator_version = 3
 
     def space(self, operator: Operator, target: Target, threads: int) -> Space:
         return space_of(operator, target, threads)

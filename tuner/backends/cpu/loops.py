@@ -9,9 +9,9 @@ from collections.abc import Callable
 from tuner.backends.cpu import tir, vector_math
 from tuner.backends.cpu.scope import Scope, Span
 from tuner.backends.cpu.steps import steps_of
-from tuner.backends.cpu.tir import Value, Variable, least, select, value_of
+from tuner.backends.cpu.tir import Int, Value, Variable, least, select, value_of
 from tuner.lowering.algebra import reads
-from tuner.lowering.stages import Loops
+from tuner.lowering.stages import Loops, scales_its_terms
 from tuner.ops.ir import Index, Read, Reduce
 
 _BLOCK = 1024
@@ -83,15 +83,15 @@ def _vectors(scope: Scope, index: str, span: Span, body: Callable[[list[Scope]],
 class _Total:
     """A running reduction, and whether (for a mean, how often) each lane has had a term."""
 
-    def __init__(self, scope: Scope, reduction: Reduce, lanes: int) -> None:
-        self.code, self.reduction = scope.code, reduction
+    def __init__(self, scope: Scope, reduction: Reduce, lanes: int, weight: Value | float) -> None:
+        self.code, self.reduction, self.weight = scope.code, reduction, weight
         self.neutral, self.merge = _MERGE[reduction.op]
         self.value, self.part = (self.code.variable(self.neutral, lanes) for _ in range(2))
         counted = reduction.condition is not None and reduction.op != "sum"
         self.terms: Variable | None = self.code.variable(value_of(0, "int32"), lanes) if counted else None
 
     def add(self, scope: Scope, test: Value | None) -> None:
-        term = scope.number(self.reduction.term).spread(scope.lanes)
+        term = scope.number(self.reduction.term).spread(scope.lanes) * self.weight
         term = self.code.let(term if test is None else select(test, term, self.neutral))
         self.part.set(self.merge(self.part.get(), term))
         if self.terms:
@@ -102,13 +102,20 @@ class _Total:
         self.part.set(self.neutral)
 
 
+def _weight(count: Int) -> Value:
+    """A power of two a little below 1 / count."""
+    exponent = value_of(count + 1).cast("float32").bits_as("int32") & 0x7F800000
+    return (0x7E800000 - exponent).bits_as("float32")
+
+
 def _reduce(scopes: list[Scope], reduction: Reduce, along: bool) -> list[Value]:
     """A result for each of some neighbouring vectors, or with `along` one that is reduced across the lanes."""
     scope, last = scopes[0], scopes[-1]
     code, index, condition = scope.code, reduction.index, reduction.condition
     extent = scope.segment.extent(index)
     parts, narrow = _widths(scope, index) if along else ([each.lanes for each in scopes], scope.lanes)
-    totals = {lanes: _Total(scope, reduction, lanes) for lanes in dict.fromkeys([*parts, narrow])}
+    weight = code.let(_weight(extent)) if scales_its_terms(reduction) else 1.0
+    totals = {lanes: _Total(scope, reduction, lanes, weight) for lanes in dict.fromkeys([*parts, narrow])}
     rows: Span = (0, 1)
     if scope.vector:
         rows = (
@@ -152,7 +159,7 @@ def _reduce(scopes: list[Scope], reduction: Reduce, along: bool) -> list[Value]:
             return value
         counters = [total.terms for total in of if total.terms]
         terms = code.let((merged(counters, Value.__add__) if counters else value_of(extent)).cast("float32"))
-        return select(terms > 0.0, value * code.let(1.0 / terms) if reduction.op == "mean" else value, 0.0)
+        return select(terms > 0.0, value / (terms * weight) if reduction.op == "mean" else value, 0.0)
 
     return [result(list(totals.values()))] if along else [result([totals[each.lanes]]) for each in scopes]
 

@@ -168,7 +168,7 @@ class OnlineSoftmaxEmitter:
                 step = code.let(word * arithmetic.depth + extra)
                 key, pointer = code.let(self.keys[0] + step), scores + step * self.tile.width
                 inner = scope.at({stage.keys.index: least(key, self.keys[1] - 1) if edge and extra else key})
-                score = inner.with_total(code.load(pointer, lanes)).number(stage.score) * vector_math.LOG2_E
+                score = inner.with_total(code.load(pointer, lanes)).number(stage.score)
                 if edge and stage.condition:
                     score = select(inner.test(stage.condition), score, -math.inf)
                 score = code.let(select(key < self.keys[1], score, -math.inf) if edge and extra else score)
@@ -185,10 +185,10 @@ class OnlineSoftmaxEmitter:
         new_peak, mass = peak.get(), code.variable(0.0, lanes)
         with code.loop(steps.start, steps.stop) as word:
             pointers = [scores + (word * arithmetic.depth + n) * self.tile.width for n in range(arithmetic.depth)]
-            weights = [vector_math.exp2(code, isa, code.load(pointer, lanes) - new_peak) for pointer in pointers]
+            weights = [vector_math.exp(code, isa, code.load(pointer, lanes) - new_peak) for pointer in pointers]
             mass.set(mass.get() + sum(weights[1:], weights[0]))
             code.store(scores + word * self.tile.width, dots.interleaved_words(code, arithmetic, weights))
-        fade = vector_math.exp2(code, isa, old_peak - new_peak)
+        fade = vector_math.exp(code, isa, old_peak - new_peak)
         code.store(self.fades + lane, fade)
         code.store(self.peaks + place, new_peak)
         code.store(self.masses + place, multiply_add(code.load(self.masses + place, lanes), fade, mass.get()))

@@ -11,7 +11,7 @@ from tuner.backends.cpu import tir, vector_math
 from tuner.backends.cpu.memory import Segment, Storage
 from tuner.backends.cpu.plan import Plan
 from tuner.backends.cpu.tir import Code, Int, Pointer, Value, compare, greatest, least, select, value_of
-from tuner.lowering.algebra import coefficient, join, make
+from tuner.lowering.algebra import as_float32, coefficient, is_product, make
 from tuner.lowering.definitions import read_of
 from tuner.lowering.stages import TOTAL
 from tuner.ops import ir
@@ -78,7 +78,7 @@ class Scope:
 
     def _number(self, expr: Expr) -> Value:
         if isinstance(expr, Number):
-            return value_of(float(expr.value) if abs(expr.value) < 3.4028235e38 else expr.value * float("inf"))
+            return value_of(as_float32(expr.value))
         if ir.is_condition(expr):
             return select(self.test(expr), 1.0, 0.0)
         if expr != TOTAL and self._is_integer(expr):
@@ -94,15 +94,19 @@ class Scope:
         assert isinstance(expr, Apply)
         if expr.op == "where":
             return select(self.test(expr.args[0]), *map(self.number, expr.args[1:]))
-        return self._apply(expr, *map(self.number, expr.args))
+        return self._apply(expr, *map(self._rounded if expr.op == "-" else self.number, expr.args))
+
+    def _rounded(self, expr: Expr) -> Value:
+        value = self.number(expr)
+        return tir.intrinsic("arithmetic.fence", value) if is_product(expr) else value
 
     def _apply(self, expr: Apply, x: Value, y: Value | None = None) -> Value:
         code = self.code
         if y is not None:
             constant = isinstance(expr.args[1], Number)
             match expr.op:
-                case "/":  # one division for all the lanes
-                    return x * code.let(1.0 / y) if y.lanes < x.lanes else x / y
+                case "/":
+                    return vector_math.divide(code, x, y)
                 case "maximum":
                     return select(x < y, y, x) if constant else vector_math.larger(x, y)
                 case "minimum":
@@ -112,7 +116,7 @@ class Scope:
             case "neg":
                 return x * -1.0
             case "exp":
-                return vector_math.exp2(code, self.plan.isa, x * vector_math.LOG2_E)
+                return vector_math.exp(code, self.plan.isa, x)
             case "abs" | "sqrt":
                 return tir.intrinsic("fabs" if expr.op == "abs" else "sqrt", x)
         return {"erf": vector_math.erf, "tanh": vector_math.tanh, "log": vector_math.log}[expr.op](code, x)
@@ -177,11 +181,8 @@ class Scope:
         return sum(slope * step for slope, step in zip(slopes, self.storage[read.tensor].strides, strict=True) if slope)
 
     def _inside(self, read: Read) -> Value | None:
-        dims, tests = self.plan.symbols.tensors[read.tensor].dims, []
-        for at in self.plan.symbols.unproven(read):
-            last = read.subscripts[0] if self.plan.dims[dims[at]].upto else make("-", Length(dims[at]), 1)
-            tests += [make("<=", 0, read.subscripts[at]), make("<=", read.subscripts[at], last)]
-        return self.test(join("and", tests)) if tests else None
+        condition = self.plan.symbols.bounds(read)
+        return self.test(condition) if condition else None
 
     def _read(self, read: Read) -> Value:
         code, kind = self.code, self.storage[read.tensor].base.kind

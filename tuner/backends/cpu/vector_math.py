@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 from tuner.backends.cpu.isa import Isa
 from tuner.backends.cpu.tir import Code, Value, call, compare, intrinsic, multiply_add, select, value_of
 
-LOG2_E = math.log2(math.e)
-_EXP2 = (1.0, 0.693151312, 0.24016445, 0.0557999144, 0.00901702853, 0.0018671309)  # 2**x on 0..1
+_LOG2_E = math.log2(math.e)
+# 2**x on 0..1, and exact at both ends, so that exp(0) is 1 from whichever side it is reached.
+_EXP2 = (1.0, 0.693151712, 0.240159273, 0.0558186769, 0.00899099465, 0.00187931862)
 _ERF = (  # erf(x) / x as a ratio in x*x, up to 3.95
     (1.12837914, 0.191550104, 0.0528754212, 0.00380815323, 0.000284687638, 2.02591097e-06),
     (1.0, 0.503089536, 0.11455954, 0.0150550731, 0.00117072391, 3.78318266e-05),
@@ -65,6 +66,15 @@ def smaller(a: Value, b: Value) -> Value:
     return select((a < b) | compare("!=", a, a), a, b)
 
 
+def divide(code: Code, x: Value, y: Value) -> Value:
+    """With one division for all the lanes, if they share `y`."""
+    if y.lanes >= x.lanes:
+        return x / y
+    # The reciprocal of a huge number would be subnormal, and so 0.
+    scale = code.let(select(intrinsic("fabs", y) > 2.0**125, 0.25, 1.0))
+    return x * scale * code.let(1.0 / (y * scale))
+
+
 def exp2(code: Code, isa: Isa, x: Value) -> Value:
     x = code.let(x)
     if isa.name == "avx512" and x.lanes >= 16:
@@ -73,6 +83,10 @@ def exp2(code: Code, isa: Isa, x: Value) -> Value:
     biased = code.let(x - 0.5 + (ROUNDER + 127))
     fraction = code.let(x - (biased - (ROUNDER + 127)))
     return code.let(polynomial(fraction, _EXP2) * (biased.bits_as("int32") << 23).bits_as("float32"))
+
+
+def exp(code: Code, isa: Isa, x: Value) -> Value:
+    return exp2(code, isa, x * _LOG2_E)
 
 
 def _exp2_avx512(code: Code, x: Value) -> Value:
@@ -85,10 +99,10 @@ def _exp2_avx512(code: Code, x: Value) -> Value:
 
 
 def _saturating(code: Code, x: Value, limit: float, ratio: Sequence[Sequence[float]]) -> Value:
-    """An odd function that is exactly 1 past the limit, so that `1 + f(x)` is exactly 0 far to the left."""
+    """An odd function that never passes 1, and is exactly 1 past the limit: `1 + f(x)` is 0 far to the left."""
     square = code.let(x * x)
-    inside = x * polynomial(square, ratio[0]) / polynomial(square, ratio[1])
-    return select(square > limit * limit, intrinsic("copysign", 1.0, x), inside)
+    inside = code.let(x * polynomial(square, ratio[0]) / polynomial(square, ratio[1]))
+    return select(square > limit * limit, intrinsic("copysign", 1.0, x), clamp(code, inside, -1.0, 1.0))
 
 
 def erf(code: Code, x: Value) -> Value:

@@ -18,7 +18,7 @@ from tuner.space import Schedule, Space
 class GpuBackend:
     """`threads` counts a CPU's, and means nothing here."""
 
-    generator_version = 1
+    generator_version = 2
 
     def space(self, operator: Operator, target: Target, threads: int) -> Space:
         return space_of(operator, target)

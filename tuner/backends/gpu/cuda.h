@@ -8,8 +8,8 @@ typedef unsigned short ushort;
 #define choose(test, yes, no) ((test) ? (yes) : (no))
 #define float_of(bits) __uint_as_float(bits)
 #define bits_of(value) __float_as_uint(value)
-// Never merged into a multiply-add, so the same score is rounded alike wherever it is used.
-#define rounded_product(a, b) __fmul_rn(a, b)
+// Never merged into a multiply-add, so equal products cancel.
+#define difference(a, b) __fsub_rn(a, b)
 
 // Aligned accesses of 1, 2 or 4 words.
 helper void load_global1(uint* to, const void* at) { to[0] = *(const uint*)at; }

@@ -17,7 +17,7 @@ from tuner.backends.gpu.frame import Frame, product
 from tuner.backends.gpu.scope import Scope, extreme
 from tuner.backends.gpu.shapes import Team
 from tuner.backends.gpu.tir import Array, both, call, choose, position, real
-from tuner.lowering.stages import Loops
+from tuner.lowering.stages import Loops, scales_its_terms
 
 _NOTHING = {"sum": 0.0, "mean": 0.0, "max": -math.inf, "min": math.inf}
 
@@ -70,6 +70,12 @@ def _combine(op: str, a: Value, b: Value) -> Value:
     return extreme(op, a, b) if op in ("max", "min") else a + b
 
 
+def _weight(count: Int) -> Value:
+    """A power of two a little below 1 / count."""
+    exponent = call("bits_of", "uint32", position(count + 1).cast("float32")) & 0x7F800000
+    return call("float_of", "float32", 0x7E800000 - exponent)
+
+
 def _reduce(scope: Scope, team: Team, live: Value | None, member: Value, slot: Value) -> list[Value]:
     """The finished reductions. Only the team's first thread has the right ones."""
     code, reduction = scope.frame.code, team.reduction
@@ -77,6 +83,7 @@ def _reduce(scope: Scope, team: Team, live: Value | None, member: Value, slot: V
     op, index, extent = reduction.op, reduction.index, scope.frame.extent(reduction.index)
     totals = code.registers("totals", team.results, fill=real(_NOTHING[op]))
     counts = code.registers("counts", team.results, fill=0.0) if team.counts else None
+    weight = code.let(_weight(extent)) if scales_its_terms(reduction) else 1.0
     stride, row = (team.width, None) if team.along_reduction else (1, team.vector)
     with code.when(live):
         start, _, _, stop = scope.band(reduction.condition, index, row, team.width, (0, extent))
@@ -85,7 +92,8 @@ def _reduce(scope: Scope, team: Team, live: Value | None, member: Value, slot: V
             lanes = here.lanes(team.vector, team.width, here.load(team.vector, team.width, reduction.term))
             for number, lane in enumerate(lanes):
                 at, included = number % team.results, lane.holds(reduction.condition)
-                totals[at] = choose(included, _combine(op, totals[at], lane.number(reduction.term)), totals[at])
+                term = lane.number(reduction.term) * weight
+                totals[at] = choose(included, _combine(op, totals[at], term), totals[at])
                 if counts:
                     counts[at] = counts[at] + choose(included, real(1), 0.0)
     if team.size > 1:
@@ -94,7 +102,7 @@ def _reduce(scope: Scope, team: Team, live: Value | None, member: Value, slot: V
         return [totals[at] for at in range(team.results)]
     numbers = [counts[at] if counts else position(extent).cast("float32") for at in range(team.results)]
     return [
-        choose(compare(">", n, 0.0), totals[at] / n if op == "mean" else totals[at], 0.0)
+        choose(compare(">", n, 0.0), totals[at] / (n * weight) if op == "mean" else totals[at], 0.0)
         for at, n in enumerate(numbers)
     ]
 

@@ -34,7 +34,7 @@ def _larger(a: Value, b: Value) -> Value:
 
 
 def _weight(score: Value, peak: Value) -> Value:
-    return call("power_of_two", "float32", score - peak)
+    return call("power_of_two", "float32", call("difference", "float32", score, peak) * real(_LOG2_E))
 
 
 def _inverse(total: Value) -> Value:
@@ -100,9 +100,6 @@ class OnlineSoftmax:
             code.barrier()
         return tile
 
-    def _in_powers_of_two(self, scope: Scope) -> Value:
-        return call("rounded_product", "float32", scope.number(self.stage.score), real(_LOG2_E))
-
     def _score(self, tile: Tile, first: Value) -> None:
         code, extent = self.code, self.frame.extent(self.key)
 
@@ -112,7 +109,7 @@ class OnlineSoftmax:
             return self.scope.at({self.row: query, self.key: key}, tile.sums[tile.at(row, column)])
 
         with tile.cells() as (row, column):
-            tile.sums[tile.at(row, column)] = self._in_powers_of_two(cell(row, column))
+            tile.sums[tile.at(row, column)] = cell(row, column).number(self.stage.score)
         _, core_start, core_stop, _ = self._band(first, least(first + self.block, extent))
         with code.when((core_start > first) | (core_stop < first + self.block)), tile.cells() as (row, column):
             included = both(first + tile.column(column) < extent, cell(row, column).holds(self.stage.condition))
@@ -151,7 +148,7 @@ class OnlineSoftmax:
                 with code.loop(0, self.frame.extent(stage.keys.depth)) as depth:
                     term = pair.at({stage.keys.depth: depth})
                     dot[0] = dot[0] + term.number(stage.queries.term) * term.number(stage.keys.term)
-                score = code.let(self._in_powers_of_two(pair.at({}, dot[0])))
+                score = code.let(pair.at({}, dot[0]).number(stage.score))
                 new_peak = code.let(_larger(peak[0], score))
                 decay, weight = code.let(_weight(peak[0], new_peak)), code.let(_weight(score, new_peak))
                 peak[0], total[0] = new_peak, total[0] * decay + weight

@@ -21,13 +21,15 @@
 #define expf exp
 #define logf log
 #define sqrtf sqrt
-#define tanhf tanh
 #define erff erf
 #define fabsf fabs
 #define fmaxf fmax
 
-// Never merged into a multiply-add, so the same score is rounded alike wherever it is used.
-float rounded_product(float a, float b) { return fma(a, b, 0.0f); }
+// PoCL's stops just short of 1, and `x * (1 + tanh(x))` must be 0 far to the left.
+float tanhf(float x) { return fabs(x) > 9.0f ? copysign(1.0f, x) : tanh(x); }
+
+// A product is merged with the addition of 0 and not with the subtraction, so equal products cancel.
+float difference(float a, float b) { return (a + 0.0f) - (b + 0.0f); }
 
 float from_float16(uint bits) {
   ushort stored = bits;

@@ -11,7 +11,7 @@ from ragtune.runtime.gpu.plan import MAX_EXTENT
 from tuner.backends.cpu.tir import Int, Value, compare
 from tuner.backends.gpu.frame import Frame
 from tuner.backends.gpu.tir import both, call, choose, greatest, least, position, real
-from tuner.lowering.algebra import join, make, reads
+from tuner.lowering.algebra import is_product, reads
 from tuner.lowering.band import FIRST_ROW, LAST_ROW, START, STOP, band_of
 from tuner.lowering.definitions import read_of
 from tuner.lowering.stages import TOTAL, Stage
@@ -85,6 +85,8 @@ class Scope:
         if expr.op == "where":
             return choose(self.test(expr.args[0]), *map(self.number, expr.args[1:]))
         args = [self.number(arg) for arg in expr.args]
+        if expr.op == "-" and any(map(is_product, expr.args)):
+            return call("difference", "float32", *args)
         if expr.op in _ARITHMETIC:
             return _ARITHMETIC[expr.op](*args)
         if expr.op in ("maximum", "minimum"):
@@ -143,19 +145,16 @@ class Scope:
         return TOTAL not in reads(expr) and ir.is_integer(expr, self.frame.plan.symbols.tensors)
 
     def _read(self, read: Read, kind: str) -> Value:
-        plan, code, tests = self.frame.plan, self.frame.code, []
-        for at in plan.storage.unproven(read):
-            dim = plan.dims[plan.symbols.tensors[read.tensor].dims[at]]
-            last = read.subscripts[0] if dim.upto else make("-", Length(dim.name), 1)
-            tests += [make("<=", 0, read.subscripts[at]), make("<=", read.subscripts[at], last)]
+        plan, code = self.frame.plan, self.frame.code
+        inside = plan.symbols.bounds(read, plan.storage.unproven)
         memory, place = self.frame.element(read.tensor, [self.integer(each) for each in read.subscripts])
         value = memory[place]
         if memory.kind == "uint16":
             value = widen(value.cast("uint32"), plan.storage.dtype(read.tensor), 0)
-        if not tests:
+        if inside is None:
             return code.let(value)
         result = code.registers("read", 1, kind, 0)
-        with code.when(self.test(join("and", tests))):
+        with code.when(self.test(inside)):
             result[0] = value
         return code.let(result[0])
 

@@ -1,0 +1,59 @@
+"""Inputs that real data holds, and normal noise does not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ragtune.runtime.arrays import Array
+from tuner.ops.ir import Program
+
+Change = Callable[[Array, np.random.Generator, float], Any]
+"""From noise, a generator and the type's largest number, to values that broadcast to the noise's shape."""
+
+_LARGE = 10000.1
+_LARGEST = {"float32": (2 - 2**-23) * 2.0**127, "bfloat16": (2 - 2**-7) * 2.0**127, "float16": 65504.0}
+
+
+def _masked(noise: Array, rng: np.random.Generator, mask: float) -> Array:
+    """The last third, which covers whole rows and segments, and a third of the rest."""
+    hidden = rng.random(noise.shape) < 1 / 3
+    hidden.reshape(-1)[2 * hidden.size // 3 :] = True
+    return np.where(hidden, mask, noise)
+
+
+def _extremes(noise: Array, rng: np.random.Generator, largest: float) -> Array:
+    sizes = rng.choice([0, 1e-30, 1 / largest**0.5, 1, 100, largest**0.5, largest], noise.shape)
+    signed: Array = np.copysign(sizes, noise)
+    return signed
+
+
+KINDS: dict[str, Change] = {
+    "a large mean": lambda noise, rng, largest: noise + _LARGE,
+    "equal values": lambda noise, rng, largest: _LARGE,
+    "zeros": lambda noise, rng, largest: 0.0,
+    "outliers": lambda noise, rng, largest: np.where(rng.random(noise.shape) < 0.03, 1000 * noise, noise),
+    "values from -12 to 12": lambda noise, rng, largest: rng.uniform(-12, 12, noise.shape),
+    "extremes": _extremes,
+    "masks of the lowest number": lambda noise, rng, largest: _masked(noise, rng, -largest),
+    "masks of -inf": lambda noise, rng, largest: _masked(noise, rng, -np.inf),
+}
+_ONE_INPUT_AT_A_TIME = ("masks of the lowest number", "masks of -inf")
+"""A mask is one argument. In all of them at once, it would only overflow their products."""
+
+
+def hard_inputs(program: Program, noise: Mapping[str, Array], seed: int = 0) -> Iterator[tuple[str, dict[str, Array]]]:
+    """Each kind of hard value, in words, with the inputs to put in place of `noise`'s. Weights stay as they are."""
+    rng = np.random.default_rng(seed)
+    names = [each.name for each in program.inputs if not each.index_into and not program.is_constant(each.name)]
+
+    def changed(name: str, change: Change) -> Array:
+        values = np.empty_like(noise[name])
+        values[...] = change(noise[name].astype(np.float64), rng, _LARGEST[values.dtype.name])
+        return values
+
+    for kind, change in KINDS.items() if names else ():
+        for group in [[name] for name in names] if kind in _ONE_INPUT_AT_A_TIME else [names]:
+            yield f"{kind} in {' and '.join(group)}", {name: changed(name, change) for name in group}
