@@ -75,18 +75,14 @@ def divide(code: Code, x: Value, y: Value) -> Value:
     return x * scale * code.let(1.0 / (y * scale))
 
 
-def exp2(code: Code, isa: Isa, x: Value) -> Value:
-    x = code.let(x)
-    if isa.name == "avx512" and x.lanes >= 16:
-        return by_register(code, x, 16, lambda part: _exp2_avx512(code, part))
-    x = clamp(code, x, -126.5, 128.5)  # where the exponent's bits are those of 0 and of infinity
-    biased = code.let(x - 0.5 + (ROUNDER + 127))
-    fraction = code.let(x - (biased - (ROUNDER + 127)))
-    return code.let(polynomial(fraction, _EXP2) * (biased.bits_as("int32") << 23).bits_as("float32"))
-
-
 def exp(code: Code, isa: Isa, x: Value) -> Value:
-    return exp2(code, isa, x * _LOG2_E)
+    """2 to the power of x * log2(e): a whole part, which goes in the exponent's bits, and a fraction."""
+    if isa.name == "avx512" and x.lanes >= 16:
+        return by_register(code, code.let(x * _LOG2_E), 16, lambda part: _exp2_avx512(code, part))
+    x = clamp(code, code.let(x), -126.5 / _LOG2_E, 128.5 / _LOG2_E)  # where those bits are of 0 and of infinity
+    biased = code.let(multiply_add(x, _LOG2_E, -0.5) + (ROUNDER + 127))
+    fraction = code.let(multiply_add(x, _LOG2_E, (ROUNDER + 127) - biased))
+    return code.let(polynomial(fraction, _EXP2) * (biased.bits_as("int32") << 23).bits_as("float32"))
 
 
 def _exp2_avx512(code: Code, x: Value) -> Value:
