@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import json
+import re
 import zipfile
 import zlib
 from dataclasses import dataclass, field
@@ -13,9 +14,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ragtune.cells import looks_like_number
 from ragtune.errors import InputError
-from ragtune.files import decode, parse_json, unpacked
+from ragtune.files import decode, parse_json, unpacked, without_fence, without_leading_comments
 from ragtune.limits import MAX_CALIBRATION_BYTES
+
+_JSON_START = re.compile(r"""\{\s*["'}]|\[\s*(["\[\]{]|'.*'\s*[,\]]|-?\d[\d\s,.]*\]?\s*\Z)""")
+_TEXTS = re.compile(r"id|idx|label|(text|sentence|prompt|question|query|passage)_?[\dab]?")
 
 
 @dataclass(frozen=True)
@@ -39,14 +44,7 @@ def parse_samples(data: bytes, name: str = "the calibration file") -> Samples:
     _check_size(len(data), name)
     if data.startswith(b"PK\x03\x04"):
         return Samples(arrays=_arrays(data, name))
-    text = decode(data, name).strip()
-    lines = [line.strip() for line in text.split("\n") if line.strip()]
-    entries: Any = [line.split("\t") for line in lines]
-    if text.startswith("[") and text[1:].lstrip()[:1] in ('"', "[", "{", "]"):
-        is_one_value = not (len(lines) > 1 and all(line[0] + line[-1] == "[]" for line in lines))
-        entries = parse_json(text, name) if is_one_value else [parse_json(line, name) for line in lines]
-    elif text.startswith('{"'):
-        raise InputError(f"{name} holds JSON records: give only their texts, one a line")
+    entries = _entries(decode(data, name).strip(), name)
     texts = []
     for number, entry in enumerate(entries, 1):
         parts = entry if isinstance(entry, list) else [entry]
@@ -56,6 +54,27 @@ def parse_samples(data: bytes, name: str = "the calibration file") -> Samples:
     if not texts:
         raise InputError(f"{name} has no samples")
     return Samples(tuple(texts))
+
+
+def _entries(text: str, name: str) -> list[Any]:
+    """What is plainly JSON or a table is never taken for lines of text."""
+    bare = without_leading_comments(without_fence(text)).strip()
+    if _JSON_START.match(bare):
+        lines = [line.strip() for line in bare.split("\n") if line.strip()]
+        is_one_value = not (len(lines) > 1 and all(line[0] + line[-1] in ("[]", "{}") for line in lines))
+        value = parse_json(bare, name) if is_one_value else [parse_json(line, name) for line in lines]
+        if isinstance(value, dict) and len(value) == 1 and isinstance(inner := next(iter(value.values())), list):
+            value = inner
+        if isinstance(value, dict) or any(isinstance(entry, dict) for entry in value):
+            raise InputError(f"{name} holds JSON records: give only their texts, one a line or as a JSON list")
+        return list(value)
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    if lines and all(map(looks_like_number, lines)):
+        raise InputError(f"{name} holds only numbers: calibration needs the texts themselves, one a line")
+    header = re.split(r"[,;\t]", lines[0][:1000].replace('"', "").lower()) if lines else []
+    if len(header) > 1 and all(re.fullmatch(r"\w*", cell) for cell in header) and any(map(_TEXTS.fullmatch, header)):
+        raise InputError(f"{name} is a table with the header {lines[0][:80]!r}: give only its texts, one a line")
+    return [line.split("\t") for line in lines]
 
 
 def _arrays(data: bytes, name: str) -> dict[str, NDArray[Any]]:

@@ -109,6 +109,12 @@ def lines(text: str) -> Iterator[str]:
     return itertools.chain.from_iterable(map(io.StringIO, pieces(text)))
 
 
+def without_fence(text: str) -> str:
+    """For what was pasted from Markdown."""
+    fence = re.match(r"\s*```\w*", text)
+    return "\n" * fence[0].count("\n") + text[fence.end() :].rstrip().removesuffix("```") if fence else text
+
+
 def without_leading_comments(text: str) -> str:
     """They become blank lines, so that messages still count lines from the top."""
     comments = re.match(r"(?:\s*(?://|#).*\n)*+", text)

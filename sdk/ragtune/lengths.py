@@ -8,18 +8,20 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from ragtune import files
-from ragtune.cells import LengthColumn, looks_like_number
+from ragtune.cells import LengthColumn
+from ragtune.columns import Candidate, ColumnError, choose_columns, has_numbers, listing
 from ragtune.errors import InputError
 from ragtune.files import check_count
+from ragtune.json_tables import Path, as_columns, is_row_numbered, leaves, value_at
 from ragtune.shapes import FORMS, Shapes, are_lengths, histogram_key, is_length_key
-from ragtune.tables import Counts, choose_columns, count_rows, read_table
+from ragtune.tables import Counts, check_not_summary, count_rows, read_table
 from ragtune.validation import explain
 
 Column = str | Mapping[str, str] | None
@@ -34,38 +36,46 @@ _AT_ONCE = 1 << 16
 _JSON_START = re.compile(r'\s*(\{|\[\s*([-\d"\[\]{]|null|NaN|Inf|true|false))')
 
 
+class Found(NamedTuple):
+    shapes: dict[str, Any]
+    columns: Sequence[str] = ()
+    """The names of those that were read, if the file has any."""
+
+
 def read_lengths(path: files.FilePath, column: Column = None) -> dict[str, Any]:
     """The `shapes` that a file stands for: a histogram, or recorded batches if it holds lists of lengths."""
     return parse_lengths(files.read_bytes(path), files.display_name(path), column)
 
 
 def parse_lengths(data: bytes, name: str, column: Column = None) -> dict[str, Any]:
+    return find_lengths(data, name, column).shapes
+
+
+def find_lengths(data: bytes, name: str, column: Column = None) -> Found:
     if data.startswith(b"\x93NUMPY"):
         return _from_array(data, name, column)
     if data.startswith(b"PAR1"):
         return _from_parquet(data, name, column)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"ARROW1")):
         raise InputError(f"{name} is a workbook, an archive or Arrow: save the lengths as CSV, JSON, .npy or Parquet")
-    text = files.decode(data, name)
-    if fence := re.match(r"\s*```\w*", text):  # Pasted from Markdown.
-        text = "\n" * fence[0].count("\n") + text[fence.end() :].rstrip().removesuffix("```")
+    text = files.without_fence(files.decode(data, name))
     if _JSON_START.match(bare := files.without_leading_comments(text)):
         return _from_json_text(bare, name, column)
-    return _shapes(read_table(text, name, _wanted(column)), column)
+    return _histogram(*read_table(text, name, _wanted(column)), column)
 
 
 def _wanted(column: Column) -> list[str]:
     return [column] if isinstance(column, str) else list((column or {}).values())
 
 
-def _shapes(counts: Counts, column: Column) -> dict[str, Any]:
+def _histogram(counts: Counts, used: Sequence[str], column: Column) -> Found:
     def key(row: tuple[int, ...]) -> str:
         return histogram_key(dict(zip(column, row, strict=True)) if isinstance(column, Mapping) and column else row[0])
 
-    return {"histogram": {key(row): counts[row] for row in sorted(counts)}}
+    return Found({"histogram": {key(row): counts[row] for row in sorted(counts)}}, [listing([name]) for name in used])
 
 
-def _from_json_text(text: str, name: str, column: Column) -> dict[str, Any]:
+def _from_json_text(text: str, name: str, column: Column) -> Found:
     if (first := re.match(r"\s*+(.*+)\n\s*+\S", text)) and _is_json(first[1]):
         check_count(text.count("\n{"), name)
         return _from_entries(_json_lines(text, name), name, column, "line")
@@ -96,69 +106,91 @@ def _json_lines(text: str, name: str) -> _Numbered:
         yield from zip(numbered, values, strict=True)
 
 
-def _from_object(value: dict[str, Any], name: str, column: Column) -> dict[str, Any]:
+def _from_object(value: dict[str, Any], name: str, column: Column) -> Found:
     if isinstance(value.get("shapes"), dict):
         value = value["shapes"]
     elif "operator" in value and isinstance(value["operator"], dict):
         raise InputError(f"{name} is a workload without shapes, so it holds no lengths")
     if not column and value.keys() & set(FORMS) and value.keys() <= {*FORMS, "batch_size"}:
         return _from_shapes(value, name)
+    if is_row_numbered(value):
+        if all(isinstance(row, dict) for row in value.values()):
+            return _from_list(list(value.values()), name, column)
+        raise InputError(
+            f"{name} is keyed 0 to {len(value) - 1}, so it may be a histogram, or lengths by row number as pandas "
+            'saves them. Put a histogram inside {"histogram": ...}, and save lengths as a list (orient="records")'
+        )
     if value and not column and all(map(is_length_key, value)):
         return _from_shapes({"histogram": value}, name)
-    lists = {key: entries for key, entries in value.items() if isinstance(entries, list)}
-    if len(lists) == 1 and (not column or any(isinstance(entry, dict) for entry in next(iter(lists.values())))):
-        return _from_list(next(iter(lists.values())), name, column)
-    return _from_columns(lists, name, column) if lists else _from_list([value], name, column)
+    if columns := as_columns(value):
+        return _from_columns(columns, name, column)
+    fields = dict(leaves(value))
+    lists = {path: entries for path, entries in fields.items() if isinstance(entries, list)}
+    if not lists or set(_wanted(column)) & {".".join(path) for path in fields.keys() - lists.keys()}:
+        return _from_list([value], name, column)
+    entries = next(iter(lists.values()))
+    if len(lists) == 1 and any(isinstance(entry, dict) for entry in entries):
+        return _from_list(entries, name, column)
+    if len(lists) == 1 and entries and isinstance(entries[0], list) and not isinstance(column, Mapping):
+        used = [".".join(path) for path in _chosen(dict.fromkeys(lists, ()), name, column)]
+        return Found(_from_list(entries, name, None).shapes, [listing(used)])
+    return _from_columns(lists, name, column)
 
 
-def _from_shapes(fields: dict[str, Any], name: str) -> dict[str, Any]:
+def _from_shapes(fields: dict[str, Any], name: str) -> Found:
     """A `shapes` object, whose lengths may be written as loosely as any file's."""
     for form in ("lengths", "batches"):
         entries = fields.get(form)
         if isinstance(entries, list) and len(fields.keys() & set(FORMS)) == 1 and not _names_offsets(entries):
             found = _from_list(entries, name, None) if form == "lengths" else _batches(enumerate(entries, 1), name)
-            fields = {key: value for key, value in fields.items() if key != form} | found
-            break
-    return _checked(fields, name)
+            others = {key: value for key, value in fields.items() if key != form}
+            return _checked(Found(others | found.shapes, found.columns), name)
+    return _checked(Found(fields), name)
 
 
 def _names_offsets(entries: list[Any]) -> bool:
     return bool(entries) and isinstance(entries[0], dict) and all(key.endswith("offsets") for key in entries[0])
 
 
-def _checked(fields: dict[str, Any], name: str) -> dict[str, Any]:
+def _checked(found: Found, name: str) -> Found:
     try:
-        Shapes.model_validate(fields)
+        Shapes.model_validate(found.shapes)
     except ValidationError as error:
         raise InputError(f"{name}: {explain(error.errors())}") from None
-    return fields
+    return found
 
 
-def _from_list(entries: list[Any], name: str, column: Column) -> dict[str, Any]:
+def _from_list(entries: list[Any], name: str, column: Column) -> Found:
     check_count(len(entries), name)
     return _from_entries(enumerate(entries, 1), name, column, "entry")
 
 
-def _from_entries(entries: _Numbered, name: str, column: Column, unit: str) -> dict[str, Any]:
+def _from_entries(entries: _Numbered, name: str, column: Column, unit: str) -> Found:
     """Each entry is a length, a record or a batch."""
     rest = iter(entries)
     sample = list(itertools.islice(rest, _SAMPLE))
     entries, first = itertools.chain(sample, rest), sample[0][1] if sample else None
     if isinstance(first, dict):
-        records = [entry for _, entry in sample if isinstance(entry, dict)]
-        names = list(dict.fromkeys(key for record in records for key in record))
-        keys = _chosen({key: [record.get(key) for record in records] for key in names}, name, column)
-        filled = ((at, entry if isinstance(entry, dict) else {}) for at, entry in entries)
-        rows = ((at, tuple(map(_cell, map(record.get, keys)))) for at, record in filled)
-        return _shapes(count_rows(rows, name, unit=unit), column)
+        records = [dict(leaves(entry)) for _, entry in sample if isinstance(entry, dict)]
+        paths = dict.fromkeys(path for record in records for path in record)
+        chosen = _chosen({path: [record.get(path) for record in records] for path in paths}, name, column)
+        counts = count_rows(_picked(entries, chosen, f"{name}, {unit}"), name, unit=unit)
+        return _histogram(counts, [".".join(path) for path in chosen], column)
     if column:
-        raise InputError(f"{name} has no named columns: leave --column out")
+        raise ColumnError(f"{name} has no named columns")
     if isinstance(first, list):
         return _checked(_batches(entries, name, unit), name)
-    return _shapes(count_rows(((at, (_cell(entry),)) for at, entry in entries), name, unit=unit), None)
+    return _histogram(count_rows(((at, (_cell(entry),)) for at, entry in entries), name, unit=unit), (), None)
 
 
-def _batches(entries: _Numbered, name: str, unit: str = "entry") -> dict[str, Any]:
+def _picked(records: _Numbered, paths: Sequence[Path], place: str) -> Iterator[tuple[int, tuple[str, ...]]]:
+    at, record = 0, None
+    for at, record in records:
+        yield at, tuple([_cell(value_at(record, path)) for path in paths])
+    check_not_summary(map(_cell, record.values() if isinstance(record, dict) else ()), f"{place} {at}")
+
+
+def _batches(entries: _Numbered, name: str, unit: str = "entry") -> Found:
     batches, total = [], 0
     for at, batch in entries:
         if not isinstance(batch, list) or not batch:
@@ -172,27 +204,35 @@ def _batches(entries: _Numbered, name: str, unit: str = "entry") -> dict[str, An
             except ValueError as error:
                 raise InputError(f"{name}, {unit} {at}: {error}") from None
         batches.append(batch)
-    return {"batches": batches}
+    return Found({"batches": batches})
 
 
-def _chosen(samples: Mapping[str, Iterable[Any]], name: str, column: Column) -> list[str]:
-    """The names of the columns to read, given the first values of each."""
-    names = list(samples)
-    numeric = [at for at, key in enumerate(names) if any(looks_like_number(_cell(value)) for value in samples[key])]
-    return [names[at] for at in choose_columns(names, numeric, _wanted(column), name)]
+def _chosen(
+    samples: Mapping[Path, Iterable[Any]], name: str, column: Column, numeric: Sequence[Path] = ()
+) -> list[Path]:
+    """The columns to read, given the first values of each. Text holds numbers only if no column is known to."""
+    paths, cells = list(samples), [list(map(_cell, values)) for values in samples.values()]
+    columns = [
+        Candidate(".".join(path), first, path in numeric if numeric else has_numbers(first), is_nested=len(path) > 1)
+        for path, first in zip(paths, cells, strict=True)
+    ]
+    return [paths[at] for at in choose_columns(columns, _wanted(column), name)]
 
 
-def _from_columns(columns: Mapping[str, list[Any] | NDArray[Any]], name: str, column: Column) -> dict[str, Any]:
-    chosen = [columns[key] for key in _chosen({key: each[:_SAMPLE] for key, each in columns.items()}, name, column)]
+def _from_columns(columns: Mapping[Path, list[Any] | NDArray[Any]], name: str, column: Column) -> Found:
+    paths = _chosen({path: values[:_SAMPLE] for path, values in columns.items()}, name, column)
+    chosen = [columns[path] for path in paths]
     if len({len(values) for values in chosen}) > 1:
         raise InputError(f"the chosen columns of {name} differ in length")
-    check_count(len(chosen[0]), name)
-    return _count_columns([each if isinstance(each, list) else _values(each) for each in chosen], name, column)
+    check_count(count := len(chosen[0]), name)
+    last = [_cell(values[-1]) for values in columns.values() if len(values) == count > 0]
+    check_not_summary(last, f"{name}, row {count}")
+    return _count_columns([each if isinstance(each, list) else _values(each) for each in chosen], paths, name, column)
 
 
-def _count_columns(columns: Sequence[Iterable[Any]], name: str, column: Column) -> dict[str, Any]:
+def _count_columns(columns: Sequence[Iterable[Any]], paths: Sequence[Path], name: str, column: Column) -> Found:
     rows = zip(*(map(_cell, values) for values in columns), strict=True)
-    return _shapes(count_rows(enumerate(rows, 1), name, unit="row"), column)
+    return _histogram(count_rows(enumerate(rows, 1), name, unit="row"), [".".join(path) for path in paths], column)
 
 
 def _cell(value: Any) -> str:
@@ -204,21 +244,21 @@ def _values(array: NDArray[Any]) -> Iterator[Any]:
     return itertools.chain.from_iterable(array[at : at + step].tolist() for at in range(0, len(array), step))
 
 
-def _from_array(data: bytes, name: str, column: Column) -> dict[str, Any]:
+def _from_array(data: bytes, name: str, column: Column) -> Found:
     try:
         array = np.load(io.BytesIO(data), allow_pickle=False)
     except Exception as error:  # NumPy's header parser lets several kinds through.
         raise InputError(f"{name} is not a readable array of numbers: {error}") from None
     check_count(array.size, name)
     if array.dtype.names:
-        return _from_columns({key: array[key].ravel() for key in array.dtype.names}, name, column)
+        return _from_columns({(key,): array[key].ravel() for key in array.dtype.names}, name, column)
     if array.ndim not in (1, 2) or array.dtype.kind not in "iuf":
         raise InputError(f"{name} must hold lengths, or a batch in each row, not {array.dtype} of shape {array.shape}")
     entries = array.ravel() if array.ndim == 2 and array.shape[1] <= 1 else array
     return _from_entries(enumerate(_values(entries), 1), name, column, "entry")
 
 
-def _from_parquet(data: bytes, name: str, column: Column) -> dict[str, Any]:
+def _from_parquet(data: bytes, name: str, column: Column) -> Found:
     try:
         parquet = importlib.import_module("pyarrow.parquet")
     except ImportError:
@@ -228,20 +268,24 @@ def _from_parquet(data: bytes, name: str, column: Column) -> dict[str, Any]:
         check_count(file.metadata.num_rows, name)
         if not file.metadata.num_rows:
             raise InputError(f"{name} holds no lengths")
-        fields = [field for field in file.schema_arrow if not field.name.startswith("__index_level_")]
-        names = [field.name for field in fields]
-        numeric = [at for at, field in enumerate(fields) if re.match("u?int|float|double|decimal", str(field.type))]
-        if numeric or column:
-            chosen = [names[at] for at in choose_columns(names, numeric, _wanted(column), name)]
-        else:  # The numbers may have been saved as text.
-            chosen = _chosen({key: itertools.islice(_parquet_values(file, key), _SAMPLE) for key in names}, name, None)
-        return _count_columns([_parquet_values(file, key) for key in chosen], name, column)
+        types = dict(_parquet_types(field for field in file.schema_arrow if not field.name.startswith("__index_")))
+        numeric = [path for path, kind in types.items() if re.match("u?int|float|double|decimal", kind)]
+        samples = {path: itertools.islice(_parquet_values(file, path), _SAMPLE) for path in types}
+        paths = _chosen(samples, name, column, numeric)
+        return _count_columns([_parquet_values(file, path) for path in paths], paths, name, column)
     except InputError:
         raise
     except Exception as error:  # Arrow has a kind of error for each way that a file can be damaged.
         raise InputError(f"{name} is not a readable Parquet file: {error}") from None
 
 
-def _parquet_values(file: Any, key: str) -> Iterator[Any]:
-    batches = file.iter_batches(_AT_ONCE // 8, columns=[key])
-    return itertools.chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
+def _parquet_types(fields: Iterable[Any], above: Path = ()) -> Iterator[tuple[Path, str]]:
+    for field in fields:
+        path, kind = (*above, field.name), str(field.type)
+        yield from _parquet_types(field.type, path) if kind.startswith("struct") else [(path, kind)]
+
+
+def _parquet_values(file: Any, path: Path) -> Iterator[Any]:
+    batches = file.iter_batches(_AT_ONCE // 8, columns=[path[0]])
+    values = itertools.chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
+    return (value_at(value, path[1:]) for value in values) if path[1:] else values

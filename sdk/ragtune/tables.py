@@ -12,6 +12,7 @@ import numpy as np
 
 from ragtune import files
 from ragtune.cells import LengthColumn, is_grouped, is_missing, looks_like_number, tidy
+from ragtune.columns import Candidate, ColumnError, choose_columns, folded, has_numbers, has_only_numbers
 from ragtune.errors import InputError
 from ragtune.files import check_count
 from ragtune.limits import MAX_LENGTH, MAX_LENGTHS
@@ -25,17 +26,23 @@ Counts = Counter[tuple[int, ...]]
 
 _SAMPLE = 200
 """Rows that decide the layout."""
-_TOTAL = re.compile(r"(grand )?(total|sum)s?:?")
+_SUMMARY = re.compile(
+    r"((grand|sub|overall|column) ?)?"
+    r"((total|sum|average|avg|mean|median|min|minimum|max|maximum|count|std|stdev|stddev|standard deviation)s?"
+    r"|all|overall|summary|p(50|75|90|95|99)|\d\d(%|th percentile)"
+    r"|summe|gesamt|mittelwert|durchschnitt|somme|moyenne|promedio|m[eé]dia|totale|итого|合[计計]|[总總][计計]|平均[值値]?)"
+    r"( (of|all|dev|length|len|token|word|size|count|row|value)s?)*"
+)
 _DECLARED = re.compile(r'"?sep=(.)"?\n')
 """Excel's first line, which names the delimiter."""
 _LEADING_ZERO = re.compile(r"0\d\d")
 """No number is written so, unless it follows a thousands separator."""
 
 
-def read_table(text: str, name: str, wanted: Sequence[str]) -> Counts:
-    """Count the rows of the wanted columns, or of the only column of numbers."""
+def read_table(text: str, name: str, wanted: Sequence[str]) -> tuple[Counts, list[str]]:
+    """Count the rows of the wanted columns, or of the column of lengths. Also gives the names of those it used."""
     if not wanted and (counts := _count_plain(text, name)):
-        return counts
+        return counts, []
     delimiter = _delimiter(text)
     check_count(_fewest_lengths(text, delimiter), name)
     rows = _rows(text, delimiter, name)
@@ -44,42 +51,37 @@ def read_table(text: str, name: str, wanted: Sequence[str]) -> Counts:
     sample = _without_gap_above_header(list(itertools.islice(rows, _SAMPLE)))
     if not sample:
         raise InputError(f"{name} holds no lengths")
-    if len(sample) == 1 and not wanted and any(map(looks_like_number, sample[0][1])):
-        return _count_one_line(sample[0], delimiter, name)
+    if len(sample) == 1 and not wanted and has_numbers(sample[0][1]):
+        return _count_one_line(sample[0], delimiter, name), []
     start, header, numeric = _layout(sample, wanted)
     if start == len(sample):
         raise InputError(f"{name} holds no lengths")
     names = header or [str(at + 1) for at in range(max(len(cells) for _, cells in sample[start:]))]
-    numeric = sorted(at for at in {*numeric, *_with_gaps(sample[start:])} if at < len(names))
-    # A column of numbers with no name in a header is a data frame's index.
-    numeric = [at for at in numeric if tidy(names[at]) not in ("", "unnamed: 0")] or numeric
     if not wanted and delimiter and all(is_grouped(delimiter.join(cells), delimiter) for _, cells in sample):
-        raise InputError(
-            f"{name}, line {sample[0][0]}: {delimiter.join(sample[0][1])} may be one length or several. If it is one, "
-            f"put a header above it; if not, choose with --column from {_listing(names)}"
-        )
-    columns = choose_columns(names, numeric, wanted, name)
+        row = f"{name}, line {sample[0][0]}: {delimiter.join(sample[0][1])}"
+        raise ColumnError(f"{row} may be one length or several. If it is one, put a header above it. If not", names)
+    candidates = _candidates(names, numeric, sample[start:])
+    columns = choose_columns(candidates, wanted, name)
     body = _body(itertools.chain(sample[start:], rows), header, len(names), columns, name)
-    return count_rows(body, name, semicolons=delimiter == ";")
+    counts = count_rows(body, name, semicolons=delimiter == ";")
+    return counts, [names[at] for at in columns if header or len(names) > 1]
 
 
-def choose_columns(names: Sequence[str], numeric: Sequence[int], wanted: Sequence[str], name: str) -> list[int]:
-    if not wanted:
-        if len(numeric) == 1 or len(names) == 1:
-            return list(numeric) or [0]
-        if not numeric:
-            raise InputError(f"{name} has no column of numbers: its columns are {_listing(names)}")
-        choices = _listing([names[at] for at in numeric])
-        raise InputError(f"{name} has several columns of numbers: choose with --column from {choices}")
-    columns = []
-    for column in wanted:
-        found = [at for at, given in enumerate(names) if given == column]
-        found = found or [at for at, given in enumerate(names) if _folded(given) == _folded(column)]
-        if len(found) != 1:
-            count = "several columns named" if found else "no column"
-            raise InputError(f"{name} has {count} {column!r}: its columns are {_listing(names)}")
-        columns.append(found[0])
-    return columns
+def _candidates(names: Sequence[str], numeric: Sequence[int], data: Sequence[Row]) -> list[Candidate]:
+    columns = [[cells[at] if at < len(cells) else "" for _, cells in data] for at in range(len(names))]
+    places = {at for at, cells in enumerate(columns) if at in numeric or has_only_numbers(cells)}
+    # A column of numbers with no name in a header is a data frame's index.
+    places = {at for at in places if tidy(names[at]) not in ("", "unnamed: 0")} or places
+    return [Candidate(names[at], cells, at in places) for at, cells in enumerate(columns)]
+
+
+def check_not_summary(cells: Iterable[str], place: str) -> None:
+    """For the last row, where spreadsheets put totals and averages."""
+    for label in cells:
+        if len(label) < 60 and _SUMMARY.fullmatch(" ".join(re.findall(r"[\w%]+", tidy(label)))):
+            raise InputError(
+                f"{place}: this row is a total or another summary ({label.strip()}), not a length: remove it"
+            )
 
 
 def count_rows(rows: Iterable[Picked], name: str, semicolons: bool = False, unit: str = "line") -> Counts:
@@ -158,7 +160,7 @@ def _delimiter(text: str) -> str | None:
             rows = [cells for _, cells in _rows("\n".join(lines), mark, "", is_whole=False)]
         except InputError:
             continue
-        split = [len(cells) > 1 for cells in rows if any(map(looks_like_number, cells))]
+        split = [len(cells) > 1 for cells in rows if has_numbers(cells)]
         if split and sum(split) * 2 > len(split) and not (mark == "," and _has_decimal_commas(lines)):
             scores[mark] = sum(split) * 2 > len(lines)
     return max(scores, key=scores.__getitem__, default=None)
@@ -227,25 +229,25 @@ def _without_gap_above_header(sample: list[Row]) -> list[Row]:
 def _layout(sample: Sequence[Row], wanted: Sequence[str]) -> tuple[int, list[str] | None, list[int]]:
     """Where the data starts, the header above it, and which columns hold numbers."""
     rows = [cells for _, cells in sample]
-    with_numbers = [cells for cells in rows if any(map(looks_like_number, cells))]
+    with_numbers = [cells for cells in rows if has_numbers(cells)]
     votes = Counter(at for cells in with_numbers for at, cell in enumerate(cells) if looks_like_number(cell))
     numeric = sorted(at for at, count in votes.items() if count * 2 > len(with_numbers))
     for at, cells in enumerate(rows):
-        if wanted and not looks_like_number(wanted[0]) and _folded(wanted[0]) in map(_folded, cells):
+        if wanted and not looks_like_number(wanted[0]) and folded(wanted[0]) in map(folded, cells):
             following = rows[at + 1] if at + 1 < len(rows) else []
-            if _folded(wanted[0]) not in map(_folded, following):
+            if folded(wanted[0]) not in map(folded, following):
                 return at + 1, cells, numeric
 
     def is_data(cells: list[str]) -> bool:
         values = [cells[at] for at in numeric or [0] if at < len(cells)]
-        return any(map(looks_like_number, values)) or (len(cells) == 1 and any(map(is_missing, values)))
+        return has_numbers(values) or (len(cells) == 1 and any(map(is_missing, values)))
 
     start = next((at for at, cells in enumerate(rows) if is_data(cells)), len(rows))
     width = len(with_numbers[-1]) if with_numbers else 1
     # A title may hold a number, such as a year. A header then follows it, wider or after a blank line.
     for at in range(start + 1, min(len(rows) - 1, 8)):
         set_apart = sample[at][0] > sample[at - 1][0] + 1 or all(_filled(cells) < width for cells in rows[:at])
-        if width > 1 and set_apart and _filled(rows[at]) >= width and not any(map(looks_like_number, rows[at])):
+        if width > 1 and set_apart and _filled(rows[at]) >= width and not has_numbers(rows[at]):
             start = at + 1
             break
     if not numeric:
@@ -254,14 +256,6 @@ def _layout(sample: Sequence[Row], wanted: Sequence[str]) -> tuple[int, list[str
         start -= 1
     has_header = start > 0 and len(rows[start - 1]) > max(numeric, default=0)
     return start, rows[start - 1] if has_header else None, numeric
-
-
-def _with_gaps(data: Sequence[Row]) -> Iterator[int]:
-    """The columns that hold numbers or nothing, so that ids are not taken for lengths that are mostly missing."""
-    for at, cells in enumerate(itertools.zip_longest(*(cells for _, cells in data), fillvalue="")):
-        given = [cell for cell in cells if not is_missing(cell)]
-        if given and all(map(looks_like_number, given)):
-            yield at
 
 
 def _is_faulty_data(sample: Sequence[Row], at: int, width: int) -> bool:
@@ -274,28 +268,21 @@ def _is_faulty_data(sample: Sequence[Row], at: int, width: int) -> bool:
 
 
 def _body(rows: Iterable[Row], header: list[str] | None, width: int, columns: list[int], name: str) -> Iterator[Picked]:
-    line, cells = 0, list[str]()
+    line, cells, above = 0, list[str](), list[str]()
     first, is_single = columns[0], len(columns) == 1
-    for line, cells in rows:
-        if cells == header:
+    for number, row in rows:
+        if row == header:
             continue  # Files joined end to end.
+        line, above, cells = number, cells, row
         if len(cells) != width:
             if "".join(cells[width:]).strip():
                 raise InputError(f"{name}, line {line}: {len(cells)} cells where there are {width} columns")
             cells += [""] * (width - len(cells))
         yield line, (cells[first],) if is_single else tuple(cells[at] for at in columns)
-    if cells != header and any(_TOTAL.fullmatch(tidy(cell)) for cell in cells):
-        raise InputError(f"{name}, line {line}: this row is a total, not a length: remove it")
+    check_not_summary(cells, f"{name}, line {line}")
+    if above and above[0].strip() and 0 not in columns and has_only_numbers(cells) and not cells[0].strip():
+        raise InputError(f"{name}, line {line}: this last row has no label, so it may be a total: remove or label it")
 
 
 def _filled(cells: Sequence[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
-
-
-def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", tidy(name))
-
-
-def _listing(names: Sequence[str]) -> str:
-    listed = ", ".join(name.strip()[:40] for name in names[:30]) + (", ..." if len(names) > 30 else "")
-    return listed.encode(errors="backslashreplace").decode()  # A JSON key can hold half a character.

@@ -9,14 +9,13 @@ import click
 
 from ragtune import Workload
 from ragtune.errors import InputError
-from ragtune.lengths import read_lengths
 from ragtune.runtime.bundle import Bundle, Source, read_bundle
 from ragtune.runtime.cpu import pick_library
 from ragtune.runtime.manifest import Manifest
 from ragtune.runtime.model_bundle import ModelManifest, is_model_bundle
 from ragtune.runtime.target import usable_cpus
 from service.cli.connect import Command
-from service.cli.workload_options import parse_batch_size, parse_columns
+from service.cli.workload_options import load_lengths, parse_batch_size, parse_columns
 
 
 def bundle_options(command: Command) -> Command:
@@ -46,7 +45,7 @@ def workload_of(
 ) -> Workload:
     shapes: dict[str, Any] = dict((manifest.workload or {}).get("shapes", {}))
     if lengths:
-        tuned_size, shapes = shapes.get("batch_size"), read_lengths(lengths, parse_columns(columns))
+        tuned_size, shapes = shapes.get("batch_size"), load_lengths(lengths, parse_columns(columns)).shapes
         if "batches" not in shapes and tuned_size:
             shapes.setdefault("batch_size", tuned_size)
     elif columns:

@@ -12,7 +12,6 @@ import click
 from ragtune import Workload, files
 from ragtune.calibration import Samples, parse_samples
 from ragtune.errors import InputError
-from ragtune.lengths import read_lengths
 from service.cli.backends import backend_option
 from service.cli.connect import connected, server_options
 from service.cli.following import run_job
@@ -20,7 +19,7 @@ from service.cli.job_options import job_options
 from service.cli.model_results import print_model_job
 from service.cli.output import json_option, note, out_option
 from service.cli.signals import StopRequest
-from service.cli.workload_options import check_columns, parse_columns, shape_options, with_batch_size
+from service.cli.workload_options import check_columns, load_lengths, parse_columns, shape_options, with_batch_size
 from service.models.importer import compile_model
 from tuner.backends.fpga.parts import part_in
 from tuner.graph.compiler import PRECISIONS
@@ -99,7 +98,9 @@ def _shapes(lengths: str | None, columns: Sequence[str], batch_size: str | None)
     check_columns(lengths, columns)
     if lengths is None:
         note("no --lengths were given, so it is tuned for sentences: a median of 32 tokens, and at most 128")
-    return with_batch_size(_SENTENCES if lengths is None else read_lengths(lengths, parse_columns(columns)), batch_size)
+    return with_batch_size(
+        _SENTENCES if lengths is None else load_lengths(lengths, parse_columns(columns)).shapes, batch_size
+    )
 
 
 def _dump(source: bytes, operator: dict[str, Any], samples: Samples | None, folder: str, as_json: bool) -> None:

@@ -9,7 +9,7 @@ import click
 
 from ragtune import Workload, files
 from ragtune.errors import InputError
-from ragtune.lengths import Column, read_lengths
+from ragtune.lengths import Column, Found, find_lengths
 from service.cli.connect import Command
 from service.cli.output import note
 
@@ -40,7 +40,7 @@ def load_workload(path: str, lengths: str | None, columns: Sequence[str], batch_
         return Workload.parse(fields)
     replaced = fields.get("shapes")
     if lengths is not None:
-        fields["shapes"] = read_lengths(lengths, parse_columns(columns))
+        fields["shapes"] = load_lengths(lengths, parse_columns(columns)).shapes
     elif "shapes" not in fields and "operator" in fields:
         raise InputError(f"{files.display_name(path)} has no shapes: add them, or give --lengths FILE")
     if isinstance(fields.get("shapes"), dict):
@@ -50,6 +50,15 @@ def load_workload(path: str, lengths: str | None, columns: Sequence[str], batch_
     if lengths and not batch_size and used and isinstance(replaced, dict) and replaced.get("batch_size", used) != used:
         note(f"--lengths replaces the workload's shapes, so the batch size is {used}: set it with --batch-size")
     return workload
+
+
+def load_lengths(path: str, column: Column) -> Found:
+    name = files.display_name(path)
+    found = find_lengths(files.read_bytes(path), name, column)
+    if found.columns:
+        plural = "s" * (len(found.columns) > 1)
+        note(f"lengths are from the column{plural} {', '.join(map(repr, found.columns))} of {name}")
+    return found
 
 
 def check_columns(lengths: str | None, columns: Sequence[str]) -> None:

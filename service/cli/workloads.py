@@ -9,12 +9,17 @@ from pydantic import ValidationError
 
 from ragtune import files
 from ragtune.errors import InputError
-from ragtune.lengths import read_lengths
 from ragtune.shapes import Shapes
 from ragtune.summary import summarise
 from ragtune.validation import explain
 from service.cli.output import json_option, print_json, print_table
-from service.cli.workload_options import batch_size_option, load_workload, with_batch_size, workload_options
+from service.cli.workload_options import (
+    batch_size_option,
+    load_lengths,
+    load_workload,
+    with_batch_size,
+    workload_options,
+)
 
 
 @click.command("hash")
@@ -36,7 +41,8 @@ def print_hash(as_json: bool, **source: Any) -> None:
 @json_option
 def describe_lengths(path: str, column: str | None, batch_size: str | None, as_json: bool) -> None:
     """Summarise a length file, and the share that padding would waste."""
-    fields = with_batch_size(read_lengths(path, column), batch_size)
+    found = load_lengths(path, column)
+    fields = with_batch_size(found.shapes, batch_size)
     try:
         shapes = Shapes.model_validate(fields).canonical_for(["offsets"], None)
     except ValueError as error:
@@ -44,7 +50,7 @@ def describe_lengths(path: str, column: str | None, batch_size: str | None, as_j
         raise InputError(f"{files.display_name(path)}: {cause}") from None
     summary = summarise(shapes)
     if as_json:
-        print_json(summary)
+        print_json(summary | {"column": next(iter(found.columns), None)})
         return
     waste = summary.pop("padding_waste")
     sizes = "as recorded" if shapes.batches else f"of {', '.join(shapes.batch_size or ())}"

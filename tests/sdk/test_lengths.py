@@ -10,7 +10,7 @@ from length_files import COUNTED, PLAIN, SAVED_AS, TABLE, as_bytes, npy, parquet
 
 import ragtune
 from ragtune import files
-from ragtune.lengths import parse_lengths
+from ragtune.lengths import find_lengths, parse_lengths
 from ragtune.limits import MAX_LENGTH, MAX_LENGTHS
 from ragtune.summary import summarise
 
@@ -188,3 +188,110 @@ def test_padding_waste_matches_padded_batches():
 def test_padding_waste_of_recorded_batches_is_exact():
     shapes = ragtune.Workload(operator=OPERATOR, shapes={"batches": [[1, 3], [4], [2, 2, 8]]}).shapes
     assert summarise(shapes)["padding_waste"] == pytest.approx(1 - 20 / (6 + 4 + 24))
+
+
+def records(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+USAGE = [{"status": 200, "usage": {"prompt_tokens": length}, "choices": [{"index": 0}]} for length in (12, 40, 7)]
+THREE = {"histogram": {"7": 1, "12": 1, "40": 1}}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        records(*USAGE),
+        json.dumps(USAGE),
+        json.dumps({"data": USAGE}),
+        parquet({key: [row[key] for row in USAGE] for key in USAGE[0]}),
+    ],
+    ids=["lines", "list", "wrapped", "parquet"],
+)
+def test_a_nested_field_is_a_column(content):
+    with pytest.raises(ragtune.InputError, match=r"from status, usage\.prompt_tokens$"):
+        read(content)
+    for column in ("usage.prompt_tokens", "prompt_tokens"):
+        assert find_lengths(as_bytes(content), "the file", column) == (THREE, ["usage.prompt_tokens"])
+
+
+def test_one_record_is_read_as_many_are():
+    assert read(json.dumps(USAGE[0], indent=1), "usage.prompt_tokens") == {"histogram": {"12": 1}}
+
+
+@pytest.mark.parametrize(
+    ("content", "column"),
+    [
+        ("12\n40\n7\n", None),
+        ("a,12\nb,40\nc,7\n", "2"),
+        ("name;Länge\na;12\nb;40\nc;7\n", "Länge"),
+        ("when,value\n2024-01-05 10:00:00 UTC,12\n2024-01-06,40\nx,7\n", "value"),
+        ("text,numTokens\nthe mean cat sat,12\nmean,40\nAverage people like dogs,7\n", "numTokens"),
+        (records(*({"length": length, "meta": {"year": 2020}} for length in (12, 40, 7))), "length"),
+        (records(*({"id": "a", "usage": {"tokens": length}} for length in (12, 40, 7))), "usage.tokens"),
+        ('{"result": {"sizes": [12, 40, 7]}}', "result.sizes"),
+        ('{"length": {"0": 12, "1": 40, "2": 7}}', "length"),
+        ('{"name": {"3": "a", "5": "b", "9": "c"}, "n": {"3": 12, "5": 40, "9": 7}}', "n"),
+        ('{"columns": ["n"], "index": [0, 1, 2], "data": [[12], [40], [7]]}', "n"),
+        ('{"0": {"n": 12}, "1": {"n": 40}, "2": {"n": 7}}', "n"),
+        (parquet({"zip": ["1", "2", "3"], "n": [12, 40, 7]}), "n"),
+    ],
+)
+def test_the_column_that_was_used_is_told(content, column):
+    shapes, used = find_lengths(as_bytes(content), "the file")
+    assert (shapes, list(used)) == (THREE, [column] if column else [])
+
+
+@pytest.mark.parametrize(
+    ("content", "column"),
+    [
+        ("id,text\n17,hello\n4,world\n", "id"),
+        ("userID,name\n17,a\n4,b\n", "userID"),
+        ("text,label\nfine,1\nbad,0\n", "label"),
+        ("text,upvotes\nfine,17\nbad,4\n", "upvotes"),
+        ("k,note\n17,the cat sat down\n4,b\n", "k"),
+        ("1,a\n2,b\n3,c\n", "1"),
+        (",text\n0,a\n1,b\n", ""),
+        ("tokens,count\n0-10,17\n11-20,4\n", "count"),
+        ("nr,length\n17,12 tokens\n4,40 tokens\n", "nr"),
+        (records({"prompt": "a", "max_tokens": 256}, {"prompt": "b", "max_tokens": 64}), "max_tokens"),
+        (records({"status": 200, "usage": None}, {"status": 200, "usage": None}), "status"),
+        (records({"y": 3, "input_ids": [101, 7]}, {"y": 2, "input_ids": [101]}), "y"),
+        ('{"offsets": [0, 12, 52]}', "offsets"),
+        ('{"cu_seqlens": [0, 12, 52]}', "cu_seqlens"),
+        ('{"input_ids": [[101, 7], [101]]}', "input_ids"),
+        (parquet({"id": [17, 4], "text": ["a", "b"]}), "id"),
+    ],
+)
+def test_numbers_that_may_be_something_else_are_read_only_when_chosen(content, column):
+    with pytest.raises(ragtune.InputError, match=f"may hold no lengths.*'{column}'.*choose with --column from"):
+        read(content)
+    assert not column or read(content, column)
+
+
+def test_only_a_bare_object_keyed_by_row_numbers_is_in_doubt():
+    for text in ('{"0": 12, "1": 40, "2": 7}', '{"1": 40, "0": 12}', '{"0": 12}'):
+        with pytest.raises(ragtune.InputError, match="may be a histogram, or lengths by row number"):
+            read(text)
+        assert read(f'{{"histogram": {text}}}') == {"histogram": json.loads(text)}
+    for text in ('{"1": 12, "2": 40}', '{"0": 12, "2": 40}'):
+        assert read(text) == {"histogram": json.loads(text)}
+    with pytest.raises(ragtune.InputError):
+        read('{"length_counts": {"0": 12, "1": 40}}')
+
+
+@pytest.mark.parametrize(
+    "label", ["Average", "avg.", "MEAN:", "Median length", "Max", "Subtotal", "Total (tokens)", "p95", "Mittelwert"]
+)
+def test_a_last_row_that_sums_up_the_others_is_refused(label):
+    rows = [{"name": "a", "n": 12}, {"name": "b", "n": 28}, {"name": label, "n": 20}]
+    columns = {key: [row[key] for row in rows] for key in rows[0]}
+    for content in (f"name,n\na,12\nb,28\n{label},20\n\n", records(*rows), json.dumps(columns)):
+        for column in (None, "n"):
+            with pytest.raises(ragtune.InputError, match=r"[34]: this row is a total or another summary"):
+                read(content, column)
+
+
+def test_a_last_row_without_a_label_may_be_a_total():
+    with pytest.raises(ragtune.InputError, match="line 4: this last row has no label"):
+        read("name,n\na,12\nb,28\n,40\n")
