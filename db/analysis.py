@@ -57,6 +57,12 @@ def finalists(session: Session, job_id: str) -> Sequence[Trial]:
     return session.scalars(own.where(Trial.role.in_(("finalist", "rival"))).order_by(Trial.id)).all()
 
 
+def final_round(session: Session, task: Task) -> Sequence[Trial]:
+    """Newest first."""
+    query = _WHOLE.where(Trial.job_id == task.job_id, Trial.number.is_(None), Trial.task_id == task.id)
+    return session.scalars(query.where(Trial.role.in_(("finalist", "rival"))).order_by(Trial.id.desc())).all()
+
+
 def ranked(session: Session, task: Task, order: Order, offset: int, limit: int) -> tuple[int, list[Trial]]:
     """How many search trials the order lists, and a page of them."""
     counted = (Trial.task_id == task.id) & Trial.number.is_not(None)

@@ -12,7 +12,7 @@ from db import neighbours, workloads
 from db.models import Best, Device, Task, Trial, Workload
 
 
-def _served(condition: ColumnElement[bool]) -> Select[Any]:
+def served_ids(condition: ColumnElement[bool]) -> Select[Any]:
     latest = select(func.max(Best.id)).where(condition, ~Best.withdrawn)
     return latest.group_by(Best.workload_hash, Best.device_class, Best.threads)
 
@@ -27,7 +27,7 @@ _WHOLE = (
     )
     .order_by(Best.id.desc())
 )
-_OF_WORKLOAD = _WHOLE.where(Best.id.in_(_served(Best.workload_hash == bindparam("workload_hash"))))
+_OF_WORKLOAD = _WHOLE.where(Best.id.in_(served_ids(Best.workload_hash == bindparam("workload_hash"))))
 _WITH_IDS = _WHOLE.where(Best.id.in_(bindparam("ids", expanding=True)))
 
 
@@ -69,11 +69,11 @@ def of_workload(session: Session, workload_hash: str) -> Sequence[Best]:
 
 
 def of_workloads(session: Session, hashes: Collection[str]) -> Sequence[Best]:
-    return _load(session, Best.id.in_(_served(Best.workload_hash.in_(hashes))))
+    return _load(session, Best.id.in_(served_ids(Best.workload_hash.in_(hashes))))
 
 
 def at(session: Session, place: Task | Best) -> Best | None:
-    return next(iter(_load(session, Best.id.in_(_served(_same_place(place))))), None)
+    return next(iter(_load(session, Best.id.in_(served_ids(_same_place(place))))), None)
 
 
 def incumbent(session: Session, task: Task) -> Best | None:
@@ -105,7 +105,9 @@ def of_its_kind(session: Session, task: Task, limit: int) -> list[Best]:
         return []
     alike = select(Workload.hash).where(Workload.kind == own.kind, Workload.operator_hash != own.operator_hash)
     place = (Best.device_class == task.device_class) & (Best.threads == task.threads)
-    served = _served(place & Best.workload_hash.in_(alike)).order_by(func.max(Best.id).desc()).limit(neighbours.LIMIT)
+    served = (
+        served_ids(place & Best.workload_hash.in_(alike)).order_by(func.max(Best.id).desc()).limit(neighbours.LIMIT)
+    )
     rows = session.execute(select(Best.id, Workload.profile).join(Best.workload).where(Best.id.in_(served))).all()
     ranked = sorted(rows, key=lambda row: (workloads.distance(own, cast(Workload, row)), -row.id))
     return _in_order(session, [row.id for row in ranked[:limit]])

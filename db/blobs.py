@@ -9,6 +9,11 @@ from sqlalchemy.orm import Session
 
 from db.engine import insert_if_absent
 from db.models import Blob
+from ragtune.errors import RagtuneError
+
+
+class MissingBlob(RagtuneError):
+    """A row names a binary that the database has lost."""
 
 
 def put(session: Session, data: bytes) -> str:
@@ -18,8 +23,14 @@ def put(session: Session, data: bytes) -> str:
 
 
 def get(session: Session, digest: str | None) -> bytes:
-    return session.execute(select(Blob.data).where(Blob.digest == digest)).scalar_one()
+    data = session.scalar(select(Blob.data).where(Blob.digest == digest))
+    if data is None:
+        raise MissingBlob(
+            f"the stored binary {digest} is missing from the database: "
+            "tune its workload again, upload its model again, or import a history that holds it"
+        )
+    return data
 
 
-def has(session: Session, digest: str) -> bool:
+def has(session: Session, digest: str | None) -> bool:
     return session.scalar(select(Blob.size).where(Blob.digest == digest)) is not None

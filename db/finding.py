@@ -1,25 +1,42 @@
-"""Finding jobs and workloads by words. Every word must match, in any case, and has no wildcards."""
+"""Finding jobs and workloads by words or by short ids. Every word must match, in any case, and has no wildcards."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import json
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
 
-from sqlalchemy import ColumnElement, SQLColumnExpression, Text, cast, func, or_, select
+from sqlalchemy import ColumnElement, SQLColumnExpression, Text, cast, false, func, or_, select, true
 from sqlalchemy.orm import Session, contains_eager, selectinload
 
+from db.bests import served_ids
 from db.jobs import linked
-from db.models import Job, Task, Trial, Workload
+from db.models import Best, Device, Job, Task, Trial, Upload, Workload
 
-_MOST_WORDS = 10
+SHORT_ID = 8
+"""The characters of an id or a hash that pages show."""
+_MOST_WORDS = 30
+_SEPARATORS = ("·", "–", "/")
+"""They stand between a row's parts, and are copied with them."""
+
+
+def keys_starting(session: Session, key: SQLColumnExpression[str], start: str) -> Sequence[str]:
+    """Up to two, which is enough to tell that `start` is ambiguous."""
+    if len(start) < SHORT_ID:
+        return []
+    following = session.scalars(select(key).where(key >= start.lower()).order_by(key).limit(2))
+    return [found for found in following if found.startswith(start.lower())]
 
 
 def jobs(session: Session, text: str, state: str | None, before: int | None, limit: int) -> Sequence[Job]:
     """Newest first."""
     query = select(Job).join(Job.workload).order_by(Job.number.desc()).limit(limit)
     for word in _words(text):
-        on_class = Job.tasks.any(Task.device_class.icontains(word, autoescape=True))
-        named = (column.icontains(word, autoescape=True) for column in (cast(Job.devices, Text), Job.submitted_by))
-        query = query.where(or_(_describes(word), _starts(Job.id, word), *named, on_class))
+        on_class = Job.tasks.any(_has(Task.device_class, word))
+        named = _has(cast(Job.devices, Text), json.dumps(word)[1:-1]) | _has(Job.submitted_by, word)
+        own = _starts(Job.id, word) | (Job.state == word.lower())
+        query = query.where(or_(_describes(word), own, named, on_class, _ran_on(session, word)))
     if before is not None:
         query = query.where(Job.number < before)
     if state:
@@ -30,7 +47,14 @@ def jobs(session: Session, text: str, state: str | None, before: int | None, lim
 
 def workloads(session: Session, text: str, offset: int, limit: int) -> Sequence[Workload]:
     """Newest first."""
-    query = select(Workload).where(*map(_describes, _words(text))).order_by(Workload.created_at.desc(), Workload.hash)
+    query = select(Workload).order_by(Workload.created_at.desc(), Workload.hash)
+    for word in _words(text):
+        standing = Best.pinned if word.lower() == "pinned" else false()
+        served = select(Best.workload_hash).where(
+            Best.id.in_(served_ids(true())), _has(Best.device_class, word) | standing
+        )
+        tuned = select(Job.workload_hash).where(_ran_on(session, word))
+        query = query.where(or_(_describes(word), Workload.hash.in_(served), Workload.hash.in_(tuned)))
     return session.scalars(query.offset(offset).limit(limit)).all()
 
 
@@ -39,12 +63,37 @@ def job_counts(session: Session, hashes: Collection[str]) -> dict[str, int]:
     return {row[0]: row[1] for row in session.execute(query)}
 
 
+def model_names(session: Session, found: Iterable[Workload]) -> dict[str, str]:
+    """By the workload's hash, for those of models that are here."""
+    digests = {one.hash: one.operator["digest"] for one in found if one.kind == "model"}
+    if not digests:
+        return {}
+    rows = session.execute(select(Upload.digest, Upload.name).where(Upload.digest.in_(digests.values())))
+    names = {row.digest: row.name for row in rows}
+    return {key: names[digest] for key, digest in digests.items() if digest in names}
+
+
 def _words(text: str) -> list[str]:
-    return text.split()[:_MOST_WORDS]
+    return [word for word in text.split() if word not in _SEPARATORS][:_MOST_WORDS]
+
+
+def _has(column: SQLColumnExpression[Any], word: str) -> ColumnElement[bool]:
+    return column.icontains(word, autoescape=True)
 
 
 def _describes(word: str) -> ColumnElement[bool]:
-    return cast(Workload.operator, Text).icontains(word, autoescape=True) | _starts(Workload.hash, word)
+    spellings = {json.dumps(word)[1:-1]}
+    with suppress(ValueError):
+        spellings.add(repr(float(word)))  # A page shows 1e-06 as 0.000001.
+    in_operator = (_has(cast(Workload.operator, Text), one) for one in sorted(spellings))
+    of_model = Workload.operator["digest"].as_string().in_(select(Upload.digest).where(_has(Upload.name, word)))
+    return or_(*in_operator, of_model, _starts(Workload.hash, word))
+
+
+def _ran_on(session: Session, word: str) -> ColumnElement[bool]:
+    """Whether a board with the word in its name ran any of the job's trials."""
+    boards = session.scalars(select(Device.id).where(_has(Device.name, word))).all()
+    return Job.id.in_(select(Trial.job_id).where(Trial.device_id.in_(boards))) if boards else false()
 
 
 def _starts(key: SQLColumnExpression[str], word: str) -> ColumnElement[bool]:

@@ -9,10 +9,13 @@ from typing import Any
 from sqlalchemy import Column, ColumnElement, Row, delete, exists, func, select, update
 from sqlalchemy.orm import Session
 
-from db.models import Base, Best, Blob, ControlTiming, Device, Event, Job, Round, Task, Trial, Workload
+from db.models import Base, Best, Blob, Build, ControlTiming, Device, Event, Job, Round, Task, Trial, Workload
 
 _LIVE = Job.state.in_(("queued", "running"))
 _AT_ONCE = 2000
+
+TrialKey = tuple[str, int | None, float | None]
+"""A role, a number and a moment: what tells a job's trials apart in any service."""
 
 
 def job_ids(session: Session, workload_hashes: Collection[str], job_id: str | None, live_too: bool) -> Sequence[str]:
@@ -73,6 +76,11 @@ def trials_like(session: Session, task: Task, role: str, number: int | None) -> 
     return [trial for trial in session.scalars(query) if trial.task_id == task.id]
 
 
+def trial_keys(session: Session, job_id: str) -> Counter[TrialKey]:
+    rows = session.execute(select(Trial.role, Trial.number, Trial.finished_at).where(Trial.job_id == job_id))
+    return Counter((role, number, finished_at) for role, number, finished_at in rows)
+
+
 def ended_before(session: Session, moment: float) -> Sequence[str]:
     return session.scalars(select(Job.id).where(~_LIVE, Job.finished_at < moment).order_by(Job.number)).all()
 
@@ -120,7 +128,8 @@ def drop_unused_binaries(session: Session, digests: Sequence[str]) -> dict[str, 
     dropped: dict[str, int] = {}
     for part in _in_parts(digests):
         statement = delete(Blob).where(Blob.digest.in_(part), *_unused()).returning(Blob.digest, Blob.size)
-        dropped |= _pairs(session.connection().execute(statement))
+        dropped |= (gone := _pairs(session.connection().execute(statement)))
+        session.connection().execute(delete(Build).where(Build.digest.in_(gone)))
     return dropped
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Row, func, select
+from sqlalchemy import Connection, Row, func, select
 from sqlalchemy.orm import Session, selectinload
 from sqlalchemy.orm.attributes import set_committed_value
 
@@ -81,6 +81,12 @@ def task_ids_needing_a_step(session: Session, patience: float) -> Sequence[int]:
 def add_event(session: Session, job: Job, kind: str, data: dict[str, Any]) -> None:
     job.event_count += 1
     session.add(Event(job_id=job.id, number=job.event_count, kind=kind, data=data, created_at=clock.now(session)))
+
+
+def live_event_counts(connection: Connection, job_ids: Sequence[str]) -> dict[str, int]:
+    """Of those jobs that have not ended."""
+    query = select(Job.id, Job.event_count).where(Job.id.in_(job_ids), Job.state.in_(("queued", "running")))
+    return {row.id: row.event_count for row in connection.execute(query)}
 
 
 def events_after(session: Session, job_id: str, number: int, limit: int) -> Sequence[Event]:

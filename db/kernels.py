@@ -48,11 +48,3 @@ def models_resting_on_withdrawn(session: Session) -> Sequence[int]:
     touched = select(Task.workload_hash).join(Trial, Trial.task_id == Task.id).where(Trial.withdrawn)
     job_ids = select(Task.job_id).where(Task.kernel.is_not(None), Task.workload_hash.in_(touched))
     return session.scalars(select(Task.id).where(Task.kernel.is_(None), Task.job_id.in_(job_ids))).all()
-
-
-def distrusted(session: Session, digests: Sequence[str]) -> bool:
-    """Whether any of the binaries is known only from withdrawn trials."""
-    named = select(Trial.bundle_digest).where(Trial.bundle_digest.in_(digests))
-    return bool(
-        set(session.scalars(named.where(Trial.withdrawn))) - set(session.scalars(named.where(~Trial.withdrawn)))
-    )

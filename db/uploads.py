@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
 from db.engine import insert_if_absent
-from db.models import Job, Piece, Task, Upload, Workload
+from db.models import Blob, Job, Piece, Task, Upload, Workload
 
 
 def add_graphs(session: Session, digest: str, graphs: dict[str, Any], pieces: Collection[str]) -> None:
@@ -28,6 +28,12 @@ def page(session: Session, offset: int, limit: int) -> Sequence[Upload]:
 
 def has_piece(session: Session, upload_digest: str, digest: str) -> bool:
     return session.get(Piece, (upload_digest, digest)) is not None
+
+
+def is_whole(session: Session, digest: str) -> bool:
+    """Whether the upload is here with every piece."""
+    lost = select(Piece.digest).where(Piece.upload_digest == digest, ~exists().where(Blob.digest == Piece.digest))
+    return session.get(Upload, digest) is not None and session.scalar(lost.limit(1)) is None
 
 
 def unused(session: Session, before: float) -> Sequence[str]:

@@ -4,21 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sqlalchemy import ColumnElement, func, or_, select, update
+from sqlalchemy import ColumnElement, exists, func, or_, select, update
 from sqlalchemy.orm import Session, aliased
 
-from db.models import Best, Task, Trial
+from db.engine import insert_if_absent
+from db.models import Best, Build, Task, Trial
+
+IMPORTED = 0
+"""The builder of a binary that came in a history."""
+
+
+def note_build(session: Session, digest: str, device_id: int) -> None:
+    """A board that has attached again vouches for what it builds from then on."""
+    if not insert_if_absent(session, Build, digest=digest, device_id=device_id):
+        own = (Build.digest == digest) & (Build.device_id == device_id)
+        session.connection().execute(update(Build).where(own, Build.withdrawn).values(withdrawn=False))
+
+
+def mark_builds(session: Session, device_id: int) -> None:
+    session.execute(update(Build).where(Build.device_id == device_id).values(withdrawn=True))
 
 
 def _tainted(device_id: int) -> ColumnElement[bool]:
     """What the board timed or built, and finalists that reuse its binaries, unless another board built the same."""
-    built, twin = aliased(Trial), aliased(Trial)
-    vouched = select(twin.id).where(
-        twin.bundle_digest == built.bundle_digest, twin.builder_id != device_id, ~twin.withdrawn
-    )
-    binaries = select(built.bundle_digest).where(built.builder_id == device_id, ~vouched.exists())
+    twin = aliased(Build)
+    vouched = select(twin.digest).where(twin.digest == Build.digest, twin.device_id != device_id, ~twin.withdrawn)
+    binaries = select(Build.digest).where(Build.device_id == device_id, ~vouched.exists())
     reused = Trial.builder_id.is_(None) & Trial.bundle_digest.in_(binaries)
     return ~Trial.withdrawn & or_(Trial.device_id == device_id, Trial.builder_id == device_id, reused)
+
+
+def distrusted(session: Session, digests: Sequence[str]) -> bool:
+    """Whether any of the binaries is known only from withdrawn trials. A pruned trial's build stands in for it."""
+    is_left = exists().where(Trial.bundle_digest == Build.digest, Trial.builder_id == Build.device_id)
+    trials = select(Trial.bundle_digest, Trial.withdrawn).where(Trial.bundle_digest.in_(digests))
+    builds = select(Build.digest, Build.withdrawn).where(Build.digest.in_(digests), ~is_left)
+    known = session.execute(trials.union(builds)).all()
+    return bool({digest for digest, gone in known if gone} - {digest for digest, gone in known if not gone})
 
 
 def tasks_touched(session: Session, device_id: int) -> Sequence[int]:

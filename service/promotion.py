@@ -9,18 +9,20 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 from sqlalchemy.orm import Session
 
-from db import bests, jobs
+from db import bests
 from db.models import Best, Trial, Workload
 from ragtune.errors import InputError
 from ragtune.limits import MAX_THREADS
+from ragtune.validation import Counted
 from service import results
 from service.errors import Conflict, NotFound
+from service.lookup import find_job
 from service.views import board_of, moment
 from tuner.space import Value
 from wire.messages import DeviceName
 
 
-class Change(BaseModel):
+class Change(Counted):
     """`device` and `threads` are needed only where they leave a choice."""
 
     model_config = ConfigDict(extra="forbid")
@@ -28,6 +30,10 @@ class Change(BaseModel):
     device: DeviceName | None = None
     threads: Annotated[int, Field(strict=True, ge=1, le=MAX_THREADS)] | None = None
     note: Annotated[str, Field(max_length=500, pattern=r"^[^\x00-\x1f]*$")] | None = None
+    expected_change: Annotated[
+        Annotated[int, Field(strict=True, ge=0, lt=2**63)] | None,
+        Field(description="The `id` of the change that is served there, or 0 for none. If another is, it is a 409."),
+    ] = None
 
 
 class Rollback(Change):
@@ -78,6 +84,7 @@ def promote(session: Session, workload: Workload, choice: Choice, actor: str, pi
     bests.lock(session, workload.hash)
     trial = _chosen_trial(session, workload, choice)
     served = bests.at(session, trial.task)
+    _refuse_if_changed(served, choice)
     if served and served.trial_id == trial.id and (served.pinned or not pinned):
         return served
     if served and not pinned:
@@ -128,12 +135,22 @@ def objection_to(trial: Trial) -> str | None:
     if trial.withdrawn or (baseline and baseline.withdrawn):
         return "it came from a board whose results were withdrawn"
     if trial.bundle_digest is None:
-        return "its binary was pruned or not exported; build it again with `ragtune tune --schedule`"
+        return "its binary was pruned or not exported; submit a job for its schedule to build it again"
     return None if baseline else "its job has no checked baseline library"
 
 
 def _kernel_of(best: Best) -> object:
     return best.generator_version, best.trial.schedule
+
+
+def _refuse_if_changed(served: Best | None, change: Change) -> None:
+    if change.expected_change in (None, served.id if served else 0):
+        return
+    now = "nothing is served now"
+    if served:
+        author = served.actor or f"job {served.trial.job_id}"
+        now = f"trial {served.trial_id} is served now, since change {served.id} ({served.reason}, by {author})"
+    raise Conflict(f"what is served has changed meanwhile, so nothing was done: {now}")
 
 
 def _refuse_if_pinned(served: Best) -> None:
@@ -148,13 +165,15 @@ def _serve_again(session: Session, row: Best, reason: str, change: Change, actor
 def _served(session: Session, workload: Workload, change: Change) -> Best:
     bests.lock(session, workload.hash)
     served = bests.of_workload(session, workload.hash)
-    return served[_choose(session, [best.trial for best in served], change, "best for this workload")]
+    chosen = served[_choose(session, [best.trial for best in served], change, "best for this workload")]
+    _refuse_if_changed(chosen, change)
+    return chosen
 
 
 def _chosen_trial(session: Session, workload: Workload, choice: Choice) -> Trial:
     if choice.job:
-        job = jobs.get(session, choice.job)
-        if job is None or job.workload_hash != workload.hash:
+        job = find_job(session, choice.job)
+        if job.workload_hash != workload.hash:
             raise NotFound(f"this workload has no job {choice.job!r}")
         winners = [task.best_trial for task in job.own_tasks if task.best_trial]
         return winners[_choose(session, winners, choice, f"result of job {job.id}")]

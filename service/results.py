@@ -105,6 +105,7 @@ def _view(workload: Workload, best: Best, threads: int | None) -> BestView:
         tuned_workload_hash=best.workload_hash,
         job_id=best.trial.job_id,
         trial_id=best.trial_id,
+        change_id=best.id if is_own else None,
         pinned=best.pinned and is_own,
         tuned_at=moment(best.created_at),
         **board_of(best.trial),

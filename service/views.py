@@ -54,7 +54,11 @@ def board_of(trial: Trial) -> dict[str, Any]:
 
 
 class ResultView(BaseModel):
-    """The best so far of one task. Both times come from one session of timing in turns."""
+    """The best so far of one task. Both times come from one session of timing in turns.
+
+    A board's speed varies, so while the task runs they are scaled to its first timing of the default, and compare.
+    `confirmed` is whether a final round has timed it on held-out batches, which mostly takes a little off a lead.
+    """
 
     device_class: str
     threads: int
@@ -74,6 +78,8 @@ class ResultView(BaseModel):
         if best is None or best.seconds is None or best.relative is None:
             return None
         times = {"error": best.error, "best_seconds": best.seconds, "default_seconds": best.seconds / best.relative}
+        if task.default_seconds and not task.ended:
+            times |= {"best_seconds": task.default_seconds * best.relative, "default_seconds": task.default_seconds}
         derived = {"schedule": best.schedule, "speedup": 1 / best.relative, "confirmed": task.state == "succeeded"}
         derived["trials_done"] = sum(one.trials_done for one in (task, *task.kernel_tasks))
         return cls(**_copied(task, cls, **times, **derived, **board_of(best)))
@@ -120,6 +126,8 @@ class DeviceView(BaseModel):
     name: str
     backend: str
     state: Literal["online", "offline", "draining", "drained", "quarantined", "revoked"]
+    hold: Literal["drained", "quarantined", "revoked"] | None
+    """Why it gets no work. A hold lasts while its board is offline."""
     reason: str | None
     busy: bool
     load: float
@@ -140,15 +148,18 @@ class DeviceView(BaseModel):
     @classmethod
     def of(cls, device: Device, busy: bool) -> Self:
         load = device.load if device.state == "online" else 0.0
-        return cls(
-            **_copied(device, cls, state=state_of(device, busy), reason=device.hold_reason, busy=busy, load=load)
-        )
+        standing = {"state": state_of(device, busy), "hold": hold_of(device), "reason": device.hold_reason}
+        return cls(**_copied(device, cls, **standing, busy=busy, load=load))
+
+
+def hold_of(device: Device) -> str | None:
+    return "quarantined" if device.hold in ("failing", "drifting") else device.hold
 
 
 def state_of(device: Device, busy: bool) -> str:
-    if device.hold in ("failing", "drifting"):
-        return "quarantined"
-    return "draining" if device.hold == "drained" and busy else device.hold or device.state
+    if device.state == "offline" and device.hold != "revoked":
+        return "offline"
+    return "draining" if device.hold == "drained" and busy else hold_of(device) or device.state
 
 
 class ControlTimingView(BaseModel):
@@ -190,6 +201,8 @@ class BestView(BaseModel):
     job_id: str | None = None
     tuned_at: datetime | None = None
     trial_id: int | None = None
+    change_id: int | None = None
+    """Of this workload's own best: the `id` of the change that serves it, for `expected_change`."""
     pinned: bool = False
     predicted_speedup: float | None = None
 

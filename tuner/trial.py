@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
+from ragtune.validation import FEW_FIELDS, AtMost
 from tuner.portfolio import is_portfolio
 from tuner.space import Schedule
 
 FailureStatus = Literal["build_error", "wrong_result", "timeout", "crash"]
+Phases = Annotated[dict[str, float], AtMost(1000)]
 
 TIE = 0.01
 """A challenger must be faster than the incumbent by this share, however quiet the timing."""
@@ -19,7 +21,7 @@ TIE = 0.01
 class Failure:
     status: FailureStatus
     detail: str
-    phases: dict[str, float] = field(default_factory=dict)
+    phases: Phases = field(default_factory=dict)
     """Wall seconds spent before it failed, by phase."""
 
 
@@ -43,11 +45,11 @@ class Measurement:
     """The standard error of `relative`, as a share of it."""
     error: float = 0.0
     """The largest difference from the float64 reference, as a share of the output's scale."""
-    by_batch_size: dict[int, float] = field(default_factory=dict)
+    by_batch_size: Annotated[dict[int, float], AtMost(10_000)] = field(default_factory=dict)
     """Mean seconds at each batch size."""
-    phases: dict[str, float] = field(default_factory=dict)
+    phases: Phases = field(default_factory=dict)
     """Wall seconds by phase: `prepare`, `load`, `check`, `wait` (for cores) and `time`."""
-    rates: Rates | None = None
+    rates: Annotated[Rates, FEW_FIELDS] | None = None
     """The device's, if they were measured with this trial."""
 
     @property

@@ -5,12 +5,13 @@ from __future__ import annotations
 import base64
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
 from ragtune.limits import MAX_UPLOAD_BYTES
 from ragtune.runtime.target import INSTRUCTION_SETS, Target
+from ragtune.validation import FEW_FIELDS, AtMost, Counted
 from tuner.space import Value
-from tuner.trial import Failure, Measurement
+from tuner.trial import Failure, Measurement, Phases
 
 DeviceName = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+$")]
 Note = Annotated[str, Field(max_length=500, pattern=r"^[^\x00-\x1f]*$")]
@@ -28,7 +29,7 @@ LOAD_HEADER = "Ragtune-Load"
 THROTTLING_HEADER = "Ragtune-Throttling"
 
 
-class _Message(BaseModel):
+class _Message(Counted):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
@@ -43,7 +44,7 @@ class Registration(_Message):
     timing: Literal["measured", "emulated", "simulated"]
     hardware: Note = ""
     role: Literal["both", "measure", "build"] = "both"
-    builds_for: Annotated[tuple[DeviceName, ...], Field(max_length=16)] = ()
+    builds_for: Annotated[tuple[DeviceName, ...], AtMost(16)] = ()
     """The architectures for which it can build a CPU's kernels on behalf of another board."""
     version: str
     generator_version: int
@@ -105,7 +106,7 @@ class Findings(_Message):
     reference: Note
     """What gave the original's outputs."""
     least_cosine: float
-    by_call: Annotated[list[Annotated[float, Field(ge=0)]], Field(max_length=100_000)] = []
+    by_call: Annotated[list[Annotated[float, Field(ge=0)]], Field(fail_fast=True), AtMost(100_000)] = []
     """The mean seconds of each of its calls."""
 
 
@@ -117,9 +118,9 @@ class TrialReport(_Message):
 
     trial_id: int
     bundle: _Binary | None = None
-    measurement: Measurement | None = None
-    failure: Failure | None = None
-    phases: dict[str, float] = {}
+    measurement: Annotated[Measurement, FEW_FIELDS] | None = None
+    failure: Annotated[Failure, FEW_FIELDS] | None = None
+    phases: Phases = {}
     findings: Findings | None = None
 
     @model_validator(mode="after")
@@ -132,7 +133,7 @@ class TrialReport(_Message):
         return self
 
 
-Reports = Annotated[list[TrialReport], Field(max_length=256)]
+Reports = Annotated[list[TrialReport], Field(fail_fast=True), AtMost(256)]
 
 
 class Refusal(_Message):

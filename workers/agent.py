@@ -116,7 +116,7 @@ class Agent:
         except ServiceError as error:
             log.info("dropped %s: %s", name, error, extra=facts | {"status": error.status})
             if isinstance(error, InputError):
-                lease.refuse(f"the service refused a board's report: {error}", bad_input=False)
+                lease.refuse(f"the service refused a board's call: {error}", bad_input=False)
             if error.status != LEASE_LOST:
                 return None
         except InputError as error:

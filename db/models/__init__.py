@@ -8,6 +8,7 @@ from db.models.base import Base as Base
 from db.models.base import Json as Json
 from db.models.bests import Best as Best
 from db.models.content import Blob as Blob
+from db.models.content import Build as Build
 from db.models.content import Workload as Workload
 from db.models.costmodels import CostModel as CostModel
 from db.models.costmodels import DeviceRates as DeviceRates

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from sqlalchemy import false
 from sqlalchemy.orm import Mapped, mapped_column
 
 from db.clock import Now
@@ -15,6 +16,18 @@ class Blob(Base):
     size: Mapped[int]
     created_at: Mapped[float] = mapped_column(default=Now())
     data: Mapped[bytes]
+
+
+class Build(Base):
+    """A board's word for a binary. It outlives pruned trials, since a later withdrawal must know who built what."""
+
+    __tablename__ = "builds"
+
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    """It has no constraint, which would keep the binary from being pruned."""
+    device_id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    """0 for a binary that came in a history."""
+    withdrawn: Mapped[bool] = mapped_column(default=False, server_default=false())
 
 
 class Workload(Base):

@@ -94,13 +94,14 @@ class Task(Base):
     # These two have no constraint, which would make a cycle with `trials`.
     baseline_trial_id: Mapped[int | None]
     best_trial_id: Mapped[int | None]
+    default_seconds: Mapped[float | None]
+    """The default schedule's first time. It weighs a model's kernels, and scales a running task's leader."""
     kernel: Mapped[int | None]
     """Its place among a model's kernels. This and the columns after it are null in any other task."""
     calls: Mapped[int | None]
     """How often the model calls it."""
     knobs: Mapped[Json | None]
     """Its part of the job's `fix` or `schedule`."""
-    default_seconds: Mapped[float | None]
     stored_trials: Mapped[int | None]
     """Those of earlier jobs, which count towards its share of the budget."""
     most_trials: Mapped[int | None]

@@ -7,15 +7,16 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from ragtune.limits import MAX_LENGTH
+from ragtune.validation import Counted
 
 Bound = Annotated[int, Field(strict=True, ge=0, le=MAX_LENGTH)]
 Quantiles = NDArray[np.float64]
 
 
-class _Distribution(BaseModel):
+class _Distribution(Counted):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     min: Bound = 1

@@ -59,6 +59,9 @@ MAX_UPLOAD_BYTES = 16 << 20
 
 MAX_BOARDS_FOR_A_TOKEN = 1024
 MAX_JOB_DEVICES = 64
+MAX_KNOBS = 4000
+"""In a schedule, over all of a model's kernels."""
+
 MAX_PRIORITY = 100
 MAX_TRIALS = 100_000
 MAX_JOB_SECONDS = 30 * 24 * 3600

@@ -7,15 +7,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
-from ragtune.limits import MAX_FIELD_SIZE, MAX_INTEGER, MAX_NAMES, MAX_STATEMENT_CHARACTERS, MAX_STATEMENTS
+from ragtune.limits import MAX_FIELD_SIZE, MAX_INTEGER, MAX_NAMES, MAX_RANK, MAX_STATEMENT_CHARACTERS, MAX_STATEMENTS
+from ragtune.validation import AtMost, Counted
 
 Size = Annotated[int, Field(strict=True, ge=1, le=MAX_FIELD_SIZE)]
 Flag = Annotated[bool, Field(strict=True)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,63}$")]
+_Dims = Annotated[tuple[Name, ...], AtMost(MAX_RANK)]
+_Statement = Annotated[str, Field(max_length=MAX_STATEMENT_CHARACTERS)]
 _Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
-class _Fields(BaseModel):
+class _Fields(Counted):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
@@ -136,7 +139,7 @@ class CallSize(_Fields):
 class Indices(_Fields):
     """An input of integers, each a position along a dimension."""
 
-    dims: tuple[Name, ...]
+    dims: _Dims
     index_into: Name
 
 
@@ -151,7 +154,7 @@ _Dimension = Annotated[
     Discriminator(_form),
 ]
 _Input = Annotated[
-    Annotated[tuple[Name, ...], Tag("value")] | Annotated[Indices, Tag("object")],
+    Annotated[_Dims, Tag("value")] | Annotated[Indices, Tag("object")],
     Discriminator(_form, custom_error_type="input", custom_error_message="must be a list of dimensions"),
 ]
 
@@ -160,11 +163,9 @@ class Expression(_Operator):
     """Only its form is checked here. The service parses the statements."""
 
     kind: Literal["expression"]
-    dims: dict[Name, _Dimension] = Field(max_length=MAX_NAMES)
-    inputs: dict[Name, _Input] = Field(max_length=MAX_NAMES)
-    compute: tuple[Annotated[str, Field(max_length=MAX_STATEMENT_CHARACTERS)], ...] = Field(
-        min_length=1, max_length=MAX_STATEMENTS
-    )
+    dims: Annotated[dict[Name, _Dimension], AtMost(MAX_NAMES)]
+    inputs: Annotated[dict[Name, _Input], AtMost(MAX_NAMES)]
+    compute: Annotated[tuple[_Statement, ...], Field(min_length=1), AtMost(MAX_STATEMENTS)]
 
     @field_validator("dims", "inputs")
     @classmethod

@@ -11,14 +11,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Real
+from operator import length_hint
 from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
+from pydantic import BeforeValidator, ConfigDict, PlainValidator, model_validator
 
 from ragtune.distributions import Distribution
-from ragtune.limits import MAX_BATCH_SIZE, MAX_BATCH_SIZES, MAX_LENGTH, MAX_LENGTHS
+from ragtune.limits import MAX_BATCH_SIZE, MAX_BATCH_SIZES, MAX_LENGTH, MAX_LENGTHS, MAX_NAMES
+from ragtune.validation import Counted
 
 DEFAULT_BATCH_SIZE = 32
 FORMS = ("lengths", "histogram", "distribution", "batches")
@@ -70,6 +72,7 @@ def _entries(value: object, what: str = "lengths") -> list[Entry]:
         return entries
     for at, entry in enumerate(entries):
         if isinstance(entry, Mapping):
+            _check_record(len(entry))
             entries[at] = {str(name): _whole(n, f"{what}[{at}].{name}", 0, MAX_LENGTH) for name, n in entry.items()}
         else:
             entries[at] = _whole(entry, f"{what}[{at}]", 0, MAX_LENGTH)
@@ -77,10 +80,16 @@ def _entries(value: object, what: str = "lengths") -> list[Entry]:
 
 
 def _batches(value: object) -> list[list[Entry]]:
-    batches = [_entries(batch, f"batches[{at}]") for at, batch in enumerate(_listed(value, "batches"))]
-    if sum(map(len, batches)) > MAX_LENGTHS or max(map(len, batches)) > MAX_BATCH_SIZE:
+    batches = _listed(value, "batches")
+    sizes = list(map(length_hint, batches))
+    if sum(sizes) > MAX_LENGTHS or max(sizes) > MAX_BATCH_SIZE:
         raise ValueError(f"batches may hold {MAX_LENGTHS:,} lengths in all, and {MAX_BATCH_SIZE:,} each")
-    return batches
+    return [_entries(batch, f"batches[{at}]") for at, batch in enumerate(batches)]
+
+
+def _check_record(lengths: int) -> None:
+    if lengths > MAX_NAMES:
+        raise ValueError(f"a record has {lengths:,} lengths: the limit is {MAX_NAMES}")
 
 
 def histogram_key(entry: Entry) -> str:
@@ -90,6 +99,7 @@ def histogram_key(entry: Entry) -> str:
 
 def histogram_entry(key: object) -> Entry:
     if isinstance(key, str) and "=" in key:
+        _check_record(key.count(",") + 1)
         pairs = (part.partition("=") for part in key.split(","))
         return {name.strip(): _key_number(length, "a length", 0, MAX_LENGTH) for name, _, length in pairs}
     return _key_number(key, "a length", 0, MAX_LENGTH)
@@ -113,20 +123,26 @@ def _batch_weights(value: object) -> dict[str, int]:
     """Weights as the smallest whole numbers in the same ratio, so that 90:10 and 0.9:0.1 hash alike."""
     weights: dict[int, Fraction] = {}
     if isinstance(value, Mapping):
+        _check_size_count(sum(weight != 0 for weight in value.values()) or 1)
         pairs = [(_key_number(size, "a batch size", 1, MAX_BATCH_SIZE), weight) for size, weight in value.items()]
     else:
         sizes = _listed(value, "batch_size") if isinstance(value, list | tuple | np.ndarray) else [value]
-        pairs = [(_whole(size, "a batch size", 1, MAX_BATCH_SIZE), 1) for size in sizes]
+        pairs = list(Counter(_whole(size, "a batch size", 1, MAX_BATCH_SIZE) for size in sizes).items())
+        _check_size_count(len(pairs))
     for size, weight in pairs:
         if isinstance(weight, bool) or not isinstance(weight, Real) or weight < 0 or not weight < 1e30:
             raise ValueError(f"the weight of {size} must be a number, 0 or more, not {reprlib.repr(weight)}")
         if not weight < 1e-30:
             weights[size] = weights.get(size, Fraction()) + Fraction(str(weight))
-    if not 0 < len(weights) <= MAX_BATCH_SIZES:
-        raise ValueError(f"must give weight to from 1 to {MAX_BATCH_SIZES} sizes, not {len(weights)}")
+    _check_size_count(len(weights))
     scale = math.lcm(*(weight.denominator for weight in weights.values()))
     unit = math.gcd(*(int(weight * scale) for weight in weights.values()))
     return {str(size): int(weights[size] * scale) // unit for size in sorted(weights)}
+
+
+def _check_size_count(count: int) -> None:
+    if not 0 < count <= MAX_BATCH_SIZES:
+        raise ValueError(f"must give weight to from 1 to {MAX_BATCH_SIZES} sizes, not {count}")
 
 
 _BatchSize = int | list[int] | dict[str, float]
@@ -143,7 +159,7 @@ class Tabulated:
     """The recorded ones of each size: lengths by batch, segment and argument."""
 
 
-class Shapes(BaseModel):
+class Shapes(Counted):
     """The lengths that an operator meets. Give one of `lengths`, `histogram`, `distribution` and `batches`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)

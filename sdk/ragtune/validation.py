@@ -1,14 +1,54 @@
-"""Pydantic's findings, as sentences that name the field and the cause."""
+"""Validation that counts before it looks, and its findings as sentences that name the field and the cause."""
 
 from __future__ import annotations
 
 import reprlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from pydantic import BaseModel, BeforeValidator, GetCoreSchemaHandler, model_validator
+from pydantic_core import PydanticKnownError, core_schema
+
 _SHOWN = 5
+_MOST_FIELDS = 100
 _TAGGED_FIELDS = ("operator", "distribution")
 _MAPS = (("dims",), ("inputs",))
+
+
+@dataclass(frozen=True)
+class AtMost:
+    """For a list or a map. Pydantic's `max_length` comes after a finding, of about a kilobyte, for each faulty item."""
+
+    count: int
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
+        return core_schema.no_info_before_validator_function(self._check, {**handler(source), "max_length": self.count})
+
+    def _check(self, value: object) -> object:
+        if isinstance(value, list | tuple | dict) and len(value) > self.count:
+            context = {"field_type": "Value", "max_length": self.count, "actual_length": len(value)}
+            raise PydanticKnownError("too_long", context)
+        return value
+
+
+def _has_few_fields(value: object) -> object:
+    if isinstance(value, dict) and len(value) > _MOST_FIELDS:
+        raise ValueError(f"there are {len(value):,} fields, and no object here has more than {_MOST_FIELDS}")
+    return value
+
+
+FEW_FIELDS = BeforeValidator(_has_few_fields)
+"""For a dataclass, since each unknown field would be a finding too."""
+
+
+class Counted(BaseModel):
+    """A model of what others send. Its fields are counted first."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_fields(cls, value: object) -> object:
+        return _has_few_fields(value)
 
 
 def explain(errors: Sequence[Mapping[str, Any]]) -> str:

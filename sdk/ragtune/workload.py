@@ -11,18 +11,18 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from ragtune import sampling
 from ragtune.errors import InputError
 from ragtune.operators import Operator
 from ragtune.shapes import Shapes
-from ragtune.validation import explain
+from ragtune.validation import Counted, explain
 
 HASH_VERSION = 1
 
 
-class Workload(BaseModel):
+class Workload(Counted):
     """An operator and its shapes. Two spellings of one workload are equal, and have one hash."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)

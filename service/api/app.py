@@ -27,6 +27,7 @@ from service.api import (
     workloads,
 )
 from service.api.guard import Guard
+from service.api.news import NewsDesk
 from service.context import Service
 from service.jobs import reaper
 
@@ -45,6 +46,7 @@ def create_app(service: Service, reap: bool = True, exposed: bool = False) -> Fa
 
     app = FastAPI(title="ragtune", version=VERSION, redoc_url=None, lifespan=lifespan if reap else None)
     app.state.service, app.state.exposed, app.state.metrics = service, exposed, metrics.Metrics(service)
+    app.state.news = NewsDesk(service)
     app.add_middleware(Guard, service=service, exposed=exposed)
     app.add_middleware(metrics.Timing, metrics=app.state.metrics)
     problems.install(app)

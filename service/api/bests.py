@@ -10,11 +10,10 @@ from db import analysis, bests
 from db.models import Best
 from service import promotion
 from service.api.access import Caller, User
-from service.api.jobs import find_job
 from service.api.paging import Page, Window
 from service.api.parameters import Key, TheService
-from service.api.workloads import find_workload
 from service.context import Service
+from service.lookup import find_job, find_workload
 from service.promotion import Change, ChangeView, Choice, Rollback
 from service.trial_briefs import TrialBrief
 

@@ -137,7 +137,10 @@ def download(call: Call, round_id: RowId, attempt: RowId, digest: Key) -> Respon
         is_named = digest in (round_.task.control_digest, *(trial.bundle_digest for trial in round_.trials))
         if not is_named and not (model and uploads.has_piece(session, model, digest)):
             raise NotFound(f"round {round_id} has no bundle {digest}")
-        return Response(blobs.get(session, digest), media_type="application/octet-stream")
+        try:
+            return Response(blobs.get(session, digest), media_type="application/octet-stream")
+        except blobs.MissingBlob as error:
+            raise NotFound(str(error)) from None  # The board then gives the round up, with this reason.
 
 
 @router.post(f"{_LEASE}/reports")

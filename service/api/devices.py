@@ -1,7 +1,7 @@
 """/v1/devices"""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query
 from sqlalchemy.orm import Session
@@ -11,9 +11,9 @@ from db.models import Device
 from service.api.access import Admin
 from service.api.paging import Page, Window
 from service.api.parameters import Key, TheService
-from service.errors import NotFound
+from service.errors import Conflict, NotFound
 from service.fleet import health, revoking
-from service.views import ControlTimingView, DeviceView
+from service.views import ControlTimingView, DeviceView, hold_of
 
 router = APIRouter(prefix="/v1/devices", tags=["devices"])
 
@@ -60,10 +60,14 @@ def drain_device(service: TheService, caller: Admin, name: Key) -> DeviceView:
 
 
 @router.post("/{name:path}/resume")
-def resume_device(service: TheService, caller: Admin, name: Key) -> DeviceView:
-    """End a drain or a quarantine."""
+def resume_device(
+    service: TheService, caller: Admin, name: Key, expected_hold: Literal["drained", "quarantined"] | None = None
+) -> DeviceView:
+    """End a drain or a quarantine. With `expected_hold`, it is a 409 if the board has another hold or none."""
     with service.write() as session:
         device = devices.lock(session, _find(session, name).id)
+        if expected_hold not in (None, hold := hold_of(device)):
+            raise Conflict(f"the board {device.name} is now {hold or 'in service'}, not {expected_hold}")
         health.resume(session, device)
         return _view(session, device)
 

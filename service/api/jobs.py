@@ -13,21 +13,15 @@ from service.api.access import User
 from service.api.paging import Page, Window
 from service.api.parameters import PRINTABLE, Key, TheService
 from service.api.responses import BUNDLE_ROUTE, bundle_file
-from service.errors import NotFound
 from service.jobs import ending
 from service.jobs.request import JobRequest
 from service.jobs.submit import submit
 from service.jobs.waiting import waiting_for
+from service.lookup import find_job
 from service.models.importing import prepare
 from service.views import JobView, TrialView
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
-
-
-def find_job(session: Session, job_id: str) -> Job:
-    if job := jobs.get(session, job_id):
-        return job
-    raise NotFound(f"there is no job {job_id!r}")
 
 
 def job_view(session: Session, job: Job) -> JobView:

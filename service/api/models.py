@@ -14,10 +14,10 @@ from db import uploads
 from ragtune.calibration import parse_samples
 from ragtune.errors import InputError
 from service.api.access import User
-from service.api.jobs import find_job
 from service.api.paging import Page, Window
 from service.api.parameters import PRINTABLE, Key, TheService
 from service.errors import NotFound
+from service.lookup import find_job
 from service.models.importing import IMPORTS, add_variant, import_upload
 from service.models.variants import find_upload, graph_of
 from service.models.views import CalibrationView, ModelView, ProfileView, profile_of
@@ -41,7 +41,12 @@ async def upload_model(
         work = IMPORTS.submit(import_upload, service, Path(folder), digest, name or digest[:12], caller.name)
         response.status_code = 201 if await asyncio.wrap_future(work) else 200
     response.headers["Location"] = f"/v1/models/{digest}"
-    return await run_in_threadpool(get_model, service, digest)
+
+    def view() -> ModelView:
+        with service.read() as session:
+            return ModelView.of(find_upload(session, digest))
+
+    return await run_in_threadpool(view)
 
 
 async def _receive(request: Request, path: Path) -> str:
@@ -71,7 +76,10 @@ def list_models(service: TheService, window: Window) -> Page[ModelView]:
 @router.get("/models/{digest}")
 def get_model(service: TheService, digest: Key) -> ModelView:
     with service.read() as session:
-        return ModelView.of(find_upload(session, digest.lower()))
+        upload = find_upload(session, digest.lower())
+        if not uploads.is_whole(session, upload.digest):
+            raise NotFound(f"part of the model {upload.name} is missing from the database: upload it again")
+        return ModelView.of(upload)
 
 
 @router.post("/models/{digest}/calibrations", openapi_extra={"requestBody": {"content": _FILE}})

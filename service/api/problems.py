@@ -14,6 +14,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from db.blobs import MissingBlob
 from db.engine import AWAY, advice_on
 from ragtune.errors import InputError
 from ragtune.validation import explain
@@ -49,7 +50,7 @@ def database_away(error: Exception) -> Response:
 
 
 def install(app: FastAPI) -> None:
-    for kind in (InputError, RequestValidationError, HTTPException, *AWAY, Exception):
+    for kind in (InputError, MissingBlob, RequestValidationError, HTTPException, *AWAY, Exception):
         app.add_exception_handler(kind, _answer)
 
 
@@ -63,6 +64,9 @@ async def _answer(_: Request, error: Exception) -> Response:
             return problem(409, str(error))
         case InputError():
             return problem(422, str(error))
+        case MissingBlob():
+            log.error("%s", error)
+            return problem(410, str(error))
         case RequestValidationError() if error.errors()[0]["type"] == "json_invalid":
             return problem(400, f"the body is not valid JSON: {error.errors()[0]['ctx']['error']}")
         case RequestValidationError():

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from db import tokens
 from db.models import Token
+from ragtune.validation import Counted
 from service.api.access import OPEN, Admin, Reader, Role
 from service.api.devices import Withdraw
 from service.api.paging import Page, Window
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 router = APIRouter(prefix="/v1", tags=["tokens"])
 
 
-class TokenRequest(BaseModel):
+class TokenRequest(Counted):
     model_config = ConfigDict(extra="forbid")
 
     name: Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^\x00-\x1f]+$")]

@@ -13,18 +13,12 @@ from db.models import Workload
 from service import results
 from service.api.parameters import PRINTABLE, Key, TheService, Threads
 from service.api.responses import BUNDLE_ROUTE, bundle_file, tagged
-from service.errors import NotFound
+from service.lookup import find_workload
 from service.views import BestView, WorkloadView
 
 router = APIRouter(prefix="/v1/workloads", tags=["workloads"])
 
 _Device = Annotated[str, Field(pattern=PRINTABLE, description="The name of a board or of a class.")]
-
-
-def find_workload(session: Session, workload_hash: str) -> Workload:
-    if workload := session.get(Workload, workload_hash.lower()):
-        return workload
-    raise NotFound(f"there is no workload {workload_hash!r}: a hash is known once its workload has been submitted")
 
 
 def _view(stored: Workload) -> WorkloadView:

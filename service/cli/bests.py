@@ -17,7 +17,10 @@ def _change_options(command: Command) -> Command:
     device = click.option("--device", metavar="NAME", help="A board or a class; needed if several have a best.")
     threads = click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Needed if several were tuned for.")
     note = click.option("--note", metavar="TEXT", help="Why, for the record.")
-    return _hash_argument(device(threads(note(server_options(json_option(command))))))
+    expected = click.option(
+        "--expected-change", type=click.IntRange(min=0), metavar="ID", help="Refuse unless this is the latest change."
+    )
+    return _hash_argument(device(threads(note(expected(server_options(json_option(command)))))))
 
 
 def _choice_options(command: Command) -> Command:
@@ -26,6 +29,7 @@ def _choice_options(command: Command) -> Command:
 
 
 def _change(verb: str, workload_hash: str, server: str | None, token: str | None, as_json: bool, **body: Any) -> None:
+    body = {name: value for name, value in body.items() if value is not None}
     with connected(server, token) as (client, _):
         served = client._connection.json("POST", f"{client._path_of(workload_hash)}/{verb}", json=body)
     if as_json:
@@ -81,10 +85,10 @@ def list_bests(workload_hash: str, limit: int, server: str | None, token: str | 
     if as_json:
         print_json(changes["items"])
         return
-    rows = [("WHEN (UTC)", "WHAT", "WHO", "DEVICE", "THREADS", "TRIAL", "TIME", "NOTE")]
+    rows = [("WHEN (UTC)", "WHAT", "WHO", "DEVICE", "THREADS", "TRIAL", "TIME", "CHANGE", "NOTE")]
     for row in changes["items"]:
         what = row["reason"] + (" (withdrawn)" if row["withdrawn"] else "")
         source = (row["created_at"][:19].replace("T", " "), what, row["actor"] or f"job {row['job_id']}")
         time = f"{duration(row['seconds'], row['timing'])}, {row['speedup']:.2f}x"
-        rows.append((*source, row["device_class"], row["threads"], row["trial_id"], time, row["note"] or ""))
+        rows.append((*source, row["device_class"], row["threads"], row["trial_id"], time, row["id"], row["note"] or ""))
     print_table(rows)

@@ -80,7 +80,5 @@ def revoke(name: str, withdraw: bool, server: str | None, token: str | None, as_
 
 
 def _show(board: Record, as_json: bool, more: str = "") -> None:
-    if as_json:
-        print_json(board)
-    else:
-        click.echo(f"{board.name} is {board.state}{more}")
+    held = f"{board.hold} and " if board.state == "offline" and board.get("hold") else ""
+    print_json(board) if as_json else click.echo(f"{board.name} is {held}{board.state}{more}")

@@ -16,6 +16,10 @@ from service.cli.connect import connected, server_options
 from service.cli.output import json_option, note, print_json
 
 _PATIENCE_SECONDS = 3600.0
+_SKIPPED = {
+    "skipped_trials": "skipped {:,} trial(s) that were pruned here",
+    "skipped_changes": "skipped {:,} pin(s), promotion(s) or rollback(s), as other changes were made here",
+}
 _DAYS = {"": 1.0, "d": 1.0, "w": 7.0, "h": 1 / 24, "m": 1 / 1440, "s": 1 / 86_400}
 
 
@@ -82,8 +86,13 @@ def import_history(path: str, server: str | None, token: str | None, as_json: bo
     label = "".join(character if character.isprintable() else "?" for character in name[-200:])
     with connected(server, token) as (client, _):
         added = client._connection.json("POST", "/v1/history", 0.0, params={"name": label}, **request)
+    if as_json:
+        print_json(added)
+        return
+    skipped = [text.format(count) for field, text in _SKIPPED.items() if (count := added.pop(field, 0))]
     counts = ", ".join(f"{what} {count:,}" for what, count in added.items() if count)
-    print_json(added) if as_json else click.echo(f"added: {counts}" if counts else "added nothing: all of it is there")
+    nothing = "added nothing" if skipped else "added nothing: all of it is there"
+    click.echo("\n".join([f"added: {counts}" if counts else nothing, *skipped]))
 
 
 def _days(_: click.Context, __: click.Parameter, text: str) -> float:
@@ -102,11 +111,12 @@ def _days(_: click.Context, __: click.Parameter, text: str) -> float:
 @json_option
 def prune(days: float, keep_trials: bool, dry_run: bool, server: str | None, token: str | None, as_json: bool) -> None:
     """Delete old trials and binaries. Every best, past or present, and each job's result stay."""
-    request = {"older_than_days": days, "keep_trials": keep_trials, "dry_run": dry_run}
+    request = {"older_than_days": days, "keep_trials": keep_trials, "dry_run": dry_run, "details": True}
     with connected(server, token) as (client, _):
         pruned = client._connection.json("POST", "/v1/history/prune", json=request, timeout=_PATIENCE_SECONDS)
-    if pruned["jobs_in_use"]:
-        note(f"{pruned['jobs_in_use']} old jobs are left alone, since their operators are being tuned")
+    if jobs := pruned["skipped_jobs"]:
+        note(f"{len(jobs)} old jobs are left alone, since their operators are being tuned: {', '.join(jobs)}")
     amounts = f"{pruned['trials']:,} trials and {pruned['binaries']:,} binaries ({pruned['bytes'] / 2**20:,.1f} MiB)"
-    amounts += f", among them the weights of {pruned['models']} unused model(s)" if pruned.get("models") else ""
+    if models := [f"{model['name']} ({model['digest'][:8]})" for model in pruned["deleted_models"]]:
+        amounts += f", among them the weights of {len(models)} unused model(s): {', '.join(models)}"
     print_json(pruned) if as_json else click.echo(f"{'would delete' if dry_run else 'deleted'} {amounts}")

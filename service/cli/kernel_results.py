@@ -23,7 +23,7 @@ def print_kernel_job(job: Job, out: Path | None) -> None:
             device_row(result),
             ("schedule", knobs(result.schedule)),
             *time_rows(result),
-            ("speed-up", f"{result.speedup:.2f}x over the default schedule"),
+            speedup_row(result, "schedule"),
         ]
     print_table([*rows, ("time spent", phases(job))])
     _print_usage(job, out)
@@ -43,6 +43,11 @@ def time_rows(result: Any) -> list[tuple[str, str]]:
         ("default", f"{duration(result.default_seconds, result.timing)} a batch"),
         ("best", f"{duration(result.best_seconds, result.timing)} a batch"),
     ]
+
+
+def speedup_row(result: Any, what: str) -> tuple[str, str]:
+    standing = "confirmed on held-out batches" if result.confirmed else "unconfirmed: no final round timed it"
+    return "speed-up", f"{result.speedup:.2f}x over the default {what} ({standing})"
 
 
 def _print_usage(job: Job, out: Path | None) -> None:

@@ -10,7 +10,7 @@ import click
 
 from ragtune import Job
 from ragtune.runtime.model_bundle import open_model
-from service.cli.kernel_results import device_row, print_ending, time_rows
+from service.cli.kernel_results import device_row, print_ending, speedup_row, time_rows
 from service.cli.output import duration, print_table
 from service.cli.progress import phases
 
@@ -28,21 +28,21 @@ def print_model_job(job: Job, out: Path | None) -> None:
                 ("workload", job.workload_hash),
                 device_row(result),
                 *time_rows(result),
-                ("speed-up", f"{result.speedup:.2f}x over the default schedules"),
+                speedup_row(result, "schedules"),
                 ("checked", f"against {check.reference}: error {check.error:.1e}, cosine {check.least_cosine:.6f}"),
                 ("time spent", phases(job)),
             ]
         )
         click.echo()
-        _print_kernels(profile.kernels)
+        _print_kernels(profile.kernels, profile.get("between_seconds") or 0.0, result.timing)
     if layers := next(iter(profiles.values())).calibration:
         click.echo()
         print_table([("LAYER", "INT8 ERROR ON THE SAMPLES"), *((one.layer, f"{one.error:.2%}") for one in layers)])
     _print_usage(job, out)
 
 
-def _print_kernels(kernels: Sequence[Any]) -> None:
-    total = sum(kernel.seconds for kernel in kernels) or 1
+def _print_kernels(kernels: Sequence[Any], between: float, timing: str | None) -> None:
+    total = sum(kernel.seconds for kernel in kernels) + between or 1
     rows: list[Sequence[object]] = [("KERNEL", "", "RESULT", "CALLS", "TIME", "SHARE", "DEFAULT", "TRIALS")]
     for kernel in sorted(kernels, key=lambda kernel: -kernel.seconds):
         label = kernel.label if len(kernel.label) <= _LONGEST_LABEL else f"{kernel.label[: _LONGEST_LABEL - 3]}..."
@@ -50,6 +50,7 @@ def _print_kernels(kernels: Sequence[Any]) -> None:
         trials = f"{kernel.trials_done}" + (f" (+{kernel.stored_trials} stored)" if kernel.stored_trials else "")
         times = duration(kernel.seconds, kernel.timing), f"{kernel.seconds / total:.0%}", default
         rows.append((kernel.kernel, label, kernel.shape, kernel.calls, *times, trials))
+    rows.append(("", "between kernels", "", "", duration(between, timing), f"{between / total:.0%}", "", ""))
     print_table(rows)
 
 

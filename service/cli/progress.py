@@ -51,7 +51,8 @@ def phases(job: Job) -> str:
 def _describe(job: Job, total: int | None) -> str:
     parts = [f"{job.trials_done}/{total} trials" if total else f"{job.trials_done} trials"]
     for result in job.results:
-        parts.append(f"best {duration(result.best_seconds, result.timing)}, {result.speedup:.2f}x the default")
+        figures = f"best {duration(result.best_seconds, result.timing)}, {result.speedup:.2f}x the default"
+        parts.append(figures if result.confirmed else f"{figures} (unconfirmed)")
     if job.waiting_for:
         parts.append(f"waiting for {job.waiting_for}")
     elif not job.results and job.operator.kind == "model":

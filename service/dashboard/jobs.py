@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 from sqlalchemy.orm import Session
 
 from db import analysis, finding
-from db.models import Job, Task, Upload
-from service.api.jobs import find_job
+from db.models import Job, Task, Trial, Upload
 from service.api.paging import Page, Window
 from service.api.parameters import Key, TheService
 from service.dashboard.graph import drawing
 from service.dashboard.importance import importance
 from service.dashboard.knobs import default_and_help
 from service.dashboard.parameters import Limit, Offset, Words
+from service.dashboard.usage import call_of
 from service.errors import NotFound
 from service.jobs.waiting import waiting_for
+from service.lookup import find_job
 from service.models.views import profile_of, steps_of, times_by_call
 from service.trial_briefs import TrialBrief
 from service.views import JobView, TrialView
@@ -31,11 +32,19 @@ _LOGS = 5
 _Kernel = Annotated[int | None, Query(ge=0, le=10**9)]
 
 
+class JobRow(JobView):
+    model_name: str | None
+
+
 @router.get("")
-def find_jobs(service: TheService, window: Window, q: Words = "", state: Words = "") -> Page[JobView]:
+def find_jobs(service: TheService, window: Window, q: Words = "", state: Words = "") -> Page[JobRow]:
     with service.read() as session:
-        fetch = partial(finding.jobs, session, q, state)
-        return window.page(fetch, lambda job: job.number, lambda job: JobView.of(job, waiting_for(session, job)))
+
+        def row(job: Job) -> JobRow:
+            name = finding.model_names(session, [job.workload]).get(job.workload_hash)
+            return JobRow(**dict(JobView.of(job, waiting_for(session, job))), model_name=name)
+
+        return window.page(partial(finding.jobs, session, q, state), lambda job: job.number, row)
 
 
 @router.get("/{id}")
@@ -109,6 +118,7 @@ def _analyse(session: Session, task: Task) -> dict[str, Any]:
         "kernel": task.kernel,
         "state": task.state,
         "best_trial_id": task.best_trial_id,
+        "call": task.whole.best_trial and call_of(session, task.whole.best_trial),
         "default_schedule": default,
         "default_seconds": _default_seconds(session, task, ids[leaders].astype(int).tolist()),
         "timing": " and ".join(sorted(unreal)) or "measured",
@@ -116,6 +126,7 @@ def _analyse(session: Session, task: Task) -> dict[str, Any]:
         "timed": len(ids),
         "points": points(np.union1d(sample, leaders)),
         "leaders": points(leaders),
+        "lost_final": _lost_final(session, task, int(ids[leaders[-1]])) if len(leaders) else None,
         "end": {"number": int(numbers.max(initial=0)), "elapsed": float(elapsed.max(initial=0))},
         "correlation": _rank_correlation(predicted, -relative),
         "knobs": [knob | {"help": helps.get(knob["name"])} for knob in knobs],
@@ -126,8 +137,20 @@ def _analyse(session: Session, task: Task) -> dict[str, Any]:
     }
 
 
+def _lost_final(session: Session, task: Task, leader_id: int) -> dict[str, Any] | None:
+    """The search's leader, if the final round chose another schedule, and how both did there if that is on record."""
+    leader, winner = session.get_one(Trial, leader_id), task.best_trial
+    finalists = analysis.final_round(session, task)
+    if task.state != "succeeded" or not finalists or winner is None or winner.schedule == leader.schedule:
+        return None
+    again = next((TrialBrief.of(one) for one in finalists if one.schedule == leader.schedule), None)
+    return {"leader": TrialBrief.of(leader), "final": again, "winner": TrialBrief.of(winner)}
+
+
 def _default_seconds(session: Session, task: Task, leader_ids: list[int]) -> float | None:
     """As timed beside the job's result, so that the chart agrees with the figures above it."""
+    if task.kernel is None and task.default_seconds and not task.ended:
+        return task.default_seconds
     trials = [task.best_trial] if task.best_trial else analysis.with_ids(session, leader_ids[-1:])
     return next((trial.seconds / trial.relative for trial in trials if trial.seconds and trial.relative), None)
 

@@ -7,16 +7,15 @@ from fastapi import APIRouter, Query
 from sqlalchemy.orm import Session
 
 import ragtune
-from db import analysis, bests, blobs, finding, workloads
+from db import analysis, bests, finding, workloads
 from db.models import Best, Trial
 from ragtune.errors import InputError
-from ragtune.runtime.bundle import read_bundle
 from service import lengths, promotion, results
 from service.api.parameters import Key, TheService
-from service.api.workloads import find_workload
 from service.dashboard.knobs import default_and_help, loop_nest, mark_differences
 from service.dashboard.parameters import Limit, Offset, Words
-from service.models.views import steps_of
+from service.dashboard.usage import call_of
+from service.lookup import find_workload
 from service.promotion import ChangeView
 from service.trial_briefs import TrialBrief
 from service.views import board_of, moment
@@ -34,10 +33,12 @@ def find_workloads(service: TheService, q: Words = "", offset: Offset = 0, limit
         found = finding.workloads(session, q, offset, limit + 1)
         hashes = [workload.hash for workload in found]
         served, counts = _by_place(bests.of_workloads(session, hashes)), finding.job_counts(session, hashes)
+        names = finding.model_names(session, found)
         items = [
             {
                 "hash": workload.hash,
                 "operator": workload.operator,
+                "model_name": names.get(workload.hash),
                 "created_at": moment(workload.created_at),
                 "jobs": counts.get(workload.hash, 0),
                 "bests": [ChangeView.of(best) for best in served if best.workload_hash == workload.hash],
@@ -59,11 +60,12 @@ def describe_workload(service: TheService, hash: Key) -> dict[str, Any]:
         return {
             "hash": stored.hash,
             "operator": stored.operator,
+            "model_name": finding.model_names(session, [stored]).get(stored.hash),
             "lengths": lengths.describe(ragtune.Workload.parse(workloads.to_json(stored))),
             "served": [_served(session, best) for best in served],
             "changes": [ChangeView.of(best) for best in changes],
             "choices": [TrialBrief.of(trial) for trial in analysis.with_ids(session, choices)],
-            "call": _call(session, served[0]) if served else None,
+            "call": call_of(session, served[0].trial) if served else None,
         }
 
 
@@ -96,18 +98,6 @@ def _by_place(served: Sequence[Best]) -> list[Best]:
 def _served(session: Session, best: Best) -> dict[str, Any]:
     can_roll_back = not best.pinned and promotion.predecessor(session, best) is not None
     return ChangeView.of(best).model_dump() | {"stale": results.is_stale(best), "can_roll_back": can_roll_back}
-
-
-def _call(session: Session, best: Best) -> dict[str, list[str]]:
-    if best.workload.kind == "model":
-        inputs = steps_of(session, best.trial.task).inputs
-        return {"constants": [], "arguments": [*(one.name for one in inputs if not one.optional), "offsets"]}
-    signature = read_bundle(blobs.get(session, best.trial.bundle_digest)).manifest.signature
-    offsets = () if signature.one_matrix else signature.offsets
-    return {
-        "constants": signature.constants,
-        "arguments": [*(argument.name for argument in signature.inputs if not argument.constant), *offsets],
-    }
 
 
 def _side(trial: Trial | None, known: Trial) -> dict[str, Any]:

@@ -50,6 +50,8 @@ def _cut_off(service: Service, device_id: int, by: str) -> int | None:
 def withdraw(service: Service, device_id: int) -> int:
     """Returns the number of trials withdrawn. It looks again until it finds none, as running jobs reuse binaries."""
     count = 0
+    with service.write() as session:
+        withdrawal.mark_builds(session, device_id)
     while True:
         with service.read() as session:
             task_ids = withdrawal.tasks_touched(session, device_id)
@@ -80,5 +82,7 @@ def _reopen(session: Session, task: Task) -> None:
     """Its baseline and its control are built again, and its search goes on with the budget that is left."""
     ending.drop_open_rounds(session, task)
     task.state, task.control_digest, task.baseline_trial = "opening", None, None
+    if task.kernel is None:
+        task.default_seconds = None
     task.round_count += 1  # A step that is planning from what was withdrawn then starts over.
     request_step(session, task)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from sqlalchemy import insert, select
 from sqlalchemy.orm import Session
 
-from db import bests, blobs, history, jobs, workloads
+from db import bests, blobs, history, jobs, withdrawal, workloads
 from db.engine import insert_if_absent
 from db.models import Best, Device, Job, Round, Task, Trial, Workload
 from ragtune import files
@@ -23,7 +24,7 @@ _AT_ONCE = 5000
 
 
 class Imported(BaseModel):
-    """What was added."""
+    """What was added, and what the file holds that is not here even so."""
 
     workloads: int = 0
     devices: int = 0
@@ -31,6 +32,10 @@ class Imported(BaseModel):
     trials: int = 0
     binaries: int = 0
     bests: int = 0
+    skipped_trials: Annotated[int, Field(description="Pruned here, from jobs that are here.")] = 0
+    skipped_changes: Annotated[
+        int, Field(description="Pins, promotions and rollbacks, where this service has made other changes.")
+    ] = 0
 
 
 def import_history(service: Service, data: bytes, name: str, actor: str) -> Imported:
@@ -60,6 +65,8 @@ class _Import:
                 workloads.put(session, workload)
                 self._added.workloads += 1
         if not insert_if_absent(session, Job, request_digest="", **record.model_dump(exclude={"type", "tasks"})):
+            theirs = Counter[history.TrialKey]((trial.role, trial.number, trial.finished_at) for trial in whole.trials)
+            self._added.skipped_trials += (theirs - history.trial_keys(session, record.id)).total()
             return
         job = jobs.lock(session, record.id)
         for task in record.tasks:
@@ -83,8 +90,23 @@ class _Import:
 
         Otherwise only the last is, and only if it is better than what is served, and that is not pinned.
         """
+        bests.lock(self._session, self._export.place_of(lineage[0].trial_id, is_baseline=False)[0])
+        self._merge(lineage, actor)
+        self._added.skipped_changes += self._is_skipped(lineage[-1])
+
+    def _is_skipped(self, last: BestRecord) -> bool:
+        """Whether it is a person's change that is neither on record here nor in effect."""
+        if last.reason in ("final", "partial", "import"):
+            return False
+        if (trial := self._find(last.trial_id)) is None:
+            return True
+        served = bests.at(self._session, trial.task)
+        recorded = {(best.created_at, best.reason, best.trial_id) for best in bests.lineage(self._session, trial.task)}
+        is_in_effect = served and (served.trial_id, served.pinned) == (trial.id, last.pinned)
+        return not is_in_effect and (last.created_at, last.reason, trial.id) not in recorded
+
+    def _merge(self, lineage: Sequence[BestRecord], actor: str) -> None:
         session = self._session
-        bests.lock(session, self._export.place_of(lineage[0].trial_id, is_baseline=False)[0])
         found = [(row, self._find(row.trial_id), self._find(row.baseline_trial_id)) for row in lineage]
         rows = [(row, one, base) for row, one, base in found if one and base and not (one.withdrawn or base.withdrawn)]
         if not rows:
@@ -111,6 +133,8 @@ class _Import:
         boards = {name: self._board_id(self._export.devices[name]) for name in names if name}
         for digest in {trial.bundle_digest for trial in whole.trials}:
             self._put_binary(digest)
+        for digest in sorted({one.bundle_digest for one in whole.trials if one.bundle_digest and not one.withdrawn}):
+            withdrawal.note_build(self._session, digest, withdrawal.IMPORTED)
         for start in range(0, len(whole.trials), _AT_ONCE):
             rows = [
                 trial.model_dump(exclude={"type", "id", "task", "device"})
@@ -149,7 +173,7 @@ class _Import:
                 record.status,
                 record.finished_at,
             ):
-                if trial.bundle_digest is None:
+                if trial.bundle_digest in (None, record.bundle_digest):
                     self._put_binary(record.bundle_digest)
                     trial.bundle_digest = record.bundle_digest
                 return trial

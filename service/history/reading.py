@@ -189,7 +189,7 @@ def read(text: str, name: str) -> Iterator[tuple[Export, WholeJob | None]]:
 
 def _begin(header: Any) -> Export:
     if not isinstance(header, dict) or header.get("format") != records.FORMAT:
-        raise InputError("this is not the header that `ragtune export` starts JSON lines with")
+        raise InputError("this is not the header that an export in JSON lines starts with")
     if header.get("version") not in range(1, records.VERSION + 1):
         found = header.get("version")
         raise InputError(

@@ -10,13 +10,16 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+from pydantic import ConfigDict, Field, StrictBool, StrictInt
 
 from ragtune.runtime.target import Target
+from ragtune.validation import AtMost, Counted
 from wire.messages import DeviceName, Digest, Findings
 
 FORMAT = "ragtune-history"
 VERSION = 2
+_MOST = 50_000
+"""Items in any list or map of a record."""
 
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 Count = Annotated[int, Field(ge=0, lt=2**62)]
@@ -25,11 +28,12 @@ Signed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Amount = Annotated[float, Field(ge=0, le=1e30)]
 Time = Annotated[float, Field(ge=1e-30, le=1e30)]
 Moment = Annotated[float, Field(ge=0, le=1e11)]
-Knobs = dict[Text, StrictBool | StrictInt | Text]
+Knobs = Annotated[dict[Text, StrictBool | StrictInt | Text], AtMost(_MOST)]
+Amounts = Annotated[dict[Text, Amount], AtMost(_MOST)]
 Ending = Literal["succeeded", "failed", "cancelled"]
 
 
-class _Record(BaseModel):
+class _Record(Counted):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
@@ -75,7 +79,7 @@ class TaskRecord(_Record):
     generator_version: Signed
     state: Ending
     trials_done: Count
-    phases: dict[Text, Amount]
+    phases: Amounts
     control_digest: Digest | None = None
     baseline_trial_id: Count | None = None
     best_trial_id: Count | None = None
@@ -90,7 +94,7 @@ class JobRecord(_Record):
     workload_hash: Digest
     budget_trials: Annotated[int, Field(ge=0, le=100_000)] | None = None
     budget_seconds: Annotated[float, Field(gt=0, le=30 * 24 * 3600)] | None = None
-    devices: list[DeviceName]
+    devices: Annotated[list[DeviceName], AtMost(_MOST)]
     threads: Positive
     strategy: Text
     seed: Signed
@@ -106,7 +110,7 @@ class JobRecord(_Record):
     created_at: Moment
     started_at: Moment | None = None
     finished_at: Moment
-    tasks: list[TaskRecord]
+    tasks: Annotated[list[TaskRecord], Field(fail_fast=True)]
 
 
 class TrialRecord(_Record):
@@ -126,9 +130,9 @@ class TrialRecord(_Record):
     predicted: float | None = None
     noise: Amount | None = None
     error: Amount | None = None
-    by_batch_size: dict[Text, Amount] | None = None
+    by_batch_size: Amounts | None = None
     findings: Findings | None = None
-    phases: dict[Text, Amount]
+    phases: Amounts
     withdrawn: bool
     bundle_digest: Digest | None = None
     finished_at: Moment | None = None

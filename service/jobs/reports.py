@@ -8,7 +8,7 @@ from dataclasses import astuple
 
 from sqlalchemy.orm import Session
 
-from db import blobs, costmodels, jobs
+from db import blobs, costmodels, jobs, withdrawal
 from db.clock import now
 from db.models import Device, Round, Task, Trial
 from ragtune.errors import InputError
@@ -59,7 +59,7 @@ def record_one(session: Session, device: Device, round_: Round, trial: Trial, re
     elif round_.stage == "build":
         if report.bundle is None:
             raise InputError(f"the build of trial {trial.id} has neither a bundle nor a failure")
-        trial.bundle_digest, trial.builder_id = blobs.put(session, report.bundle), device.id
+        trial.bundle_digest, trial.builder_id = _put(session, device, report.bundle), device.id
         if is_control:
             task.control_digest = trial.bundle_digest
         return
@@ -69,7 +69,7 @@ def record_one(session: Session, device: Device, round_: Round, trial: Trial, re
         trial.status, trial.seconds, trial.relative = "ok", timed.seconds, timed.relative
         trial.noise, trial.error = timed.noise, timed.error
         if report.bundle and round_.kind == "final" and device.backend == "fpga":
-            built, trial.bundle_digest = trial.bundle_digest, blobs.put(session, report.bundle)  # Synthesis adds to it.
+            built, trial.bundle_digest = trial.bundle_digest, _put(session, device, report.bundle)  # Synthesis adds.
             if built == task.control_digest:
                 task.control_digest = trial.bundle_digest
         trial.by_batch_size = {str(size): seconds for size, seconds in timed.by_batch_size.items()}
@@ -84,6 +84,12 @@ def record_one(session: Session, device: Device, round_: Round, trial: Trial, re
         _lead(session, task, trial)
 
 
+def _put(session: Session, builder: Device, bundle: bytes) -> str:
+    digest = blobs.put(session, bundle)
+    withdrawal.note_build(session, digest, builder.id)
+    return digest
+
+
 def _count(session: Session, task: Task, trial: Trial) -> None:
     task.trials_done += 1
     task.job.trials_done += 1
@@ -94,6 +100,8 @@ def _count(session: Session, task: Task, trial: Trial) -> None:
 def _lead(session: Session, task: Task, trial: Trial) -> None:
     if is_portfolio(trial.schedule) and task.best_trial and not is_portfolio(task.best_trial.schedule):
         return  # A cancelled job keeps its leader, and a portfolio is kept only for a win on held-out batches.
+    if task.kernel is None and task.default_seconds is None and trial.seconds and trial.relative:
+        task.default_seconds = trial.seconds / trial.relative
     leading = task.best_trial.relative if task.best_trial else None
     if trial.relative is not None and trial.relative < (leading or math.inf):
         task.best_trial = trial

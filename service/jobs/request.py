@@ -6,10 +6,11 @@ import hashlib
 import json
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
+from pydantic import ConfigDict, Field, StrictBool, StrictInt, model_validator
 
 from ragtune import Workload
-from ragtune.limits import MAX_JOB_DEVICES, MAX_JOB_SECONDS, MAX_PRIORITY, MAX_THREADS, MAX_TRIALS
+from ragtune.limits import MAX_JOB_DEVICES, MAX_JOB_SECONDS, MAX_KNOBS, MAX_PRIORITY, MAX_THREADS, MAX_TRIALS
+from ragtune.validation import AtMost, Counted
 from wire.messages import DeviceName
 
 DEFAULT_TRIALS = 64
@@ -17,10 +18,10 @@ DEFAULT_MODEL_TRIALS = 192
 DEFAULT_ACCELERATOR_TRIALS = 48
 
 _Word = Annotated[str, Field(strict=True, max_length=100, pattern=r"^[ -~]*$")]
-Knobs = Annotated[dict[_Word, StrictBool | StrictInt | _Word], Field(max_length=4000)]
+Knobs = Annotated[dict[_Word, StrictBool | StrictInt | _Word], AtMost(MAX_KNOBS)]
 
 
-class Budget(BaseModel):
+class Budget(Counted):
     """For each device class. The search ends with whichever runs out first; with neither, after 64 trials.
 
     Without `trials`, it also ends when no gain is left. A model's kernels share one budget, which is 192 by default.
@@ -32,13 +33,13 @@ class Budget(BaseModel):
     seconds: Annotated[float, Field(strict=True, gt=0, le=MAX_JOB_SECONDS)] | None = None
 
 
-class JobRequest(BaseModel):
+class JobRequest(Counted):
     model_config = ConfigDict(extra="forbid")
 
     workload: Workload
     budget: Budget = Budget()
     devices: Annotated[
-        list[DeviceName], Field(max_length=MAX_JOB_DEVICES, description="Names of boards or of classes.")
+        list[DeviceName], AtMost(MAX_JOB_DEVICES), Field(description="Names of boards or of classes.")
     ] = []
     threads: Annotated[int, Field(strict=True, ge=1, le=MAX_THREADS)] = 1
     strategy: Literal["model", "random"] = "model"

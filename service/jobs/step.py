@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
 
-from db import jobs
+from db import blobs, jobs
 from db.engine import AWAY
 from db.models import Round, Task
-from ragtune.errors import InputError
+from ragtune.errors import InputError, RagtuneError
 from service.context import Service, queue_round, request_step
 from service.jobs import ending
 from service.jobs.planning import ROUNDS_AT_ONCE, Planner, RoundPlan, demand_for
@@ -43,7 +43,8 @@ def run_step(service: Service, task_id: int) -> None:
         with service.write() as session:
             task = jobs.lock_task(session, task_id)
             if not task.ended:
-                ending.fail(session, task, str(error) if bad_input else f"the search failed: {error!r}", bad_input)
+                reason = str(error) if isinstance(error, RagtuneError) else f"the search failed: {error!r}"
+                ending.fail(session, task, reason, bad_input)
 
 
 def _step_once(service: Service, task_id: int) -> bool:
@@ -79,6 +80,8 @@ def _add_round(session: Session, task: Task, plan: RoundPlan) -> None:
         task.state = "finishing"
     for trial in plan.trials:
         trial.job_id, trial.task_id = task.job_id, task.id
+        if trial.bundle_digest and not blobs.has(session, trial.bundle_digest):
+            trial.bundle_digest = None  # The database has lost it, so it is built again.
     stage = "measure" if all(trial.bundle_digest for trial in plan.trials) else "build"
     round_ = Round(task_id=task.id, device_class=task.device_class, kind=plan.kind, stage=stage, trials=plan.trials)
     session.add(round_)

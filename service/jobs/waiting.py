@@ -8,7 +8,7 @@ from db import devices, rounds
 from db.clock import now
 from db.models import Device, Job, Task
 from service.jobs.submit import missing_boards
-from service.views import state_of
+from service.views import hold_of, state_of
 
 SLOW_STEP_SECONDS = 30.0
 
@@ -68,6 +68,10 @@ def _task_waits_for(fleet: _Fleet, task: Task) -> str | None:
         is_behind = (task.id, "queued") in fleet.open_states and usable <= fleet.busy
         return f"its turn on {task.device_class}" if is_behind else None
     wanted = f"{'its' if task.device_id else 'a'} board of class {task.device_class}"
-    if held := [f"{board.name} is {state_of(board, busy=False)}" for board in suited if board.hold]:
+    if held := [f"{board.name} is {_standing(board)}" for board in suited if board.hold]:
         return f"{wanted} to be in service ({', '.join(held[:3])})"
     return f"{wanted} to come online"
+
+
+def _standing(board: Device) -> str:
+    return " and ".join(dict.fromkeys(filter(None, (hold_of(board), state_of(board, busy=False)))))

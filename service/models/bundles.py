@@ -18,11 +18,13 @@ from wire.assembly import read_assembly
 
 def bundle_of(session: Session, workload: Workload, parts: Sequence[tuple[bytes, Mapping[str, Any]]]) -> bytes:
     """`parts` are assemblies, each with its provenance."""
-    graph_of(session, workload.operator)  # A result that came in a history needs its model uploaded again.
+    uploaded = graph_of(session, workload.operator)  # A result from a history needs its model uploaded again.
     assemblies = [read_assembly(assembly) for assembly, _ in parts]
     graph = assemblies[0].graph
-    is_whole = all(blobs.has(session, digest) for digest in (*graph.parameters, *graph.tokenizer))
-    if not is_whole or any(assembly.graph.steps != graph.steps for assembly in assemblies):
+    pieces = {*graph.parameters, *graph.tokenizer} - {*uploaded.parameters, *uploaded.tokenizer}
+    if not all(blobs.has(session, digest) for digest in pieces) or any(
+        assembly.graph.steps != graph.steps for assembly in assemblies
+    ):
         raise NotFound("this result is from a release that compiled the model differently: tune it again")
     every = [(assembly, provenance) for assembly, (_, provenance) in zip(assemblies, parts, strict=True)]
     timed = [(assembly, provenance) for assembly, provenance in every if "seconds" in provenance]

@@ -83,7 +83,12 @@ def _finalists(session: Session, whole: Task, tasks: Sequence[Task]) -> list[Tri
     job, defaults = whole.job, _defaults(tasks)
     trials = [_trial(session, whole, "rival", defaults)]
     whole.control_digest = trials[0].bundle_digest  # Synthesis may have added to a default since the opening.
-    if (stored := bests.incumbent(session, whole)) and _graph(session, stored.trial) == _graph(session, trials[0]):
+    stored = bests.incumbent(session, whole)
+    if (
+        stored
+        and blobs.has(session, stored.trial.bundle_digest)
+        and _graph(session, stored.trial) == _graph(session, trials[0])
+    ):
         trials.append(Trial(role="rival", schedule=stored.trial.schedule, bundle_digest=stored.trial.bundle_digest))
     chosen = _leaders(session, tasks)
     if job.budget_trials == 0:

@@ -34,9 +34,9 @@ IMPORTS = ThreadPoolExecutor(1, "import")
 
 
 def import_upload(service: Service, folder: Path, digest: str, name: str, by: str) -> bool:
-    """`folder` holds the file `upload`. Returns False if the model was here already."""
+    """`folder` holds the file `upload`. Returns False if the model was here already, and whole."""
     with service.read() as session:
-        if session.get(Upload, digest):
+        if uploads.is_whole(session, digest):
             return False
     answer = _in_a_child(folder)
     fields = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sqlalchemy.orm import Session
 
-from db import bests
+from db import bests, blobs
 from db.models import Best, Task
 from service.models import accelerator
 
@@ -18,4 +18,4 @@ def stored_best(session: Session, task: Task) -> Best | None:
     best = None if task.knobs else bests.incumbent(session, task)
     if best is None or (accelerator.is_offloaded(task) and best.reason == "partial"):
         return None
-    return best if best.trial.task.control_digest else None
+    return best if best.trial.task.control_digest and blobs.has(session, best.trial.bundle_digest) else None

@@ -30,7 +30,7 @@ def variant_name(operator: Mapping[str, Any]) -> str:
 def find_upload(session: Session, digest: str) -> Upload:
     if upload := session.get(Upload, digest):
         return upload
-    raise NotFound(f"there is no model {digest!r} here: upload it, with `ragtune model` or POST /v1/models")
+    raise NotFound(f"there is no model {digest!r} here: upload it first")
 
 
 def graph_of(session: Session, operator: Mapping[str, Any]) -> ModelGraph:
@@ -40,7 +40,4 @@ def graph_of(session: Session, operator: Mapping[str, Any]) -> ModelGraph:
     if operator.get("accelerator"):
         graph_of(session, {**operator, "accelerator": None})
         raise NotFound("this model has not been compiled for an accelerator here: submit a job for it")
-    raise NotFound(
-        f"this model has no calibration {calibration!r} here: send the samples, "
-        f"with `ragtune model --calibration` or POST /v1/models/{upload.digest}/calibrations"
-    )
+    raise NotFound(f"this model has no calibration {calibration!r} here: send its samples first")

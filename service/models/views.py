@@ -84,6 +84,8 @@ class ProfileView(BaseModel):
     check: CheckView | None
     calibration: tuple[LayerError, ...]
     kernels: list[KernelView]
+    between_seconds: float | None
+    """What a batch takes beyond its kernels: checking inputs, laying out chunks, and passing from call to call."""
 
 
 def times_by_call(session: Session, whole: Task) -> tuple[list[float], list[float]]:
@@ -120,7 +122,14 @@ def profile_of(session: Session, whole: Task) -> ProfileView:
         }
         views.append(KernelView(**own))
     check = CheckView(error=best.error, **best.findings) if best and best.findings else None
-    return ProfileView(device_class=whole.device_class, check=check, calibration=steps.calibration, kernels=views)
+    between = max(best.seconds - sum(seconds), 0.0) if best and best.seconds and seconds else None
+    return ProfileView(
+        device_class=whole.device_class,
+        check=check,
+        calibration=steps.calibration,
+        kernels=views,
+        between_seconds=between,
+    )
 
 
 def shape_of(steps: Steps, name: str) -> str:

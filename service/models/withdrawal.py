@@ -12,8 +12,12 @@ from wire.assembly import read_assembly
 
 def mark(session: Session, whole: Task) -> int:
     """Returns the number of trials withdrawn. It needs the lock."""
-    standing = [trial for trial in kernels.checks_of(session, whole) if trial.bundle_digest and not trial.withdrawn]
-    tainted = [trial.id for trial in standing if kernels.distrusted(session, _binaries(session, trial))]
+    standing = [
+        trial
+        for trial in kernels.checks_of(session, whole)
+        if not trial.withdrawn and blobs.has(session, trial.bundle_digest)
+    ]
+    tainted = [trial.id for trial in standing if withdrawal.distrusted(session, _binaries(session, trial))]
     return withdrawal.mark_where(session, Trial.id.in_(tainted), whole) if tainted else 0
 
 

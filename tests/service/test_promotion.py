@@ -121,3 +121,28 @@ def test_the_record_names_the_token_and_a_reader_changes_nothing(served):
         user.post("/v1/history/prune", json={"older_than_days": 0}).status_code,
         user.post("/v1/history").status_code,
     ] == [403] * 2
+
+
+def test_a_change_that_names_what_it_acts_on_is_refused_once_that_has_changed(rig):
+    job = rig.tune(rig.board(), 12)
+    first, second, third = job.trials()[1:4]
+
+    def act(verb, expected, **more):
+        return rig.http.post(
+            f"/v1/workloads/{job.workload_hash[:8]}/{verb}", json={"expected_change": expected, **more}
+        )
+
+    seen = rig.client.best(job.workload_hash).change_id
+    assert act("promote", 0, trial=first.id).status_code == 409
+    latest = act("promote", act("promote", seen, trial=first.id).json()["id"], trial=second.id).json()["id"]
+    for verb, more in [
+        ("pin", {}),
+        ("unpin", {}),
+        ("rollback", {}),
+        ("promote", {"job": job.id[:8]}),
+        ("pin", {"trial": third.id}),
+    ]:
+        refusal = act(verb, seen, **more)
+        assert refusal.status_code == 409 and f"trial {second.id} is served now" in refusal.json()["detail"]
+    assert [act("rollback", latest).status_code for _ in range(2)] == [200, 409]
+    assert rig.client.best(job.workload_hash).trial_id == first.id

@@ -9,14 +9,15 @@ import re
 import sys
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+from pydantic import ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
 from ragtune.runtime import arm
 from ragtune.runtime.clusters import PERFORMANCE_CORE, Cluster, clusters_of
 from ragtune.runtime.control_groups import within_cpu_quota
 from ragtune.runtime.system_files import CPU_FOLDER, read_text
+from ragtune.validation import AtMost, Counted
 
 # Instruction sets, best first, with the /proc/cpuinfo flags that each needs. The last is the baseline.
 INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -34,13 +35,13 @@ ROOT = Path("/")
 _GPU_BASELINES = {"cuda": ("sm_75", 1024, 48 << 10), "opencl": ("opencl", 64, 32 << 10)}
 
 
-class Target(BaseModel):
+class Target(Counted):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     backend: str = "cpu"
     arch: str
     isa: str
-    extensions: tuple[str, ...] = ()
+    extensions: Annotated[tuple[str, ...], AtMost(100)] = ()
     model: str = "generic"
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10

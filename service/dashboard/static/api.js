@@ -20,15 +20,15 @@ async function packed(file) {
   return new Response(file.stream().pipeThrough(new CompressionStream("gzip"))).blob();
 }
 
-export async function send(path, { method = "GET", body, token = localStorage.getItem("token"), headers = {} } = {}) {
+export async function send(path, { method = "GET", body, token = localStorage.getItem("token"), headers = {}, pack = true } = {}) {
   if (token) headers.Authorization = `Bearer ${token}`;
   if (body) headers["Content-Type"] = body instanceof Blob ? "application/octet-stream" : "application/json";
-  const content = body instanceof Blob ? await packed(body) : JSON.stringify(body);
+  const content = !(body instanceof Blob) ? JSON.stringify(body) : pack ? await packed(body) : body;
   const response = await fetch(path, { method, headers, body: content }).catch(() => {
     throw new Error("the service does not answer");
   });
   if (response.ok) return response;
-  if (response.status === 401) dispatchEvent(new Event("signedout"));
+  if (response.status === 401 && token === localStorage.getItem("token")) dispatchEvent(new Event("signedout"));
   const problem = await response.json().catch(() => ({}));
   throw Object.assign(new Error(problem.detail ?? `the service answered ${response.status}`), { status: response.status });
 }
@@ -45,7 +45,7 @@ export async function download(path, name) {
 
 /**
  * What a path answers. It is asked again `every(data)` milliseconds later, when `version` changes, and on `reload()`.
- * The last answer stays on show meanwhile, and only one request is out at a time.
+ * The last answer stays on show meanwhile, and only one request is out at a time. A page holds still under a dialog.
  */
 export function useData(path, { every = () => null, version } = {}) {
   const [state, setState] = useState({});
@@ -72,7 +72,7 @@ export function useData(path, { every = () => null, version } = {}) {
       if (again) timer = setTimeout(load, performance.now() - started);
       else if (pause) timer = setTimeout(whenVisible, pause);
     }
-    const whenVisible = () => (document.hidden && !left ? (timer = setTimeout(whenVisible, 500)) : load());
+    const whenVisible = () => ((document.hidden || document.querySelector("dialog[open]")) && !left ? (timer = setTimeout(whenVisible, 500)) : load());
     reload.current = load;
     load();
     return () => void (left = true);

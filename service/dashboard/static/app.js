@@ -14,7 +14,7 @@ const [section, key] = location.pathname.split("/").slice(1);
 const SECTIONS = { jobs: Jobs, workloads: Workloads, devices: Devices, history: History };
 const Page = key ? { jobs: Job, workloads: Workload }[section] : { ...SECTIONS, new: NewJob }[section || "jobs"];
 
-function SignIn({ enter }) {
+function SignIn({ enter, why }) {
   useTitle("Sign in");
   const work = useWork();
   const submit = submitting(work, async (fields) => {
@@ -27,12 +27,13 @@ function SignIn({ enter }) {
   return html`
     <form class="card narrow" onSubmit=${submit}>
       <h1>Sign in</h1>
+      ${why && !work.error && html`<p class="notice warn" role="alert">${why}</p>`}
       <${Field} label="Token" hint="It stays in this browser until you sign out.">
         <input name="token" type="password" autocomplete="off" required autofocus />
       <//>
       <${Problem} error=${work.error} />
       <button class="primary">Sign in</button>
-      <p class="muted small">An admin makes one with:</p>
+      <p class="muted small">An admin makes one, on the service's machine:</p>
       <${Code} label="the command" text="ragtune token create --role user --name NAME" />
     </form>`;
 }
@@ -52,7 +53,11 @@ function App() {
   const [error, setError] = useState();
   const signOut = () => (localStorage.removeItem("token"), location.reload());
   useEffect(() => {
-    addEventListener("signedout", () => (localStorage.removeItem("token"), setCaller({})));
+    addEventListener("signedout", () => {
+      const why = localStorage.getItem("token") ? "Your token has been revoked, or is unknown here. Sign in with another." : "This service now needs a token.";
+      localStorage.removeItem("token");
+      setCaller((last) => ({ why: last?.why ?? why }));
+    });
     whoIsCalling().then(setCaller, setError);
   }, []);
   Object.assign(session, caller);
@@ -77,7 +82,7 @@ function App() {
       </div>
     </header>
     <main id="main" tabindex="-1">
-      ${!caller ? html`<${Pending} error=${error} />` : caller.role ? html`<${Page} id=${key} />` : html`<${SignIn} enter=${setCaller} />`}
+      ${!caller ? html`<${Pending} error=${error} />` : caller.role ? html`<${Page} id=${key} />` : html`<${SignIn} enter=${setCaller} why=${caller.why} />`}
     </main>`;
 }
 

@@ -9,6 +9,8 @@ export const speedup = (ratio) => (ratio ? `${ratio.toFixed(2)}×` : DASH);
 export const short = (id) => id.slice(0, 8);
 export const words = (name) => name.replaceAll("_", " ");
 export const sentence = (text) => text[0].toUpperCase() + text.slice(1);
+/** Of a job or a workload. */
+export const titleOf = (row) => row.model_name ?? words(row.operator.kind);
 export const placeOf = (row) => `${row.device_class}${row.threads > 1 ? `, ${row.threads} threads` : ""}`;
 
 export function duration(seconds) {

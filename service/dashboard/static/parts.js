@@ -1,6 +1,6 @@
 // What pages are made of.
 import { may } from "./api.js";
-import { ago, duration, sentence, words } from "./format.js";
+import { ago, duration, words } from "./format.js";
 import { html, useEffect, useId, useRef, useState } from "./view.js";
 
 const TONES = {
@@ -50,7 +50,9 @@ export const Stat = ({ label, note, children }) => html`
 
 export const Empty = ({ title, children }) => html`<div class="empty"><strong>${title}</strong>${children}</div>`;
 
-export const Problem = ({ error }) => error && html`<p class="notice bad" role="alert">${sentence(error.message)}</p>`;
+/** A message may start with a name, so its case is kept. One of several lines may point into the line above. */
+export const Problem = ({ error }) =>
+  error && html`<p class="notice bad ${error.message.includes("\n") ? "log" : ""}" role="alert">${error.message}</p>`;
 
 /** What stands in for data that has not come. */
 export const Pending = ({ error }) =>
@@ -138,20 +140,23 @@ export const submitting = (work, act) => (event) => {
   if (!work.busy) work.run(() => act(fields));
 };
 
-/** A button that needs a role. With `ask`, a dialog asks first, and `act` gets the fields among the children. */
+/**
+ * A button that needs a role. With `ask`, a dialog asks first, and `act` gets the fields among the children.
+ * What is confirmed is what was asked, whatever the page has learnt since.
+ */
 export function Action({ label, role = "reader", kind = "", ask, act, children }) {
   const [open, setOpen] = useState(false);
   const work = useWork();
-  const start = () => (ask ? setOpen(true) : work.run(act));
+  const start = () => (ask ? setOpen({ act, children }) : work.run(act));
   const close = () => (setOpen(false), work.run(() => {}));
-  const confirm = submitting(work, async (fields) => (await act(fields), setOpen(false)));
+  const confirm = submitting(work, async (fields) => (await open.act(fields), setOpen(false)));
   return html`
     <button type="button" class=${kind} disabled=${!may(role)} aria-busy=${work.busy} onClick=${start}
       title=${may(role) ? undefined : `This needs a token with the ${role} role`}>${label}</button>
     ${(open || work.error) && html`
       <${Dialog} title=${ask ?? label} close=${close}>
         <form onSubmit=${confirm}>
-          ${children}
+          ${open && open.children}
           <${Problem} error=${work.error} />
           <div class="actions end">
             <button type="button" onClick=${close}>Back</button>
@@ -171,19 +176,19 @@ function Dialog({ title, close, children }) {
   return html`<dialog ref=${dialog} aria-label=${title} onClose=${close}><h2>${title}</h2>${children}</dialog>`;
 }
 
-/** Shares of a whole, as labelled bars. With `choose`, each is a button. */
+/** Shares of a whole, as labelled bars. With `choose`, each that is not `plain` is a button. */
 export function Bars({ bars, chosen, choose }) {
   const most = Math.max(...bars.map((bar) => bar.size)) || 1;
-  const Row = choose ? "button" : "div";
-  return html`
-    <div class="bars">
-      ${bars.map(({ name, size, text, help }) => html`
-        <${Row} key=${name} class="bar" title=${help} aria-pressed=${choose && name === chosen} onClick=${choose && (() => choose(name))}>
-          <span class="name">${name}</span>
-          <span class="track"><span style=${{ width: `${(100 * size) / most}%` }}></span></span>
-          <span class="number">${text}</span>
-        <//>`)}
-    </div>`;
+  const bar = ({ name, size, text, help, plain }) => {
+    const pressing = choose && !plain ? { "aria-pressed": name === chosen, onClick: () => choose(name) } : null;
+    return html`
+      <${pressing ? "button" : "div"} key=${name} class="bar" title=${help} ...${pressing}>
+        <span class="name">${name}</span>
+        <span class="track"><span style=${{ width: `${(100 * size) / most}%` }}></span></span>
+        <span class="number">${text}</span>
+      <//>`;
+  };
+  return html`<div class="bars">${bars.map(bar)}</div>`;
 }
 
 /** The knobs of a schedule; with `base`, only those that differ from it. */

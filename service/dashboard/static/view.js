@@ -20,3 +20,10 @@ export function useTitle(title) {
     if (title) document.title = `${title} · ragtune`;
   }, [title]);
 }
+
+/** A page that was reached by a short id shows the whole one in its address. */
+export function useWholeId(id) {
+  useEffect(() => {
+    if (id) history.replaceState(history.state, "", location.pathname.replace(/[^/]+$/, id) + location.search + location.hash);
+  }, [id]);
+}

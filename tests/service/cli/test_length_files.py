@@ -70,3 +70,10 @@ def test_uploaded_to_the_dashboard(rig):
         answer = upload(content, name="log.csv")
         assert answer.status_code == 422
         assert message in answer.json()["detail"]
+
+
+def test_the_column_that_was_read_is_named(tmp_path):
+    (tmp_path / "workload.json").write_text(json.dumps({"operator": OPERATOR}))
+    arguments = [str(tmp_path / "workload.json"), "--lengths", "-"]
+    said = CliRunner().invoke(print_hash, arguments, '{"model": "a", "usage": {"prompt_tokens": 12}}\n' * 2).stderr
+    assert "usage.prompt_tokens" in said

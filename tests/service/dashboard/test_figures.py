@@ -2,11 +2,12 @@
 
 import itertools
 
+import model_jobs as models
 import pytest
 from scipy import stats
-from sqlalchemy import update
+from sqlalchemy import delete, update
 
-from db.models import Trial
+from db.models import Event, Job, Trial
 from service.dashboard import jobs as job_routes
 
 
@@ -73,3 +74,25 @@ def test_only_the_dashboard_s_own_files_are_served(rig):
     assert page.headers["Content-Security-Policy"].startswith("default-src 'self'")
     assert rig.http.get("/", headers={"If-None-Match": page.headers["ETag"]}).status_code == 304
     assert rig.http.get("/static/%2e%2e/pages.py").status_code == 404
+
+
+def test_search_finds_models_boards_and_what_a_row_shows(rig):
+    model = models.tune(rig, models.board(rig, "Büro 7"), models.upload(rig, "all-MiniLM"), 0)
+    norm = {"operator": {"kind": "layer_norm", "features": 8, "eps": 1e-6}, "shapes": {"lengths": [4]}}
+    waiting = rig.client.submit(norm, devices="Étage")
+    row = f"layer norm {waiting.id[:8]} features 8 · eps 0.000001 queued"
+    for words, job in {"minilm": model, "Büro": model, "succeeded": model, "Étage": waiting, row: waiting}.items():
+        assert [one["id"] for one in get(rig, "jobs", q=words)["items"]] == [job.id], words
+    for words in ("minilm", "model Büro", "model alpha-avx2"):
+        found = get(rig, "workloads", q=words)["items"]
+        assert [(one["hash"], one["model_name"]) for one in found] == [(model.workload_hash, "all-MiniLM")], words
+
+
+def test_a_short_id_finds_its_job_unless_two_share_it(rig):
+    job, other = rig.submit(devices="absent"), rig.submit(devices="absent")
+    assert rig.client.job(job.id[:8]).id == job.id
+    assert rig.http.get(f"/v1/jobs/{job.id[:7]}").status_code == 404
+    with rig.service.write() as session:
+        session.execute(delete(Event))
+        session.execute(update(Job).where(Job.id == other.id).values(id=job.id[:8] + "z"))
+    assert rig.http.post(f"/v1/jobs/{job.id[:8]}/cancel").status_code == 409

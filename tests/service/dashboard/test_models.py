@@ -4,7 +4,9 @@ import graphs
 import model_jobs as models
 import pytest
 from playwright.sync_api import expect
+from sqlalchemy import update
 
+from db.models import Trial
 from service.dashboard.graph import drawing
 from tuner.graph.compiler import compile_graph
 
@@ -59,3 +61,21 @@ def test_a_models_job_from_the_form_to_its_graph_and_its_time_by_kernel(page, ri
     calibration = models.calibrate(rig, model)
     page.goto(f"{rig.stack.url}/jobs/{models.submit(rig, model, precision='int8', calibration=calibration.digest).id}")
     expect(page.get_by_role("region", name="Error by layer").locator(".bar")).to_have_count(len(calibration.layers))
+
+
+def test_the_time_between_kernels_is_shown_and_the_pages_fit_a_phone(page, rig):
+    model = models.upload(rig, "sentence_transformers_paraphrase_multilingual_MiniLM_L12_v2")
+    job = models.tune(rig, models.board(rig), model, precision="int8", calibration=models.calibrate(rig, model).digest)
+    with rig.service.write() as session:
+        session.execute(update(Trial).where(Trial.findings.is_not(None)).values(seconds=Trial.seconds * 1.25))
+    (profile,) = job.refresh().kernels()
+    assert profile.between_seconds + sum(one.seconds for one in profile.kernels) == pytest.approx(
+        job.results[0].best_seconds
+    )
+    page.set_viewport_size({"width": 320, "height": 700})
+    ends = {"/": "sentence", "/workloads": "sentence", f"/workloads/{job.workload_hash}": "Meaning"}
+    for path, text in (ends | {f"/jobs/{job.id}": "Changes from the default"}).items():
+        page.goto(rig.stack.url + path)
+        expect(page.locator("main")).to_contain_text(text)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 320, path
+    expect(page.locator(".bar", has_text="between kernels")).to_contain_text("20%")

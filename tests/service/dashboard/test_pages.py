@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from pages import button, card, confirm, saved
 from playwright.sync_api import expect
 from sqlalchemy import update
 
@@ -17,28 +18,6 @@ MARKUP = "<script>document.title='run'</script><img src=x> =cmd()"
 def stack_urls():
     """The pages are the same on both stacks, and test_figures.py runs their queries on each."""
     return {}
-
-
-def card(page, title):
-    return page.get_by_role("region", name=title, exact=isinstance(title, str))
-
-
-def button(place, name):
-    return place.get_by_role("button", name=name, exact=True)
-
-
-def confirm(page, name, note=None):
-    button(page, name).first.click()
-    if note:
-        page.get_by_label("Note").fill(note)
-    button(page.get_by_role("dialog"), name).click()
-    expect(page.get_by_role("dialog")).to_be_hidden()
-
-
-def saved(page, name):
-    with page.expect_download() as download:
-        button(page, name).first.click()
-    return download.value.path()
 
 
 def drawn(canvas):
@@ -219,3 +198,20 @@ def test_the_form_offers_every_kind_and_names_a_fault(page, rig):
     rig.board()
     assert next(rig.client.jobs()).state == "queued"
     page.faults[:] = [fault for fault in page.faults if "422" not in fault]
+
+
+def test_a_jobs_page_says_that_its_leader_lost_and_how_to_use_its_bundle(page, rig):
+    board, job = rig.board(), rig.submit(9)
+    board.relative = lambda order: 0.9
+    rig.work(board, stages=4)
+    page.goto(f"{rig.stack.url}/jobs/{job.id[:8]}")
+    expect(page.locator(".stat").first).to_contain_text("1.11×unconfirmed")
+    board.relative = lambda order: 1.25
+    rig.work(board)
+    expect(page.get_by_text("led the search at 1.11×")).to_contain_text(
+        "where it ran at 0.80×. The result is the default"
+    )
+    expect(page.get_by_role("link", name=job.id[:8])).to_have_attribute("href", f"/jobs/{job.id}")
+    command, python = card(page, "Use it").locator("pre").all_inner_texts()
+    assert python.endswith("out = kernel(x=x, offsets=offsets)")
+    assert rig.http.get(command.split()[-1]).content == saved(page, "Download bundle").read_bytes()

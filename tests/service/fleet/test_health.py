@@ -1,3 +1,4 @@
+import pytest
 from sqlalchemy import update
 
 from db.models import Device, Round
@@ -135,3 +136,17 @@ def test_leases_are_not_judged_just_after_the_service_was_away(rig):
         session.execute(update(Round).values(lease_expires_at=1.0))
     reaper.reap(rig.service, judge=False)
     assert board.call(held, "reports").status_code == 200
+
+
+@pytest.mark.parametrize(("hold", "shown"), [("drained", "drained"), ("failing", "quarantined")])
+def test_a_held_board_that_dies_is_offline_and_keeps_its_hold(rig, hold, shown):
+    board = rig.board()
+    with rig.service.write() as session:
+        session.execute(update(Device).values(hold=hold, held_at=1e11, last_seen_at=1.0))
+    rig.lapse()
+    assert [(one.state, one.hold) for one in rig.client.devices()] == [("offline", shown)]
+    assert f"one is {shown} and offline" in rig.submit(devices="one").waiting_for
+    assert board.claim() is None and rig.client.devices()[0].state == shown
+    other = "quarantined" if shown == "drained" else "drained"
+    answers = [rig.http.post("/v1/devices/one/resume", params={"expected_hold": one}) for one in (other, shown)]
+    assert [answer.status_code for answer in answers] == [409, 200]

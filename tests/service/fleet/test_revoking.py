@@ -64,3 +64,42 @@ def test_a_running_job_starts_afresh_with_the_budget_that_is_left(rig, boards, t
     assert [trial.withdrawn for trial in job.wait().trials()] == [True] * 9 + [False] * 16
     libraries = read_bundle(job.download(tmp_path / "a.ragtune")).manifest.libraries
     assert {library.provenance["board"] for library in libraries} == {"good"}
+
+
+def prune(rig, keep_trials):
+    request = {"older_than_days": 0, "keep_trials": keep_trials}
+    rig.http_with(rig.stack.token).post("/v1/history/prune", json=request).raise_for_status()
+
+
+@pytest.mark.parametrize("keep_trials", [False, True])
+def test_after_a_prune_another_boards_equal_build_still_vouches(rig, boards, keep_trials):
+    good, bad = boards
+    honest = rig.tune(good, 9)
+    prune(rig, keep_trials)
+    rig.tune(bad, 9, lengths=[7], seed=0)
+    rig.tune(bad, 1, lengths=[8], schedule=honest.results[0].schedule)
+    rig.client.revoke_device("bad", withdraw=True)
+    best = rig.client.best(honest.workload_hash)
+    assert (best.match, best.job_id, honest.refresh().results[0].device) == ("exact", honest.id, "good")
+
+
+@pytest.mark.parametrize("keep_trials", [False, True])
+def test_after_a_prune_what_only_that_board_built_is_still_withdrawn(rig, boards, keep_trials):
+    good, bad = boards
+    job = rig.submit(9)
+    rig.work(good, stages=2)
+    rig.work(bad, stages=1)
+    rig.work(good)
+    assert job.refresh().results[0].speedup > 1
+    prune(rig, keep_trials)
+    rig.client.revoke_device("bad", withdraw=True)
+    assert job.refresh().results == []
+
+
+def test_an_imported_result_is_not_a_local_boards_work(rig, laptop, boards):
+    theirs = laptop.tune(laptop.board("laptop"), 9)
+    history = {"content": laptop.http.get("/v1/history").content, "headers": {"Content-Type": "application/x-ndjson"}}
+    rig.http_with(rig.stack.token).post("/v1/history", **history).raise_for_status()
+    rig.tune(boards[1], 1, lengths=[8], schedule=theirs.results[0].schedule)
+    rig.client.revoke_device("bad", withdraw=True)
+    assert rig.client.best(theirs.workload_hash).job_id == theirs.id

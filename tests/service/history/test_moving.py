@@ -140,3 +140,18 @@ def test_names_stay_text_in_csv_and_json_is_finite(rig):
     pages = [rig.http.get(f"/v1/dashboard/jobs/{job.id}{part}").raise_for_status().text for part in ("", "/trials")]
     for text in (*export(rig).splitlines(), *pages):
         json.loads(text, parse_constant=pytest.fail)
+
+
+def test_an_import_says_what_it_skipped(rig, laptop):
+    job = laptop.tune(laptop.board(), 10)
+    path = f"/v1/workloads/{job.workload_hash}"
+    trials = added(rig, export(laptop))["trials"]
+    pruned = rig.http.post("/v1/history/prune", json={"older_than_days": 0}).json()["trials"]
+    assert added(rig, export(laptop)) == {"skipped_trials": pruned} and 0 < pruned < trials
+
+    for verb in ("pin", "unpin"):
+        rig.http.post(f"{path}/{verb}").raise_for_status()
+    laptop.http.post(f"{path}/pin").raise_for_status()
+    assert added(rig, export(laptop)) == {"skipped_trials": pruned, "skipped_changes": 1}
+    rig.http.post(f"{path}/pin").raise_for_status()
+    assert added(rig, export(laptop)) == {"skipped_trials": pruned}

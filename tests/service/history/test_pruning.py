@@ -1,3 +1,4 @@
+import model_jobs as models
 from sqlalchemy import func, select, update
 
 from db.models import Blob, Job
@@ -58,3 +59,14 @@ def test_an_operator_that_is_being_tuned_is_left_alone(rig):
     assert prune(rig) == {"trials": 0, "binaries": 0, "bytes": 0, "models": 0, "jobs_in_use": 1}
     rig.work(board)
     assert (running.refresh().state, len(job.trials())) == ("succeeded", 8)
+
+
+def test_a_prune_names_its_models_and_deletes_no_more_than_was_shown(rig):
+    job, _, first = rig.tune(rig.board(), 4), rig.submit(devices="absent"), models.upload(rig, "first")
+    shown = prune(rig, dry_run=True, details=True)
+    assert (shown["deleted_models"], shown["skipped_jobs"]) == ([{"digest": first.digest, "name": "first"}], [job.id])
+    second = models.upload(rig, "second", layers=1)
+    request = {"older_than_days": 0, "expected": {"trials": shown["trials"], "models": [first.digest]}}
+    refusal = rig.http.post("/v1/history/prune", json=request)
+    assert refusal.status_code == 409 and "the model second" in refusal.json()["detail"]
+    assert prune(rig, expected={"trials": 0, "models": [first.digest, second.digest]})["models"] == 2

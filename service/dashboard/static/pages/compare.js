@@ -1,6 +1,6 @@
 // Two schedules of a workload, knob by knob and loop by loop.
 import { address, useData } from "../api.js";
-import { duration, marked, placeOf, short, speedup } from "../format.js";
+import { duration, marked, placeOf, sentence, short, speedup } from "../format.js";
 import { Action, Badge, Card, Field, Note, Pending, Table, Time } from "../parts.js";
 import { html, useEffect } from "../view.js";
 
@@ -27,7 +27,8 @@ export function Compare({ workload, query, change, operate }) {
     <div class="verdict">
       <span><b><${Time} seconds=${seconds} timing=${timing} /></b> <span class="muted">${speedup(ratio)} the default</span></span>
       ${trial && (isServed(trial) ? html`<${Badge} state="served" />` : trial.objection ? html`<span class="muted small" title=${trial.objection}>cannot be served</span>` : html`
-        <${Action} label="Promote" role="user" kind="small" ask="Serve this schedule?" act=${operate("promote", { trial: trial.id })}>
+        <${Action} label="Promote" role="user" kind="small" ask="Serve this schedule?" act=${operate("promote", trial, { trial: trial.id })}>
+          <p>${sentence(nameOf(trial))}</p>
           <p>It becomes the best for ${placeOf(trial)}, until a job finds a faster one.</p><${Note} />
         <//>`)}
     </div>`;

@@ -1,14 +1,15 @@
 // The boards, their health, and how to attach another.
 import { address, may, post, session, useData } from "../api.js";
 import { chart, guide, line, Plot } from "../charts.js";
-import { bytes, clock, percent, plural, quoted } from "../format.js";
+import { bytes, clock, percent, plural } from "../format.js";
 import { Action, Badge, Card, Code, Empty, Heading, Pager, Pending, Problem, Stat, Table, Timing, When } from "../parts.js";
+import { server } from "../usage.js";
 import { html, useQuery, useTitle } from "../view.js";
 
 const PAGE = 25;
-const HELD = ["draining", "drained", "quarantined"];
 const ROLES = { both: "", measure: " · does not build", build: " · only builds" };
 
+const isHeld = (board) => board.hold === "drained" || board.hold === "quarantined";
 const signed = (share) => `${share < 0 ? "−" : "+"}${percent(Math.abs(share))}`;
 const pathOf = (board) => `/v1/devices/${encodeURIComponent(board.name)}`;
 
@@ -30,7 +31,7 @@ function Drift({ board }) {
 }
 
 function row(board, reload) {
-  const act = (verb) => () => post(`${pathOf(board)}/${verb}`).then(reload);
+  const act = (verb, query) => () => post(address(`${pathOf(board)}/${verb}`, query)).then(reload);
   return {
     key: board.name,
     cells: [
@@ -38,13 +39,14 @@ function row(board, reload) {
         <div class="muted small">${board.device_class} · ${plural(board.cpus, "CPU")} · ${bytes(board.memory_bytes)}${ROLES[board.role]}</div>
         ${board.hardware && html`<div class="muted small anywhere">${board.hardware}</div>`}`,
       html`<${Badge} state=${board.state === "online" ? (board.busy ? "busy" : "idle") : board.state} />
+        ${board.state === "offline" && board.hold && html` <${Badge} state=${board.hold} />`}
         ${board.reason && html`<div class="muted small">${board.reason}</div>`}
         ${board.throttling && html`<div class="small"><span class="mark">throttled</span> ${board.throttling}</div>`}`,
       html`${percent(board.load)}<progress value=${board.load} aria-label="Load"></progress>`,
       html`<${Drift} board=${board} />`,
       html`<${When} at=${board.last_seen_at} />`,
       html`<div class="actions end">
-        ${HELD.includes(board.state) ? html`<${Action} key="resume" label="Resume" role="admin" act=${act("resume")} />` : board.state !== "revoked" && html`
+        ${isHeld(board) ? html`<${Action} key="resume" label="Resume" role="admin" act=${act("resume", { expected_hold: board.hold })} />` : board.state !== "revoked" && html`
           <${Action} key="drain" label="Drain" role="admin" ask="Drain this board?" act=${act("drain")}>
             <p><b class="anywhere">${board.name}</b> finishes what it holds, and gets no more work until it is resumed.</p>
           <//>`}
@@ -55,13 +57,13 @@ function row(board, reload) {
 
 function Attach() {
   const { open } = session;
-  const worker = `ragtune worker --server ${quoted(location.origin)}`;
+  const worker = `ragtune worker ${server}`;
   const local = /^(localhost|127\..*|\[::1\])$/.test(location.hostname);
   return html`
     <${Card} title="Attach one more" hint="A board needs only outgoing connections, and the same release of ragtune.">
       ${open && html`<p>On this machine:</p><${Code} label="the local command" text="${worker} --name NAME" />`}
-      <p>${open ? "For another machine, serve with Redis on an address that it can reach. Then make" : may("admin") ? "Make" : "An admin makes"} a token for the board${open ? ", after which every caller needs one" : ""}:</p>
-      <${Code} label="the token's command" text="ragtune token create --role device --name NAME --server ${quoted(location.origin)}" />
+      <p>${open ? "For another machine, serve with Redis on an address that it can reach. Then make" : may("admin") ? "Make" : "An admin makes"} a token for the board${open ? ", after which every caller needs one" : ", with an admin's token for ADMIN_TOKEN"}:</p>
+      <${Code} label="the token's command" text="ragtune token create --role device --name NAME ${server}${open ? "" : " --token ADMIN_TOKEN"}" />
       <p>On the board${local ? ", with an address of this service that it can reach" : ""}:</p>
       <${Code} label="the board's command" text="${worker} --token TOKEN" />
     <//>`;
@@ -84,7 +86,7 @@ export function Devices() {
       <${Stat} label="Online" note="of ${plural(boards.length, "board")}">${online.length}<//>
       <${Stat} label="Busy" note="building or timing now">${boards.filter((board) => board.busy).length}<//>
       <${Stat} label="Load" note="over the last minute">${percent(online.reduce((sum, board) => sum + board.load, 0) / (online.length || 1))}<//>
-      <${Stat} label="Held" note="drained or in quarantine">${boards.filter((board) => HELD.includes(board.state)).length}<//>
+      <${Stat} label="Held" note="drained or in quarantine">${boards.filter(isHeld).length}<//>
     </dl>
     <${Card} title="Boards" hint="Drift is how much slower a board now runs a default schedule than it did at first. Heat or other work raises it.">
       ${boards.length

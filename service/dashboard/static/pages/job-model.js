@@ -10,13 +10,17 @@ const sum = (items) => items.reduce((total, item) => total + (item.seconds ?? 0)
 export const kernelName = (kernel) => `${kernel.kernel} · ${cut(kernel.label, 30)}`;
 
 export function TimeByKernel({ model, chosen, choose }) {
-  const total = sum(model.kernels);
+  const total = sum(model.kernels) + (model.between_seconds ?? 0);
   const bars = [...model.kernels].sort((a, b) => b.seconds - a.seconds).map((kernel) => ({
     name: kernelName(kernel),
     help: `${kernel.label} → ${kernel.shape}`,
     size: kernel.seconds ?? 0,
     text: total ? `${marked(duration(kernel.seconds), kernel.timing)} · ${percent(kernel.seconds / total)}` : "not timed yet",
   }));
+  if (model.between_seconds !== null) {
+    const text = `${duration(model.between_seconds)} · ${percent(model.between_seconds / total)}`;
+    bars.push({ name: "between kernels", help: "The whole model's time, less its kernels'", size: model.between_seconds, text, plain: true });
+  }
   const fact = (label, value) => html`<div><span class="muted">${label}</span><b>${value}</b></div>`;
   const { check } = model;
   return html`
@@ -47,7 +51,7 @@ export const Calibration = ({ layers }) => html`
 
 export function Graph({ model, chosen, choose, query, change }) {
   const { nodes, edges, layer } = model.graph;
-  const [total, most] = [sum(nodes), Math.max(...nodes.map((node) => node.seconds ?? 0))];
+  const [total, most] = [sum(nodes) + (model.between_seconds ?? 0), Math.max(...nodes.map((node) => node.seconds ?? 0))];
   const top = (at) => 6 + at * PITCH;
   const edge = ([from, to]) => {
     if (to === from + 1) return html`<path class="edge" marker-end="url(#arrow)" d="M${LEFT + BOX / 2} ${top(from) + HEIGHT}V${top(to)}" />`;

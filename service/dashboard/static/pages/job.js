@@ -1,8 +1,9 @@
 // A job: is it faster, why, and what is it waiting for?
-import { address, download, post, useData } from "../api.js";
-import { count, duration, fields, percent, plural, sentence, short, speedup, words } from "../format.js";
+import { address, download, post, session, useData } from "../api.js";
+import { count, duration, fields, marked, percent, plural, quoted, sentence, short, speedup, words } from "../format.js";
 import { Action, Badge, Bars, Card, Choice, Empty, Heading, Knobs, Pending, Problem, Stat, Time, Timing, When } from "../parts.js";
-import { html, useQuery, useTitle } from "../view.js";
+import { Usage } from "../usage.js";
+import { html, useQuery, useTitle, useWholeId } from "../view.js";
 import { BestSoFar, Importance, Predictions } from "./job-charts.js";
 import { Calibration, Graph, kernelName, TimeByKernel } from "./job-model.js";
 import { Trials } from "./job-trials.js";
@@ -24,6 +25,7 @@ export function Job({ id }) {
   const version = job && `${job.state} ${job.trials_done} ${job.results.map((result) => result.best_seconds)}`;
   const found = useData(job && address(`/v1/dashboard/jobs/${id}`, { device: query.device, kernel: query.kernel, calls: query.calls }), { version });
   useTitle(job && `${words(job.operator.kind)} ${short(job.id)}`);
+  useWholeId(job?.id);
   if (!job) return html`<${Pending} error=${error} />`;
   const { task, model } = found.data ?? {};
   const kernel = model?.kernels[task.kernel];
@@ -34,7 +36,7 @@ export function Job({ id }) {
   const detail = html`${[fields(job.operator), threads, `${job.strategy} search`].filter(Boolean).join(" · ")} · submitted <${When} at=${job.created_at} />`;
   return html`
     <${Heading} title=${model?.name ?? words(job.operator.kind)} badge=${html`<${Badge} state=${job.state} />`} detail=${detail}
-      trail=${html`<a href="/">Jobs</a> / ${short(job.id)}`}>
+      trail=${html`<a href="/">Jobs</a> / <a href="/jobs/${job.id}" title=${job.id}>${short(job.id)}</a>`}>
       <a class="button" href="/workloads/${job.workload_hash}">Workload</a>
       ${job.trials_done > 0 && html`
         <${Action} label="Export CSV" act=${() => download(address("/v1/history", { job: id, format: "csv" }), `trials-${short(id)}.csv`)} />`}
@@ -46,8 +48,8 @@ export function Job({ id }) {
         <//>`}
     <//>
     <${Problem} error=${error ?? found.error} />
-    ${job.error && html`<p class="notice bad log">${sentence(job.error)}</p>`}
-    ${job.note && html`<p class="notice warn">${sentence(job.note)}.</p>`}
+    <${Problem} error=${job.error && { message: job.error }} />
+    ${job.note && html`<p class="notice warn">Note: ${job.note}.</p>`}
     ${isLive(job) && html`<${Activity} job=${job} task=${model ?? task} />`}
     ${found.data?.device_classes.length > 1 && html`
       <div class="filters">
@@ -62,14 +64,31 @@ export function Job({ id }) {
           <${Graph} model=${model} chosen=${kernel} choose=${choose} query=${query} change=${change} />
           ${model.calibration.length > 0 && html`<${Calibration} layers=${model.calibration} />`}
           <h2 class="wide part">The search for kernel ${kernelName(kernel)}</h2>`}
+        ${task.lost_final && html`<${LostFinal} ...${task.lost_final} base=${task.default_schedule} />`}
         <${BestSoFar} task=${task} live=${isLive(job)} query=${query} change=${change} />
         ${schedule && task.best_trial_id && html`<${Winner} task=${task} schedule=${schedule} />`}
         <${Importance} task=${task} query=${query} change=${change} />
         <${Predictions} task=${task} strategy=${job.strategy} />
         <${Phases} phases=${task.phases} />
         <${Failures} task=${task} />
+        ${task.call && html`<${Usage} kind=${job.operator.kind} call=${task.call} fetch=${(file) => fetching(job, file)} />`}
         <${Trials} job=${job} task=${task} version=${version} query=${query} change=${change} />
       </div>`}`;
+}
+
+function fetching(job, file) {
+  const header = session.open ? "" : ' -H "Authorization: Bearer $RAGTUNE_TOKEN"';
+  return `curl --fail${header} -o ${file} ${quoted(`${location.origin}/v1/jobs/${job.id}/bundle`)}`;
+}
+
+function LostFinal({ leader, final, winner, base }) {
+  const ratio = (trial) => marked(speedup(1 / trial.relative), trial.timing);
+  const isDefault = Object.entries(winner.schedule).every(([name, value]) => base?.[name] === value);
+  const fate = !final ? "" : final.relative ? `, where it ran at ${ratio(final)}` : `, where it failed (${words(final.status)})`;
+  return html`
+    <p class="notice warn wide">Trial ${leader.number} led the search at ${ratio(leader)}, but lost the final round on held-out batches${fate}.
+      ${" "}The result is ${isDefault ? "the default schedule" : `another schedule, at ${ratio(winner)}`}.
+      ${final?.relative < winner.relative && " A gain within 1% or the noise does not replace what is served."}</p>`;
 }
 
 function Activity({ job, task }) {
@@ -83,14 +102,14 @@ function Activity({ job, task }) {
 function Figures({ job, task, result }) {
   const failed = task && task.failures.reduce((sum, failure) => sum + failure.count, 0);
   const elapsed = job.started_at && (new Date(job.finished_at ?? Date.now()) - new Date(job.started_at)) / 1000;
-  const certainty = result?.confirmed ? "confirmed on held-out batches" : "not confirmed by a final round";
+  const certainty = result?.confirmed ? "confirmed on held-out batches" : "unconfirmed: no final round has timed it";
   return html`
     <dl class="stats">
       <${Stat} label="Speed-up" note=${result ? certainty : "nothing is timed yet"}>
         <span class=${result?.speedup > 1.005 ? "gain" : ""}>${speedup(result?.speedup)}</span><${Timing} timing=${result?.timing} />
       <//>
       <${Stat} label="Best" note=${result && `a batch, on ${result.device}`}><${Time} seconds=${result?.best_seconds} timing=${result?.timing} /><//>
-      <${Stat} label="Default" note=${result && "a batch, timed in turns with it"}><${Time} seconds=${result?.default_seconds} timing=${result?.timing} /><//>
+      <${Stat} label="Default" note=${result && (isLive(job) ? "a batch, as first timed" : "a batch, timed in turns with it")}><${Time} seconds=${result?.default_seconds} timing=${result?.timing} /><//>
       <${Stat} label="Trials" note=${task && (failed ? `${count(failed)} failed` : "none failed")}><${Progress} job=${job} /><//>
       <${Stat} label="Elapsed" note=${job.budget.seconds && `of ${duration(job.budget.seconds)}`}>${duration(elapsed)}<//>
     </dl>`;

@@ -1,7 +1,8 @@
 // The list of jobs.
 import { address, may, useData } from "../api.js";
-import { count, fields, short, speedup, words } from "../format.js";
+import { count, fields, short, speedup, titleOf } from "../format.js";
 import { Badge, Choice, Code, Empty, Heading, Pager, Pending, Problem, Table, Time, Timing, When } from "../parts.js";
+import { server, withToken } from "../usage.js";
 import { html, useEffect, useQuery, useState, useTitle } from "../view.js";
 
 const STATES = ["queued", "running", "succeeded", "failed", "cancelled"];
@@ -38,11 +39,12 @@ export function JobTable({ jobs }) {
   const rows = jobs.map((job) => ({
     key: job.id,
     cells: [
-      html`<a class="strong" href="/jobs/${job.id}">${words(job.operator.kind)} <span class="id">${short(job.id)}</span></a>
+      html`<a class="strong" href="/jobs/${job.id}">${titleOf(job)} <span class="id">${short(job.id)}</span></a>
         <div class="muted small">${fields(job.operator)}</div>`,
       html`<${Badge} state=${job.state} />${job.waiting_for && html`<div class="muted small">waiting for ${job.waiting_for}</div>`}`,
       html`<${Progress} job=${job} />`,
-      lines(job, (result) => html`<b>${speedup(result.speedup)}</b><${Timing} timing=${result.timing} />`),
+      lines(job, (result) => html`<b>${speedup(result.speedup)}</b><${Timing} timing=${result.timing} />
+        ${!result.confirmed && html`<div class="muted small">unconfirmed</div>`}`),
       lines(job, (result) => html`<${Time} seconds=${result.best_seconds} timing=${result.timing} />`),
       job.results.length ? lines(job, (result) => result.device_class) : job.devices.join(", ") || "–",
       html`<${When} at=${job.created_at} />`,
@@ -62,13 +64,13 @@ export function Jobs() {
     ? html`<${Empty} title="No job matches"><p>Try fewer words, or <a href="/">show all jobs</a>.</p><//>`
     : html`
       <${Empty} title="No jobs yet">
-        <p>A job searches for the fastest kernel for your operator and your lengths. <a href="/new">Start one here</a>, or from a terminal:</p>
-        <${Code} label="the command" text="ragtune tune workload.json --lengths lengths.csv --server ${location.origin}" />
+        <p>A job searches for the fastest kernel for your operator and your lengths. <a href="/new">Start one here</a>, or from a terminal${withToken()}:</p>
+        <${Code} label="the command" text="ragtune tune workload.json --lengths lengths.csv ${server}" />
       <//>`;
   return html`
     <${Heading} title="Jobs" detail="Speed-ups are over the default schedule."><${NewJobLink} /><//>
     <div class="filters">
-      <${Search} value=${q} label="Search by operator, device, id or hash" search=${(q) => change({ q, cursor: "" })} />
+      <${Search} value=${q} label="Search by operator, model, device, id or hash" search=${(q) => change({ q, cursor: "" })} />
       <${Choice} label="State" value=${state} choose=${(state) => change({ state, cursor: "" })}
         options=${[["", "all"], ...STATES.map((name) => [name, name])]} />
     </div>

@@ -1,72 +1,11 @@
-// The form that starts a job. An operator's fields come from the service's schema.
-import { address, may, post, useData } from "../api.js";
+// The form that starts a job.
+import { address, get, may, post, send, useData } from "../api.js";
 import { Histogram } from "../charts.js";
-import { count, percent, short, words } from "../format.js";
+import { useDraft } from "../draft.js";
+import { count, percent, words } from "../format.js";
 import { Card, Empty, Field, Heading, Pending, Problem, submitting, useWork } from "../parts.js";
 import { html, useEffect, useRef, useState, useTitle } from "../view.js";
-
-const SUGGESTED = {
-  heads: 8,
-  head_dim: 64,
-  in_features: 384,
-  out_features: 1536,
-  features: 384,
-  groups: 8,
-  dims: '{"i": "offsets", "d": 128}',
-  inputs: '{"x": ["i", "d"]}',
-  compute: '["out[b,d] = mean(i, x[i,d] * x[i,d])"]',
-};
-
-/** The fields of one kind of operator, required ones first. */
-function fieldsOf(schema, kind) {
-  const resolved = (node) => (node.$ref ? schema.$defs[node.$ref.split("/").pop()] : node);
-  const { properties, required } = resolved({ $ref: schema.discriminator.mapping[kind] });
-  const fields = Object.entries(properties).filter(([name]) => name !== "kind").map(([name, property]) => {
-    const node = resolved((property.anyOf ?? [property]).find((node) => node.type !== "null") ?? { const: null });
-    return { name, node, fallback: property.default, required: required.includes(name) };
-  });
-  const rank = ({ required, node }) => (required ? 0 : node.type === "boolean" ? 2 : 1);
-  return fields.filter(({ node }) => !("const" in node)).sort((a, b) => rank(a) - rank(b));
-}
-
-const isNumber = (node) => node.type === "integer" || node.type === "number";
-
-function ModelField(common) {
-  const models = useData("/v1/models?limit=1000").data?.items ?? [];
-  return html`
-    <${Field} label="Model" hint="One that ragtune model, or POST /v1/models, has uploaded.">
-      <select ...${common}>${models.map((model) => html`<option value=${model.digest}>${model.name} (${short(model.digest)})</option>`)}</select>
-    <//>`;
-}
-
-function OperatorField({ name, node, fallback, required }) {
-  const common = { name: `operator.${name}`, required };
-  if (name === "digest") return html`<${ModelField} ...${common} />`;
-  if (node.type === "boolean") {
-    return html`<label class="check"><input type="checkbox" name=${common.name} defaultChecked=${fallback} />${name}</label>`;
-  }
-  const options = node.enum?.filter((value) => value !== fallback).map((value) => html`<option>${value}</option>`);
-  const input = options ? html`<select ...${common}>${!required && html`<option value="">${fallback ?? "automatic"}</option>`}${options}</select>`
-    : isNumber(node) ? html`<input ...${common} type="number" step=${node.type === "integer" ? 1 : "any"} min=${node.minimum}
-        placeholder=${fallback ?? "automatic"} defaultValue=${required ? SUGGESTED[name] : undefined} />`
-    : node.type === "string" ? html`<input ...${common} placeholder="none" />`
-    : html`<textarea ...${common} rows="2" spellcheck=${false} defaultValue=${SUGGESTED[name] ?? ""}></textarea>`;
-  return html`<${Field} label=${name} wide=${input.type === "textarea"} hint=${input.type === "textarea" && "As JSON."}>${input}<//>`;
-}
-
-function operatorOf(schema, form) {
-  const operator = { kind: form.kind };
-  for (const { name, node } of fieldsOf(schema, form.kind)) {
-    const text = form[`operator.${name}`];
-    try {
-      if (node.type === "boolean") operator[name] = Boolean(text);
-      else if (text) operator[name] = isNumber(node) ? Number(text) : node.type === "string" ? text : JSON.parse(text);
-    } catch (error) {
-      throw new Error(`the field ${name} is not valid JSON: ${error.message}`);
-    }
-  }
-  return operator;
-}
+import { fieldsOf, OperatorField, operatorOf } from "./operator-fields.js";
 
 function batchSizeOf(text) {
   const parts = text.split(",").map((part) => part.split(":").map((number) => Number(number.trim() || NaN)));
@@ -74,40 +13,49 @@ function batchSizeOf(text) {
   return Object.fromEntries(parts.map(([size, weight]) => [size, weight ?? 1]));
 }
 
-async function workloadOf(schema, form) {
+/** The form's workload, and where its lengths came from. Nothing if it has none. */
+async function read(schema, form) {
   const file = form.file.name ? form.file : form.pasted.trim() && new File([form.pasted], "the pasted text");
-  if (!file) return null;
+  if (!file) return {};
   const pairs = form.column.includes("=") ? form.column.split(",").map((pair) => pair.split("=").map((name) => name.trim())) : [];
   const columns = pairs.length ? { argument: pairs.map((pair) => pair[0]), column: pairs.map((pair) => pair[1]) } : { column: form.column };
-  const shapes = await post(address("/v1/dashboard/lengths", { name: file.name, ...columns }), file);
+  const answer = await send(address("/v1/dashboard/lengths", { name: file.name, ...columns }), { method: "POST", body: file });
+  const [shapes, used] = [await answer.json(), JSON.parse(answer.headers.get("Ragtune-Columns"))];
   if (form.batch_size.trim()) shapes.batch_size = batchSizeOf(form.batch_size);
-  return { operator: operatorOf(schema, form), shapes };
+  const source = `${file.name}${used.length ? `, column${used.length > 1 ? "s" : ""} ${used.join(" and ")}` : ""}`;
+  return { workload: { operator: operatorOf(schema, form), shapes }, source };
 }
 
-function Preview({ lengths, error }) {
+function Preview({ lengths, source, error }) {
   if (error) return html`<${Problem} error=${error} />`;
   if (!lengths) return html`<${Empty} title="No lengths yet"><p>Choose a file or paste some, and their histogram shows here.</p><//>`;
   const [first] = lengths.arguments;
   return html`
     <${Histogram} lengths=${first} />
     <p role="status">${first.count ? `${count(first.count)} lengths` : "Lengths"} from ${count(first.min)} to ${count(first.max)}.
-      ${" "}Padding would waste <b>${percent(lengths.padding_waste)}</b> of the rows.</p>`;
+      ${" "}Padding would waste <b>${percent(lengths.padding_waste)}</b> of the rows.</p>
+    <p class="muted small anywhere">From ${source}.</p>`;
 }
 
 export function NewJob() {
   useTitle("New job");
   const { data: schema, error } = useData("/v1/dashboard/operators");
   const boards = useData("/v1/devices?limit=1000").data?.items.filter((board) => board.state !== "offline") ?? [];
-  const [kind, setKind] = useState("attention");
   const [preview, setPreview] = useState({});
   const [edits, setEdits] = useState(0);
+  const edited = () => setEdits((count) => count + 1);
   const form = useRef();
+  const draft = useDraft("new job", form, edited);
+  const [kind, setKind] = useState(draft.kept.values.kind ?? "attention");
+  const uploaded = useData(kind === "model" && "/v1/models?limit=1000");
+  const uploading = useRef();
   const work = useWork();
+  const typed = () => Object.fromEntries(new FormData(form.current));
   useEffect(() => {
     if (!edits) return;
     let current = true;
-    workloadOf(schema, Object.fromEntries(new FormData(form.current)))
-      .then(async (workload) => ({ lengths: workload && (await post("/v1/dashboard/preview", workload)) }))
+    read(schema, typed())
+      .then(async ({ workload, source }) => ({ source, lengths: workload && (await post("/v1/dashboard/preview", workload)) }))
       .catch((error) => ({ error }))
       .then((found) => current && setPreview(found));
     return () => void (current = false);
@@ -115,20 +63,37 @@ export function NewJob() {
   if (!may("user")) return html`<p class="notice warn">Starting a job needs a token with the user role.</p>`;
   if (!schema) return html`<${Pending} error=${error} />`;
 
+  async function upload(file) {
+    uploading.current = true;
+    const name = file.name.replace(/\.(onnx|zip)$/i, "").slice(0, 200);
+    const { digest } = await get(address("/v1/models", { name }), { method: "POST", body: file, pack: false }).finally(() => (uploading.current = false));
+    draft.choose(form.current, "operator.digest", digest);
+    uploaded.reload();
+  }
+  const models = { items: uploaded.data?.items ?? [], upload };
   const submit = submitting(work, async (form) => {
-    const workload = await workloadOf(schema, form);
+    if (uploading.current) throw new Error("the model is still being uploaded: start the job when it shows in the list");
+    const { workload } = await read(schema, form);
     if (!workload) throw new Error("choose a length file, or paste some lengths");
     const number = (text) => (text === "" ? null : Number(text));
     const budget = { trials: number(form.trials), seconds: number(form.seconds) };
-    const devices = form.device ? [form.device] : [];
-    const job = await post("/v1/jobs", { workload, budget, devices, threads: Number(form.threads), strategy: form.strategy });
+    const request = { workload, budget, devices: form.device ? [form.device] : [], threads: Number(form.threads), strategy: form.strategy };
+    const job = await post("/v1/jobs", request, { "Idempotency-Key": draft.idempotencyKey(request) });
+    draft.save({ sent: true });
     location.assign(`/jobs/${job.id}`);
   });
-  const edited = () => setEdits((count) => count + 1);
+  const { file, pasted } = form.current?.elements ?? {};
+  function dropFile() {
+    const { file } = form.current.elements;
+    if (!file.value) return;
+    file.value = "";
+    draft.note(file);
+    edited();
+  }
   const group = (label, names) => names.length > 0 && html`<optgroup label=${label}>${names.map((name) => html`<option value=${name}>${name}</option>`)}</optgroup>`;
   return html`
     <${Heading} title="New job" trail=${html`<a href="/">Jobs</a> / new`} detail="Search for the fastest kernel for one operator, on the lengths that it will meet." />
-    <form class="grid" ref=${form} onSubmit=${submit}>
+    <form class="grid" ref=${form} onSubmit=${submit} onInput=${(event) => draft.note(event.target)}>
       <${Card} wide title="Operator">
         <div class="fields" onChange=${edited}>
           <${Field} label="Kind">
@@ -136,13 +101,15 @@ export function NewJob() {
               ${Object.keys(schema.discriminator.mapping).map((name) => html`<option value=${name}>${words(name)}</option>`)}
             </select>
           <//>
-          ${fieldsOf(schema, kind).map((field) => html`<${OperatorField} key="${kind}.${field.name}" ...${field} />`)}
+          ${fieldsOf(schema, kind).map((field) => html`<${OperatorField} key="${kind}.${field.name}" models=${models} ...${field} />`)}
         </div>
       <//>
       <${Card} title="Lengths">
         <div class="fields" onChange=${edited}>
           <${Field} wide label="Length file" hint="Text, CSV, JSON, .npy or Parquet, or a kernel's own record."><input type="file" name="file" /><//>
-          <${Field} wide label="Or paste lengths"><textarea name="pasted" rows="2" placeholder="12, 40, 7, 31"></textarea><//>
+          <${Field} wide label="Or paste lengths"><textarea name="pasted" rows="2" placeholder="12, 40, 7, 31" onInput=${dropFile}></textarea><//>
+          ${file?.value && pasted.value.trim() && html`
+            <p class="notice warn wide" role="status">The file is used, and not what is pasted. <button type="button" class="small" onClick=${dropFile}>Use what is pasted</button></p>`}
           <${Field} label="Column" hint="A name, or ARGUMENT=COLUMN pairs."><input name="column" placeholder="automatic" /><//>
           <${Field} label="Batch size" hint="32, or 1,8,64, or 1:90,64:10."><input name="batch_size" placeholder="automatic" /><//>
         </div>

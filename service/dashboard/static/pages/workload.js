@@ -1,9 +1,10 @@
 // A workload: its lengths, what is served for it, and how that came about.
-import { address, download, post, session, useData } from "../api.js";
+import { address, download, post, useData } from "../api.js";
 import { axis, chart, guide, Histogram, line, Plot, range } from "../charts.js";
-import { clock, count, duration, fields, marked, percent, placeOf, plural, quoted, short, speedup, words } from "../format.js";
+import { clock, count, duration, fields, marked, percent, placeOf, plural, quoted, short, speedup, titleOf } from "../format.js";
 import { Action, Badge, Card, Choice, Code, Empty, Heading, Note, Pending, Problem, Stat, Table, Time, When } from "../parts.js";
-import { html, useQuery, useTitle } from "../view.js";
+import { server, Usage } from "../usage.js";
+import { html, useQuery, useState, useTitle, useWholeId } from "../view.js";
 import { Compare } from "./compare.js";
 import { isLive, JobTable } from "./jobs.js";
 
@@ -19,21 +20,30 @@ const CHANGES = {
 
 export function Workload({ id }) {
   const [query, change] = useQuery();
-  const jobs = useData(address("/v1/jobs", { workload_hash: id.toLowerCase(), limit: 10 }), { every: (page) => (page.items.some(isLive) ? 1000 : 5000) });
-  const version = jobs.data?.items.map((job) => job.state).join();
-  const { data: workload, error, reload } = useData(jobs.data && `/v1/dashboard/workloads/${id}`, { version });
-  useTitle(workload && `${words(workload.operator.kind)} ${short(workload.hash)}`);
-  if (!workload) return html`<${Pending} error=${error ?? jobs.error} />`;
+  const [whole, setWhole] = useState();
+  const jobs = useData(whole && address("/v1/jobs", { workload_hash: whole, limit: 10 }), { every: (page) => (page.items.some(isLive) ? 1000 : 5000) });
+  const record = useData(`/v1/workloads/${id}/bests?limit=50`, { every: () => 2000 });
+  const version = [jobs.data?.items.map((job) => job.state), record.data?.items.map((row) => `${row.id} ${row.withdrawn}`)].join();
+  const { data: workload, error, reload } = useData(record.data && `/v1/dashboard/workloads/${id}`, { version });
+  useTitle(workload && `${titleOf(workload)} ${short(workload.hash)}`);
+  useWholeId(workload?.hash);
+  if (workload && !whole) setWhole(workload.hash);
+  if (!workload) return html`<${Pending} error=${error ?? record.error ?? jobs.error} />`;
   const { operator, lengths, hash, changes } = workload;
-  const operate = (verb, body) => (form) => post(`/v1/workloads/${hash}/${verb}`, { ...body, note: form.note || null, ...(form.pin && { pin: true }) }).then(reload);
+  /** `place` has a device class and threads. The change is refused unless what this page shows is still served there. */
+  const operate = (verb, place, more) => (form) => {
+    const shown = workload.served.find((best) => placeOf(best) === placeOf(place));
+    const where = { device: place.device_class, threads: place.threads, expected_change: shown?.id ?? 0 };
+    return post(`/v1/workloads/${hash}/${verb}`, { ...where, ...more, note: form.note || null, ...(form.pin && { pin: true }) }).then(reload);
+  };
   const exported = (format) => () => download(address("/v1/history", { workload_hash: hash, format }), `${operator.kind}-${short(hash)}.${format}`);
   const isLong = Object.values(operator).some((value) => typeof value === "object");
   return html`
-    <${Heading} title=${words(operator.kind)} detail=${fields(operator)} trail=${html`<a href="/workloads">Workloads</a> / ${short(hash)}`}>
+    <${Heading} title=${titleOf(workload)} detail=${fields(operator)} trail=${html`<a href="/workloads">Workloads</a> / <a href="/workloads/${hash}" title=${hash}>${short(hash)}</a>`}>
       <${Action} label="Export CSV" act=${exported("csv")} />
       <${Action} label="Export history" act=${exported("jsonl")} />
     <//>
-    <${Problem} error=${error} />
+    <${Problem} error=${error ?? record.error} />
     <${Figures} lengths=${lengths} />
     <div class="grid">
       <${Served} workload=${workload} operate=${operate} />
@@ -43,10 +53,10 @@ export function Workload({ id }) {
       <${OverTime} changes=${changes} byTime=${query.y === "time"} choose=${(y) => change({ y })} />
       ${isLong && html`<${Card} wide title="Operator"><${Code} label="the operator" text=${spelled(operator)} /><//>`}
       ${workload.choices.length > 0 && html`<${Compare} workload=${workload} query=${query} change=${change} operate=${operate} />`}
-      ${workload.call && html`<${Usage} workload=${workload} />`}
+      ${workload.call && html`<${Usage} kind=${operator.kind} call=${workload.call} fetch=${fetching(workload)} />`}
       ${changes.length > 0 && html`<${Record} changes=${changes} />`}
-      ${jobs.data.items.length > 0 && html`
-        <${Card} wide title="Jobs" tools=${html`<a class="button" href=${address("/", { q: hash })}>All its jobs</a>`}><${JobTable} jobs=${jobs.data.items} /><//>`}
+      ${jobs.data?.items.length > 0 && html`
+        <${Card} wide title="Jobs" tools=${html`<a class="button" href=${address("/", { q: hash })}>All its jobs</a>`}><${JobTable} jobs=${jobs.data.items.map((job) => ({ ...job, model_name: workload.model_name }))} /><//>`}
     </div>`;
 }
 
@@ -69,7 +79,9 @@ function Served({ workload, operate }) {
   const row = (best) => {
     const place = { device: best.device_class, threads: best.threads };
     const verb = (name, label, ask, text, more) => html`
-      <${Action} key=${name} label=${label} role="user" ask=${ask} act=${operate(name, place)}><p>${text}</p>${more}<${Note} /><//>`;
+      <${Action} key=${name} label=${label} role="user" ask=${ask} act=${operate(name, best)}>
+        <p>Served now: <b>${speedup(best.speedup)}</b> on ${placeOf(best)}, from job ${short(best.job_id)}.</p>
+        <p>${text}</p>${more}<${Note} /><//>`;
     const save = () => download(address(`/v1/workloads/${workload.hash}/bundle`, place), `${workload.operator.kind}.ragtune`);
     return {
       key: placeOf(best),
@@ -126,24 +138,9 @@ function OverTime({ changes, byTime, choose }) {
     <//>`;
 }
 
-function Usage({ workload }) {
-  const { hash, call, served } = workload;
-  const file = `${workload.operator.kind}.ragtune`;
-  const named = (names) => names.map((name) => `${name}=${name}`).join(", ");
+function fetching({ hash, served }) {
   const several = new Set(served.map((best) => best.device_class)).size > 1;
-  const device = several ? ` --device ${quoted(served[0].device_class)}` : "";
-  const shell = `ragtune best ${hash}${device} --server ${quoted(location.origin)} --out ${file}`;
-  const loaded = workload.operator.kind === "model" ? "model" : "kernel";
-  const python = [
-    "import ragtune",
-    `${loaded} = ragtune.load("${file}")${call.constants.length ? `.bind(${named(call.constants)})` : ""}`,
-    `out = ${loaded}(${named(call.arguments)})`,
-  ];
-  return html`
-    <${Card} wide title="Use it" hint="Fetch the bundle${session.open ? "" : ", with your token in RAGTUNE_TOKEN"}. It then runs with no compiler and no server.">
-      <${Code} label="the command" text=${shell} />
-      <${Code} label="the Python lines" text=${python.join("\n")} />
-    <//>`;
+  return (file) => `ragtune best ${hash}${several ? ` --device ${quoted(served[0].device_class)}` : ""} ${server} --out ${file}`;
 }
 
 function Record({ changes }) {

@@ -1,6 +1,6 @@
 // The list of workloads.
 import { address, useData } from "../api.js";
-import { count, fields, placeOf, short, speedup, words } from "../format.js";
+import { count, fields, placeOf, short, speedup, titleOf } from "../format.js";
 import { Badge, Empty, Heading, Pager, Pending, Table, Time, When } from "../parts.js";
 import { html, useQuery, useTitle } from "../view.js";
 import { NewJobLink, Search } from "./jobs.js";
@@ -15,7 +15,7 @@ function row(workload) {
   return {
     key: workload.hash,
     cells: [
-      html`<a class="strong" href="/workloads/${workload.hash}">${words(workload.operator.kind)} <span class="id">${short(workload.hash)}</span></a>
+      html`<a class="strong" href="/workloads/${workload.hash}">${titleOf(workload)} <span class="id">${short(workload.hash)}</span></a>
         <div class="muted small">${fields(workload.operator)}</div>`,
       workload.bests.length ? workload.bests.map(best) : html`<span class="muted">not tuned</span>`,
       count(workload.jobs),
@@ -28,11 +28,11 @@ export function Workloads() {
   useTitle("Workloads");
   const [query, change] = useQuery();
   const page = Number(query.page) || 0;
-  const { data, error } = useData(address("/v1/dashboard/workloads", { q: query.q, offset: page * PAGE, limit: PAGE }));
+  const { data, error } = useData(address("/v1/dashboard/workloads", { q: query.q, offset: page * PAGE, limit: PAGE }), { every: () => 5000 });
   const turn = (by) => () => change({ page: page + by });
   return html`
     <${Heading} title="Workloads" detail="An operator with its lengths, and the schedules that are served for it."><${NewJobLink} /><//>
-    <div class="filters"><${Search} value=${query.q} label="Search by operator or hash" search=${(q) => change({ q, page: "" })} /></div>
+    <div class="filters"><${Search} value=${query.q} label="Search by operator, model, device or hash" search=${(q) => change({ q, page: "" })} /></div>
     ${!data ? html`<${Pending} error=${error} />` : html`
       <div class="card flush">
         ${data.items.length
