@@ -15,6 +15,7 @@ import numpy as np
 
 from ragtune.errors import InputError
 from ragtune.runtime.arrays import Array
+from tuner.graph import token_check
 from tuner.graph.evaluate import evaluate
 from tuner.graph.frontends import Imported, sentence, weights
 from tuner.graph.frontends.config import read_config
@@ -29,17 +30,26 @@ _CHILD_SECONDS = 900
 
 
 def run_original(upload: Path, imported: Imported, inputs: Mapping[str, Array]) -> tuple[str, dict[str, Array]]:
-    """The name of what was run, and every output on the real tokens."""
-    with open_upload(upload) as files:
-        if name := find_onnx(files):
+    """The name of what was run, and every output on the real tokens. It compares the tokenizers on the way."""
+    has_transformers = importlib.util.find_spec("transformers") is not None
+    with open_upload(upload) as files, tempfile.TemporaryDirectory(prefix="ragtune-original-") as scratch:
+        root, ours = Path(scratch), imported.tokenizer if has_transformers else None
+        compares = ours is not None and token_check.prepare(files, ours, root / "tokenizer")
+        name = find_onnx(files)
+        if not name and has_transformers and importlib.util.find_spec("torch"):
+            reference, outputs = _run_transformers(files, inputs, root)
+        elif name:
             from tuner.graph.original_onnx import run_onnx
 
             reference, outputs = run_onnx(files, name, imported.graph, inputs)
-        elif all(importlib.util.find_spec(package) for package in ("torch", "transformers")):
-            reference, outputs = _run_transformers(files, inputs)
         else:
-            reference = "the unoptimised graph in float64 NumPy (transformers is not installed)"
-            return reference, evaluate(imported.graph, inputs, inputs["offsets"])
+            absent = "PyTorch" if has_transformers else "transformers"
+            reference = f"the unoptimised graph in float64 NumPy ({absent} is not installed)"
+            outputs = evaluate(imported.graph, inputs, inputs["offsets"])
+        if ours and compares:
+            if not (root / "tokenizer/tokens.json").exists():
+                _in_a_child(root)
+            reference += token_check.compare(ours, root / "tokenizer")
     if sentence.EMBEDDING in imported.graph.outputs and sentence.EMBEDDING not in outputs:
         packed = run_passes(imported.graph, until="remove_padding")
         outputs[sentence.EMBEDDING] = _embedding_from(packed, outputs, inputs["offsets"])
@@ -61,32 +71,35 @@ def _embedding_from(graph: Graph, outputs: Mapping[str, Array], offsets: Array) 
     return evaluate(prune(tail), known, offsets)[sentence.EMBEDDING]
 
 
-def _run_transformers(files: Files, inputs: Mapping[str, Array]) -> tuple[str, dict[str, Array]]:
-    """In a child, since PyTorch must not share a process with TVM. It is given only the weights and plain settings."""
+def _run_transformers(files: Files, inputs: Mapping[str, Array], root: Path) -> tuple[str, dict[str, Array]]:
+    """It is given only the weights and plain settings."""
     folder = sentence.encoder_folder(files)
     config = read_config(files, folder)
-    with tempfile.TemporaryDirectory(prefix="ragtune-original-") as scratch:
-        root = Path(scratch)
-        (root / "config.json").write_bytes(files.read(join(folder, "config.json")))
-        shards = [name for name in weights.weight_files(files, folder) if name.endswith(".safetensors")]
-        for number, name in enumerate(shards):
-            (root / f"{number}.safetensors").write_bytes(files.read(name))
-        np.savez(root / "inputs.npz", allow_pickle=False, **inputs)
-        script = Path(__file__).with_name("original_transformers.py")
-        command = [sys.executable, "-P", str(script), scratch, config.model_type, head_of(files, config)]
-        try:
-            child = subprocess.run(
-                command,
-                env={**os.environ, "HF_HUB_OFFLINE": "1"},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                timeout=_CHILD_SECONDS,
-            )
-        except subprocess.TimeoutExpired:
-            raise InputError(f"transformers did not run the original within {_CHILD_SECONDS} s") from None
-        if child.returncode:
-            reason = (child.stderr.strip().splitlines() or [f"exit status {child.returncode}"])[-1]
-            raise InputError(f"transformers could not run the original: {reason[:500]}")
-        with np.load(root / "outputs.npz") as arrays:
-            return child.stdout.splitlines()[-1], dict(arrays)
+    (root / "config.json").write_bytes(files.read(join(folder, "config.json")))
+    shards = [name for name in weights.weight_files(files, folder) if name.endswith(".safetensors")]
+    for number, name in enumerate(shards):
+        (root / f"{number}.safetensors").write_bytes(files.read(name))
+    np.savez(root / "inputs.npz", allow_pickle=False, **inputs)
+    reference = _in_a_child(root, config.model_type, head_of(files, config)).splitlines()[-1]
+    with np.load(root / "outputs.npz") as arrays:
+        return reference, dict(arrays)
+
+
+def _in_a_child(root: Path, *model: str) -> str:
+    """PyTorch must not share a process with TVM."""
+    script = Path(__file__).with_name("original_transformers.py")
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", str(script), str(root), *model],
+            env={**os.environ, "HF_HUB_OFFLINE": "1"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=_CHILD_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise InputError(f"transformers did not run the original within {_CHILD_SECONDS} s") from None
+    if child.returncode:
+        reason = (child.stderr.strip().splitlines() or [f"exit status {child.returncode}"])[-1]
+        raise InputError(f"transformers could not run the original: {reason[:500]}")
+    return child.stdout

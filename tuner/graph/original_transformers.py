@@ -1,6 +1,7 @@
-"""A child that runs transformers' own class for a model: python original_transformers.py FOLDER TYPE HEAD.
+"""A child that runs transformers' own classes for a model: python original_transformers.py FOLDER [TYPE HEAD].
 
-The folder has config.json, safetensors and inputs.npz, and gets outputs.npz. The last line printed names what was run.
+With TYPE, the folder has config.json, safetensors and inputs.npz, and gets outputs.npz. The last line printed names
+what was run. If it has a folder `tokenizer`, with a tokenizer's files and texts.json, that gets tokens.json.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +20,25 @@ _SETTINGS = """vocab_size hidden_size num_hidden_layers num_attention_heads inte
 _PADDED_TOKENS = 1024
 
 
-def main(folder: Path, model_type: str, head: str) -> None:
+def tokenise(folder: Path) -> dict[str, Any]:
+    import transformers
+
+    if int(transformers.__version__.split(".")[0]) < 5:
+        return {"excuse": "transformers tokenises otherwise before 5.0"}
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        order = json.loads((folder / "texts.json").read_bytes())
+        texts, found = order["texts"], {}
+        for name, inputs in (("texts", [texts]), ("pairs", [texts, texts[::-1]])):
+            tokens = tokenizer(*inputs, truncation="longest_first", max_length=order["max_length"])
+            types = tokens.get("token_type_ids") or [[0] * len(ids) for ids in tokens["input_ids"]]
+            found[name] = {"input_ids": tokens["input_ids"], "token_type_ids": types}
+    except Exception as error:  # A class may need a file or a package that is not here.
+        return {"excuse": f"transformers could not use the tokenizer: {type(error).__name__}"}
+    return {"class": type(tokenizer).__name__, **found}
+
+
+def run(folder: Path, model_type: str, head: str) -> None:
     import safetensors.torch
     import torch
     import transformers
@@ -54,4 +74,7 @@ def main(folder: Path, model_type: str, head: str) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3])
+    if (files := Path(sys.argv[1], "tokenizer")).exists():
+        (files / "tokens.json").write_text(json.dumps(tokenise(files)))
+    if sys.argv[2:]:
+        run(Path(sys.argv[1]), sys.argv[2], sys.argv[3])

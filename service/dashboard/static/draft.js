@@ -1,6 +1,8 @@
 // What has been typed into a form. It outlives the fields, the page and a sign-in, until the tab is closed.
 import { useEffect, useRef } from "./view.js";
 
+const LARGEST_FILE = 1 << 19;
+
 const random = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 const isFresh = () => performance.getEntriesByType("navigation")[0]?.type === "navigate";
 
@@ -9,6 +11,18 @@ function fingerprint(text) {
   let hash = 0x811c9dc5;
   for (let at = 0; at < text.length; at++) hash = Math.imul(hash ^ text.charCodeAt(at), 0x01000193);
   return hash >>> 0;
+}
+
+/** A file as JSON. A large one is not kept, and must be chosen again. */
+async function packed(file) {
+  if (!file || file.size > LARGEST_FILE) return undefined;
+  return { name: file.name, bytes: Array.from(new Uint8Array(await file.arrayBuffer()), (byte) => String.fromCharCode(byte)).join("") };
+}
+
+function unpacked({ name, bytes }) {
+  const chosen = new DataTransfer();
+  chosen.items.add(new File([Uint8Array.from(bytes, (character) => character.charCodeAt(0))], name));
+  return chosen.files;
 }
 
 class Draft {
@@ -35,11 +49,11 @@ class Draft {
     }
   }
 
-  note(field) {
+  async note(field) {
     if (!field.name) return;
     this.filled.add(field);
-    if (field.type === "file") history.replaceState({ ...history.state, [field.name]: field.files[0] }, "");
-    else this.save({ values: { ...this.kept.values, [field.name]: field.type === "checkbox" ? field.checked : field.value } });
+    const value = field.type === "file" ? await packed(field.files[0]) : field.type === "checkbox" ? field.checked : field.value;
+    this.save({ values: { ...this.kept.values, [field.name]: value } });
   }
 
   /** Give a field this value, as soon as it can take it. */
@@ -52,14 +66,11 @@ class Draft {
   restore(form) {
     let isChanged = false;
     for (const field of form.elements) {
-      const value = field.type === "file" ? history.state?.[field.name] : this.kept.values[field.name];
+      const value = this.kept.values[field.name];
       if (value === undefined || this.filled.has(field)) continue;
       if (field.options && ![...field.options].some((option) => option.value === value)) continue;
-      if (field.type === "file") {
-        const chosen = new DataTransfer();
-        chosen.items.add(value);
-        field.files = chosen.files;
-      } else field[field.type === "checkbox" ? "checked" : "value"] = value;
+      if (field.type === "file") field.files = unpacked(value);
+      else field[field.type === "checkbox" ? "checked" : "value"] = value;
       this.filled.add(field);
       isChanged = true;
     }

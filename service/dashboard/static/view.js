@@ -24,6 +24,6 @@ export function useTitle(title) {
 /** A page that was reached by a short id shows the whole one in its address. */
 export function useWholeId(id) {
   useEffect(() => {
-    if (id) history.replaceState(history.state, "", location.pathname.replace(/[^/]+$/, id) + location.search + location.hash);
+    if (id) history.replaceState(null, "", location.pathname.replace(/[^/]+$/, id) + location.search + location.hash);
   }, [id]);
 }

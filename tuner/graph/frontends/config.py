@@ -24,6 +24,7 @@ class Summary(BaseModel):
     model_config = ConfigDict(protected_namespaces=())
 
     model_type: str = ""
+    tokenizer_class: str | None = None
     architectures: list[str] | None = None
     auto_map: dict[str, Any] | None = None
     sentence_transformers: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""A model's files, wherever they are: a folder, a zip, a bare ONNX file or the Hugging Face hub."""
+"""A model's files, wherever they are: a folder, a zip or a bare ONNX file."""
 
 from __future__ import annotations
 
@@ -71,32 +71,6 @@ def in_folder(root: Path) -> Files:
         return sorted(path.relative_to(root).as_posix() for path in paths if path.is_file())
 
     return Files(lambda name: (root / name).is_file(), lambda name: (root / name).read_bytes(), listing)
-
-
-def on_hub(repository: str) -> Files:
-    """A file is downloaded when it is read. Without a network, what the hub's cache holds is used."""
-    import huggingface_hub as hub
-
-    def reason(error: Exception) -> str:
-        return " ".join(str(error).split())[:300]
-
-    try:
-        names = sorted(hub.list_repo_files(repository))
-    except Exception as error:  # The client's errors have no common root, and differ between its releases.
-        cached = hub.try_to_load_from_cache(repository, "config.json")
-        if isinstance(cached, str):
-            return in_folder(Path(cached).parent)
-        raise InputError(
-            f"{repository!r} is not a file or folder, and the Hugging Face hub did not give it: {reason(error)}"
-        ) from None
-
-    def fetch(name: str) -> bytes:
-        try:
-            return Path(hub.hf_hub_download(repository, name)).read_bytes()
-        except Exception as error:
-            raise InputError(f"{name} of {repository} could not be downloaded: {reason(error)}") from None
-
-    return Files(names.__contains__, fetch, lambda: names)
 
 
 @contextmanager

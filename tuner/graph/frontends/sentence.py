@@ -14,7 +14,7 @@ from tuner.graph.builder import Builder
 from tuner.graph.frontends.config import Summary
 from tuner.graph.frontends.encoder import dense, width_of
 from tuner.graph.frontends.files import Files, Settings, join
-from tuner.graph.frontends.tokenizer import TokenizerConfig
+from tuner.graph.frontends.tokenizer_classes import TokenizerConfig
 from tuner.graph.frontends.weights import Weights, weight_files
 
 EMBEDDING = "sentence_embedding"

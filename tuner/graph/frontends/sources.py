@@ -10,7 +10,8 @@ from pathlib import Path, PurePosixPath
 from ragtune.errors import InputError
 from tuner.graph.frontends import sentence, tokenizer, weights
 from tuner.graph.frontends.config import read_config
-from tuner.graph.frontends.files import Files, in_folder, join, on_hub, open_upload
+from tuner.graph.frontends.files import Files, in_folder, join, open_upload
+from tuner.graph.frontends.hub import on_hub
 
 _HUB_NAME = re.compile(r"(\w([\w.-]{0,94}\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 _SUFFIXES = (".onnx", ".zip", ".safetensors", *weights.PICKLES)

@@ -1,37 +1,26 @@
-"""A model's tokenizer, as the one tokenizer.json that a bundle carries."""
+"""A model's tokenizer as transformers would load it, in the one tokenizer.json that a bundle carries."""
 
 from __future__ import annotations
 
 import json
-from typing import Any, Literal
-
-from pydantic import BaseModel, ConfigDict, PositiveFloat, RootModel
 
 from ragtune.errors import InputError
+from tuner.graph.frontends.added_tokens import AddedTokens, Vocabulary
 from tuner.graph.frontends.config import Summary
 from tuner.graph.frontends.files import Files, join
+from tuner.graph.frontends.tokenizer_classes import (
+    Json,
+    TokenizerClass,
+    TokenizerConfig,
+    class_of,
+    framing,
+    without_token_types,
+)
 
-FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "merges.txt", "added_tokens.json")
-
-_BERT_TOKENS = {"cls": "[CLS]", "sep": "[SEP]", "unk": "[UNK]", "pad": "[PAD]", "mask": "[MASK]"}
-_ROBERTA_TOKENS = {"cls": "<s>", "sep": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"}
-_Vocabulary = RootModel[dict[str, int]]
-
-
-class TokenizerConfig(BaseModel):
-    model_config = ConfigDict(extra="allow", protected_namespaces=())
-
-    tokenizer_class: str | None = None
-    model_max_length: PositiveFloat | None = None
-    truncation_side: Literal["left", "right"] | None = None
-    do_lower_case: bool | None = None
-    strip_accents: bool | None = None
-    tokenize_chinese_chars: bool | None = None
-    add_prefix_space: bool | None = None
-
-    def special(self, defaults: dict[str, str]) -> dict[str, str]:
-        given = {role: (self.model_extra or {}).get(f"{role}_token") or token for role, token in defaults.items()}
-        return {role: str(token.get("content") if isinstance(token, dict) else token) for role, token in given.items()}
+FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json"),
+)
 
 
 def has_tokenizer(files: Files, folder: str) -> bool:
@@ -41,78 +30,73 @@ def has_tokenizer(files: Files, folder: str) -> bool:
 def read_tokenizer(files: Files, folder: str) -> bytes | None:
     """None if the model has no tokenizer that can be read."""
     config = files.settings(join(folder, "tokenizer_config.json"), TokenizerConfig)
-    if files.has(name := join(folder, "tokenizer.json")):
-        tokenizer = files.json(name)
-        if not isinstance(tokenizer, dict) or not isinstance(tokenizer.get("model"), dict):
-            raise InputError(f"the model's {name} describes no tokenizer")
-    elif (tokenizer := _from_vocabulary(files, folder, config)) is None:
+    model = files.settings(join(folder, "config.json"), Summary)
+    class_name = config.tokenizer_class or model.tokenizer_class
+    kind = class_of(class_name, model.model_type)
+    if (saved := _saved(files, folder, kind)) is None:
         return None
-    # As in transformers, tokenizer_config.json has the last word.
-    overrides = {
-        ("normalizer", "BertNormalizer", "lowercase"): config.do_lower_case,
-        ("normalizer", "BertNormalizer", "strip_accents"): config.strip_accents,
-        ("normalizer", "BertNormalizer", "handle_chinese_chars"): config.tokenize_chinese_chars,
-        ("pre_tokenizer", "ByteLevel", "add_prefix_space"): config.add_prefix_space,
-    }
-    for (stage, kind, key), value in overrides.items():
-        if value is not None and isinstance(tokenizer.get(stage), dict) and tokenizer[stage].get("type") == kind:
-            tokenizer[stage][key] = value
-    if config.truncation_side:
-        direction = config.truncation_side.title()
-        tokenizer["truncation"] = {"direction": direction, "max_length": 512, "strategy": "LongestFirst", "stride": 0}
+    if kind and saved["model"].get("type", kind.model) != kind.model:
+        kind = None  # The class could not take this vocabulary.
+    # A class that is not known here may well give token types, so only a generic one is taken to give none.
+    is_generic = (class_name or "").removesuffix("Fast") in ("PreTrainedTokenizer", "TokenizersBackend")
+    has_token_types = kind.has_token_types if kind else not is_generic
+    if config.model_input_names is not None:
+        has_token_types = "token_type_ids" in config.model_input_names
+    try:
+        tokenizer = _built(saved, config, kind, AddedTokens(files, folder, config, saved, kind), has_token_types)
+    except InputError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"the model's tokenizer files are not as transformers saves them: {cause}") from None
     return json.dumps(tokenizer, separators=(",", ":")).encode()
 
 
-def _from_vocabulary(files: Files, folder: str, config: TokenizerConfig) -> dict[str, Any] | None:
-    """Older models have only the vocabulary, and leave the rest to the tokenizer's class."""
-    kind = config.tokenizer_class or files.settings(join(folder, "config.json"), Summary).model_type
-    kind = kind.removesuffix("Fast").removesuffix("Tokenizer").lower()
-    tokenizer: dict[str, Any]
-    if kind in ("bert", "distilbert", "mpnet") and files.has(name := join(folder, "vocab.txt")):
-        special = config.special(_ROBERTA_TOKENS | {"unk": "[UNK]"} if kind == "mpnet" else _BERT_TOKENS)
-        vocabulary = {token: number for number, token in enumerate(_lines(files, name))}
-        pieces = {"unk_token": special["unk"], "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
-        cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": True}
-        tokenizer = {
-            "normalizer": {"type": "BertNormalizer", **cleaning},
-            "pre_tokenizer": {"type": "BertPreTokenizer"},
-            "model": {"type": "WordPiece", "vocab": vocabulary, **pieces},
-        }
-    elif kind == "roberta" and files.has(name := join(folder, "vocab.json")):
-        special, vocabulary = config.special(_ROBERTA_TOKENS), files.settings(name, _Vocabulary).root
-        merges = [line for line in _lines(files, join(folder, "merges.txt")) if not line.startswith("#version")]
-        tokenizer = {
-            "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True},
-            "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
-        }
+def _built(
+    saved: Json, config: TokenizerConfig, kind: TokenizerClass | None, added: AddedTokens, has_token_types: bool
+) -> Json:
+    entries = saved["model"]["vocab"]
+    vocabulary = entries if isinstance(entries, dict) else {token: at for at, (token, _) in enumerate(entries)}
+    tokens = added.numbered(vocabulary)
+    if kind:
+        ids = {one["content"]: one["id"] for one in tokens}
+        marks = {role: (one.content, ids[one.content]) for role, one in added.roles.items()}
+        if lacking := sorted(
+            {marks[role][0] for role in kind.pair.split() if role in marks} - {*vocabulary, *added.listed}
+        ):
+            raise InputError(f"the model's vocabulary lacks the token {lacking[0]}")
+        tokenizer = kind.stages(saved, config, marks["unk"][0] if "unk" in marks else "")
+        tokenizer["post_processor"] = framing(kind.pair, marks, has_token_types and kind.tells_texts_apart)
+        tokenizer["truncation"] = saved.get("truncation")
     else:
-        return None
-    if lacking := [special[role] for role in ("cls", "sep") if special[role] not in vocabulary]:
-        raise InputError(f"the model's {name} lacks the token {lacking[0]}")
-    ends = {role: [special[role], vocabulary[special[role]]] for role in ("cls", "sep")}
-    tokenizer["post_processor"] = (
-        {"type": "BertProcessing", **ends}
-        if kind in ("bert", "distilbert")
-        else {"type": "RobertaProcessing", **ends, "trim_offsets": True, "add_prefix_space": False}
-    )
-    added = {token: vocabulary[token] for token in special.values() if token in vocabulary}
-    if files.has(name := join(folder, "added_tokens.json")):
-        added |= files.settings(name, _Vocabulary).root
-    tokenizer["added_tokens"] = [
-        {
-            "id": number,
-            "content": token,
-            "special": token in special.values(),
-            "normalized": token not in special.values(),
-            "lstrip": token == "<mask>",
-            "rstrip": False,
-            "single_word": False,
-        }
-        for token, number in sorted(added.items(), key=lambda pair: pair[1])
-    ]
-    return tokenizer
+        tokenizer = dict(saved)
+        if not has_token_types:
+            tokenizer["post_processor"] = without_token_types(saved.get("post_processor") or {})
+    if config.split_special_tokens:
+        # The file has no such setting. One beyond the vocabulary must keep its id, so it gets a text that none has.
+        tokens = [one for one in tokens if not (one["special"] and one["content"] in vocabulary)]
+        tokens = [one | {"content": f"\uffff{one['id']}\uffff"} if one["special"] else one for one in tokens]
+    if config.truncation_side:
+        direction = config.truncation_side.title()
+        tokenizer["truncation"] = {"direction": direction, "max_length": 512, "strategy": "LongestFirst", "stride": 0}
+    return tokenizer | {"added_tokens": tokens}
+
+
+def _saved(files: Files, folder: str, kind: TokenizerClass | None) -> Json | None:
+    """Older models have only the vocabulary."""
+    if files.has(name := join(folder, "tokenizer.json")):
+        saved = files.json(name)
+        if not isinstance(saved, dict) or not isinstance(saved.get("model"), dict):
+            raise InputError(f"the model's {name} describes no tokenizer")
+        return saved
+    if kind and kind.model == "WordPiece" and files.has(name := join(folder, "vocab.txt")):
+        return {"model": {"vocab": {token: number for number, token in enumerate(_lines(files, name))}}}
+    if kind and kind.model == "BPE" and files.has(name := join(folder, "vocab.json")):
+        merges = [line for line in _lines(files, join(folder, "merges.txt")) if not line.startswith("#version")]
+        return {"model": {"vocab": files.settings(name, Vocabulary).root, "merges": merges}}
+    return None
 
 
 def _lines(files: Files, name: str) -> list[str]:
     # Not splitlines(): some tokens hold characters that it takes for ends of lines.
-    return files.read(name).decode(errors="replace").replace("\r\n", "\n").removesuffix("\n").split("\n")
+    return files.read(name).decode("utf-8-sig", errors="replace").replace("\r\n", "\n").removesuffix("\n").split("\n")

@@ -7,11 +7,11 @@ import zipfile
 
 import huggingface_hub
 import pytest
-from models import import_path, upload_of, write_model
+from models import import_path, upload_of, write_json, write_model
 from padded import write_onnx
 
 from ragtune.errors import InputError
-from tuner.graph.frontends import files, import_model
+from tuner.graph.frontends import files, hub, import_model
 from tuner.graph.frontends.sources import gather_source
 
 
@@ -124,3 +124,43 @@ for name in sys.argv[1:]:
 print(sorted({"torch", "transformers", "tvm"} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", program, *uploads], text=True) == "[]\n"
+
+
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    """A model in a real cache of the hub, which cannot be reached."""
+
+    def unreachable(repository):
+        raise OSError("no route")
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(hub, "_listing_of", lambda repository, snapshot: tmp_path / f"{snapshot.name}.json")
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", unreachable)
+    folder = write_model(tmp_path / "hub/models--some--model/snapshots" / ("a" * 40))
+    write_json(folder / "config_sentence_transformers.json", {})
+    (folder.parents[1] / "refs").mkdir()
+    (folder.parents[1] / "refs/main").write_text(folder.name)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["modules.json", "sentence_bert_config.json", "tokenizer_config.json"])
+def test_a_file_that_the_cache_lacks_is_absent_only_if_the_hub_said_so(snapshot, name):
+    (snapshot / name).unlink()
+    with pytest.raises(InputError, match=rf"\(no route\), and its cache lacks {name}"):
+        gather_source("some/model")
+    (marks := snapshot.parents[1] / ".no_exist" / snapshot.name).mkdir(parents=True)
+    (marks / name).touch()
+    assert gather_source("some/model") == gather_source(str(snapshot))
+
+
+def test_a_model_that_was_fetched_once_is_whole_or_refused_without_the_hub(snapshot, monkeypatch):
+    (snapshot / "modules.json").unlink()
+    with monkeypatch.context() as online:
+        listed = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.*")]
+        online.setattr(huggingface_hub, "list_repo_files", lambda repository: listed)
+        online.setattr(huggingface_hub, "hf_hub_download", lambda repository, name: snapshot / name)
+        fetched = gather_source("some/model")
+    assert gather_source("some/model") == fetched
+    (snapshot / "tokenizer_config.json").unlink()
+    with pytest.raises(InputError, match=r"its cache lacks tokenizer_config\.json"):
+        gather_source("some/model")
