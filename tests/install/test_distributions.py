@@ -2,22 +2,18 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 import tomllib
 import zipfile
 from importlib import metadata
-from pathlib import Path
 
 import httpx
 import pytest
 from cpus import bundle, operator
-from environments import install
+from environments import PACKAGES, install, wheel_of
 from models import write_model
 
-ROOT = Path(__file__).parents[2]
-PACKAGES = ("db", "sdk/ragtune", "service", "tuner", "wire", "workers")
 ATTENTION = {"kind": "attention", "heads": 1, "head_dim": 8}
 SOURCES = ["wheel", pytest.param("git", marks=pytest.mark.full)]
 
@@ -36,27 +32,11 @@ print(json.dumps([name for name in ("tvm", "celery", "pytest") if importlib.util
 """
 
 
-@pytest.fixture(scope="module")
-def checkout(tmp_path_factory):
-    copy = tmp_path_factory.mktemp("checkout")
-    for folder in ("sdk", *PACKAGES):
-        ignore = shutil.ignore_patterns("__pycache__", "*.egg-info", "build")
-        shutil.copytree(ROOT / folder, copy / folder, ignore=ignore, dirs_exist_ok=True)
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
-        shutil.copy(ROOT / name, copy)
-    git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
-    for arguments in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--message", "Start"]):
-        subprocess.run([*git, *arguments], check=True)
-    return copy
-
-
 def installed(checkout, project, source, root):
     if source == "git":
         source = f"git+{checkout.as_uri()}" + (f"#subdirectory={project}" if project else "")
     else:
-        command = [sys.executable, "-P", "-m", "build", "--wheel", "--no-isolation", "-o", root, checkout / project]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        [source] = root.glob("*.whl")
+        source = wheel_of(checkout / project, root)
     declared = tomllib.loads((checkout / project / "pyproject.toml").read_text())["project"]["dependencies"]
     return install(source, declared, root / "my environment")
 

@@ -1,4 +1,4 @@
-"""A user's virtual environment. Nothing is downloaded: what a distribution declares is linked from this one."""
+"""A user's virtual environment: quickly, with what a distribution declares linked from this one, or really new."""
 
 import subprocess
 import sys
@@ -8,6 +8,24 @@ from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
+
+PACKAGES = ("db", "sdk/ragtune", "service", "tuner", "wire", "workers")
+
+
+def wheel_of(project, folder):
+    command = [sys.executable, "-P", "-m", "build", "--wheel", "--no-isolation", "-o", folder, project]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    [wheel] = folder.glob("*.whl")
+    return wheel
+
+
+def install_afresh(folder, *requirements, python=sys.executable):
+    """pip chooses every version from the index, as it does for a user. Returns the folder of programs."""
+    subprocess.run([python, "-m", "venv", folder], check=True)
+    command = [folder / "bin/pip", "install", "--quiet", "--no-compile"]
+    done = subprocess.run([*command, "--only-binary", ":all:", *requirements], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return folder / "bin"
 
 
 def link(requirements, folder):

@@ -120,7 +120,8 @@ class Reader(ExitStack):
 
     def _execute(self, block):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        self._python = self._python or self._start(sys.executable, "-c", _INTERPRETER, **pipes)
+        python = Path(self.environment["INSTALLED_RAGTUNE"]).with_name("python")
+        self._python = self._python or self._start(python, "-c", _INTERPRETER, **pipes)
         print(json.dumps(block), file=self._python.stdin, flush=True)
         output = ""
         for line in self._python.stdout:

@@ -14,6 +14,7 @@ from ragtune.errors import BundleError, InputError
 from ragtune.runtime.steps import Text
 
 Tokens = dict[str, NDArray[np.int64]]
+_INSTALL = "pip install 'tokenizers>=0.21,<1'"
 
 
 class TextCodec:
@@ -21,11 +22,15 @@ class TextCodec:
 
     def __init__(self, text: Text, tokenizer: bytes) -> None:
         try:
-            from tokenizers import Tokenizer, normalizers
+            import tokenizers
         except ImportError:
-            raise InputError("embed() and score() need the `tokenizers` extra: pip install tokenizers") from None
+            raise InputError(f"embed() and score() need the `tokenizers` extra: {_INSTALL}") from None
+        if not (version := tokenizers.__version__).startswith("0."):
+            raise InputError(
+                f"embed() and score() cannot use tokenizers {version}, whose interface differs: {_INSTALL}"
+            )
         try:
-            self._tokenizer = Tokenizer.from_buffer(tokenizer)
+            self._tokenizer = tokenizers.Tokenizer.from_buffer(tokenizer)
         except Exception as error:  # The library raises nothing narrower.
             raise BundleError(f"the model's tokenizer cannot be loaded: {error}") from None
         self._prompt, self._max_length = text.prompt, text.max_length
@@ -34,7 +39,7 @@ class TextCodec:
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(text.max_length, strategy="longest_first", direction=side)
         if text.lower_case:
-            own = self._tokenizer.normalizer
+            own, normalizers = self._tokenizer.normalizer, tokenizers.normalizers
             if own is None:
                 self._tokenizer.normalizer = normalizers.Lowercase()
             elif not _lowers(json.loads(own.__getstate__())):

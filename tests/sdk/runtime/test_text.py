@@ -78,3 +78,9 @@ def test_without_the_library_the_error_names_the_extra(tokenizer, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(InputError, match="`tokenizers` extra"):
         TextCodec(Text(max_length=8), tokenizer)
+
+
+def test_a_library_that_is_too_new_is_named(tokenizer, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(InputError, match=r"cannot use tokenizers 1\.0\.1.*,<1"):
+        TextCodec(Text(max_length=8), tokenizer)
