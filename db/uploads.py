@@ -13,11 +13,18 @@ from db.models import Blob, Job, Piece, Task, Upload, Workload
 
 
 def add_graphs(session: Session, digest: str, graphs: dict[str, Any], pieces: Collection[str]) -> None:
-    """Of two for one variant, the first stays."""
+    """Of two for one variant, the first stays, unless the second has a later tokenizer."""
     upload = session.get_one(Upload, digest, with_for_update={"key_share": True}, populate_existing=True)
-    upload.graphs = graphs | upload.graphs
+    stored = upload.graphs
+    upload.graphs = (
+        graphs | stored | {name: one for name, one in graphs.items() if _is_later(one, stored.get(name, {}))}
+    )
     for piece in pieces:
         insert_if_absent(session, Piece, upload_digest=digest, digest=piece)
+
+
+def _is_later(graph: dict[str, Any], stored: dict[str, Any]) -> bool:
+    return bool(graph["tokenizer_version"] > stored.get("tokenizer_version", 1))
 
 
 def page(session: Session, offset: int, limit: int) -> Sequence[Upload]:

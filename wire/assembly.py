@@ -23,6 +23,8 @@ from ragtune.runtime.steps import Steps, Text
 from wire.messages import Digest
 
 PIECE_BYTES = 4 << 20
+TOKENIZER_VERSION = 2
+"""Raise it when the same files give another tokenizer. A stored model is then imported again for its next job."""
 
 
 class ModelGraph(BaseModel):
@@ -36,6 +38,7 @@ class ModelGraph(BaseModel):
     parameters: tuple[Digest, ...]
     probes: tuple[Digest, ...]
     tokenizer: tuple[Digest, ...]
+    tokenizer_version: int = 1
     samples: tuple[Digest, ...] = ()
     """Those that it was calibrated with."""
 

@@ -17,11 +17,11 @@ from wire.assembly import read_assembly
 
 
 def bundle_of(session: Session, workload: Workload, parts: Sequence[tuple[bytes, Mapping[str, Any]]]) -> bytes:
-    """`parts` are assemblies, each with its provenance."""
+    """`parts` are assemblies, each with its provenance. The tokenizer is the upload's, which may be a later one."""
     uploaded = graph_of(session, workload.operator)  # A result from a history needs its model uploaded again.
     assemblies = [read_assembly(assembly) for assembly, _ in parts]
     graph = assemblies[0].graph
-    pieces = {*graph.parameters, *graph.tokenizer} - {*uploaded.parameters, *uploaded.tokenizer}
+    pieces = set(graph.parameters) - set(uploaded.parameters)
     if not all(blobs.has(session, digest) for digest in pieces) or any(
         assembly.graph.steps != graph.steps for assembly in assemblies
     ):
@@ -35,8 +35,14 @@ def bundle_of(session: Session, workload: Workload, parts: Sequence[tuple[bytes,
         for at in range(len(graph.kernels))
     ]
     parameters, tokenizer = (
-        b"".join(blobs.get(session, digest) for digest in pieces) for pieces in (graph.parameters, graph.tokenizer)
+        b"".join(blobs.get(session, digest) for digest in pieces) for pieces in (graph.parameters, uploaded.tokenizer)
     )
     return write_model_bundle(
-        workload.operator, graph.steps, kernels, parameters, graph.text, tokenizer or None, workloads.to_json(workload)
+        workload.operator,
+        graph.steps,
+        kernels,
+        parameters,
+        uploaded.text,
+        tokenizer or None,
+        workloads.to_json(workload),
     )

@@ -26,7 +26,7 @@ from tuner.graph.frontends import Imported, import_model
 from tuner.graph.passes import Watcher
 from tuner.ops import program_of
 from wire import lifetime
-from wire.assembly import PIECE_BYTES, ModelGraph
+from wire.assembly import PIECE_BYTES, TOKENIZER_VERSION, ModelGraph
 
 
 def compile_model(
@@ -58,6 +58,7 @@ def compile_upload(folder: Path) -> Answer:
             parameters=_cut(folder, pack_parameters(compiled.parameters)),
             probes=(),
             tokenizer=_cut(folder, imported.tokenizer or b""),
+            tokenizer_version=TOKENIZER_VERSION,
             samples=_cut(folder, data),
         )
     if variant:

@@ -24,7 +24,7 @@ from ragtune.errors import InputError
 from ragtune.limits import MAX_IMPORT_SECONDS
 from service.context import Service
 from service.jobs.request import JobRequest
-from service.models.variants import Answer, find_upload, graph_of, variant_name
+from service.models.variants import Answer, find_upload, graph_of, is_current
 from wire.lifetime import LIFELINE
 
 log = logging.getLogger(__name__)
@@ -57,29 +57,28 @@ def add_variant(service: Service, operator: dict[str, Any], samples: bytes | Non
         folder = Path(scratch)
         with service.read() as session, (folder / "upload").open("wb") as file:
             upload = find_upload(session, digest)
-            if variant_name(operator) in upload.graphs:
+            if is_current(upload, operator):
                 return
             like = graph_of(session, {"digest": digest} if samples else operator | {"accelerator": None})
             (folder / "samples").write_bytes(samples or b"".join(blobs.get(session, piece) for piece in like.samples))
             file.writelines(blobs.get(session, piece) for piece in upload.source)
-        (folder / "variant.json").write_text(json.dumps(operator))
+        (folder / "variant.json").write_text(json.dumps({"precision": "float32"} | operator))
         answer = _in_a_child(folder).model_copy(update={"probes": like.probes})
         with _storing(service, folder, digest, answer) as session:
             find_upload(session, digest)  # It may have been pruned meanwhile.
 
 
 def prepare(service: Service, request: JobRequest) -> JobRequest:
-    """An int8 model's job that names an FPGA is for that accelerator, and the model is compiled for it now."""
+    """Compile a job's model, if need be. An int8 model's job that names an FPGA is for that accelerator."""
     operator = request.workload.operator.canonical()
-    if (operator["kind"], operator.get("precision")) != ("model", "int8"):
+    if operator["kind"] != "model":
         return request
     with service.read() as session:
-        if any(board.backend == "fpga" for name in request.devices for board in devices.named(session, name)):
+        boards = (board for name in request.devices for board in devices.named(session, name))
+        if operator.get("precision") == "int8" and any(board.backend == "fpga" for board in boards):
             operator["accelerator"] = "fpga"
-        if "accelerator" not in operator:
-            return request
-        is_new = variant_name(operator) not in find_upload(session, operator["digest"]).graphs
-    if is_new:
+        is_ready = is_current(find_upload(session, operator["digest"]), operator)
+    if not is_ready:
         IMPORTS.submit(add_variant, service, operator).result()
     return request.model_copy(
         update={"workload": Workload(operator=operator, shapes=request.workload.shapes.to_json())}

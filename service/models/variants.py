@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from db.models import Upload
 from service.errors import NotFound
-from wire.assembly import ModelGraph
+from wire.assembly import TOKENIZER_VERSION, ModelGraph
 from wire.messages import Digest
 
 
@@ -31,6 +31,14 @@ def find_upload(session: Session, digest: str) -> Upload:
     if upload := session.get(Upload, digest):
         return upload
     raise NotFound(f"there is no model {digest!r} here: upload it first")
+
+
+def is_current(upload: Upload, operator: Mapping[str, Any]) -> bool:
+    """Whether the variant has been compiled, and has today's tokenizer if it has any."""
+    graph = upload.graphs.get(variant_name(operator))
+    if graph is None:
+        return False
+    return not (graph["tokenizer"] and upload.source) or graph.get("tokenizer_version") == TOKENIZER_VERSION
 
 
 def graph_of(session: Session, operator: Mapping[str, Any]) -> ModelGraph:

@@ -1,7 +1,9 @@
 """What earlier releases stored opens whole."""
 
 import gzip
+import io
 import json
+import zipfile
 from contextlib import contextmanager
 
 import httpx
@@ -13,6 +15,7 @@ from ragtune.runtime import cpu
 from service.embedded.stack import running
 from service.settings import Settings
 from tuner.backends import get_backend
+from tuner.graph.frontends import import_model
 
 
 def read(release, name):
@@ -111,3 +114,17 @@ def test_an_export_imports(release, tmp_path, stack_urls, with_weights):
             headers = {"Content-Type": "application/octet-stream"}
             http.post(route, content=(release / name).read_bytes(), headers=headers).raise_for_status()
         assert_serves(release, http, ["kernel", "model"] if with_weights else ["kernel"])
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:this CPU lacks")
+def test_a_stored_model_gets_todays_tokenizer_with_its_next_job(release, tmp_path):
+    (tmp_path / "ragtune.db").write_bytes(gzip.decompress((release / "ragtune.db.gz").read_bytes()))
+    path = f"/v1/workloads/{read(release, 'calls.json')['hashes']['model']}"
+    with served(Settings(tmp_path)) as http:
+        stored = http.get(path).json()
+        workload = {name: stored[name] for name in ("operator", "shapes")}
+        http.post("/v1/jobs", json={"workload": workload}).raise_for_status()
+        bundle = http.get(f"{path}/bundle").raise_for_status().content
+    assert zipfile.ZipFile(io.BytesIO(bundle)).read("tokenizer.json") == import_model(release / "tiny.upload").tokenizer
+    assert_model_runs(release, ragtune.load(bundle))

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from ragtune.errors import InputError
 from tuner.graph.frontends import sentence, tokenizer, weights
 from tuner.graph.frontends.config import read_config
-from tuner.graph.frontends.files import Files, in_folder, join, open_upload
+from tuner.graph.frontends.files import Files, in_folder, in_memory, join, open_upload
 from tuner.graph.frontends.hub import on_hub
 
 _HUB_NAME = re.compile(r"(\w([\w.-]{0,94}\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
@@ -64,7 +64,17 @@ def needed_files(files: Files, onnx_name: str | None = None) -> dict[str, bytes]
         names = weights.weight_files(files, folder)
     beside = [join(folder, name) for name in ("config.json", *tokenizer.FILES)]
     names += [*sentence.module_files(files), *filter(files.has, beside)]
-    return contents | {name: files.read(name) for name in names}
+    contents |= {name: files.read(name) for name in names}
+    # Most models have this file, and few need it. Without it they keep the digest that they had in release 0.1.0.
+    rest = {name: content for name, content in contents.items() if name != join(folder, "special_tokens_map.json")}
+    return rest if rest == contents or _same_tokenizer(rest, contents, folder) else contents
+
+
+def _same_tokenizer(one: dict[str, bytes], other: dict[str, bytes], folder: str) -> bool:
+    try:
+        return tokenizer.read_tokenizer(in_memory(one), folder) == tokenizer.read_tokenizer(in_memory(other), folder)
+    except InputError:
+        return False
 
 
 def _from_file(path: Path) -> dict[str, bytes]:

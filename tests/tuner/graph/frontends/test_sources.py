@@ -164,3 +164,11 @@ def test_a_model_that_was_fetched_once_is_whole_or_refused_without_the_hub(snaps
     (snapshot / "tokenizer_config.json").unlink()
     with pytest.raises(InputError, match=r"its cache lacks tokenizer_config\.json"):
         gather_source("some/model")
+
+
+def test_a_map_of_special_tokens_changes_the_upload_only_if_it_changes_the_tokens(tmp_path):
+    first = gather_source(str(write_model(tmp_path)))
+    write_json(tmp_path / "special_tokens_map.json", {"cls_token": "[CLS]", "mask_token": "[MASK]"})
+    assert gather_source(str(tmp_path)) == first
+    write_json(tmp_path / "special_tokens_map.json", {"cls_token": "[MASK]"})
+    assert "special_tokens_map.json" in names(tmp_path)
