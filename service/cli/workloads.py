@@ -41,8 +41,7 @@ def print_hash(as_json: bool, **source: Any) -> None:
 @json_option
 def describe_lengths(path: str, column: str | None, batch_size: str | None, as_json: bool) -> None:
     """Summarise a length file, and the share that padding would waste."""
-    found = load_lengths(path, column)
-    fields = with_batch_size(found.shapes, batch_size)
+    fields = with_batch_size(load_lengths(path, column).shapes, batch_size)
     try:
         shapes = Shapes.model_validate(fields).canonical_for(["offsets"], None)
     except ValueError as error:
@@ -50,7 +49,7 @@ def describe_lengths(path: str, column: str | None, batch_size: str | None, as_j
         raise InputError(f"{files.display_name(path)}: {cause}") from None
     summary = summarise(shapes)
     if as_json:
-        print_json(summary | {"column": next(iter(found.columns), None)})
+        print_json(summary)
         return
     waste = summary.pop("padding_waste")
     sizes = "as recorded" if shapes.batches else f"of {', '.join(shapes.batch_size or ())}"

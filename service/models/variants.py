@@ -48,4 +48,4 @@ def graph_of(session: Session, operator: Mapping[str, Any]) -> ModelGraph:
     if operator.get("accelerator"):
         graph_of(session, {**operator, "accelerator": None})
         raise NotFound("this model has not been compiled for an accelerator here: submit a job for it")
-    raise NotFound(f"this model has no calibration {calibration!r} here: send its samples first")
+    raise NotFound(f"this model has no calibration {calibration!r} here: send the samples first")

@@ -31,6 +31,7 @@ def bundles_made():
     return set()
 
 
+@pytest.mark.full
 def test_the_first_screen_of_the_readme_tunes_and_calls_a_kernel(checkout):
     assert [step.language for step in FIRST_SCREEN] == ["sh", "python"]
     assert (checkout / "attention.ragtune").is_file()

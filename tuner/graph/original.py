@@ -31,7 +31,7 @@ _CHILD_SECONDS = 900
 
 def run_original(upload: Path, imported: Imported, inputs: Mapping[str, Array]) -> tuple[str, dict[str, Array]]:
     """The name of what was run, and every output on the real tokens. It compares the tokenizers on the way."""
-    has_transformers = importlib.util.find_spec("transformers") is not None
+    has_transformers = bool(importlib.util.find_spec("transformers"))
     with open_upload(upload) as files, tempfile.TemporaryDirectory(prefix="ragtune-original-") as scratch:
         root, ours = Path(scratch), imported.tokenizer if has_transformers else None
         compares = ours is not None and token_check.prepare(files, ours, root / "tokenizer")

@@ -13,6 +13,7 @@ from tuner.backends.cpu.plan import Plan
 LATE = OTHERS["late interaction"]
 
 
+@pytest.mark.full
 def test_an_expression_is_tuned_from_a_table_and_explained(cli):
     cli.write("late.json", {"operator": {**LATE.canonical(), "precision": "int8"}})
     cli.write("pairs.csv", "query,document\n8,70\n20,33\n")

@@ -15,6 +15,7 @@ def checks_of(done):
     return {check["name"]: check for check in json.loads(done.stdout)["checks"]}
 
 
+@pytest.mark.full
 def test_boards_attach_over_tls_with_a_private_ca_and_are_woken_through_redis(cli, certificates, until):
     admin, device = (
         cli.run("token", "create", "--role", role, "--name", role).stdout.strip() for role in ("admin", "device")

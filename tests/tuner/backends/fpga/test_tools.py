@@ -14,6 +14,7 @@ from tuner.backends.fpga.plan import estimate
 LAYER = linear(16, 16, bias=True, activation="relu")
 
 
+@pytest.mark.full
 def test_yosys_counts_resources_and_a_design_that_does_not_fit_fails(monkeypatch):
     part, kernel = PARTS[SMALL.isa], ragtune.load(implement(build(LAYER)))
     used, counted = kernel.library.provenance["resources"], estimate(kernel.design.hardware, part)
