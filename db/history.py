@@ -9,9 +9,9 @@ from typing import Any
 from sqlalchemy import Column, ColumnElement, Row, delete, exists, func, select, update
 from sqlalchemy.orm import Session
 
+from db.jobs import LIVE
 from db.models import Base, Best, Blob, Build, ControlTiming, Device, Event, Job, Round, Task, Trial, Workload
 
-_LIVE = Job.state.in_(("queued", "running"))
 _AT_ONCE = 2000
 
 TrialKey = tuple[str, int | None, float | None]
@@ -27,7 +27,7 @@ def job_ids(session: Session, workload_hashes: Collection[str], job_id: str | No
         )
     if job_id:
         query = query.where(Job.id == job_id)
-    return session.scalars(query if live_too else query.where(~_LIVE)).all()
+    return session.scalars(query if live_too else query.where(~LIVE)).all()
 
 
 def finished_trials(session: Session, job_id: str) -> Iterator[Row[Any]]:
@@ -82,12 +82,12 @@ def trial_keys(session: Session, job_id: str) -> Counter[TrialKey]:
 
 
 def ended_before(session: Session, moment: float) -> Sequence[str]:
-    return session.scalars(select(Job.id).where(~_LIVE, Job.finished_at < moment).order_by(Job.number)).all()
+    return session.scalars(select(Job.id).where(~LIVE, Job.finished_at < moment).order_by(Job.number)).all()
 
 
 def is_being_tuned(session: Session, operator_hashes: Collection[str]) -> bool:
     alike = Workload.operator_hash.in_(operator_hashes)
-    query = select(Job.number).where(_LIVE, Job.workload.has(alike) | Job.tasks.any(Task.workload.has(alike)))
+    query = select(Job.number).where(LIVE, Job.workload.has(alike) | Job.tasks.any(Task.workload.has(alike)))
     return session.scalar(query.limit(1)) is not None
 
 

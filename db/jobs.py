@@ -13,6 +13,8 @@ from db import clock
 from db.clock import Now
 from db.models import Event, Job, Task, Trial
 
+LIVE = Job.state.in_(("queued", "running"))
+
 
 def get(session: Session, job_id: str) -> Job | None:
     return session.scalar(select(Job).where(Job.id == job_id))
@@ -85,7 +87,7 @@ def add_event(session: Session, job: Job, kind: str, data: dict[str, Any]) -> No
 
 def live_event_counts(connection: Connection, job_ids: Sequence[str]) -> dict[str, int]:
     """Of those jobs that have not ended."""
-    query = select(Job.id, Job.event_count).where(Job.id.in_(job_ids), Job.state.in_(("queued", "running")))
+    query = select(Job.id, Job.event_count).where(Job.id.in_(job_ids), LIVE)
     return {row.id: row.event_count for row in connection.execute(query)}
 
 

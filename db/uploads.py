@@ -9,6 +9,7 @@ from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
 from db.engine import insert_if_absent
+from db.jobs import LIVE
 from db.models import Blob, Job, Piece, Task, Upload, Workload
 
 
@@ -16,15 +17,13 @@ def add_graphs(session: Session, digest: str, graphs: dict[str, Any], pieces: Co
     """Of two for one variant, the first stays, unless the second has a later tokenizer."""
     upload = session.get_one(Upload, digest, with_for_update={"key_share": True}, populate_existing=True)
     stored = upload.graphs
-    upload.graphs = (
-        graphs | stored | {name: one for name, one in graphs.items() if _is_later(one, stored.get(name, {}))}
-    )
+    upload.graphs = stored | {name: one for name, one in graphs.items() if _replaces(one, stored.get(name))}
     for piece in pieces:
         insert_if_absent(session, Piece, upload_digest=digest, digest=piece)
 
 
-def _is_later(graph: dict[str, Any], stored: dict[str, Any]) -> bool:
-    return bool(graph["tokenizer_version"] > stored.get("tokenizer_version", 1))
+def _replaces(graph: dict[str, Any], stored: dict[str, Any] | None) -> bool:
+    return stored is None or graph["tokenizer_version"] > stored.get("tokenizer_version", 1)
 
 
 def page(session: Session, offset: int, limit: int) -> Sequence[Upload]:
@@ -45,9 +44,7 @@ def is_whole(session: Session, digest: str) -> bool:
 
 def unused(session: Session, before: float) -> Sequence[str]:
     """Those that no running job needs, and from which no bundle is or was served."""
-    needing = Job.state.in_(("queued", "running")) | Job.tasks.any(
-        Task.kernel.is_(None) & Task.best_trial_id.is_not(None)
-    )
+    needing = LIVE | Job.tasks.any(Task.kernel.is_(None) & Task.best_trial_id.is_not(None))
     operators = select(Workload.operator).join(Job).where(Workload.kind == "model", needing)
     used = {operator["digest"] for operator in session.scalars(operators)}
     old = session.scalars(select(Upload.digest).where(Upload.created_at < before))

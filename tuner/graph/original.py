@@ -35,13 +35,12 @@ def run_original(upload: Path, imported: Imported, inputs: Mapping[str, Array]) 
     with open_upload(upload) as files, tempfile.TemporaryDirectory(prefix="ragtune-original-") as scratch:
         root, ours = Path(scratch), imported.tokenizer if has_transformers else None
         compares = ours is not None and token_check.prepare(files, ours, root / "tokenizer")
-        name = find_onnx(files)
-        if not name and has_transformers and importlib.util.find_spec("torch"):
-            reference, outputs = _run_transformers(files, inputs, root)
-        elif name:
+        if name := find_onnx(files):
             from tuner.graph.original_onnx import run_onnx
 
             reference, outputs = run_onnx(files, name, imported.graph, inputs)
+        elif has_transformers and importlib.util.find_spec("torch"):
+            reference, outputs = _run_transformers(files, inputs, root)
         else:
             absent = "PyTorch" if has_transformers else "transformers"
             reference = f"the unoptimised graph in float64 NumPy ({absent} is not installed)"

@@ -11,7 +11,6 @@ from ragtune.errors import InputError
 from ragtune.runtime.steps import Text
 from ragtune.runtime.text import TextCodec
 from tuner.graph.frontends import sentence, tokenizer
-from tuner.graph.frontends.config import Summary
 from tuner.graph.frontends.files import Files, join
 from tuner.graph.frontends.tokenizer_classes import TokenizerConfig
 
@@ -39,9 +38,7 @@ def prepare(files: Files, ours: bytes, root: Path) -> bool:
     Only plain settings go with them, since any other could choose code to load, or files to read.
     """
     folder = sentence.encoder_folder(files)
-    config = files.settings(join(folder, "tokenizer_config.json"), TokenizerConfig)
-    model = files.settings(join(folder, "config.json"), Summary)
-    name = config.tokenizer_class or model.tokenizer_class
+    _, model, name = tokenizer.read_settings(files, folder)
     if not (_CLASS_NAME.fullmatch(name) if name else model.model_type):
         return False
     root.mkdir()

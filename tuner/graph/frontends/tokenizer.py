@@ -27,11 +27,16 @@ def has_tokenizer(files: Files, folder: str) -> bool:
     return any(files.has(join(folder, name)) for name in ("tokenizer.json", "vocab.txt", "vocab.json"))
 
 
-def read_tokenizer(files: Files, folder: str) -> bytes | None:
-    """None if the model has no tokenizer that can be read."""
+def read_settings(files: Files, folder: str) -> tuple[TokenizerConfig, Summary, str | None]:
+    """The tokenizer's settings, the model's, and the class that either of them names."""
     config = files.settings(join(folder, "tokenizer_config.json"), TokenizerConfig)
     model = files.settings(join(folder, "config.json"), Summary)
-    class_name = config.tokenizer_class or model.tokenizer_class
+    return config, model, config.tokenizer_class or model.tokenizer_class
+
+
+def read_tokenizer(files: Files, folder: str) -> bytes | None:
+    """None if the model has no tokenizer that can be read."""
+    config, model, class_name = read_settings(files, folder)
     kind = class_of(class_name, model.model_type)
     if (saved := _saved(files, folder, kind)) is None:
         return None
