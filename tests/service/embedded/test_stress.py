@@ -149,10 +149,12 @@ def test_a_killed_commands_job_takes_no_time_from_another(cli, until):
     killed = tune(cli, *ENDLESS, RAGTUNE_LEASE_SECONDS="4")
     other = tune(cli, *ENDLESS, "--seed", 1, "--json", RAGTUNE_LEASE_SECONDS="4")
     until(lambda: len(query(cli, "SELECT id FROM jobs WHERE trials_done > 0")) == 2)
+    orphans = set(psutil.Process(killed.pid).children(recursive=True))
     killed.kill()
     until(lambda: query(cli, "SELECT state FROM jobs ORDER BY seed") == ["cancelled", "running"])
     kept = timed(cli)
     until(lambda: timed(cli) - kept)
+    until(lambda: orphans.isdisjoint(cli.processes()), 30)  # Its board tries for some seconds to hand back a round.
     other.terminate()
     assert json.loads(cli.finish(other).stdout)["results"]
     assert not cli.processes()
