@@ -3,9 +3,9 @@
 from ragtune.client import Client, Job
 from ragtune.errors import BundleError, InputError, JobError, RagtuneError, RequestError, ServiceError, WaitTimeout
 from ragtune.lengths import read_lengths
-from ragtune.runtime.kernel import Kernel, load
+from ragtune.runtime.kernel import Kernel
+from ragtune.runtime.loading import load, load_kernel, load_model
 from ragtune.runtime.model import Model
-from ragtune.runtime.typed import load_kernel, load_model
 from ragtune.version import VERSION as __version__
 from ragtune.workload import Workload
 

@@ -19,8 +19,7 @@ from ragtune.connection import Connection, is_transient
 from ragtune.errors import InputError, JobError, ServiceError, WaitTimeout
 from ragtune.limits import MAX_IMPORT_SECONDS, MAX_PAGE
 from ragtune.records import Record
-from ragtune.runtime.bundle import read_bundle
-from ragtune.runtime.model_bundle import is_model_bundle, read_model_manifest
+from ragtune.runtime.loading import read_any_bundle
 from ragtune.uploads import Chunks, open_upload
 from ragtune.workload import Workload
 
@@ -80,8 +79,8 @@ class Client:
         headers = {"Idempotency-Key": key, "Content-Type": "application/json"}
         body = json.dumps(request, default=_plain)
         options: dict[str, Any] = {"content": body, "headers": headers}
-        if parsed.operator.kind == "model":
-            options["timeout"] = 2 * MAX_IMPORT_SECONDS  # It may be compiled for an accelerator first.
+        if parsed.operator.import_seconds:
+            options["timeout"] = 2 * parsed.operator.import_seconds
         return Job(self._connection, self._connection.json("POST", "/v1/jobs", 1.0, **options))
 
     def upload_model(self, model: files.FilePath | bytes, name: str | None = None) -> Record:
@@ -277,7 +276,7 @@ def _items(connection: Connection, path: str, query: dict[str, Any]) -> Iterator
 
 
 def _save(bundle: bytes, path: files.FilePath) -> Path:
-    read_model_manifest(bundle) if is_model_bundle(bundle) else read_bundle(bundle)
+    read_any_bundle(bundle)  # A damaged download is an error now, not when it is loaded.
     return files.write_bytes(path, bundle)
 
 

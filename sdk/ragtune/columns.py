@@ -35,7 +35,7 @@ class ColumnError(InputError):
 
 
 @dataclass(frozen=True)
-class Candidate:
+class TableColumn:
     name: str
     """A nested field's has dots. A table with no header has its columns' places."""
     cells: Sequence[str]
@@ -44,7 +44,7 @@ class Candidate:
     is_nested: bool = False
 
 
-def choose_columns(columns: Sequence[Candidate], wanted: Sequence[str], file: str) -> list[int]:
+def choose_columns(columns: Sequence[TableColumn], wanted: Sequence[str], file: str) -> list[int]:
     """The places of the wanted columns, or of the one that plainly holds the lengths."""
     if wanted:
         return [_find(columns, name, file) for name in wanted]
@@ -56,13 +56,13 @@ def choose_columns(columns: Sequence[Candidate], wanted: Sequence[str], file: st
         raise InputError(f"{file} has no column of numbers: its columns are {_names(columns)}")
     if len(numeric) > 1:
         raise ColumnError(f"{file} has several columns of numbers", [column.name for column in numeric])
-    if doubt := _doubt(numeric[0], [column for column in columns if column is not numeric[0]]):
-        cause = f"{file} may hold no lengths, as its only column of numbers, {listing([numeric[0].name])!r}, {doubt}"
+    if objection := _objection(numeric[0], [column for column in columns if column is not numeric[0]]):
+        cause = f"{file} may hold no lengths, as its only column of numbers, {_names(numeric)!r}, {objection}"
         raise ColumnError(cause, [column.name for column in columns])
     return [columns.index(numeric[0])]
 
 
-def _find(columns: Sequence[Candidate], wanted: str, file: str) -> int:
+def _find(columns: Sequence[TableColumn], wanted: str, file: str) -> int:
     found = (
         [at for at, column in enumerate(columns) if column.name == wanted]
         or [at for at, column in enumerate(columns) if folded(column.name) == folded(wanted)]
@@ -74,7 +74,7 @@ def _find(columns: Sequence[Candidate], wanted: str, file: str) -> int:
     return found[0]
 
 
-def _doubt(column: Candidate, others: Sequence[Candidate]) -> str | None:
+def _objection(column: TableColumn, others: Sequence[TableColumn]) -> str | None:
     """Why these numbers could be something other than lengths."""
     if names_length(column.name):
         return None
@@ -89,11 +89,11 @@ def _doubt(column: Candidate, others: Sequence[Candidate]) -> str | None:
     if len(values) > 2 and set(values) <= {0, 1}:
         return "holds only 0 and 1"
     if rival := next(filter(_may_be_what_is_measured, others), None):
-        return f"is not named as the length of {listing([rival.name])!r}"
+        return f"is not named as the length of {_names([rival])!r}"
     return None
 
 
-def _may_be_what_is_measured(column: Candidate) -> bool:
+def _may_be_what_is_measured(column: TableColumn) -> bool:
     if names_length(column.name) or any(map(_TEXT_NAME.fullmatch, _words(column.name)[-1:])):
         return True
     return any(_PROSE_OR_RANGE.search(cell[:100]) and not _TIMESTAMP.search(cell[:40]) for cell in column.cells)
@@ -124,7 +124,7 @@ def folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "", tidy(name))
 
 
-def _names(columns: Sequence[Candidate]) -> str:
+def _names(columns: Sequence[TableColumn]) -> str:
     return listing([column.name for column in columns])
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
 import itertools
 import json
+import logging
 import os
 import re
 import sys
@@ -22,15 +22,11 @@ from ragtune.limits import MAX_FILE_BYTES, MAX_LENGTHS
 
 FilePath = str | os.PathLike[str]
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _OTHER_PACKERS = {b"BZh91AY&SY": "bzip2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _PIECE = 1 << 20
+
+# It takes an empty text for one that it failed to decode, and would say so on standard error.
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
 
 
 def display_name(path: FilePath) -> str:
@@ -82,17 +78,17 @@ def check_count(count: int, name: str) -> None:
 
 def decode(data: bytes, name: str) -> str:
     """Text in any Unicode encoding, or else in Windows-1252, with every line ending as a line feed."""
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and 0 in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8":
-            raise InputError(f"{name} starts as {encoding} text but is damaged or cut off") from None
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise InputError(f"{name} is not a text file")
+    from bs4.dammit import UnicodeDammit
+
+    text = UnicodeDammit(
+        data,
+        # Latin-1 fits any bytes, so a statistical guess, which goes wrong on short files, is never reached.
+        user_encodings=[json.detect_encoding(data), "windows-1252", "latin-1"],
+        # Without a byte-order mark, these would take a raw array of int32 for text.
+        exclude_encodings=["utf-32-le", "utf-32-be"],
+    ).unicode_markup
+    if text is None or "\0" in text:
+        raise InputError(f"{name} is not a text file, or it is damaged or cut off")
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 

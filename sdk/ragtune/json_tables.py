@@ -7,13 +7,13 @@ from typing import Any
 
 from ragtune.columns import names_length
 
-Path = tuple[str, ...]
+FieldPath = tuple[str, ...]
 """The keys that lead to a field."""
 
 _DEEPEST = 16
 
 
-def leaves(record: dict[str, Any], above: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(record: dict[str, Any], above: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
     for key, value in record.items():
         if isinstance(value, dict) and value and len(above) < _DEEPEST and not _is_keyed_by_numbers(value):
             yield from leaves(value, (*above, key))
@@ -21,7 +21,7 @@ def leaves(record: dict[str, Any], above: Path = ()) -> Iterator[tuple[Path, Any
             yield (*above, key), value
 
 
-def value_at(record: Any, path: Path) -> Any:
+def value_at(record: Any, path: FieldPath) -> Any:
     """None if the record lacks the field."""
     for key in path:
         record = record.get(key) if isinstance(record, dict) else None
@@ -33,7 +33,7 @@ def is_row_numbered(value: Any) -> bool:
     return isinstance(value, dict) and bool(value) and all(str(row) in value for row in range(len(value)))
 
 
-def as_columns(table: dict[str, Any]) -> dict[Path, list[Any]] | None:
+def as_columns(table: dict[str, Any]) -> dict[FieldPath, list[Any]] | None:
     """The columns of a data frame that was saved with `orient` "columns" or "split"."""
     names, rows = table.get("columns"), table.get("data")
     if isinstance(names, list) and isinstance(rows, list) and len(set(map(str, names))) == len(names):

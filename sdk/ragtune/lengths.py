@@ -16,10 +16,10 @@ from pydantic import ValidationError
 
 from ragtune import files
 from ragtune.cells import LengthColumn
-from ragtune.columns import Candidate, ColumnError, choose_columns, has_numbers, listing
+from ragtune.columns import ColumnError, TableColumn, choose_columns, has_numbers, listing
 from ragtune.errors import InputError
 from ragtune.files import check_count
-from ragtune.json_tables import Path, as_columns, is_row_numbered, leaves, value_at
+from ragtune.json_tables import FieldPath, as_columns, is_row_numbered, leaves, value_at
 from ragtune.shapes import FORMS, Shapes, are_lengths, histogram_key, is_length_key
 from ragtune.tables import Counts, check_not_summary, count_rows, read_table
 from ragtune.validation import explain
@@ -183,7 +183,7 @@ def _from_entries(entries: _Numbered, name: str, column: Column, unit: str) -> F
     return _histogram(count_rows(((at, (_cell(entry),)) for at, entry in entries), name, unit=unit), (), None)
 
 
-def _picked(records: _Numbered, paths: Sequence[Path], place: str) -> Iterator[tuple[int, tuple[str, ...]]]:
+def _picked(records: _Numbered, paths: Sequence[FieldPath], place: str) -> Iterator[tuple[int, tuple[str, ...]]]:
     at, record = 0, None
     for at, record in records:
         yield at, tuple([_cell(value_at(record, path)) for path in paths])
@@ -208,18 +208,18 @@ def _batches(entries: _Numbered, name: str, unit: str = "entry") -> Found:
 
 
 def _chosen(
-    samples: Mapping[Path, Iterable[Any]], name: str, column: Column, numeric: Sequence[Path] = ()
-) -> list[Path]:
+    samples: Mapping[FieldPath, Iterable[Any]], name: str, column: Column, numeric: Sequence[FieldPath] = ()
+) -> list[FieldPath]:
     """The columns to read, given the first values of each. Text holds numbers only if no column is known to."""
     paths, cells = list(samples), [list(map(_cell, values)) for values in samples.values()]
     columns = [
-        Candidate(".".join(path), first, path in numeric if numeric else has_numbers(first), is_nested=len(path) > 1)
+        TableColumn(".".join(path), first, path in numeric if numeric else has_numbers(first), is_nested=len(path) > 1)
         for path, first in zip(paths, cells, strict=True)
     ]
     return [paths[at] for at in choose_columns(columns, _wanted(column), name)]
 
 
-def _from_columns(columns: Mapping[Path, list[Any] | NDArray[Any]], name: str, column: Column) -> Found:
+def _from_columns(columns: Mapping[FieldPath, list[Any] | NDArray[Any]], name: str, column: Column) -> Found:
     paths = _chosen({path: values[:_SAMPLE] for path, values in columns.items()}, name, column)
     chosen = [columns[path] for path in paths]
     if len({len(values) for values in chosen}) > 1:
@@ -230,7 +230,7 @@ def _from_columns(columns: Mapping[Path, list[Any] | NDArray[Any]], name: str, c
     return _count_columns([each if isinstance(each, list) else _values(each) for each in chosen], paths, name, column)
 
 
-def _count_columns(columns: Sequence[Iterable[Any]], paths: Sequence[Path], name: str, column: Column) -> Found:
+def _count_columns(columns: Sequence[Iterable[Any]], paths: Sequence[FieldPath], name: str, column: Column) -> Found:
     rows = zip(*(map(_cell, values) for values in columns), strict=True)
     return _histogram(count_rows(enumerate(rows, 1), name, unit="row"), [".".join(path) for path in paths], column)
 
@@ -279,13 +279,13 @@ def _from_parquet(data: bytes, name: str, column: Column) -> Found:
         raise InputError(f"{name} is not a readable Parquet file: {error}") from None
 
 
-def _parquet_types(fields: Iterable[Any], above: Path = ()) -> Iterator[tuple[Path, str]]:
+def _parquet_types(fields: Iterable[Any], above: FieldPath = ()) -> Iterator[tuple[FieldPath, str]]:
     for field in fields:
         path, kind = (*above, field.name), str(field.type)
         yield from _parquet_types(field.type, path) if kind.startswith("struct") else [(path, kind)]
 
 
-def _parquet_values(file: Any, path: Path) -> Iterator[Any]:
+def _parquet_values(file: Any, path: FieldPath) -> Iterator[Any]:
     batches = file.iter_batches(_AT_ONCE // 8, columns=[path[0]])
     values = itertools.chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
     return (value_at(value, path[1:]) for value in values) if path[1:] else values

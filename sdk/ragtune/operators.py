@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
-from ragtune.limits import MAX_FIELD_SIZE, MAX_INTEGER, MAX_NAMES, MAX_RANK, MAX_STATEMENT_CHARACTERS, MAX_STATEMENTS
+from ragtune.limits import (
+    MAX_FIELD_SIZE,
+    MAX_IMPORT_SECONDS,
+    MAX_INTEGER,
+    MAX_NAMES,
+    MAX_RANK,
+    MAX_STATEMENT_CHARACTERS,
+    MAX_STATEMENTS,
+)
 from ragtune.validation import AtMost, Counted
 
 Size = Annotated[int, Field(strict=True, ge=1, le=MAX_FIELD_SIZE)]
@@ -25,6 +33,8 @@ class _Fields(Counted):
 class _Operator(_Fields):
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     precision: Literal["float32", "float16", "bfloat16", "int8"] | None = None
+    import_seconds: ClassVar[float] = 0
+    """How long the service may take to compile it when a job is submitted."""
 
     @model_validator(mode="after")
     def _precision_exists(self) -> Self:
@@ -205,6 +215,7 @@ class WholeModel(_Operator):
     """The digest of samples that have been sent for it."""
     accelerator: Literal["fpga"] | None = None
     """What runs its linear layers."""
+    import_seconds: ClassVar[float] = MAX_IMPORT_SECONDS
 
     @model_validator(mode="after")
     def _int8_is_asked_for(self) -> Self:

@@ -9,6 +9,7 @@ from ragtune.errors import InputError
 from ragtune.shapes import Shapes
 
 _HOLD_OUT_ONE_IN = 4
+_POINTS = 4096
 
 
 def batch_weights(shapes: Shapes) -> dict[int, float]:
@@ -18,7 +19,13 @@ def batch_weights(shapes: Shapes) -> dict[int, float]:
 
 
 def counted_rows(shapes: Shapes) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """The distinct rows of a sample or of recorded batches, in order, and how often each occurs."""
+    """The distinct rows of a sample or of recorded batches, in order, and how often each occurs.
+
+    Evenly spaced quantiles stand for a parametric distribution.
+    """
+    if shapes.distribution:
+        lengths, counts = np.unique(shapes.distribution.at((np.arange(_POINTS) + 0.5) / _POINTS), return_counts=True)
+        return lengths[:, None], counts.astype(np.float64)
     return shapes.tabulated.rows, shapes.tabulated.counts
 
 

@@ -7,20 +7,14 @@ import numpy as np
 from ragtune import sampling
 from ragtune.shapes import Shapes
 
-_POINTS = 4096
-
 
 def summarise(shapes: Shapes) -> dict[str, float | None]:
     """Of canonical shapes, by their first offsets argument. A parametric distribution has no `count`.
 
     `padding_waste` is the share of rows that are padding when each batch is padded to its longest sequence.
     """
-    if shapes.distribution:
-        values, repeats = np.unique(shapes.distribution.at((np.arange(_POINTS) + 0.5) / _POINTS), return_counts=True)
-        lengths, counts = values, repeats.astype(np.float64)
-    else:
-        rows, counts = sampling.counted_rows(shapes)
-        lengths = rows[:, 0]
+    rows, counts = sampling.counted_rows(shapes)
+    lengths = rows[:, 0]
     share = np.cumsum(counts) / counts.sum()
     mean = float(lengths @ counts / counts.sum())
     if shapes.batches:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ragtune import files
 from ragtune.cells import LengthColumn, is_grouped, is_missing, looks_like_number, tidy
-from ragtune.columns import Candidate, ColumnError, choose_columns, folded, has_numbers, has_only_numbers
+from ragtune.columns import ColumnError, TableColumn, choose_columns, folded, has_numbers, has_only_numbers
 from ragtune.errors import InputError
 from ragtune.files import check_count
 from ragtune.limits import MAX_LENGTH, MAX_LENGTHS
@@ -60,19 +60,18 @@ def read_table(text: str, name: str, wanted: Sequence[str]) -> tuple[Counts, lis
     if not wanted and delimiter and all(is_grouped(delimiter.join(cells), delimiter) for _, cells in sample):
         row = f"{name}, line {sample[0][0]}: {delimiter.join(sample[0][1])}"
         raise ColumnError(f"{row} may be one length or several. If it is one, put a header above it. If not", names)
-    candidates = _candidates(names, numeric, sample[start:])
-    columns = choose_columns(candidates, wanted, name)
+    columns = choose_columns(_columns_of(names, numeric, sample[start:]), wanted, name)
     body = _body(itertools.chain(sample[start:], rows), header, len(names), columns, name)
     counts = count_rows(body, name, semicolons=delimiter == ";")
     return counts, [names[at] for at in columns if header or len(names) > 1]
 
 
-def _candidates(names: Sequence[str], numeric: Sequence[int], data: Sequence[Row]) -> list[Candidate]:
+def _columns_of(names: Sequence[str], numeric: Sequence[int], data: Sequence[Row]) -> list[TableColumn]:
     columns = [[cells[at] if at < len(cells) else "" for _, cells in data] for at in range(len(names))]
     places = {at for at, cells in enumerate(columns) if at in numeric or has_only_numbers(cells)}
     # A column of numbers with no name in a header is a data frame's index.
     places = {at for at in places if tidy(names[at]) not in ("", "unnamed: 0")} or places
-    return [Candidate(names[at], cells, at in places) for at, cells in enumerate(columns)]
+    return [TableColumn(names[at], cells, at in places) for at, cells in enumerate(columns)]
 
 
 def check_not_summary(cells: Iterable[str], place: str) -> None:

@@ -27,6 +27,12 @@ def test_a_file_reads_like_the_clean_one(way):
     assert found.to_json() == clean.to_json()
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", ["", "7", "é\n1\n", "Länge €\n1\u2019024\n"])
+def test_short_text_is_decoded_exactly(text, encoding):
+    assert files.decode(text.encode(encoding), "the file") == text
+
+
 def test_thousands_separators_on_every_line_are_read_where_they_can_mean_nothing_else():
     assert read("1,024\n2,500\n") == read("1 024\n2 500\n") == {"histogram": {"1024": 1, "2500": 1}}
     assert read("128,256,512") == {"histogram": {"128": 1, "256": 1, "512": 1}}
@@ -109,6 +115,8 @@ def test_lists_of_lengths_are_recorded_batches(content):
         (npy(np.array([{}], object)), "not a readable array"),
         (b"PAR1 cut off", "not a readable Parquet"),
         (b"PK\x03\x04", "workbook"),
+        (np.int32([50, 51]).tobytes(), "not a text file"),
+        (TABLE.encode("utf-16")[:-1], "damaged or cut off"),
     ],
 )
 def test_a_fault_is_named_with_its_place(content, message):

@@ -1,1 +1,1 @@
-"""Bundles, and the runners that call their libraries."""
+"""Bundles, and the executors that run their libraries."""

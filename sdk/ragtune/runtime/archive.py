@@ -10,6 +10,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -24,6 +25,19 @@ GRAPH = "graph.json"
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 
 
+@dataclass(frozen=True)
+class Kind:
+    contents: str
+    loader: str
+
+
+OPERATOR, MODEL = Kind("one operator", "load_kernel"), Kind("a whole model", "load_model")
+
+
+class WrongKind(BundleError):
+    """A bundle of another kind than the one expected."""
+
+
 class Fault(BundleError):
     """What is wrong with a file, in words that go on from its name, as in "is damaged"."""
 
@@ -32,8 +46,17 @@ def digest_of(binary: bytes) -> str:
     return hashlib.sha256(binary).hexdigest()
 
 
+def kind_of(source: Source) -> Kind:
+    with open_archive(source) as archive:
+        return _kind(archive)
+
+
+def _kind(archive: zipfile.ZipFile) -> Kind:
+    return MODEL if GRAPH in archive.namelist() else OPERATOR
+
+
 @contextlib.contextmanager
-def open_archive(source: Source) -> Iterator[zipfile.ZipFile]:
+def open_archive(source: Source, expected: Kind | None = None) -> Iterator[zipfile.ZipFile]:
     if not isinstance(source, str | os.PathLike | bytes):
         raise BundleError(f"a bundle is a path or bytes, not {type(source).__name__}")
     name = "the bundle" if isinstance(source, bytes) else os.fspath(source)
@@ -41,6 +64,8 @@ def open_archive(source: Source) -> Iterator[zipfile.ZipFile]:
         with zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source) as archive:
             if any(each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for each in archive.infolist()):
                 raise ValueError("unknown compression")
+            if expected and (found := _kind(archive)) != expected:
+                raise WrongKind(f"{name} holds {found.contents}, not {expected.contents}: use {found.loader}")
             yield archive
     except Fault as error:
         raise BundleError(f"{name} {error}") from None

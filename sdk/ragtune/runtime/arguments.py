@@ -22,17 +22,25 @@ class Batch:
     """The offsets of one call, and the sizes that its inputs' shapes give."""
 
     __slots__ = ("offsets", "segments", "sizes")
+    has_lengths = True
+    """False where only each row of offsets' total is known."""
 
     def __init__(self, signature: Signature, given: Mapping[str, Any], shapes: Mapping[str, Shape]) -> None:
         first = signature.offsets[0]
         if first not in given:
             given = {first: [0, _triangle_side(signature.inputs[0].name, shapes)]}
-        self.offsets: dict[str, array[int]] = {name: read_offsets(name, given[name]) for name in signature.offsets}
-        self.settle(signature, {name: len(offsets) - 1 for name, offsets in self.offsets.items()}, shapes)
+        self.offsets: dict[str, array[int]] = {}
+        segments = {}
+        for name in signature.offsets:
+            self.offsets[name] = offsets = read_offsets(name, given[name])
+            segments[name] = len(offsets) - 1
+        self.settle(signature, segments, shapes)
 
     def settle(self, signature: Signature, segments: Mapping[str, int], shapes: Mapping[str, Shape]) -> None:
         first = signature.offsets[0]
-        self.sizes: dict[str, int] = {name: _size(name, signature, shapes) for name in signature.sizes}
+        self.sizes: dict[str, int] = {}
+        for name in signature.sizes:
+            self.sizes[name] = _size(name, signature, shapes)
         self.segments: int = segments[first]
         for name, count in segments.items():
             if count != self.segments:
@@ -62,20 +70,33 @@ def _size(name: str, signature: Signature, shapes: Mapping[str, Shape]) -> int:
     return shape[axis] if axis < len(shape) else 0
 
 
-class Layout:
+def _label(argument: Argument, signature: Signature) -> str:
+    for at, output in enumerate(signature.outputs):
+        if output is argument:
+            return "out" if len(signature.outputs) == 1 else f"out[{at}]"
+    return argument.name
+
+
+class ArgumentLayout:
     """The shape of an argument of the signature, with what can be worked out before any call."""
 
-    __slots__ = ("_argument", "_fixed", "_rows", "_signature", "index_into", "name")
+    __slots__ = ("_argument", "_fixed", "_rows", "_signature", "index_into", "is_static", "label", "name")
 
     def __init__(self, argument: Argument, signature: Signature) -> None:
         self.name, self.index_into = argument.name, argument.index_into
+        self.label = _label(argument, signature)
+        """What a caller knows it as."""
         self._argument, self._signature = argument, signature
         self._rows = str(argument.dims[0]) if argument.layout == "packed" else None
         rest = argument.dims[bool(self._rows) :]
         sizes = tuple(dim for dim in rest if isinstance(dim, int))
         self._fixed = sizes if len(sizes) == len(rest) else None
+        self.is_static = argument.layout == "shared" and self._fixed is not None and not self.index_into
+        """No batch bears on it, so `check_constant` is its whole check."""
 
     def shape(self, batch: Batch) -> Shape:
+        if self._rows and self._fixed is not None:  # the usual case
+            return (batch.offsets[self._rows][-1], *self._fixed)
         dims, layout, rest = self._argument.dims, self._argument.layout, self._fixed
         if layout in ("flat", "triangle"):
             if layout == "flat" and self._signature.one_matrix:
@@ -93,22 +114,25 @@ class Layout:
             return extents[0] * (extents[0] + 1) / 2  # type: ignore[no-any-return]
         return math.prod(extents, start=np.ones(batch.segments))
 
-    def fits(self, actual: Shape, batch: Batch) -> bool:
-        expected = self.shape(batch)
-        return actual == expected or (self._argument.layout == "flat" and actual == (math.prod(expected),))
+    def _is_flattened(self, actual: Shape, expected: Shape) -> bool:
+        return self._argument.layout == "flat" and actual == (math.prod(expected),)
 
     def check_shape(self, actual: Shape, batch: Batch) -> None:
-        if self.fits(actual, batch):
-            return
         expected = self.shape(batch)
+        if actual == expected or self._is_flattened(actual, expected):
+            return
         if self._rows and len(actual) == len(expected) and actual[1:] == expected[1:]:
             raise InputError(f"{self._rows} must end at the {actual[0]} rows of {self.name}, not at {expected[0]}")
         hint = ": it is flat, segment after segment" if self._argument.layout == "flat" and len(expected) == 1 else ""
         raise InputError(f"{self.name} must have shape {list(expected)}, not {list(actual)}{hint}")
 
-    def check_result(self, actual: Shape, batch: Batch) -> None:
-        if not self.fits(actual, batch):
-            raise InputError(f"out must have shape {list(self.shape(batch))}, not {list(actual)}")
+    def check_destination(self, out: Any, batch: Batch) -> None:
+        """`out` is an array, or a tensor on a device."""
+        expected = self.shape(batch)
+        if out.shape != expected and not self._is_flattened(out.shape, expected):
+            raise InputError(f"{self.label} must have shape {list(expected)}, not {list(out.shape)}")
+        if isinstance(out, np.ndarray) and not out.flags.writeable:
+            raise InputError(f"{self.label} is read-only")
 
     def check_indices(self, values: Array, batch: Batch) -> None:
         into, flat = self._argument.index_into or 0, values.reshape(-1).view(np.uint64)  # negatives become huge
@@ -117,6 +141,8 @@ class Layout:
             limits = into if isinstance(into, int) else batch.sizes[into]
             if not flat.size or flat.max() < limits:
                 return
+        elif not batch.has_lengths:
+            return
         elif self._argument.layout == "shared":
             limits = batch.extents(into).min(initial=math.inf)
         else:
@@ -138,7 +164,7 @@ class Layout:
             raise InputError(f"{self.name} must have shape [{', '.join(map(str, expected))}], not {list(actual)}")
 
 
-class Parameter(Layout):
+class Parameter(ArgumentLayout):
     """An argument that is an array in the CPU's memory."""
 
     __slots__ = ("dtype",)
@@ -147,13 +173,13 @@ class Parameter(Layout):
         super().__init__(argument, signature)
         self.dtype = dtype_named(argument.dtype)
 
-    def view(self, value: Any, name: str | None = None) -> Array:
+    def view(self, value: Any) -> Array:
         if self.index_into and isinstance(value, list | tuple):
             value = np.asarray(value, None if value else np.int64)
-        values = value if type(value) is np.ndarray else view_of(name or self.name, value)
+        values = value if type(value) is np.ndarray else view_of(self.label, value)
         if self.index_into and values.dtype.kind in "iu":
             return values.astype(np.int64, copy=False)
         if values.dtype != self.dtype:
             wanted = "hold integers" if self.index_into else f"have dtype {self.dtype}"
-            raise InputError(f"{name or self.name} must {wanted}, not {values.dtype}")
+            raise InputError(f"{self.label} must {wanted}, not {values.dtype}")
         return values

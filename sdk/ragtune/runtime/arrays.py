@@ -36,7 +36,7 @@ def view_of(name: str, value: Any) -> Array:
 
 def like(example: Any, result: Array) -> Any:
     """The result, as the kind of array that the example is. A kind with no `from_dlpack` gets NumPy's."""
-    plain = result.dtype.kind == "f"
+    plain = result.dtype.kind in "fiub"  # not bfloat16
     if is_torch(example):
         torch = sys.modules["torch"]
         return torch.from_numpy(result) if plain else torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
@@ -47,11 +47,11 @@ def like(example: Any, result: Array) -> Any:
     return convert(result) if convert and plain else result
 
 
-def like_first(inputs: Iterable[Any], result: Array) -> Any:
-    """The result, like the first of the inputs that is not NumPy's."""
+def like_first(inputs: Iterable[Any], result: Any) -> Any:
+    """The result, like the first of the inputs that is not NumPy's. One in a device's memory stays as it is."""
     for value in inputs:
         if not isinstance(value, np.ndarray | np.generic):
-            return like(value, result)
+            return like(value, result) if isinstance(result, np.ndarray) else result
     return result
 
 
@@ -78,6 +78,10 @@ def is_torch(value: Any) -> bool:
 def is_dense(values: Array) -> bool:
     flags = values.flags
     return flags.c_contiguous and flags.aligned
+
+
+def dense(values: Array) -> Array:
+    return values if is_dense(values) else np.array(values, order="C")
 
 
 def read_offsets(name: str, value: Any) -> array[int]:

@@ -7,18 +7,40 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
+
+import numpy as np
 
 from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.arrays import is_torch
 
+_NUMPY_ONLY = frozenset([np.ndarray])
+
+
+def may_record(inputs: Iterable[Any]) -> bool:
+    """False if PyTorch can have no part in a call on these. It is a quick test, for the smallest kernels' sake."""
+    if "torch" not in sys.modules:
+        return False
+    return _under_compile() or not _NUMPY_ONLY.issuperset(map(type, inputs))
+
 
 def call(run: Callable[[], Any], inputs: Iterable[Any], out: Any = None) -> Any:
-    """`run()`, which gives a result or a list of them. `backward` through one raises if an input requires grad."""
+    """`run()`, which gives one result or several. `backward` through one raises if an input requires grad."""
     if "torch" not in sys.modules:
         return run()
-    return (_outside_graphs() if "torch._dynamo" in sys.modules else _watched)(run, inputs, out)
+    return (_outside_graphs() if _under_compile() else _watched)(run, inputs, out)
+
+
+def _under_compile() -> bool:
+    """Whether `torch.compile` is tracing this frame, or waits to trace the next. An older PyTorch cannot say no."""
+    if "torch._dynamo" not in sys.modules:
+        return False
+    torch = sys.modules["torch"]
+    if torch.compiler.is_compiling():
+        return True
+    frame_hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
+    return frame_hook is None or frame_hook() is not None
 
 
 @functools.cache
@@ -28,22 +50,25 @@ def _outside_graphs() -> Any:
 
 
 def _watched(run: Callable[[], Any], inputs: Iterable[Any], out: Any) -> Any:
-    tracked, result = tracked_inputs(inputs, out), run()
-    if is_torch(out):  # An earlier operation may have saved the values that were there, for its own gradient.
-        sys.modules["torch"].autograd.graph.increment_version(out)
+    outs = out if isinstance(out, tuple) else (out,)
+    tracked, result = tracked_inputs(inputs, outs), run()
+    for each in filter(is_torch, outs):  # An earlier operation may have saved what was there, for its own gradient.
+        sys.modules["torch"].autograd.graph.increment_version(each)
     if not tracked:
         return result
-    if isinstance(result, list):
-        return [_without_gradient().apply(each, *tracked) if is_torch(each) else each for each in result]
-    return _without_gradient().apply(result, *tracked) if is_torch(result) else result
+
+    def guarded(each: Any) -> Any:
+        return _without_gradient().apply(each, *tracked) if is_torch(each) else each
+
+    return type(result)(map(guarded, result)) if type(result) in (list, tuple) else guarded(result)
 
 
-def tracked_inputs(values: Iterable[Any], out: Any = None) -> list[Any]:
+def tracked_inputs(values: Iterable[Any], outs: Sequence[Any] = ()) -> list[Any]:
     """The tensors whose gradients would pass through a call. Raises if it would be recorded wrongly."""
     torch: Any = sys.modules.get("torch")
     if torch is None:
         return []
-    tensors = _tensors((*values, out), torch.Tensor)
+    tensors = _tensors((*values, *outs), torch.Tensor)
     if not tensors:
         return []
     if torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() and _makes_a_graph(torch)):
@@ -54,8 +79,9 @@ def tracked_inputs(values: Iterable[Any], out: Any = None) -> list[Any]:
     tracked = [each for each in tensors if each.requires_grad]
     if not tracked or not torch.is_grad_enabled():
         return []
-    if is_torch(out) and out.requires_grad and (out if out._base is None else out._base).is_leaf:
-        raise InputError("out is a leaf tensor that requires grad, or a view of one: call under torch.no_grad()")
+    for out in filter(is_torch, outs):
+        if out.requires_grad and (out if out._base is None else out._base).is_leaf:
+            raise InputError("out is a leaf tensor that requires grad, or a view of one: call under torch.no_grad()")
     return tracked
 
 

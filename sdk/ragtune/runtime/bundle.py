@@ -10,8 +10,7 @@ from typing import Any
 from ragtune.errors import BundleError
 from ragtune.limits import MAX_UNPACKED_BYTES
 from ragtune.runtime.archive import (
-    GRAPH,
-    Fault,
+    OPERATOR,
     Source,
     digest_of,
     open_archive,
@@ -30,11 +29,22 @@ class Bundle:
     binaries: Mapping[str, bytes]
     """The libraries, by digest."""
 
+    @property
+    def kernels(self) -> tuple[Bundle, ...]:
+        return (self,)
+
+    def describe(self, library: Library) -> dict[str, Any]:
+        """What a reader of a library's source needs beside it."""
+        return {
+            "operator": self.manifest.operator.canonical(),
+            "signature": self.manifest.signature.model_dump(mode="json"),
+            "target": library.target.model_dump(mode="json"),
+            "schedule": library.schedule,
+        }
+
 
 def read_bundle(source: Source) -> Bundle:
-    with open_archive(source) as archive:
-        if GRAPH in archive.namelist():
-            raise Fault("holds a whole model, and this takes a bundle of one operator")
+    with open_archive(source, OPERATOR) as archive:
         manifest = read_manifest(archive, Manifest, MAX_UNPACKED_BYTES)
         paths = {library.digest: library.path for library in manifest.libraries}
         return Bundle(manifest, {digest: read_checked(archive, path, digest) for digest, path in paths.items()})
@@ -42,8 +52,7 @@ def read_bundle(source: Source) -> Bundle:
 
 def write_bundle(bundle: Bundle) -> bytes:
     """The same bundle always gives the same bytes."""
-    fields = bundle.manifest.model_dump(mode="json") | {"operator": bundle.manifest.operator.canonical()}
-    fields["format_version"] = 1 if all(each.target.backend == "cpu" for each in bundle.manifest.libraries) else 2
+    fields = bundle.manifest.to_json() | {"format_version": bundle.manifest.format_needed}
     members = {"manifest.json": json.dumps(fields, indent=1, allow_nan=False).encode()}
     members |= {library.path: bundle.binaries[library.digest] for library in bundle.manifest.libraries}
     return write_archive(members)

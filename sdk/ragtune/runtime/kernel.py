@@ -1,119 +1,84 @@
-"""`load`, and the kernel that it returns."""
+"""A tuned operator. It checks each call's arguments, and its device's `Executable` does the rest."""
 
 from __future__ import annotations
 
 import copy
-from array import array
-from collections.abc import Collection, Iterable, Mapping
-from numbers import Integral
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from ragtune.errors import BundleError, InputError
+from ragtune.errors import InputError
 from ragtune.runtime import autograd
-from ragtune.runtime.arguments import Batch, Parameter
-from ragtune.runtime.arrays import Array, is_dense, like_first
-from ragtune.runtime.bundle import Bundle, Source, read_bundle
-from ragtune.runtime.cpu import CpuRunner, pick_library, thread_count
-from ragtune.runtime.gpu.device import parse_device
-from ragtune.runtime.manifest import Manifest
-from ragtune.runtime.memory import ResultMemory, address_of
-from ragtune.runtime.model import Model
-from ragtune.runtime.model_bundle import is_model_bundle
+from ragtune.runtime.arguments import Parameter, Shape
+from ragtune.runtime.arrays import like_first
+from ragtune.runtime.bundle import Bundle
+from ragtune.runtime.executors import device_for
+from ragtune.runtime.executors.base import get_executor
 from ragtune.runtime.recorder import LengthRecord
-from ragtune.runtime.shortcut import Shortcut
-
-
-def load(path: Source, threads: int | None = None, device: str = "cpu") -> Any:
-    """Open a bundle, from a path or its bytes: a `Kernel`, or a `Model`. This never tunes, and needs no server.
-
-    `threads` defaults to the tuned count, capped by the CPUs that this process may use.
-    `device` may be a GPU, such as "cuda:0" or "opencl:0"; "fpga", an FPGA's simulator; or a board's, "fpga:uio0".
-    """
-    if threads is not None and (isinstance(threads, bool) or not isinstance(threads, Integral) or threads < 1):
-        raise InputError(f"threads must be a whole number from 1, not {threads!r}")
-    is_fpga = isinstance(device, str) and device.partition(":")[0] == "fpga"
-    if device != "cpu" and not is_fpga:
-        parse_device(device)
-    if is_model_bundle(path):
-        return Model(path, threads, device)
-    bundle = read_bundle(path)
-    if device == "cpu" and any(library.target.backend != "fpga" for library in bundle.manifest.libraries):
-        return Kernel(bundle, threads)
-    device = "fpga" if device == "cpu" else device  # Its simulator runs on the CPU.
-    if threads not in (None, 1):
-        raise InputError(f"threads is for the CPU: leave it out for {device}")
-    if device.startswith("fpga"):
-        from ragtune.runtime.fpga.kernel import FpgaKernel
-
-        return FpgaKernel(bundle, device)
-    from ragtune.runtime.gpu.kernel import GpuKernel
-
-    return GpuKernel(bundle, device)
 
 
 class Kernel:
     """A tuned operator. Call it with its arguments by name, from any number of threads."""
 
-    def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
-        self._read_signature(bundle.manifest)
-        if "cpu" not in (backends := {library.target.backend for library in self.manifest.libraries}):
-            classes = ", ".join(sorted({library.target.device_class for library in self.manifest.libraries}))
-            devices = " or ".join(f"device='{backend}{':0' * (backend != 'fpga')}'" for backend in sorted(backends))
-            raise BundleError(f"nothing in this bundle runs on a CPU: it is for {classes}, so load it with {devices}")
-        self.library = pick_library(self.manifest.libraries, threads)
-        self.threads = thread_count(threads, self.library.threads)
-        self._runner = CpuRunner(bundle.binaries[self.library.digest])
-        self._memory = ResultMemory()
-        self._packed: tuple[Array | None, int] = (None, 0)
-        self._shortcut = self._find_shortcut()
+    def __init__(self, bundle: Bundle, threads: int | None = None, device: str = "cpu") -> None:
+        device = device_for(device, bundle.manifest.backends)
+        executor = get_executor(device)
+        if threads not in (None, 1) and not executor.takes_threads:
+            raise InputError(f"threads is for the CPU: leave it out for {device}")
+        self.manifest = bundle.manifest
+        self.library = executor.pick(bundle, executor.target(device), threads)
+        self.executable = executor.load(bundle, self.library, device, threads)
+        self.threads = self.executable.threads
 
-    def _read_signature(self, manifest: Manifest) -> None:
-        self.manifest, self._signature = manifest, manifest.signature
-        self._inputs = [Parameter(argument, self._signature) for argument in self._signature.inputs]
-        self._result = Parameter(self._signature.outputs[0], self._signature)
-        self._unbound = {parameter.name for parameter in self._inputs} | set(self._signature.offsets)
-        self._optional = set(self._signature.offsets if self._signature.one_matrix else ())
-        self._reads_shapes = bool(self._signature.sizes or self._optional)
-        self._bound: dict[str, tuple[tuple[int, ...], Array | None, int]] = {}
-        """Shape, copy and address. There is no copy of an input that is read only in its packed form."""
+        self._signature = signature = bundle.manifest.signature
+        self._inputs = [Parameter(argument, signature) for argument in signature.inputs]
+        self._results = [Parameter(argument, signature) for argument in signature.outputs]
+        self._unbound = {parameter.name for parameter in self._inputs} | set(signature.offsets)
+        self._optional = set(signature.offsets if signature.one_matrix else ())
+        self._bound: dict[str, Shape] = {}
+        self._checked = self._inputs
+        """The inputs that each call checks against its batch."""
         self._tracked: list[Any] = []
         """The tensors that were bound while they required grad."""
         self._record: LengthRecord | None = None
 
     def __repr__(self) -> str:
-        kind, target = self.manifest.operator.kind, self.library.target
-        return f"<ragtune.Kernel {kind}({', '.join(self._names())}) for {target.device_class}, threads={self.threads}>"
+        return f"<ragtune.Kernel {self.manifest.operator.kind}({', '.join(self._names())}) for {self.executable}>"
 
-    def bind(self, /, **constants: Any) -> Kernel:
-        """A kernel that has these arguments already. They are copied, and weights are packed, once."""
-        kernel, given = self._binding(constants), {}
-        for parameter in self._inputs:
-            if parameter.name in constants:
-                given[parameter.name] = parameter.view(constants[parameter.name])
-                parameter.check_constant(given[parameter.name].shape)
-        packs = set(self.library.packs)
-        pack_now = bool(packs & given.keys()) and not packs & kernel._unbound
-        only_packed = packs - set(self.library.reads) if pack_now else set()
-        for name, values in given.items():
-            kept = values if name in only_packed and is_dense(values) else np.array(values, order="C")
-            kernel._bound[name] = (kept.shape, kept, address_of(kept))
-        if pack_now:
-            addresses = [kernel._bound[p.name][2] if p.name in packs else 0 for p in self._inputs]
-            unused = [0] * len(self._signature.offsets + self._signature.sizes)
-            packed = self._runner.pack(array("q", [self.threads, 0, 0, 0, 0, 0, *addresses, *unused]))
-            kernel._packed = (packed, address_of(packed))
-            kernel._bound |= {name: (kernel._bound[name][0], None, 0) for name in only_packed}
-        kernel._shortcut = kernel._find_shortcut()
+    @property
+    def stream(self) -> Any:
+        """On a GPU, a stream of this kernel's device. For OpenCL, arrays must be made in its context."""
+        return self.executable.stream
+
+    @property
+    def cycles(self) -> int | None:
+        """On an FPGA, those of the latest call."""
+        return self.executable.cycles
+
+    def bind(self, /, **constants: Any) -> Self:
+        """A kernel that has these arguments already. They are copied to its device, and weights are packed, once."""
+        if not constants.keys() <= self._unbound - set(self._signature.offsets):
+            self._refuse_names(constants, [name for name in self._names() if name not in self._signature.offsets])
+        kernel, given = copy.copy(self), {}
+        kernel._unbound = self._unbound - constants.keys()
+        kernel._tracked = self._tracked + autograd.tracked_inputs(constants.values())
+        with self.executable.session(constants, (), None) as session:
+            for parameter in self._inputs:
+                if parameter.name in constants:
+                    given[parameter.name] = session.view(parameter, constants[parameter.name])
+                    parameter.check_constant(given[parameter.name].shape)
+            kernel.executable = session.bind(given, kernel._unbound)
+        kernel._bound = self._bound | {name: values.shape for name, values in given.items()}
+        kernel._checked = [each for each in self._checked if not (each.is_static and each.name in given)]
         return kernel
 
-    def _find_shortcut(self) -> Shortcut | None:
-        if not Shortcut.suits(self._signature, self._bound):
-            return None
-        addresses = [self._bound[p.name][2] if p.name in self._bound else -1 for p in self._inputs]
-        frame = [self.threads, 0, 0, 0, self._packed[1], 0, *addresses, 0]
-        return Shortcut(self._signature, frame, self._runner, self._memory)
+    def with_scales(self, inputs: Sequence[Any], outputs: Any = None, bits: int = 16) -> Self:
+        """On an FPGA, a kernel that uses these scales, as `Scales` has them, and none from the data. Bind after."""
+        kernel = copy.copy(self)
+        kernel.executable = self.executable.with_scales(inputs, outputs, bits)
+        return kernel
 
     def record_lengths(self) -> LengthRecord:
         """Count the lengths of this kernel's calls from now on, and those of kernels that are later bound from it.
@@ -125,75 +90,63 @@ class Kernel:
         return self._record
 
     def __call__(self, /, *positional: object, out: Any = None, **arguments: Any) -> Any:
-        """The result, as the kind of array that the inputs are. With `out`, it is written there."""
-        self._check_call(positional, arguments)
-        return autograd.call(lambda: self._run(arguments, out), (*arguments.values(), *self._tracked), out)
+        """The result, as the kind of array that the inputs are. With `out`, it is written there.
 
-    def _run(self, arguments: Mapping[str, Any], out: Any) -> Any:
-        usual = self._shortcut if out is None and self._record is None else None
-        result = usual.run(arguments) if usual else None
-        return self._call(arguments, out) if result is None else result
+        Several results are a tuple, and so is their `out`. On a GPU, `stream` is the stream to run on.
+        """
+        stream = None
+        if positional or arguments.keys() != self._unbound:
+            if self.executable.takes_stream and "stream" not in self._unbound:  # else an expression's own input
+                stream = arguments.pop("stream", None)
+            self._check_names(positional, arguments)
+        if out is None and not self._tracked and not autograd.may_record(arguments.values()):
+            return self._run(arguments, out, stream)
+        run = functools.partial(self._run, arguments, out, stream)
+        return autograd.call(run, (*arguments.values(), *self._tracked), out)
 
-    def _call(self, arguments: Mapping[str, Any], out: Any) -> Any:
-        given = {p.name: p.view(arguments[p.name]) for p in self._inputs if p.name not in self._bound}
-        batch = Batch(self._signature, arguments, self._shapes(given) if self._reads_shapes else {})
-        addresses = []
-        for parameter in self._inputs:
-            if bound := self._bound.get(parameter.name):
-                shape, values, address = bound
-            else:
-                values = given[parameter.name]
-                if not is_dense(values):
-                    values = given[parameter.name] = np.array(values, order="C")
-                shape, address = values.shape, address_of(values)
-            parameter.check_shape(shape, batch)
-            if parameter.index_into and values is not None:
-                parameter.check_indices(values, batch)
-            addresses.append(address)
-        addresses += [offsets.buffer_info()[0] for offsets in batch.offsets.values()]
-        addresses += batch.sizes.values()
+    def _run(self, arguments: Mapping[str, Any], out: Any, stream: Any) -> Any:
+        shortcut = self.executable.shortcut if out is None and self._record is None else None
+        result = shortcut(arguments) if shortcut else None
+        return self._call(arguments, out, stream) if result is None else result
 
-        destination = None if out is None else self._destination(out, batch)
-        if destination is not None and is_dense(destination) and not _overlaps(destination, given.values()):
-            result = destination
-        else:
-            result = self._memory.take(self._result.shape(batch), self._result.dtype)
-        if result.size:
-            head = [self.threads, batch.segments, 0, 0, self._packed[1], address_of(result)]
-            self._runner.run(array("q", head + addresses))
-        if self._record is not None:
+    def _call(self, arguments: Mapping[str, Any], out: Any, stream: Any) -> Any:
+        several = len(self._results) > 1
+        outs = () if out is None else self._checked_tuple(out) if several else (out,)
+        with self.executable.session(arguments, outs, stream) as session:
+            given, shapes = {}, self._bound.copy()
+            for parameter in self._checked:
+                if (name := parameter.name) not in shapes:
+                    given[name] = values = session.view(parameter, arguments[name])
+                    shapes[name] = values.shape
+            batch = session.batch(arguments, shapes)
+            for parameter in self._checked:
+                parameter.check_shape(shapes[parameter.name], batch)
+                if parameter.index_into:
+                    indices = given.get(parameter.name, self.executable.constants.get(parameter.name))
+                    if isinstance(indices, np.ndarray):  # Those in a device's memory are never read back.
+                        parameter.check_indices(indices, batch)
+            destinations = []
+            for at, value in enumerate(outs):
+                destinations.append(session.view(self._results[at], value))
+                self._results[at].check_destination(destinations[at], batch)
+            results = session.run(batch, given, destinations)
+        if self._record is not None and batch.has_lengths:
             self._record.add(batch.offsets, batch.segments)
+        if outs:
+            return out
+        inputs = [arguments[name] for name in given]
+        return tuple(like_first(inputs, each) for each in results) if several else like_first(inputs, results[0])
 
-        if destination is None:
-            return like_first((arguments[name] for name in given), result)
-        if result is not destination:
-            destination[...] = result.reshape(destination.shape)
+    def _checked_tuple(self, out: Any) -> tuple[Any, ...]:
+        if not isinstance(out, tuple) or len(out) != len(self._results):
+            raise InputError(f"out must be a tuple of arrays, for {', '.join(each.name for each in self._results)}")
         return out
 
-    def _binding(self, constants: Mapping[str, Any]) -> Self:
-        """A copy that no longer takes these arguments. The caller gives it their values."""
-        if not constants.keys() <= self._unbound - set(self._signature.offsets):
-            self._refuse_names(constants, [name for name in self._names() if name not in self._signature.offsets])
-        kernel = copy.copy(self)
-        kernel._unbound, kernel._bound = self._unbound - constants.keys(), dict(self._bound)
-        kernel._tracked = self._tracked + autograd.tracked_inputs(constants.values())
-        return kernel
-
-    def _check_call(self, positional: tuple[object, ...], arguments: Mapping[str, Any]) -> None:
+    def _check_names(self, positional: tuple[object, ...], arguments: Mapping[str, Any]) -> None:
         if positional:
             raise InputError(f"give the arguments by name: {', '.join(f'{name}=...' for name in self._names())}")
         if arguments.keys() != self._unbound and arguments.keys() != self._unbound - self._optional:
             self._refuse_names(arguments, self._names())
-
-    def _destination(self, out: Any, batch: Batch) -> Array:
-        values = self._result.view(out, "out")
-        self._result.check_result(values.shape, batch)
-        if not values.flags.writeable:
-            raise InputError("out is read-only")
-        return values
-
-    def _shapes(self, given: dict[str, Array]) -> dict[str, tuple[int, ...]]:
-        return {name: values.shape for name, values in given.items()} | {n: b[0] for n, b in self._bound.items()}
 
     def _names(self) -> list[str]:
         names = [*(parameter.name for parameter in self._inputs), *self._signature.offsets]
@@ -203,7 +156,3 @@ class Kernel:
         problems = [f"{n} is {'already bound' if n in self._bound else 'unknown'}" for n in given if n not in expected]
         problems = problems or [f"{name} is missing" for name in expected if name not in {*given, *self._optional}]
         raise InputError(f"{', '.join(problems)}: the arguments here are {', '.join(expected)}")
-
-
-def _overlaps(destination: Array, inputs: Iterable[Array]) -> bool:
-    return any(np.may_share_memory(destination, values) for values in inputs)

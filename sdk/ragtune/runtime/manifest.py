@@ -8,12 +8,18 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ragtune.errors import BundleError
 from ragtune.operators import Expression, Operator
+from ragtune.runtime.executors import find_executor
 from ragtune.runtime.target import Target
 
-FORMAT_VERSION = 2
-"""The newest that is read. A bundle with only CPU libraries is still written as 1, which older releases read."""
+FORMAT_VERSION = 3
+"""The newest that is read. A bundle is written in the oldest that can hold it, so that older releases read it too.
+
+1  one operator, with libraries for CPUs
+2  other back ends' libraries, and whole models
+3  several results, and tensors of integers or bools that are not indices
+"""
 CALLING_CONVENTION = 1
-_SUFFIXES = {"cpu": "so", "fpga": "zip"}
+_FLOATS = ("float32", "bfloat16", "float16")
 
 
 class Frozen(BaseModel):
@@ -22,12 +28,12 @@ class Frozen(BaseModel):
 
 class Argument(Frozen):
     name: str
-    dtype: Literal["float32", "bfloat16", "float16", "int64"]
+    dtype: Literal["float32", "bfloat16", "float16", "int8", "uint8", "int32", "int64", "bool"]
     layout: Literal["packed", "flat", "triangle", "per_segment", "shared"]
     dims: tuple[Annotated[int, Field(ge=1)] | str, ...]
-    """One segment's shape: sizes, and names from the signature's `offsets` and `sizes`."""
+    """One segment's shape: sizes, and names from the signature's `offsets` and `sizes`. A scalar has none."""
     index_into: Annotated[int, Field(ge=1)] | str | None = None
-    """For integers, the extent that they must stay below."""
+    """For indices, the extent that they must stay below. A library gets them as int64."""
     constant: bool = False
     """A weight, which is best given to `bind`."""
 
@@ -35,7 +41,7 @@ class Argument(Frozen):
 class Signature(Frozen):
     inputs: tuple[Argument, ...]
     offsets: tuple[str, ...] = Field(min_length=1)
-    outputs: tuple[Argument, ...] = Field(min_length=1, max_length=1)
+    outputs: tuple[Argument, ...] = Field(min_length=1)
     sizes: tuple[str, ...] = ()
     """Extents that the inputs' shapes give."""
     segments: int | None = None
@@ -47,11 +53,18 @@ class Signature(Frozen):
         """The inputs that are best given to `bind`."""
         return [argument.name for argument in self.inputs if argument.constant]
 
+    @property
+    def format_needed(self) -> int:
+        known = all(argument.dtype in _FLOATS or argument.index_into for argument in self.inputs)
+        return 1 if known and len(self.outputs) == 1 and self.outputs[0].dtype in _FLOATS else 3
+
     @model_validator(mode="after")
     def _names_are_declared(self) -> Self:
         for argument in (*self.inputs, *self.outputs):
             if argument.layout == "packed" and not set(argument.dims[:1]) & set(self.offsets):
                 raise ValueError(f"{argument.name} is packed, but no offsets give its rows")
+            if argument.index_into and argument.dtype != "int64":
+                raise ValueError(f"{argument.name} holds indices, so it must be int64")
             for dim in (*argument.dims, argument.index_into):
                 if isinstance(dim, str) and dim not in self.offsets + self.sizes:
                     raise ValueError(f"{argument.name} has the unknown dimension {dim}")
@@ -76,7 +89,13 @@ class Library(Frozen):
 
     @property
     def path(self) -> str:
-        return f"lib/{self.digest}.{_SUFFIXES.get(self.target.backend, 'json')}"
+        executor = find_executor(self.target.backend)
+        return f"lib/{self.digest}.{executor.suffix if executor else 'json'}"
+
+    @property
+    def format_needed(self) -> int:
+        executor = find_executor(self.target.backend)
+        return int(executor.format_version) if executor else 2
 
     def check_calling_convention(self) -> None:
         if self.calling_convention != CALLING_CONVENTION:
@@ -89,6 +108,17 @@ class Manifest(Frozen):
     signature: Signature
     libraries: tuple[Library, ...] = Field(min_length=1)
     workload: dict[str, Any] | None = None
+
+    @property
+    def backends(self) -> list[str]:
+        return sorted({library.target.backend for library in self.libraries})
+
+    @property
+    def format_needed(self) -> int:
+        return max(self.signature.format_needed, *(library.format_needed for library in self.libraries))
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json") | {"operator": self.operator.canonical()}
 
     @model_validator(mode="after")
     def _inputs_agree(self) -> Self:

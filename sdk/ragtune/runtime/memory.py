@@ -28,10 +28,14 @@ def address_of(values: Array) -> int:
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Uninitialised memory. A large block starts on a cache line, so that no vector store straddles two."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _WORTH_ALIGNING:
-        return np.empty(shape, dtype)
-    block = _bytes(size + _CACHE_LINE)
-    return np.ndarray(shape, dtype, block, -address_of(block) % _CACHE_LINE)
+    return np.empty(shape, dtype) if size < _WORTH_ALIGNING else _aligned(_bytes(size + _CACHE_LINE), shape, dtype)[0]
+
+
+def _aligned(block: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, int]:
+    """An array from the block's first whole cache line on, and its address."""
+    start = address_of(block)
+    skipped = -start % _CACHE_LINE
+    return np.ndarray(shape, dtype, block, skipped), start + skipped
 
 
 def _bytes(size: int) -> Array:
@@ -51,16 +55,20 @@ class ResultMemory:
         # Two, since `y = kernel(...)` in a loop still holds the last result while the next is computed.
         self._blocks: deque[Array] = deque(maxlen=2)
 
-    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, int]:
+        """An uninitialised array, and its address."""
         size = math.prod(shape) * dtype.itemsize
+        if size < _WORTH_ALIGNING:
+            small = np.empty(shape, dtype)
+            return small, address_of(small)
         if size < _WORTH_KEEPING:
-            return allocate(shape, dtype)
+            return _aligned(_bytes(size + _CACHE_LINE), shape, dtype)
         block = self._free_block(size + _CACHE_LINE)
         if block is None:
             block = _bytes(size + size // 8)  # the next batch may be a little longer
-        result: Array = np.ndarray(shape, dtype, block, -address_of(block) % _CACHE_LINE)
+        taken = _aligned(block, shape, dtype)
         self._blocks.append(block)
-        return result
+        return taken
 
     def _free_block(self, size: int) -> Array | None:
         unshared = np.empty(0)

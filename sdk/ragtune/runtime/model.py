@@ -12,16 +12,16 @@ from ragtune.errors import InputError
 from ragtune.runtime import autograd
 from ragtune.runtime.arrays import Array, like
 from ragtune.runtime.bundle import Source
-from ragtune.runtime.cpu import thread_count
+from ragtune.runtime.executors.base import get_executor
+from ragtune.runtime.executors.cpu import thread_count
 from ragtune.runtime.memory import ResultMemory
 from ragtune.runtime.model_bundle import TOKENIZER, open_model
 from ragtune.runtime.model_inputs import prepare
+from ragtune.runtime.offload import OffloadedSequence
 from ragtune.runtime.sequence import KernelSequence
 from ragtune.runtime.stream import Stage, pipeline
 
 if TYPE_CHECKING:
-    from ragtune.runtime.fpga.driver import Device
-    from ragtune.runtime.offload import OffloadedSequence
     from ragtune.runtime.text import TextCodec
 
 _TEXTS_AT_ONCE = 1024
@@ -35,15 +35,13 @@ class Model:
         with open_model(source) as reader:
             self.manifest, self.steps = reader.manifest, reader.steps
             self._sequence: KernelSequence | OffloadedSequence
-            self.accelerators: list[Device] = []
+            self.accelerators: list[Any] = []
             """The devices that take part, each with its `cycles` so far and its `transport.timing`."""
-            if any(call.accelerator for call in self.steps.calls):
-                from ragtune.runtime.offload import OffloadedSequence
-
-                self._sequence = OffloadedSequence(reader, threads, "fpga" if device == "cpu" else device)
+            if self.steps.offloaded:
+                self._sequence = OffloadedSequence(reader, threads, device)
                 self.accelerators = self._sequence.devices
-            elif device == "cpu":
-                self._sequence = KernelSequence(reader, threads)
+            elif get_executor(device).runs_models:
+                self._sequence = KernelSequence(reader, threads, device)
             else:
                 raise InputError(f"this model was tuned for the CPU alone, not for {device}")
             self._tokenizer = reader.read(TOKENIZER) if TOKENIZER in self.manifest.digests else None
@@ -133,7 +131,7 @@ class Model:
         computed = {}
         for name in sorted(set(wanted) - given.keys()):
             value = self.steps.values[name]
-            computed[name] = self._memory.take(value.shape(offsets), np.dtype(value.dtype))
+            computed[name], _ = self._memory.take(value.shape(offsets), np.dtype(value.dtype))
         seconds = self._sequence.run(self._calls_for(tuple(computed)), given, computed, offsets, self.threads, timed)
         return [computed[name] if name in computed else given[name].copy() for name in wanted], seconds
 

@@ -6,16 +6,17 @@ import contextlib
 import hashlib
 import json
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, RootModel
 
-from ragtune.errors import BundleError
 from ragtune.limits import MAX_UNPACKED_MODEL_BYTES
 from ragtune.runtime.archive import (
     GRAPH,
+    MODEL,
     Source,
     check_digest,
     digest_of,
@@ -26,8 +27,8 @@ from ragtune.runtime.archive import (
     write_archive,
 )
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.bundle import read_bundle
-from ragtune.runtime.manifest import FORMAT_VERSION, Frozen, Manifest
+from ragtune.runtime.bundle import Bundle, read_bundle
+from ragtune.runtime.manifest import Frozen, Manifest
 from ragtune.runtime.memory import allocate
 from ragtune.runtime.steps import Steps, Text
 
@@ -37,13 +38,28 @@ _PIECE = 1 << 20
 
 
 class ModelManifest(Frozen):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 2
     operator: dict[str, Any]
     kernels: tuple[Manifest, ...]
     digests: dict[str, str]
     """SHA-256 of each file that is not a library."""
     text: Text | None = None
     workload: dict[str, Any] | None = None
+
+    @property
+    def format_needed(self) -> int:
+        return max([2, *(kernel.format_needed for kernel in self.kernels)])
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json") | {"kernels": [kernel.to_json() for kernel in self.kernels]}
+
+
+@dataclass(frozen=True)
+class ModelBundle:
+    """All but the graph and the parameters."""
+
+    manifest: ModelManifest
+    kernels: tuple[Bundle, ...]
 
 
 class _Stored(BaseModel):
@@ -74,21 +90,20 @@ def write_model_bundle(
     digests = {path: digest_of(content) for path, content in files.items()}
     manifests = tuple(bundle.manifest for bundle in bundles)
     manifest = ModelManifest(operator=operator, kernels=manifests, digests=digests, text=text, workload=workload)
-    fields = manifest.model_dump(mode="json")
-    for kernel, bundle in zip(fields["kernels"], bundles, strict=True):
-        kernel["operator"] = bundle.manifest.operator.canonical()
+    fields = manifest.to_json() | {"format_version": manifest.format_needed}
+    for bundle in bundles:
         files |= {library.path: bundle.binaries[library.digest] for library in bundle.manifest.libraries}
     # Weights hardly shrink, and inflating them would be most of the time to load.
     return write_archive({"manifest.json": json.dumps(fields, indent=1).encode(), **files}, stored=[PARAMETERS])
 
 
-def is_model_bundle(source: Source) -> bool:
-    """False for anything unreadable, which `read_bundle` then explains."""
-    try:
-        with open_archive(source) as archive:
-            return GRAPH in archive.namelist()
-    except BundleError:
-        return False
+def read_model_bundle(source: Source) -> ModelBundle:
+    with open_model(source) as reader:
+        kernels = [
+            Bundle(kernel, {each.digest: reader.read(each.path, each.digest) for each in kernel.libraries})
+            for kernel in reader.manifest.kernels
+        ]
+        return ModelBundle(reader.manifest, tuple(kernels))
 
 
 def read_model_manifest(source: Source) -> ModelManifest:
@@ -98,8 +113,16 @@ def read_model_manifest(source: Source) -> ModelManifest:
 
 @contextlib.contextmanager
 def open_model(source: Source) -> Iterator[ModelReader]:
-    with open_archive(source) as archive:
+    with open_archive(source, MODEL) as archive:
         yield ModelReader(archive)
+
+
+class _ReadOnDemand(dict[str, bytes]):
+    def __init__(self, read: Callable[[str], bytes]) -> None:
+        self._read = read
+
+    def __missing__(self, digest: str) -> bytes:
+        return self.setdefault(digest, self._read(digest))
 
 
 class ModelReader:
@@ -110,6 +133,12 @@ class ModelReader:
 
     def read(self, path: str, digest: str | None = None) -> bytes:
         return read_checked(self._archive, path, digest or self.manifest.digests[path])
+
+    def kernel(self, number: int) -> Bundle:
+        """A library is read when it is first asked for, since most are for other devices."""
+        manifest = self.manifest.kernels[number]
+        paths = {library.digest: library.path for library in manifest.libraries}
+        return Bundle(manifest, _ReadOnDemand(lambda digest: self.read(paths[digest], digest)))
 
     def parameters(self) -> Iterator[tuple[str, Array]]:
         """One at a time, so that a weight can be dropped once it is packed. `safetensors` reads only whole files."""

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ragtune.errors import InputError
-from ragtune.runtime.arrays import Array, is_dense, read_offsets, view_of
-from ragtune.runtime.steps import Input, Positions, Steps, Value
+from ragtune.runtime.arrays import Array, dense, read_offsets, view_of
+from ragtune.runtime.steps import ModelInput, ModelTensor, Positions, Steps
 
 
 def prepare(steps: Steps, arguments: Mapping[str, Any]) -> tuple[dict[str, Array], array[int]]:
@@ -47,7 +47,7 @@ def _flattened(arguments: Mapping[str, Any], names: list[str]) -> Iterator[tuple
             yield name, value
 
 
-def _checked(declared: Input, kind: Value, value: Any, offsets: array[int]) -> Array:
+def _checked(declared: ModelInput, kind: ModelTensor, value: Any, offsets: array[int]) -> Array:
     name, integers = declared.name, kind.dtype == "int64"
     if integers and isinstance(value, list | tuple):
         try:
@@ -62,7 +62,7 @@ def _checked(declared: Input, kind: Value, value: Any, offsets: array[int]) -> A
         rows = "tokens, packed," if kind.rows == "T" else "sequences"
         raise InputError(f"{name} must have shape {list(shape)}, for the {rows} of offsets, not {list(values.shape)}")
     if not integers:
-        return values if is_dense(values) else np.array(values, order="C")
+        return dense(values)
     ids = np.array(values, np.int64, order="C")  # a copy, which the caller's other threads cannot change
     unsigned = ids.reshape(-1).view(np.uint64)  # negatives become huge
     if declared.below is not None and ids.size and unsigned.max() >= declared.below:

@@ -10,8 +10,7 @@ import numpy as np
 
 from ragtune.errors import BundleError, InputError
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.bundle import Bundle
-from ragtune.runtime.fpga.kernel import FpgaKernel, pick_fpga_library
+from ragtune.runtime.kernel import Kernel
 from ragtune.runtime.memory import allocate
 from ragtune.runtime.model_bundle import ModelReader
 from ragtune.runtime.sequence import KernelSequence
@@ -20,23 +19,20 @@ from ragtune.runtime.sequence import KernelSequence
 class OffloadedSequence:
     def __init__(self, reader: ModelReader, threads: int | None, device: str) -> None:
         self._steps, self._cpu = reader.steps, KernelSequence(reader, threads)
-        parameters, opened = self._cpu.hand_over(), dict[int, FpgaKernel]()
-        self._bound: dict[int, FpgaKernel] = {}
+        parameters, opened = self._cpu.hand_over(), dict[int, Kernel]()
+        self._bound: dict[int, Kernel] = {}
         for number, call in enumerate(self._steps.calls):
             if not call.accelerator:
                 continue
             if call.kernel not in opened:
-                manifest = reader.manifest.kernels[call.kernel]
-                library = pick_fpga_library(manifest.libraries)
-                binaries = {library.digest: reader.read(library.path, library.digest)}
-                opened[call.kernel] = FpgaKernel(Bundle(manifest, binaries), device)
+                opened[call.kernel] = Kernel(reader.kernel(call.kernel), device=device)
             kernel = opened[call.kernel].with_scales([parameters[call.scales]]) if call.scales else opened[call.kernel]
             try:
                 self._bound[number] = kernel.bind(**{a: parameters[n] for a, n in call.inputs.items() if a != "x"})
             except InputError as error:
                 raise BundleError(f"{call.origin or call.output} cannot be put on the accelerator: {error}") from None
         self.libraries = self._cpu.libraries | {at: kernel.library for at, kernel in opened.items()}
-        self.devices = list({id(kernel.device): kernel.device for kernel in opened.values()}.values())
+        self.devices = list(dict.fromkeys(kernel.executable.device for kernel in opened.values()))
 
     def run(
         self,
@@ -60,7 +56,7 @@ class OffloadedSequence:
             if offloaded:
                 call, kernel = steps.calls[part[0]], self._bound[part[0]]
                 kernel(x=tensors[call.inputs["x"]], offsets=np.frombuffer(offsets, np.int64), out=outputs[call.output])
-                seconds[part[0]] = kernel.cycles / (kernel.design.clock_mhz * 1e6)
+                seconds[part[0]] = kernel.executable.seconds or 0.0
             else:
                 seconds |= self._cpu.run(part, tensors, outputs, offsets, threads, timed)
             tensors = {name: each for name, each in (tensors | outputs).items() if last_use.get(name, -1) > part[-1]}

@@ -1,4 +1,4 @@
-"""A model's libraries and packed weights, and the one native call that runs them. sequence.c has the other side."""
+"""A model's CPU kernels and packed weights, and the one native call that runs them. sequence.c has the other side."""
 
 from __future__ import annotations
 
@@ -12,24 +12,19 @@ import numpy as np
 
 from ragtune.runtime.archive import Fault
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.cpu import PACKED, CpuRunner, Scratch, pick_library
-from ragtune.runtime.manifest import Argument, Library, Signature
+from ragtune.runtime.executors.cpu import EXECUTOR
+from ragtune.runtime.executors.cpu.convention import Scratch
+from ragtune.runtime.executors.cpu.executable import CpuExecutable
+from ragtune.runtime.manifest import Argument
 from ragtune.runtime.memory import address_of, allocate
 from ragtune.runtime.model_bundle import ModelReader
-from ragtune.runtime.steps import Call, Value
+from ragtune.runtime.steps import KernelCall, ModelTensor
 
 CHUNK_TOKENS = 384
 """For each thread. Fewer would stream the weights from memory too often, and more would push tokens out of cache."""
 _MOST_ARGUMENTS = 17
 _LAYOUTS = {"T": "packed", "B": "per_segment", None: "shared"}
 _FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-
-
-@dataclass(frozen=True)
-class _Kernel:
-    signature: Signature
-    library: Library
-    runner: CpuRunner
 
 
 @dataclass(frozen=True)
@@ -43,15 +38,15 @@ class _Route:
 
 
 class KernelSequence:
-    def __init__(self, reader: ModelReader, threads: int | None) -> None:
+    def __init__(self, reader: ModelReader, threads: int | None, device: str = "cpu") -> None:
         self._steps = steps = reader.steps
         self._calls = {number: call for number, call in enumerate(steps.calls) if not call.accelerator}
-        self._kernels: dict[int, _Kernel] = {}
+        self._kernels: dict[int, CpuExecutable] = {}
+        here = EXECUTOR.target(device)
         for at in sorted({call.kernel for call in self._calls.values()}):
-            manifest = reader.manifest.kernels[at]
-            library = pick_library(manifest.libraries, threads)
-            runner = CpuRunner(reader.read(library.path, library.digest))
-            self._kernels[at] = _Kernel(manifest.signature, library, runner)
+            bundle = reader.kernel(at)
+            # One thread packs the weights. A run says how many to use.
+            self._kernels[at] = EXECUTOR.load(bundle, EXECUTOR.pick(bundle, here, threads), device, threads=1)
         self.libraries = {at: kernel.library for at, kernel in self._kernels.items()}
         for call in self._calls.values():
             self._check(call)
@@ -85,9 +80,15 @@ class KernelSequence:
         places, times = route.places[:], array("q", bytes(8 * len(calls) if timed else 0))
         for name, at in route.movable.items():
             places[at] = address_of(results[name] if name in results else given[name])
-        tables = (table.buffer_info()[0] for table in (offsets, route.steps, places))
-        counts = CHUNK_TOKENS * threads, self._buffers, len(calls)
-        call = array("q", [threads, len(offsets) - 1, 0, 0, *counts, *tables, times.buffer_info()[0] if timed else 0])
+        call = _make_call(
+            threads=threads,
+            buffers=self._buffers,
+            step_count=len(calls),
+            offsets=offsets,
+            steps=route.steps,
+            places=places,
+            times=times,
+        )
         self._scratch.call(self._function, call)
         return {number: nanoseconds / 1e9 for number, nanoseconds in zip(calls, times, strict=False)}
 
@@ -96,7 +97,7 @@ class KernelSequence:
         spare, self._spare = self._spare, {}
         return spare
 
-    def _check(self, call: Call) -> None:
+    def _check(self, call: KernelCall) -> None:
         """Native code trusts that each tensor is as large as its kernel takes it to be."""
         signature, values = self._kernels[call.kernel].signature, self._steps.values
         pairs = [(argument, values[call.inputs[argument.name]]) for argument in signature.inputs]
@@ -130,16 +131,17 @@ class KernelSequence:
             needed = kept.union(*waiting.values())
             self._parameters = {name: values for name, values in self._parameters.items() if name in needed}
 
-    def _packed_bytes(self, call: Call) -> int:
+    def _packed_bytes(self, call: KernelCall) -> int:
         """A kernel asks for that much more scratch when it has to pack its weights itself."""
-        function, frame = _FUNCTION(self._kernels[call.kernel].runner.symbol("ragtune_pack")), self._frame(call)
-        with_packing = function(frame.buffer_info()[0])
-        frame[PACKED] = 1
-        return int(with_packing - function(frame.buffer_info()[0]))
+        pack = _FUNCTION(self._kernels[call.kernel].runner.symbol("ragtune_pack"))
+        unpacked, packed = self._frame(call), self._frame(call, packed=1)
+        return int(pack(unpacked.buffer_info()[0]) - pack(packed.buffer_info()[0]))
 
-    def _frame(self, call: Call) -> array[int]:
-        inputs = self._kernels[call.kernel].signature.inputs
-        return array("q", [1, 0, 0, 0, 0, 0, *(self._address(call.inputs[each.name]) for each in inputs), 0])
+    def _frame(self, call: KernelCall, packed: int = 0) -> array[int]:
+        arrays = {
+            argument: self._parameters[name] for argument, name in call.inputs.items() if name in self._parameters
+        }
+        return self._kernels[call.kernel].idle_frame(arrays, packed)
 
     def _address(self, name: str) -> int:
         return address_of(self._parameters[name]) if name in self._parameters else 0
@@ -170,7 +172,22 @@ class KernelSequence:
         return _Route(steps, array("q", [field for place in places for field in place]), movable)
 
 
-def _fits(argument: Argument, value: Value) -> bool:
+def _make_call(
+    *,
+    threads: int,
+    buffers: int,
+    step_count: int,
+    offsets: array[int],
+    steps: array[int],
+    places: array[int],
+    times: array[int],
+) -> array[int]:
+    """sequence.c's `Call`. It starts as a kernel's frame does, so `Scratch.call` fills in the scratch."""
+    tables = [table.buffer_info()[0] if table else 0 for table in (offsets, steps, places, times)]
+    return array("q", [threads, len(offsets) - 1, 0, 0, CHUNK_TOKENS * threads, buffers, step_count, *tables])
+
+
+def _fits(argument: Argument, value: ModelTensor) -> bool:
     sizes = [dim for dim in argument.dims if isinstance(dim, int)]
     stated = argument.layout, argument.dtype, math.prod(sizes)
     return stated == (_LAYOUTS[value.rows], value.dtype, math.prod(value.sizes))

@@ -13,7 +13,7 @@ from ragtune.runtime.manifest import Frozen
 _Count = Annotated[int, Field(ge=0, le=2**31)]
 
 
-class Value(Frozen):
+class ModelTensor(Frozen):
     rows: Literal["T", "B"] | None = None
     """A row for each token, or for each sequence. A parameter has none."""
     sizes: tuple[Annotated[int, Field(ge=1, le=2**31)], ...] = ()
@@ -30,7 +30,7 @@ class Value(Frozen):
         return math.prod(self.sizes) * (8 if self.dtype == "int64" else 4)
 
 
-class Input(Frozen):
+class ModelInput(Frozen):
     name: str
     optional: bool = False
     """Left out, it is zeros."""
@@ -47,7 +47,7 @@ class Positions(Frozen):
     pad_id: _Count = 0
 
 
-class Call(Frozen):
+class KernelCall(Frozen):
     kernel: _Count
     inputs: dict[str, str]
     """The value for each of the kernel's arguments."""
@@ -71,10 +71,10 @@ class LayerError(Frozen):
 
 
 class Steps(Frozen):
-    inputs: tuple[Input, ...]
+    inputs: tuple[ModelInput, ...]
     positions: tuple[Positions, ...] = ()
-    values: dict[str, Value]
-    calls: tuple[Call, ...]
+    values: dict[str, ModelTensor]
+    calls: tuple[KernelCall, ...]
     outputs: dict[str, str] = Field(min_length=1)
     """The value behind each output's name. The first is the default."""
     max_length: _Count | None = None

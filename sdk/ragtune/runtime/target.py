@@ -13,9 +13,11 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
+from ragtune.errors import InputError
 from ragtune.runtime import arm
 from ragtune.runtime.clusters import PERFORMANCE_CORE, Cluster, clusters_of
 from ragtune.runtime.control_groups import within_cpu_quota
+from ragtune.runtime.executors import find_executor
 from ragtune.runtime.system_files import CPU_FOLDER, read_text
 from ragtune.validation import AtMost, Counted
 
@@ -32,7 +34,6 @@ EXTENSIONS = ("avx512_bf16", "avx512_vnni", "avx_vnni", *arm.FEATURES)
 EMULATED = "emulated "
 """It starts a model's name, so the class differs from any real board's, and carries the word wherever it shows."""
 ROOT = Path("/")
-_GPU_BASELINES = {"cuda": ("sm_75", 1024, 48 << 10), "opencl": ("opencl", 64, 32 << 10)}
 
 
 class Target(Counted):
@@ -65,16 +66,15 @@ class Target(Counted):
 
     @property
     def is_baseline(self) -> bool:
-        return self.arch in (*INSTRUCTION_SETS, *_GPU_BASELINES, "fpga") and self == self.baseline()
+        executor = find_executor(self.backend)
+        return executor is not None and self == executor.baseline(self)
 
     def baseline(self) -> Target:
         """The target that every device of this architecture can run."""
-        if self.arch == "fpga":
-            return Target(backend="fpga", arch="fpga", isa=self.isa)  # No design suits every part.
-        if self.arch in _GPU_BASELINES:
-            isa, threads, shared = _GPU_BASELINES[self.arch]
-            return Target(backend=self.arch, arch=self.arch, isa=isa, block_threads=threads, shared_bytes=shared)
-        return Target(arch=self.arch, isa=list(INSTRUCTION_SETS[self.arch])[-1])
+        baseline: Target | None = find_executor(self.backend).baseline(self)
+        if baseline is None:
+            raise InputError(f"there is no baseline for {self.arch}")
+        return baseline
 
 
 @functools.cache

@@ -105,6 +105,27 @@ def test_a_compiled_function_makes_the_call_each_time(linear):
     assert_has_no_gradient(compiled(x.requires_grad_()), (x + 1) @ weight.T * 2)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("entry_is_traced", [True, False])
+def test_a_call_with_numpy_arrays_alone_stays_out_of_compiled_graphs(entry_is_traced):
+    torch.compiler.reset()
+    kernel, rng, offsets = ragtune.load(FOLDER / "cpu"), np.random.default_rng(0), np.array(OFFSETS)
+    weight = rng.integers(4, size=(8, 8)).astype(np.float32)
+    bound = kernel.bind(weight=weight)
+    call = bound if entry_is_traced else torch.compiler.disable(ragtune.Kernel.__call__, recursive=False).__get__(bound)
+    graphs = []
+
+    def keep(graph, examples):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(lambda x: call(x=x + 1, offsets=offsets) * 2, backend=keep)
+    for x in rng.integers(4, size=(3, 5, 8)).astype(np.float32):
+        np.testing.assert_array_equal(compiled(x), (x + 1) @ weight.T * 2)
+        np.testing.assert_array_equal(bound(x=x, offsets=offsets), x @ weight.T)
+    assert len(graphs) == 2, "the sum before the call, and the product after it"
+
+
 def test_a_model_has_no_gradient_either():
     model, x = ragtune.load(FOLDER / "model"), torch.ones(5, 8, requires_grad=True)
     assert_has_no_gradient(model(x=x, offsets=OFFSETS), x.tanh())

@@ -12,8 +12,8 @@ from cpus import HOST, assert_matches, bundle, inputs, operator
 from ragtune import load
 from ragtune.errors import BundleError
 from ragtune.runtime import bundle as bundles
-from ragtune.runtime import cpu
 from ragtune.runtime.bundle import merge_bundles, read_bundle
+from ragtune.runtime.executors import cpu
 
 LINEAR = operator("linear", in_features=70, out_features=83, bias=True, activation="gelu")
 

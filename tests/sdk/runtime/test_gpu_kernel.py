@@ -16,10 +16,10 @@ from cpus import assert_matches, inputs
 from expressions import OTHERS
 from gpus import bundle, every_operator, kernel, simulated_cupy
 
+from measure.candidates.writing import cuda_target
 from ragtune import BundleError, InputError, Kernel, load
 from ragtune.runtime.bundle import merge_bundles, read_bundle
-from ragtune.runtime.gpu.kernel import pick_gpu_library
-from service.candidates.writing import cuda_target
+from ragtune.runtime.executors.base import get_executor
 from tuner.backends import get_backend
 
 OPERATORS = every_operator()
@@ -106,7 +106,7 @@ def test_what_a_gpu_cannot_do_in_place_is_refused():
     with pytest.raises(InputError, match="out shares memory with x"):
         loaded(x=x, offsets=[0, 3], out=x)
     with pytest.raises(InputError, match="the limit on a GPU is 268,435,456"):
-        loaded.runner.batch({"offsets": [0, 2**28 + 1]}, {"x": (2**28 + 1, 80)})
+        loaded.executable.runner.batch({"offsets": [0, 2**28 + 1]}, {"x": (2**28 + 1, 80)})
     vgemm = kernel(OPERATORS["vgemm"], "opencl")
     with pytest.raises(InputError, match="give m_offsets in the CPU's memory"):
         vgemm(**all_sent(vgemm, inputs(OPERATORS["vgemm"], {f"{side}_offsets": [3] for side in "mnk"})))
@@ -205,11 +205,12 @@ def test_an_older_gpu_gets_the_baseline_and_a_warning():
     op, backend, tuned = OPERATORS["tradd"], get_backend("cuda"), cuda_target("sm_90")
     built = [backend.build(op, backend.space(op, t, 1).default, t, 1) for t in (tuned.baseline(), tuned)]
     merged = read_bundle(merge_bundles([(each, {}) for each in built]))
-    assert pick_gpu_library(merged, cuda_target("sm_100")).target == tuned
+    assert get_executor("cuda").pick(merged, cuda_target("sm_100")).target == tuned
     with pytest.warns(RuntimeWarning, match="slower baseline"):
-        assert pick_gpu_library(merged, cuda_target("sm_86")).target.is_baseline
+        assert get_executor("cuda").pick(merged, cuda_target("sm_86")).target.is_baseline
 
 
 def test_importing_ragtune_loads_no_gpu_library():
-    code = "import sys, ragtune, ragtune.runtime.gpu.kernel; sys.exit(bool({'cupy', 'pyopencl'} & set(sys.modules)))"
+    imports = "import sys, ragtune.runtime.executors.gpu.executor"
+    code = f"{imports}; sys.exit(bool({{'cupy', 'pyopencl'}} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

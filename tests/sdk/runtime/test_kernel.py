@@ -13,8 +13,8 @@ from serving import assert_flat_memory, assert_in_a_fork, repeating
 import ragtune
 from ragtune import InputError, load
 from ragtune.limits import MAX_THREADS
-from ragtune.runtime import cpu
-from ragtune.runtime.cpu import POOL_THREADS
+from ragtune.runtime.executors import cpu
+from ragtune.runtime.executors.cpu.convention import POOL_THREADS
 from tuner.backends.cpu import linker
 
 ATTENTION = operator("attention", heads=2, head_dim=64)

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from ragtune.runtime.fpga import arithmetic
+from ragtune.runtime.executors.fpga import arithmetic
 
 EXACT = {
     "none": lambda x: x,

@@ -7,8 +7,8 @@ from fpgas import CHAIN, FOLDING, arguments, build, error_of, grouped, hardware_
 
 import ragtune
 from ragtune.errors import BundleError, InputError
-from ragtune.runtime.fpga.arithmetic import scales_for
-from ragtune.runtime.fpga.simulator import MEMORY_BYTES
+from ragtune.runtime.executors.fpga.arithmetic import scales_for
+from ragtune.runtime.executors.fpga.simulator import MEMORY_BYTES
 
 LAYER = linear(70, 45, bias=True, activation="gelu")
 
@@ -70,7 +70,7 @@ def test_a_chain_takes_scales_for_each_layer():
 @pytest.mark.parametrize(("operator", "knobs"), [(LAYER, {}), (CHAIN, FOLDING)], ids=["array", "dataflow"])
 def test_kernels_of_one_design_share_a_device_between_threads(operator, knobs):
     pairs = [bound(kernel_of(operator, **knobs), arguments(operator, [20], seed)) for seed in range(3)]
-    assert len({id(kernel.device) for kernel, _ in pairs}) == 1
+    assert len({id(kernel.executable.device) for kernel, _ in pairs}) == 1
     alone = [kernel(**rest) for kernel, rest in pairs]
     with ThreadPoolExecutor(3) as pool:
         together = list(pool.map(lambda pair: pair[0](**pair[1]), pairs * 5))
@@ -84,7 +84,7 @@ def test_a_chain_keeps_its_weights_on_chip_between_calls():
 
 
 def test_device_memory_is_returned_and_has_a_limit():
-    device = kernel_of(LAYER).device
+    device = kernel_of(LAYER).executable.device
     gc.collect()
     block = device.allocate(MEMORY_BYTES * 3 // 4)
     with pytest.raises(InputError, match="bytes of the FPGA's memory"):
@@ -111,4 +111,4 @@ def test_bad_calls_are_refused():
         with pytest.raises(InputError, match=message):
             attempt()
     with pytest.raises(BundleError, match="FPGA design cannot be read"):
-        type(kernel.image).from_bytes(b"PK")
+        type(kernel.executable.image).from_bytes(b"PK")

@@ -10,13 +10,11 @@ import pytest
 from fpgas import CHAIN, FOLDING, arguments, build, hardware_cache, kernel_of, linear  # noqa: F401
 
 from ragtune.errors import BundleError, InputError, RagtuneError
-from ragtune.runtime.bundle import read_bundle
-from ragtune.runtime.fpga import transport
-from ragtune.runtime.fpga.driver import Device
-from ragtune.runtime.fpga.isa import Op, Register, encode
-from ragtune.runtime.fpga.kernel import FpgaKernel
-from ragtune.runtime.fpga.simulator import Simulator
-from ragtune.runtime.fpga.transport import MappedTransport
+from ragtune.runtime.executors.fpga import transport
+from ragtune.runtime.executors.fpga.driver import FpgaDevice
+from ragtune.runtime.executors.fpga.isa import Op, Register, encode
+from ragtune.runtime.executors.fpga.simulator import Simulator
+from ragtune.runtime.executors.fpga.transport import MappedTransport
 
 LAYER = linear(70, 45, bias=True, activation="silu")
 BASE, SIZE = 0x1E00_0000, 1 << 20
@@ -58,10 +56,9 @@ def board(root, image):
 
 @pytest.mark.parametrize(("operator", "knobs"), [(LAYER, {}), (CHAIN, FOLDING)], ids=["array", "dataflow"])
 def test_a_mapped_device_gives_the_simulators_results_and_cycles(tmp_path, operator, knobs):
-    bundle = read_bundle(build(operator, **knobs))
-    direct = FpgaKernel(bundle)
-    with board(tmp_path, direct.image):
-        mapped = FpgaKernel(bundle, Device(MappedTransport("uio3", tmp_path), direct.design.hardware))
+    direct, mapped = kernel_of(operator, **knobs), kernel_of(operator, **knobs)
+    with board(tmp_path, direct.executable.image):
+        mapped.executable.device = FpgaDevice(MappedTransport("uio3", tmp_path), direct.executable.design.hardware)
         for seed in range(2):
             arrays = arguments(operator, [33, 0, 8], seed)
             assert np.array_equal(mapped(**arrays), direct(**arrays))
@@ -70,13 +67,13 @@ def test_a_mapped_device_gives_the_simulators_results_and_cycles(tmp_path, opera
 
 def test_a_board_that_is_taken_holds_another_design_or_hangs_is_reported(tmp_path, monkeypatch):
     kernel = kernel_of(LAYER)
-    with board(tmp_path, kernel.image):
+    with board(tmp_path, kernel.executable.image):
         mapped = MappedTransport("uio3", tmp_path)
         with pytest.raises(InputError, match="is in use"):
             MappedTransport("uio3", tmp_path)
         with pytest.raises(BundleError, match="load its bitstream"):
-            Device(mapped, kernel_of(CHAIN, **FOLDING).design.hardware)
-        device = Device(mapped, kernel.design.hardware)
+            FpgaDevice(mapped, kernel_of(CHAIN, **FOLDING).executable.design.hardware)
+        device = FpgaDevice(mapped, kernel.executable.design.hardware)
     monkeypatch.setattr(transport, "_GRACE_SECONDS", 0.01)
     with pytest.raises(RagtuneError, match="has hung"):
         device.run(encode(Op.END), 1000)
@@ -95,8 +92,9 @@ class DeviceMemory(np.ndarray):
 
 def test_a_boards_memory_is_copied_a_word_at_a_time():
     kernel, arrays = kernel_of(LAYER), arguments(LAYER, [33, 0, 8])
-    simulator = Simulator(kernel.image, np.zeros(SIZE // 8, np.uint64).view(DeviceMemory), BASE)
-    strict = FpgaKernel(read_bundle(build(LAYER)), Device(simulator, kernel.design.hardware))
+    simulator = Simulator(kernel.executable.image, np.zeros(SIZE // 8, np.uint64).view(DeviceMemory), BASE)
+    strict = kernel_of(LAYER)
+    strict.executable.device = FpgaDevice(simulator, kernel.executable.design.hardware)
     assert np.array_equal(strict(**arrays), kernel(**arrays))
 
 
@@ -116,5 +114,5 @@ def test_faults_reach_the_caller_and_the_device_goes_on():
         (b"\7" * 16, "instruction was unknown"),
     ]:
         with pytest.raises(RagtuneError, match=message):
-            kernel.device.run(program + encode(Op.END), 10_000)
+            kernel.executable.device.run(program + encode(Op.END), 10_000)
     assert np.array_equal(kernel(**arrays), before)

@@ -13,10 +13,9 @@ from typing import Any, Protocol
 
 from ragtune.errors import InputError
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.gpu.plan import Image, Launch
+from ragtune.runtime.executors.gpu.plan import GpuImage, Launch
 
-ITEM_BYTES = {"uint8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "int64": 8}
-_LIBRARIES = {"cuda": "cupy", "opencl": "pyopencl"}
+ITEM_BYTES = {"bool": 1, "int8": 1, "uint8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "int64": 8}
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Facts:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class GpuTensor:
     """A dense array in a device's memory."""
 
     handle: Any
@@ -46,7 +45,7 @@ class Tensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
-    def overlaps(self, other: Tensor) -> bool:
+    def overlaps(self, other: GpuTensor) -> bool:
         (space, start), (other_space, other_start) = self.place, other.place
         return space == other_space and max(start, other_start) < min(start + self.nbytes, other_start + other.nbytes)
 
@@ -54,23 +53,23 @@ class Tensor:
 class Queue(Protocol):
     """A stream of work, done in order. Only `download`, `copy` and a timer wait for it."""
 
-    def view(self, name: str, value: Any) -> Tensor:
-        """The same memory as a user's array, which `Device.holds`."""
+    def view(self, name: str, value: Any) -> GpuTensor:
+        """The same memory as a user's array, which `GpuDevice.holds`."""
 
-    def give(self, tensor: Tensor, example: Any) -> Any:
+    def give(self, tensor: GpuTensor, example: Any) -> Any:
         """A tensor from `allocate`, as the kind of array that the example is."""
 
-    def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor: ...
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> GpuTensor: ...
 
-    def upload(self, values: Array) -> Tensor:
+    def upload(self, values: Array) -> GpuTensor:
         """The values are dense, and may change once this returns."""
 
-    def download(self, tensor: Tensor, values: Array) -> None: ...
+    def download(self, tensor: GpuTensor, values: Array) -> None: ...
 
-    def copy(self, tensor: Tensor) -> Tensor:
+    def copy(self, tensor: GpuTensor) -> GpuTensor:
         """Any queue may use the copy."""
 
-    def window(self, block: Tensor, start: int, shape: tuple[int, ...], dtype: str) -> Tensor:
+    def window(self, block: GpuTensor, start: int, shape: tuple[int, ...], dtype: str) -> GpuTensor:
         """Part of a block of bytes. `start` is a multiple of 4,096."""
 
     def launch(self, function: Any, launch: Launch, blocks: int, arguments: Sequence[Any]) -> None: ...
@@ -79,7 +78,7 @@ class Queue(Protocol):
         """A function that runs these launches and gives their seconds, by the device's events."""
 
 
-class Device(Protocol):
+class GpuDevice(Protocol):
     facts: Facts
     stream: Any
     """A stream of ours, on which launches can be timed."""
@@ -87,33 +86,41 @@ class Device(Protocol):
     def holds(self, value: Any) -> bool:
         """Whether this is an array in the memory of a device of this kind."""
 
-    def load(self, image: Image) -> Mapping[str, Any]:
+    def load(self, image: GpuImage) -> Mapping[str, Any]:
         """Its functions, by name."""
 
     def queue(self, stream: Any = None, example: Any = None) -> AbstractContextManager[Queue]:
         """The given stream, or else the one that the example's library is using. Errors inside become ours."""
 
 
-def parse_device(name: object) -> tuple[str, int]:
-    found = re.fullmatch(r"(cuda|opencl)(?::([0-9]{1,4}))?", name) if isinstance(name, str) else None
-    if not found:
-        raise InputError(f"device must be 'cpu', 'fpga', or a GPU such as 'cuda:0' or 'opencl:0', not {name!r}")
-    return found[1], int(found[2] or 0)
+@dataclass(frozen=True)
+class GpuApi:
+    name: str
+    """Of its back end, and of its module here."""
+    library: str
+    needs: str
+
+    def index(self, device: str) -> int:
+        found = re.fullmatch(f"{self.name}(?::([0-9]{{1,4}}))?", device)
+        if not found:
+            raise InputError(f"device must be a GPU such as '{self.name}:0', not {device!r}")
+        return int(found[1] or 0)
+
+    def open(self, device: str) -> GpuDevice:
+        """Raises an InputError that says what is missing."""
+        return _open(self, self.index(device))
 
 
-def open_device(name: str) -> Device:
-    """Raises an InputError that says what is missing."""
-    return _open(*parse_device(name))
+CUDA, OPENCL = GpuApi("cuda", "cupy", "an NVIDIA GPU"), GpuApi("opencl", "pyopencl", "an OpenCL driver")
 
 
 @functools.cache
-def _open(backend: str, index: int) -> Device:
+def _open(api: GpuApi, index: int) -> GpuDevice:
     try:
-        importlib.import_module(_LIBRARIES[backend])
+        importlib.import_module(api.library)
     except ImportError as error:
-        missing = f"{_LIBRARIES[backend]} cannot be imported ({str(error).strip().splitlines()[0]})"
-        advice = f"install ragtune or ragtune-runtime with the extra [{backend}]"
-        needs = "an NVIDIA GPU" if backend == "cuda" else "an OpenCL driver"
-        raise InputError(f"there is no {backend} device here: {missing}. On a machine with {needs}, {advice}") from None
-    device: Device = importlib.import_module(f"ragtune.runtime.gpu.{backend}").open_device(index)
+        missing = f"{api.library} cannot be imported ({str(error).strip().splitlines()[0]})"
+        advice = f"On a machine with {api.needs}, install ragtune or ragtune-runtime with the extra [{api.name}]"
+        raise InputError(f"there is no {api.name} device here: {missing}. {advice}") from None
+    device: GpuDevice = importlib.import_module(f"{__package__}.{api.name}").open_device(index)
     return device

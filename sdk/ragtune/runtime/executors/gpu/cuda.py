@@ -16,9 +16,9 @@ import numpy as np
 
 from ragtune.errors import BundleError, InputError, RagtuneError
 from ragtune.runtime.arrays import Array, dtype_named, is_torch
-from ragtune.runtime.gpu.device import Facts, Tensor
-from ragtune.runtime.gpu.dlpack import CUDA_DEVICE_TYPES, read_capsule
-from ragtune.runtime.gpu.plan import Image, Launch
+from ragtune.runtime.executors.gpu.device import Facts, GpuTensor
+from ragtune.runtime.executors.gpu.dlpack import CUDA_DEVICE_TYPES, read_capsule
+from ragtune.runtime.executors.gpu.plan import GpuImage, Launch
 
 _FAULTS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError, MemoryError)
 _SHARED_WITHOUT_ASKING = 48 << 10
@@ -55,7 +55,7 @@ class CudaDevice:
     def holds(self, value: Any) -> bool:
         return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in CUDA_DEVICE_TYPES
 
-    def load(self, image: Image) -> Mapping[str, Any]:
+    def load(self, image: GpuImage) -> Mapping[str, Any]:
         """The stored machine code if the driver takes it. Otherwise the source is compiled for this GPU."""
         with self.queue():
             # It is unloaded with its last function. A `RawModule` would stay in CuPy's cache for good.
@@ -98,7 +98,7 @@ def machine_code(source: str, architecture: str) -> bytes:
         raise BundleError(f"the bundle's source does not compile for {architecture}: {error}") from None
 
 
-def _functions(module: Any, image: Image) -> dict[str, Any]:
+def _functions(module: Any, image: GpuImage) -> dict[str, Any]:
     driver = cupy.cuda.driver
     functions = {launch.kernel: module.get_function(launch.kernel) for launch in image.plan.launches}
     for launch in image.plan.launches:
@@ -117,8 +117,8 @@ def _stream_of(given: Any) -> Any:
     return cupy.cuda.Stream.from_external(_ForeignStream(address)) if address else cupy.cuda.Stream.null
 
 
-def _tensor(array: Any, shape: tuple[int, ...], dtype: str) -> Tensor:
-    return Tensor(np.uint64(array.data.ptr), shape, dtype, (0, array.data.ptr), array)
+def _tensor(array: Any, shape: tuple[int, ...], dtype: str) -> GpuTensor:
+    return GpuTensor(np.uint64(array.data.ptr), shape, dtype, (0, array.data.ptr), array)
 
 
 class CudaQueue:
@@ -128,7 +128,7 @@ class CudaQueue:
         """`callers` is the stream that was CuPy's current one, on which the caller's arrays may still be written."""
         self._index, self._stream, self._callers = index, stream, callers
 
-    def view(self, name: str, value: Any) -> Tensor:
+    def view(self, name: str, value: Any) -> GpuTensor:
         if (index := value.__dlpack_device__()[1]) != self._index:
             raise InputError(f"{name} is on cuda:{index}, and this kernel on cuda:{self._index}")
         try:
@@ -139,7 +139,7 @@ class CudaQueue:
             raise InputError(f"{name} cannot be read through DLPack: {error}") from None
         return read_capsule(name, capsule)
 
-    def give(self, tensor: Tensor, example: Any) -> Any:
+    def give(self, tensor: GpuTensor, example: Any) -> Any:
         if is_torch(example):
             torch = sys.modules["torch"]
             return torch.from_dlpack(tensor.owner).view(getattr(torch, tensor.dtype))
@@ -147,31 +147,31 @@ class CudaQueue:
             return tensor.owner.view(dtype_named(tensor.dtype))
         return example.__array_namespace__().from_dlpack(tensor.owner).view(dtype_named(tensor.dtype))
 
-    def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> GpuTensor:
         return _tensor(cupy.empty(shape, "int16" if dtype == "bfloat16" else dtype), shape, dtype)
 
-    def upload(self, values: Array) -> Tensor:
+    def upload(self, values: Array) -> GpuTensor:
         # The GPU reads pinned memory when its stream gets there, and by then the caller may have changed it.
         ours = values.flatten().view(np.uint8)
         return _tensor(cupy.asarray(ours), values.shape, values.dtype.name)
 
-    def download(self, tensor: Tensor, values: Array) -> None:
+    def download(self, tensor: GpuTensor, values: Array) -> None:
         if tensor.nbytes:
             self._bytes(tensor).get(stream=self._stream, out=values.reshape(-1).view(np.uint8))
 
-    def copy(self, tensor: Tensor) -> Tensor:
+    def copy(self, tensor: GpuTensor) -> GpuTensor:
         copied = cupy.empty(tensor.nbytes, "uint8")
         if tensor.nbytes:
             copied.data.copy_from_device_async(self._bytes(tensor).data, tensor.nbytes, self._stream)
         self._stream.synchronize()
         return _tensor(copied, tensor.shape, tensor.dtype)
 
-    def _bytes(self, tensor: Tensor) -> Any:
+    def _bytes(self, tensor: GpuTensor) -> Any:
         memory = cupy.cuda.UnownedMemory(tensor.place[1], tensor.nbytes, tensor.owner, self._index)
         return cupy.ndarray((tensor.nbytes,), "uint8", cupy.cuda.MemoryPointer(memory, 0))
 
-    def window(self, block: Tensor, start: int, shape: tuple[int, ...], dtype: str) -> Tensor:
-        return Tensor(np.uint64(block.place[1] + start), shape, dtype, (0, block.place[1] + start), block.owner)
+    def window(self, block: GpuTensor, start: int, shape: tuple[int, ...], dtype: str) -> GpuTensor:
+        return GpuTensor(np.uint64(block.place[1] + start), shape, dtype, (0, block.place[1] + start), block.owner)
 
     def launch(self, function: Any, launch: Launch, blocks: int, arguments: Sequence[Any]) -> None:
         function((blocks,), (launch.threads,), tuple(arguments), shared_mem=launch.shared_bytes)

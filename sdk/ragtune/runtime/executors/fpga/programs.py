@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.fpga import isa
-from ragtune.runtime.fpga.arithmetic import TABLE_ENTRIES, Requantisation, has_table
-from ragtune.runtime.fpga.image import Design, Engine, Layer, Tiling
-from ragtune.runtime.fpga.isa import WORD_BYTES, Buffer, Gate, Op, encode
+from ragtune.runtime.executors.fpga import isa
+from ragtune.runtime.executors.fpga.arithmetic import TABLE_ENTRIES, Requantisation, has_table
+from ragtune.runtime.executors.fpga.image import Design, Engine, Layer, Tiling
+from ragtune.runtime.executors.fpga.isa import WORD_BYTES, Buffer, Gate, Op, encode
 
 CHANNEL_BYTES = WORD_BYTES * len(isa.CHANNEL_FIELDS)
 _TABLE_BYTES = 2 * TABLE_ENTRIES

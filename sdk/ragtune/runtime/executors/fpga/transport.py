@@ -13,7 +13,7 @@ import numpy as np
 
 from ragtune.errors import InputError
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.fpga.isa import Register
+from ragtune.runtime.executors.fpga.isa import Register
 
 _SLOWEST_HERTZ = 1e6
 _GRACE_SECONDS = 5.0

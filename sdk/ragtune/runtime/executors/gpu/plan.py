@@ -24,7 +24,7 @@ class Launch:
     arguments: tuple[tuple[str, str], ...]
     """Each is a role and a name.
 
-    tensor    the address of an input or of the result
+    tensor    the address of an input or of a result
     offsets   the address of an offsets argument
     scratch   the address of an intermediate, of float32
     tables    the address of `LaunchPlan.tables` rows of B + 1 int64, which the first kernel fills
@@ -49,7 +49,7 @@ class LaunchPlan:
 
 
 @dataclass(frozen=True)
-class Image:
+class GpuImage:
     source: str
     plan: LaunchPlan
     cubin: bytes = b""
@@ -60,7 +60,7 @@ class Image:
         return json.dumps(fields).encode()
 
     @staticmethod
-    def from_bytes(binary: bytes) -> Image:
+    def from_bytes(binary: bytes) -> GpuImage:
         try:
             fields = json.loads(binary)
             plan = fields["plan"]
@@ -70,6 +70,6 @@ class Image:
             )
             scratch = {name: tuple(shape) for name, shape in plan["scratch"].items()}
             cubin = base64.b64decode(fields["cubin"])
-            return Image(str(fields["source"]), LaunchPlan(launches, scratch, int(plan["tables"])), cubin)
+            return GpuImage(str(fields["source"]), LaunchPlan(launches, scratch, int(plan["tables"])), cubin)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise BundleError(f"the bundle's library is not a ragtune GPU kernel: {error!r}") from None

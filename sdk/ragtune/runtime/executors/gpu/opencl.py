@@ -15,8 +15,8 @@ import pyopencl.array
 
 from ragtune.errors import BundleError, InputError, RagtuneError
 from ragtune.runtime.arrays import Array, dtype_named
-from ragtune.runtime.gpu.device import ITEM_BYTES, Facts, Tensor
-from ragtune.runtime.gpu.plan import Image, Launch
+from ragtune.runtime.executors.gpu.device import ITEM_BYTES, Facts, GpuTensor
+from ragtune.runtime.executors.gpu.plan import GpuImage, Launch
 
 _SETTING_ARGUMENTS = threading.Lock()
 """An OpenCL kernel holds its arguments until it is enqueued."""
@@ -49,7 +49,7 @@ class OpenclDevice:
     def holds(self, value: Any) -> bool:
         return isinstance(value, pyopencl.array.Array)
 
-    def load(self, image: Image) -> Mapping[str, Any]:
+    def load(self, image: GpuImage) -> Mapping[str, Any]:
         """OpenCL has no portable machine code: the driver compiles the source."""
         try:
             with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
@@ -77,8 +77,8 @@ class OpenclDevice:
             raise RagtuneError(f"opencl:{self._index} failed: {error}") from None
 
 
-def _tensor(buffer: Any, shape: tuple[int, ...], dtype: str) -> Tensor:
-    return Tensor(buffer, shape, dtype, (buffer.int_ptr, 0), buffer)
+def _tensor(buffer: Any, shape: tuple[int, ...], dtype: str) -> GpuTensor:
+    return GpuTensor(buffer, shape, dtype, (buffer.int_ptr, 0), buffer)
 
 
 class OpenclQueue:
@@ -88,49 +88,49 @@ class OpenclQueue:
         self._queue = queue
         self._events: list[Any] = []
 
-    def view(self, name: str, value: Any) -> Tensor:
+    def view(self, name: str, value: Any) -> GpuTensor:
         if value.context != self._queue.context:
             raise InputError(f"{name} must belong to the OpenCL context of `kernel.stream`")
         if not value.size:
-            return Tensor(None, value.shape, value.dtype.name, (0, 0), value)
+            return GpuTensor(None, value.shape, value.dtype.name, (0, 0), value)
         if not value.flags.c_contiguous or value.offset:
             raise InputError(f"{name} must be contiguous and start its buffer, since arrays on a GPU are never copied")
         if value.events:
             cl.enqueue_barrier(self._queue, value.events)
         return _tensor(value.base_data, value.shape, value.dtype.name)
 
-    def give(self, tensor: Tensor, example: Any) -> Any:
+    def give(self, tensor: GpuTensor, example: Any) -> Any:
         done = [cl.enqueue_marker(self._queue)]
         return pyopencl.array.Array(
             self._queue, tensor.shape, dtype_named(tensor.dtype), data=tensor.handle, events=done
         )
 
-    def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> GpuTensor:
         size = max(math.prod(shape) * ITEM_BYTES[dtype], 1)
         if size > (most := self._queue.device.max_mem_alloc_size):
             raise RagtuneError(f"this call needs {size:,} bytes at once, and the device gives at most {most:,}")
         return _tensor(cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, size), shape, dtype)
 
-    def upload(self, values: Array) -> Tensor:
+    def upload(self, values: Array) -> GpuTensor:
         if not values.size:
             return self.allocate(values.shape, values.dtype.name)
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
         buffer = cl.Buffer(self._queue.context, flags, hostbuf=values.reshape(-1).view(np.uint8))
         return _tensor(buffer, values.shape, values.dtype.name)
 
-    def download(self, tensor: Tensor, values: Array) -> None:
+    def download(self, tensor: GpuTensor, values: Array) -> None:
         if tensor.nbytes:
             cl.enqueue_copy(self._queue, values.reshape(-1).view(np.uint8), tensor.handle)
 
-    def copy(self, tensor: Tensor) -> Tensor:
+    def copy(self, tensor: GpuTensor) -> GpuTensor:
         copied = self.allocate(tensor.shape, tensor.dtype)
         if tensor.nbytes:
             cl.enqueue_copy(self._queue, copied.handle, tensor.handle, byte_count=tensor.nbytes).wait()
         return copied
 
-    def window(self, block: Tensor, start: int, shape: tuple[int, ...], dtype: str) -> Tensor:
+    def window(self, block: GpuTensor, start: int, shape: tuple[int, ...], dtype: str) -> GpuTensor:
         region = block.handle.get_sub_region(start, block.nbytes - start)
-        return Tensor(region, shape, dtype, (block.place[0], start), block.owner)
+        return GpuTensor(region, shape, dtype, (block.place[0], start), block.owner)
 
     def launch(self, function: Any, launch: Launch, blocks: int, arguments: Sequence[Any]) -> None:
         with _SETTING_ARGUMENTS:

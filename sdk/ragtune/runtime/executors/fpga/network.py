@@ -11,9 +11,9 @@ import numpy as np
 
 from ragtune.errors import InputError
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.fpga import arithmetic
-from ragtune.runtime.fpga.arithmetic import Requantisation
-from ragtune.runtime.fpga.image import Layer
+from ragtune.runtime.executors.fpga import arithmetic
+from ragtune.runtime.executors.fpga.arithmetic import Requantisation
+from ragtune.runtime.executors.fpga.image import Layer
 
 _SAMPLED_ROWS = 128
 _HEADROOM = 1.25

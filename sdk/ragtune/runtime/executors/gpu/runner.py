@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ragtune.errors import InputError
-from ragtune.runtime.arguments import Batch, Layout
+from ragtune.runtime.arguments import ArgumentLayout, Batch, Shape
 from ragtune.runtime.arrays import read_offsets
-from ragtune.runtime.gpu.device import ITEM_BYTES, Device, Queue, Tensor
-from ragtune.runtime.gpu.plan import MAX_EXTENT, Extent, Image, Launch
+from ragtune.runtime.executors.gpu.device import ITEM_BYTES, GpuDevice, GpuTensor, Queue
+from ragtune.runtime.executors.gpu.plan import MAX_EXTENT, Extent, GpuImage, Launch
 
 if TYPE_CHECKING:
     from ragtune.runtime.manifest import Argument, Signature
@@ -28,10 +29,12 @@ _MOST_BLOCKS = 2**31 - 1
 class UnreadBatch(Batch):
     """A batch with offsets on the device. Only its totals are known, from the shapes of packed inputs."""
 
-    def __init__(self, signature: Signature, given: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    has_lengths = False
+
+    def __init__(self, signature: Signature, given: Mapping[str, Any], shapes: Mapping[str, Shape]) -> None:
         totals, counts = {}, {}
         for name in signature.offsets:
-            if not isinstance(given[name], Tensor):
+            if not isinstance(given[name], GpuTensor):
                 offsets = read_offsets(name, given[name])
                 totals[name], counts[name] = offsets[-1], len(offsets)
                 continue
@@ -45,13 +48,13 @@ class UnreadBatch(Batch):
 
 
 @dataclass(frozen=True)
-class Call:
-    """A call that is ready, with all its memory. Enqueueing it again computes the result again."""
+class GpuCall:
+    """A call that is ready, with all its memory. Enqueueing it again computes the results again."""
 
     queue: Queue
     launches: Sequence[tuple[Any, Launch, int, list[Any]]]
-    result: Tensor
-    memory: Sequence[Tensor]
+    results: Sequence[GpuTensor]
+    memory: Sequence[GpuTensor]
 
     def enqueue(self) -> None:
         for launch in self.launches:
@@ -64,11 +67,11 @@ class Call:
 
 
 class GpuRunner:
-    def __init__(self, signature: Signature, image: Image, device: Device) -> None:
+    def __init__(self, signature: Signature, image: GpuImage, device: GpuDevice) -> None:
         self._signature, self._plan = signature, image.plan
         self._functions = device.load(image)
-        self._layouts = {each.name: Layout(each, signature) for each in signature.inputs}
-        self._result = Layout(signature.outputs[0], signature)
+        self._layouts = {each.name: ArgumentLayout(each, signature) for each in signature.inputs}
+        self._results = [ArgumentLayout(each, signature) for each in signature.outputs]
         flat = any(each.layout in ("flat", "triangle") for each in (*signature.inputs, *signature.outputs))
         self._needs_lengths = flat or any(len(self._ragged(shape)) > 1 for shape in image.plan.scratch.values())
 
@@ -77,15 +80,20 @@ class GpuRunner:
         inputs = self._signature.inputs
         return not self._needs_lengths and any(each.layout == "packed" and each.dims[0] == offsets for each in inputs)
 
-    def batch(self, offsets: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Batch:
-        """Offsets are tensors, or anything that a CPU kernel takes. The inputs' shapes are checked against them."""
-        unread = [name for name, value in offsets.items() if isinstance(value, Tensor)]
+    def batch(self, offsets: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Batch:
+        """For a caller with no `Kernel`: the inputs' shapes are checked against the offsets."""
+        batch = self.read_batch(offsets, shapes)
+        for name, layout in self._layouts.items():
+            layout.check_shape(shapes[name], batch)
+        return batch
+
+    def read_batch(self, offsets: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Batch:
+        """Offsets are tensors, or anything that a CPU kernel takes."""
+        unread = [name for name, value in offsets.items() if isinstance(value, GpuTensor)]
         for name in unread:
             if not self.takes_unread(name):
                 raise InputError(f"give {name} in the CPU's memory: the sizes that this operator needs depend on them")
         batch = (UnreadBatch if unread else Batch)(self._signature, offsets, shapes)
-        for name, layout in self._layouts.items():
-            layout.check_shape(shapes[name], batch)
         extents = {"the batch size": batch.segments, **batch.sizes} | {n: ends[-1] for n, ends in batch.offsets.items()}
         for name, extent in extents.items():
             if extent > MAX_EXTENT:
@@ -93,32 +101,44 @@ class GpuRunner:
         return batch
 
     def prepare(
-        self, queue: Queue, batch: Batch, inputs: Mapping[str, Tensor], offsets: Mapping[str, Any], out: Tensor | None
-    ) -> Call:
-        """`batch` is what this runner made of the offsets and these inputs' shapes."""
-        output = self._signature.outputs[0]
+        self,
+        queue: Queue,
+        batch: Batch,
+        inputs: Mapping[str, GpuTensor],
+        offsets: Mapping[str, Any],
+        *outs: GpuTensor | None,
+    ) -> GpuCall:
+        """`batch` is what this runner made of the offsets and these inputs' shapes.
+
+        `outs` are where to write the results, in the signature's order. One that is None or missing is allocated.
+        """
         for argument in self._signature.inputs:
             check_tensor(argument, argument.name, inputs[argument.name])
-        if out is None:
-            out = queue.allocate(self._result.shape(batch), output.dtype)
-        else:
-            check_tensor(output, "out", out)
-            self._result.check_result(out.shape, batch)
-            for name, other in {**inputs, **offsets}.items():
-                if isinstance(other, Tensor) and out.overlaps(other):
-                    raise InputError(f"out shares memory with {name}, which a kernel on a GPU cannot allow")
+        results: dict[str, GpuTensor] = {}
+        others = {**inputs, **offsets}
+        for argument, layout, out in itertools.zip_longest(self._signature.outputs, self._results, outs):
+            if out is None:
+                results[argument.name] = queue.allocate(layout.shape(batch), argument.dtype)
+                continue
+            check_tensor(argument, layout.label, out)
+            layout.check_destination(out, batch)
+            for name, other in others.items():
+                if isinstance(other, GpuTensor) and out.overlaps(other):
+                    raise InputError(f"{layout.label} shares memory with {name}, which a kernel on a GPU cannot allow")
+            results[argument.name] = out
+            others[f"the result {argument.name}"] = out
 
         @functools.cache
-        def memory(role: str, name: str) -> Tensor:
+        def memory(role: str, name: str) -> GpuTensor:
             if role == "tables":
                 return queue.allocate((self._plan.tables, batch.segments + 1), "int64")
             if role == "scratch":
                 count = self._count(batch, [(extent, 1) for extent in self._plan.scratch[name]], by_segment=True)
                 return queue.allocate((count,), "float32")
             if role == "tensor":
-                return inputs.get(name, out)
+                return inputs[name] if name in inputs else results[name]
             given = offsets.get(name)
-            return given if isinstance(given, Tensor) else queue.upload(np.frombuffer(batch.offsets[name], np.int64))
+            return given if isinstance(given, GpuTensor) else queue.upload(np.frombuffer(batch.offsets[name], np.int64))
 
         def value(role: str, name: str) -> Any:
             if role == "step":
@@ -128,28 +148,24 @@ class GpuRunner:
             held.append(memory(role, name))
             return held[-1].handle
 
-        held: list[Tensor] = []
+        held: list[GpuTensor] = []
         launches = []
-        for launch in self._plan.launches if out.nbytes else ():
+        for launch in self._plan.launches if any(result.nbytes for result in results.values()) else ():
             blocks = self._count(batch, launch.chunks, launch.by_segment)
             if blocks > _MOST_BLOCKS:
                 raise InputError(f"this call needs {blocks:,} blocks in one launch, and the limit is {_MOST_BLOCKS:,}")
             if blocks:
                 launches.append((self._functions[launch.kernel], launch, blocks, [value(*a) for a in launch.arguments]))
-        return Call(queue, launches, out, [*held, *inputs.values()])
+        return GpuCall(queue, launches, list(results.values()), [*held, *inputs.values()])
 
     def _ragged(self, extents: Sequence[Extent]) -> list[Extent]:
         return [extent for extent in extents if extent in self._signature.offsets]
 
     @staticmethod
     def _total(batch: Batch, extent: Extent) -> int:
-        return (
-            extent
-            if isinstance(extent, int)
-            else batch.offsets[extent][-1]
-            if extent in batch.offsets
-            else batch.sizes[extent]
-        )
+        if isinstance(extent, int):
+            return extent
+        return batch.offsets[extent][-1] if extent in batch.offsets else batch.sizes[extent]
 
     def _count(self, batch: Batch, chunks: Sequence[tuple[Extent, int]], by_segment: bool) -> int:
         """Pieces of these chunks in the batch. If the lengths are unread, a bound on that."""
@@ -157,13 +173,13 @@ class GpuRunner:
         fixed = math.prod(-(-self._total(batch, e) // size) for e, size in chunks if (e, size) not in ragged)
         if not ragged:
             return fixed * (batch.segments if by_segment else 1)
-        if not isinstance(batch, UnreadBatch):
+        if batch.has_lengths:
             return fixed * int(np.sum(math.prod(np.ceil(batch.extents(extent) / size) for extent, size in ragged)))
         ((extent, size),) = ragged
         return fixed * ((self._total(batch, extent) + batch.segments * (size - 1)) // size)
 
 
-def check_tensor(argument: Argument, name: str, tensor: Tensor) -> None:
+def check_tensor(argument: Argument, name: str, tensor: GpuTensor) -> None:
     if tensor.dtype not in (_INTEGERS if argument.index_into else (argument.dtype,)):
         wanted = "int32 or int64" if argument.index_into else argument.dtype
         raise InputError(f"{name} must have dtype {wanted}, not {tensor.dtype}")

@@ -13,8 +13,8 @@ import numpy as np
 
 from ragtune.errors import BundleError, RagtuneError
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.fpga.image import Image
-from ragtune.runtime.fpga.isa import Register
+from ragtune.runtime.executors.fpga.image import FpgaImage
+from ragtune.runtime.executors.fpga.isa import Register
 from ragtune.runtime.native import open_library
 from ragtune.runtime.target import host_arch
 
@@ -52,7 +52,7 @@ class Simulator:
 
     timing: Literal["measured", "simulated"] = "simulated"
 
-    def __init__(self, image: Image, memory: Array | None = None, base: int = _BASE) -> None:
+    def __init__(self, image: FpgaImage, memory: Array | None = None, base: int = _BASE) -> None:
         if image.design.host != host_arch():
             raise BundleError(f"the bundle's simulator was compiled for {image.design.host}, and this is {host_arch()}")
         if memory is None:

@@ -1,4 +1,4 @@
-"""The usual call in few steps: one row of offsets, and dense inputs that have a row for each token.
+"""The usual call in few steps: one result, one row of offsets, and dense inputs that have a row for each token.
 
 Python's share of a small kernel's time is mostly the general checks. Whatever is unusual is left to those.
 """
@@ -6,40 +6,56 @@ Python's share of a small kernel's time is mostly the general checks. Whatever i
 from __future__ import annotations
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from ragtune.runtime.arguments import Parameter, Shape
-from ragtune.runtime.arrays import Array, is_dense, like, read_offsets, view_of
-from ragtune.runtime.cpu import ARGUMENTS, SEGMENTS, CpuRunner
+from ragtune.runtime.arguments import Shape
+from ragtune.runtime.arrays import Array, dtype_named, is_dense, like, read_offsets, view_of
+from ragtune.runtime.executors.cpu.convention import ARGUMENTS, SEGMENTS, CpuRunner, argument_slots
 from ragtune.runtime.manifest import Argument, Signature
 from ragtune.runtime.memory import ResultMemory, address_of
 
 
 class Shortcut:
-    __slots__ = ("_frame", "_inputs", "_memory", "_name", "_per_segment", "_result", "_run", "_segments")
+    __slots__ = (
+        "_frame",
+        "_inputs",
+        "_memory",
+        "_name",
+        "_offsets_slot",
+        "_per_segment",
+        "_result",
+        "_run",
+        "_segments",
+    )
 
-    def __init__(self, signature: Signature, frame: Sequence[int], runner: CpuRunner, memory: ResultMemory) -> None:
-        """`frame` has the address of each bound input, and -1 for the others."""
+    def __init__(
+        self, signature: Signature, unbound: Collection[str], frame: array[int], runner: CpuRunner, memory: ResultMemory
+    ) -> None:
+        """`frame` has the address of each bound input."""
         (self._name,), (result,), self._segments = signature.offsets, signature.outputs, signature.segments
-        self._frame, self._run, self._memory = array("q", frame), runner.run, memory
+        self._frame, self._run, self._memory = frame, runner.run, memory
+        slots, _ = argument_slots(signature)
+        self._offsets_slot = slots[self._name]
         self._inputs = [
-            (slot, argument.name, Parameter(argument, signature).dtype, _row_shape(argument))
-            for slot, argument in enumerate(signature.inputs, ARGUMENTS + 1)
-            if frame[slot] < 0
+            (slots[argument.name], argument.name, dtype_named(argument.dtype), _row_shape(argument))
+            for argument in signature.inputs
+            if argument.name in unbound
         ]
         self._per_segment = result.layout == "per_segment"
-        self._result = Parameter(result, signature).dtype, _row_shape(result)
+        self._result = dtype_named(result.dtype), _row_shape(result)
 
     @staticmethod
-    def suits(signature: Signature, bound: Mapping[str, object]) -> bool:
+    def suits(signature: Signature, unbound: Collection[str]) -> bool:
         """Whether the rows and the segments settle every shape, and `bind` has checked those of the bound inputs."""
         settled = ("shared", "per_segment") if signature.segments else ("shared",)
         layouts: list[tuple[Argument, tuple[str, ...]]] = [(signature.outputs[0], ("packed", "per_segment"))]
-        layouts += [(argument, settled if argument.name in bound else ("packed",)) for argument in signature.inputs]
-        plain = len(signature.offsets) == 1 and not signature.sizes and not signature.one_matrix
+        layouts += [(argument, ("packed",) if argument.name in unbound else settled) for argument in signature.inputs]
+        plain = (
+            len(signature.offsets) == len(signature.outputs) == 1 and not signature.sizes and not signature.one_matrix
+        )
         return plain and all(
             argument.layout in allowed
             and not argument.index_into
@@ -62,8 +78,9 @@ class Shortcut:
                 return None
             frame[slot] = address_of(values)
         dtype, shape = self._result
-        result = self._memory.take((segments if self._per_segment else rows, *shape), dtype)
-        frame[SEGMENTS], frame[ARGUMENTS], frame[-1] = segments, address_of(result), offsets.buffer_info()[0]
+        result, address = self._memory.take((segments if self._per_segment else rows, *shape), dtype)
+        frame[SEGMENTS], frame[ARGUMENTS] = segments, address
+        frame[self._offsets_slot] = offsets.buffer_info()[0]
         self._run(frame)
         return like(foreign[0][0], result) if foreign else result
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ragtune.errors import InputError
-from ragtune.runtime.gpu.device import Tensor
+from ragtune.runtime.executors.gpu.device import GpuTensor
 
 CUDA_DEVICE_TYPES = (2, 13)
 """Plain and managed memory."""
@@ -28,7 +28,7 @@ class _Description(ctypes.Structure):
     )  # fmt: skip
 
 
-def read_capsule(name: str, capsule: Any) -> Tensor:
+def read_capsule(name: str, capsule: Any) -> GpuTensor:
     """The handle is the address. The capsule is left unconsumed, so it releases the array when it is dropped."""
     found = _Description.from_address(_pointer_in(capsule, b"dltensor"))
     shape = tuple(found.shape[: found.ndim])
@@ -37,5 +37,5 @@ def read_capsule(name: str, capsule: Any) -> Tensor:
         if any(size > 1 and step != math.prod(shape[axis + 1 :]) for axis, (size, step) in enumerate(steps)):
             raise InputError(f"{name} must be contiguous, since arrays on a GPU are never copied")
     address = (found.data or 0) + found.byte_offset
-    dtype = f"{_TYPE_CODES.get(found.code, 'type')}{found.bits}"
-    return Tensor(np.uint64(address), shape, dtype, (0, address), capsule)
+    dtype = f"{_TYPE_CODES.get(found.code, 'type')}{found.bits}".replace("bool8", "bool")
+    return GpuTensor(np.uint64(address), shape, dtype, (0, address), capsule)

@@ -11,13 +11,13 @@ import numpy as np
 
 from ragtune.errors import BundleError, InputError, RagtuneError
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.fpga import programs
-from ragtune.runtime.fpga.arithmetic import has_table, table_of
-from ragtune.runtime.fpga.image import Design, Hardware, Image
-from ragtune.runtime.fpga.isa import BURST_WORDS, WORD_BYTES, Register
-from ragtune.runtime.fpga.network import Network, Problem
-from ragtune.runtime.fpga.simulator import Simulator
-from ragtune.runtime.fpga.transport import MappedTransport, Transport, copy_words
+from ragtune.runtime.executors.fpga import programs
+from ragtune.runtime.executors.fpga.arithmetic import has_table, table_of
+from ragtune.runtime.executors.fpga.image import Design, FpgaImage, Hardware
+from ragtune.runtime.executors.fpga.isa import BURST_WORDS, WORD_BYTES, Register
+from ragtune.runtime.executors.fpga.network import Network, Problem
+from ragtune.runtime.executors.fpga.simulator import Simulator
+from ragtune.runtime.executors.fpga.transport import MappedTransport, Transport, copy_words
 
 _ALIGNMENT = BURST_WORDS * WORD_BYTES
 _FAULTS = ("the bus refused a read", "the bus refused a write", "an instruction was unknown")
@@ -43,10 +43,10 @@ class Block:
         return words
 
 
-class Weights:
+class DeviceWeights:
     """A network's weights and tables, in the device's memory."""
 
-    def __init__(self, device: Device, design: Design, network: Network) -> None:
+    def __init__(self, device: FpgaDevice, design: Design, network: Network) -> None:
         parts = zip(network.weights, design.layers, design.hardware.engines, strict=True)
         self.blocks = [device.put(programs.pack_weights(*part)) for part in parts]
         self.tables = [
@@ -54,7 +54,7 @@ class Weights:
         ]
 
 
-class Device:
+class FpgaDevice:
     def __init__(self, transport: Transport, hardware: Hardware) -> None:
         self.transport, self.hardware = transport, hardware
         self.cycles = 0
@@ -63,7 +63,7 @@ class Device:
         self._free = [(0, transport.memory.nbytes)]
         self._returned: collections.deque[tuple[int, int]] = collections.deque()
         """The collector may free a block at any moment, so it takes no lock."""
-        self._on_chip: weakref.ref[Weights] | None = None
+        self._on_chip: weakref.ref[DeviceWeights] | None = None
         self._unfinished: tuple[int, int, object] | None = None
         """A run that was interrupted or is late: its ticket, its cycles, and the memory that it still uses."""
         self.check_identity(hardware)
@@ -100,7 +100,7 @@ class Device:
         block.write(values)
         return block
 
-    def compute(self, design: Design, weights: Weights, problem: Problem) -> tuple[Array, int]:
+    def compute(self, design: Design, weights: DeviceWeights, problem: Problem) -> tuple[Array, int]:
         """The integer results, and the cycles that they took."""
         first, last, rows = design.layers[0], design.layers[-1], len(problem.inputs)
         dtype = np.dtype(f"int{problem.requantisations[-1].bits}")
@@ -165,20 +165,20 @@ def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return joined
 
 
-_devices: weakref.WeakValueDictionary[str, Device] = weakref.WeakValueDictionary()
+_devices: weakref.WeakValueDictionary[str, FpgaDevice] = weakref.WeakValueDictionary()
 _opening = threading.Lock()
 
 
-def open_device(name: str, image: Image) -> Device:
+def open_device(name: str, image: FpgaImage) -> FpgaDevice:
     """`fpga` is the design's simulator, and `fpga:uio0` a board's device."""
-    hardware, board = image.design.hardware, re.fullmatch(r"fpga:(uio[0-9]{1,4})", name)
-    if not board and name != "fpga":
+    hardware, (_, colon, board) = image.design.hardware, name.partition(":")
+    if colon and not re.fullmatch("uio[0-9]{1,4}", board):
         raise InputError(f"an FPGA is 'fpga' for the simulator, or a UIO device as in 'fpga:uio0', not {name!r}")
-    key = board[1] if board else f"{hardware.digest} {image.design.memory_latency}"
+    key = board or f"{hardware.digest} {image.design.memory_latency}"
     with _opening:
         device = _devices.get(key)
         if device is None:
-            device = _devices[key] = Device(MappedTransport(board[1]) if board else Simulator(image), hardware)
+            device = _devices[key] = FpgaDevice(MappedTransport(board) if board else Simulator(image), hardware)
         else:
             device.check_identity(hardware)
     return device

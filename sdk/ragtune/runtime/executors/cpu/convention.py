@@ -1,6 +1,6 @@
-"""The CPU runner: picks a library, loads it, and calls it.
+"""Calling convention 1, by which a CPU's library is called.
 
-Calling convention 1. A library exports three C functions. The first two take a frame of 64-bit integers:
+A library exports three C functions. The first two take a frame of 64-bit integers:
 
     threads, segments, scratch address, scratch bytes, packed address,
     then the addresses of the outputs, the inputs and the offsets (int64), and the sizes, in the signature's order
@@ -10,7 +10,9 @@ Calling convention 1. A library exports three C functions. The first two take a 
     ragtune_pack(frame)  packs the constants into scratch, and returns as above.
     ragtune_stop()       ends the library's threads.
 
-A model also uses ragtune_sequence, ragtune_pool and ragtune_use_pool: see sequence.py.
+An array is dense and has its argument's dtype; a bool is a byte. A scalar is an array with no dimensions.
+
+A model also uses ragtune_sequence, ragtune_pool and ragtune_use_pool: see runtime/sequence.py.
 """
 
 from __future__ import annotations
@@ -18,20 +20,17 @@ from __future__ import annotations
 import _ctypes
 import ctypes
 import re
-import sys
-import warnings
 import weakref
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from ragtune.errors import BundleError
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.manifest import Library
+from ragtune.runtime.manifest import Signature
 from ragtune.runtime.memory import address_of, allocate
 from ragtune.runtime.native import open_library
-from ragtune.runtime.target import INSTRUCTION_SETS, Target, host_arch, host_flags, host_target, usable_cpus
 
 THREADS, SEGMENTS, SCRATCH, SCRATCH_BYTES, PACKED, ARGUMENTS = range(6)
 POOL_THREADS = 256
@@ -39,47 +38,28 @@ POOL_THREADS = 256
 _NO_SCRATCH = (np.empty(0, np.uint8), 0)
 
 
-def thread_count(asked: int | None, tuned: int) -> int:
-    return min(int(asked or min(tuned, usable_cpus())), POOL_THREADS)
+def make_frame(
+    *,
+    threads: int,
+    segments: int = 0,
+    packed: int = 0,
+    outputs: Iterable[int],
+    inputs: Iterable[int],
+    offsets: Iterable[int],
+    sizes: Iterable[int] = (),
+) -> array[int]:
+    """`Scratch.call` fills in the scratch."""
+    return array("q", [threads, segments, 0, 0, packed, *outputs, *inputs, *offsets, *sizes])
 
 
-def runs_here(library: Library) -> bool:
-    return sys.platform == "linux" and library.target.arch == host_arch() and host_flags().issuperset(library.flags)
-
-
-def pick_library(libraries: Sequence[Library], threads: int | None) -> Library:
-    """This device class's library; failing that, the best instructions that run here, and then measured times."""
-    arch, usable = host_arch(), [library for library in libraries if runs_here(library)]
-    if not usable:
-        raise BundleError(
-            f"nothing in this bundle runs on this {sys.platform} {arch} CPU: it is for Linux {_built_for(libraries)}"
-        )
-    order, here = list(INSTRUCTION_SETS.get(arch, ())), host_target()
-
-    def rank(library: Library) -> tuple[int, ...]:
-        isa = order.index(library.target.isa) if library.target.isa in order else len(order)
-        distance = abs(library.threads - threads) if threads else 0
-        foreign, guessed = (
-            library.target.model != here.model,
-            library.provenance.get("timing", "measured") != "measured",
-        )
-        return foreign, isa, library.target.is_baseline, -len(library.flags) if foreign else 0, guessed, distance
-
-    chosen = min(usable, key=rank)
-    chosen.check_calling_convention()
-    ours = [library for library in libraries if library.target.arch == arch]
-    if chosen.target.is_baseline and len(usable) < len(ours):
-        lacking = sorted({flag for library in ours for flag in library.flags} - host_flags())
-        message = f"this CPU lacks {', '.join(lacking)}, so the bundle's slower baseline library is used"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-    return chosen
-
-
-def _built_for(libraries: Sequence[Library]) -> str:
-    def name(target: Target) -> str:
-        return f"{target.arch} {target.isa}" + ("" if target.model == "generic" else f" ({target.model})")
-
-    return ", ".join(sorted({name(library.target) for library in libraries}))
+def argument_slots(signature: Signature) -> tuple[dict[str, int], dict[str, int]]:
+    """The places in a frame of the inputs and offsets, and of the sizes, whose names may be an input's too."""
+    arrays = [*(argument.name for argument in signature.inputs), *signature.offsets]
+    first = ARGUMENTS + len(signature.outputs)
+    return (
+        {name: slot for slot, name in enumerate(arrays, first)},
+        {name: slot for slot, name in enumerate(signature.sizes, first + len(arrays))},
+    )
 
 
 class Scratch:

@@ -14,7 +14,7 @@ from pydantic import Field
 from ragtune.errors import BundleError
 from ragtune.limits import MAX_UNPACKED_BYTES
 from ragtune.runtime.archive import write_archive
-from ragtune.runtime.fpga.arithmetic import Activation
+from ragtune.runtime.executors.fpga.arithmetic import Activation
 from ragtune.runtime.manifest import Frozen
 
 _Count = Annotated[int, Field(ge=1)]
@@ -95,7 +95,7 @@ class Design(Frozen):
 
 
 @dataclass(frozen=True)
-class Image:
+class FpgaImage:
     design: Design
     verilog: str
     simulator: bytes

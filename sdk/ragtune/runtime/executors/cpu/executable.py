@@ -1,0 +1,79 @@
+"""A shared library with its bound inputs and packed weights."""
+
+from __future__ import annotations
+
+import operator
+from array import array
+from collections.abc import Collection, Mapping, Sequence
+from typing import Self
+
+from ragtune.runtime.arguments import Batch
+from ragtune.runtime.arrays import Array, dense
+from ragtune.runtime.executors.base import HostExecutable
+from ragtune.runtime.executors.cpu.convention import ARGUMENTS, SEGMENTS, CpuRunner, argument_slots, make_frame
+from ragtune.runtime.executors.cpu.shortcut import Shortcut
+from ragtune.runtime.manifest import Library, Signature
+from ragtune.runtime.memory import address_of
+
+_size_of = operator.attrgetter("size")
+
+
+class CpuExecutable(HostExecutable):
+    def __init__(self, signature: Signature, library: Library, binary: bytes, threads: int) -> None:
+        super().__init__(signature, library)
+        self.threads, self.runner = threads, CpuRunner(binary)
+        self._packed: Array | None = None
+        self._slots, self._size_slots = argument_slots(signature)
+        self._prepare_calls([argument.name for argument in signature.inputs])
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, threads={self.threads}"
+
+    def bind(self, constants: Mapping[str, Array], unbound: Collection[str]) -> Self:
+        """Weights are packed once they are all there. No copy is kept of one that is read only in its packed form."""
+        packs = set(self.library.packs)
+        pack_now = not packs.isdisjoint(constants) and packs.isdisjoint(unbound)
+        only_packed = packs - set(self.library.reads) if pack_now else set()
+        bound = super().bind({name: each for name, each in constants.items() if name not in only_packed}, unbound)
+        if pack_now:
+            available = {**constants, **bound.constants}
+            weights = {name: dense(available[name]) for name in packs}
+            bound._packed = self.runner.pack(self.idle_frame(weights))
+            bound.constants = {name: each for name, each in bound.constants.items() if name not in only_packed}
+        bound._prepare_calls(unbound)
+        return bound
+
+    def compute(self, batch: Batch, inputs: Mapping[str, Array], results: Sequence[Array]) -> None:
+        if not any(map(_size_of, results)):
+            return
+        frame = self._frame[:]
+        frame[SEGMENTS] = batch.segments
+        for slot, result in enumerate(results, ARGUMENTS):
+            frame[slot] = address_of(result)
+        for name, values in inputs.items():
+            frame[self._slots[name]] = address_of(values)
+        for name, offsets in batch.offsets.items():
+            frame[self._slots[name]] = offsets.buffer_info()[0]
+        for name in batch.sizes:
+            frame[self._size_slots[name]] = batch.sizes[name]
+        self.runner.run(frame)
+
+    def idle_frame(self, arrays: Mapping[str, Array], packed: int = 0) -> array[int]:
+        """A frame with no batch, as packing takes. It has the addresses of the inputs that are given."""
+        signature = self.signature
+        return make_frame(
+            threads=self.threads,
+            packed=packed,
+            outputs=[0] * len(signature.outputs),
+            inputs=[address_of(arrays[each.name]) if each.name in arrays else 0 for each in signature.inputs],
+            offsets=[0] * len(signature.offsets),
+            sizes=[0] * len(signature.sizes),
+        )
+
+    def _prepare_calls(self, unbound: Collection[str]) -> None:
+        """A call copies this frame, and fills in what it brings."""
+        self._frame = self.idle_frame(self.constants, 0 if self._packed is None else address_of(self._packed))
+        self.shortcut = None
+        if Shortcut.suits(self.signature, unbound):
+            ((_, memory),) = self._results
+            self.shortcut = Shortcut(self.signature, unbound, self._frame, self.runner, memory).run

@@ -1,0 +1,153 @@
+"""Running a bundle on a GPU.
+
+Arrays that are there are used in place, and a call does not wait for its results. Arrays in the CPU's memory are
+copied there. If all the inputs are such, or `out` is, the results are copied back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from ragtune.runtime.arguments import Batch, Parameter, Shape
+from ragtune.runtime.arrays import Array, dense, dtype_named
+from ragtune.runtime.bundle import Bundle
+from ragtune.runtime.executors.base import Executable, Executor
+from ragtune.runtime.executors.gpu.device import CUDA, OPENCL, GpuApi, GpuDevice, GpuTensor, Queue
+from ragtune.runtime.executors.gpu.plan import GpuImage
+from ragtune.runtime.executors.gpu.runner import GpuRunner, check_tensor
+from ragtune.runtime.manifest import Library, Signature
+from ragtune.runtime.target import Target
+
+
+class GpuExecutor(Executor):
+    title, suffix = "a GPU", "json"
+
+    def __init__(self, api: GpuApi, source_name: str, **baseline: Any) -> None:
+        self.name, self.device_hint = api.name, f"{api.name}:0"
+        self.open_device, self.index = api.open, api.index
+        self._source_name, self._baseline = source_name, Target(backend=api.name, arch=api.name, **baseline)
+
+    def target(self, device: str) -> Target:
+        facts = self.open_device(device).facts
+        limits: dict[str, Any] = {"block_threads": facts.block_threads, "shared_bytes": facts.shared_bytes}
+        return Target(backend=self.name, arch=self.name, isa=facts.isa, model=facts.name, **limits)
+
+    def baseline(self, target: Target) -> Target:
+        return self._baseline
+
+    def load(self, bundle: Bundle, library: Library, device: str, threads: int | None) -> GpuExecutable:
+        image = GpuImage.from_bytes(bundle.binaries[library.digest])
+        return GpuExecutable(bundle.manifest.signature, library, image, self.open_device(device))
+
+    def source_files(self, bundle: Bundle, library: Library) -> dict[str, bytes]:
+        image = GpuImage.from_bytes(bundle.binaries[library.digest])
+        launch = json.dumps(bundle.describe(library) | asdict(image.plan), indent=1)
+        return {self._source_name: image.source.encode(), "launch.json": launch.encode()}
+
+    def runs(self, bundle: Bundle, library: Library, here: Target) -> bool:
+        if not super().runs(bundle, library, here) or _generation(library.target) > _generation(here):
+            return False
+        launches = GpuImage.from_bytes(bundle.binaries[library.digest]).plan.launches
+        return all(each.threads <= here.block_threads and each.shared_bytes <= here.shared_bytes for each in launches)
+
+    def _rank(self, library: Library, here: Target, threads: int | None) -> tuple[int, ...]:
+        """This device class's library; failing that, one for the nearest kind of device."""
+        return *super()._rank(library, here, threads), library.target.isa != here.isa, -_generation(library.target)
+
+    def _refusal(self, libraries: Sequence[Library], here: Target) -> str:
+        built_for = ", ".join(sorted({f"{each.target.backend} ({each.target.device_class})" for each in libraries}))
+        return f"{here.model} with {here.backend}: it is for {built_for}"
+
+
+def _generation(target: Target) -> int:
+    return int(target.isa[3:]) if target.isa.startswith("sm_") and target.isa[3:].isdecimal() else 0
+
+
+class GpuExecutable(Executable):
+    takes_stream = True
+    device: GpuDevice
+
+    def __init__(self, signature: Signature, library: Library, image: GpuImage, device: GpuDevice) -> None:
+        super().__init__(signature, library)
+        self.device, self.stream, self.runner = device, device.stream, GpuRunner(signature, image, device)
+        self.resident: dict[str, GpuTensor] = {}
+        """The bound inputs, on the device."""
+
+    @contextlib.contextmanager
+    def session(self, arguments: Mapping[str, Any], outs: Sequence[Any], stream: Any) -> Iterator[GpuSession]:
+        inputs = [arguments[each.name] for each in self.signature.inputs if each.name in arguments]
+        example = next(filter(self.device.holds, inputs), None)
+        first = next(filter(self.device.holds, (*outs, *arguments.values())), None) if example is None else example
+        with self.device.queue(stream, first) as queue:
+            yield GpuSession(self, queue, example)
+
+    def timer(self, arrays: Mapping[str, Array]) -> Callable[[], float]:
+        """Only the kernels are timed. Their arguments are on the device already."""
+        with self.device.queue(self.stream) as queue:
+            tensors = {each.name: queue.upload(arrays[each.name]) for each in self.signature.inputs}
+            batch = self.runner.batch(arrays, {name: tensor.shape for name, tensor in tensors.items()})
+            return self.runner.prepare(queue, batch, tensors, {}).timer()
+
+
+class GpuSession:
+    def __init__(self, executable: GpuExecutable, queue: Queue, example: Any) -> None:
+        """`example` is the first input that is on the device, if any is."""
+        self._executable, self._queue, self._example = executable, queue, example
+        self._holds = executable.device.holds
+        self._offsets: dict[str, Any] = {}
+
+    def view(self, parameter: Parameter, value: Any) -> GpuTensor | Array:
+        return self._queue.view(parameter.label, value) if self._holds(value) else parameter.view(value)
+
+    def batch(self, arguments: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Batch:
+        for name in self._executable.signature.offsets:
+            if name in arguments:
+                value = arguments[name]
+                self._offsets[name] = self._queue.view(name, value) if self._holds(value) else value
+        return self._executable.runner.read_batch(self._offsets, shapes)
+
+    def bind(self, constants: Mapping[str, GpuTensor | Array], unbound: Collection[str]) -> GpuExecutable:
+        bound = copy.copy(self._executable)
+        bound.resident, bound.constants = dict(bound.resident), dict(bound.constants)
+        for argument in bound.signature.inputs:
+            if (name := argument.name) in constants:
+                bound.resident[name] = self._queue.copy(self._on_device(constants[name]))
+                check_tensor(argument, name, bound.resident[name])
+                if argument.index_into and not isinstance(constants[name], GpuTensor):
+                    bound.constants[name] = np.array(constants[name])
+        return bound
+
+    def run(
+        self, batch: Batch, inputs: Mapping[str, GpuTensor | Array], outs: Sequence[GpuTensor | Array]
+    ) -> Sequence[Any]:
+        tensors = {name: self._on_device(each) for name, each in inputs.items()} | self._executable.resident
+        in_place = [out if isinstance(out, GpuTensor) else None for out in outs]
+        call = self._executable.runner.prepare(self._queue, batch, tensors, self._offsets, *in_place)
+        call.enqueue()
+        if outs:
+            for out, result in zip(outs, call.results, strict=True):
+                if not isinstance(out, GpuTensor):
+                    out[...] = self._on_host(result).reshape(out.shape)
+            return outs
+        if self._example is None:
+            return [self._on_host(result) for result in call.results]
+        return [self._queue.give(result, self._example) for result in call.results]
+
+    def _on_device(self, given: GpuTensor | Array) -> GpuTensor:
+        return given if isinstance(given, GpuTensor) else self._queue.upload(dense(given))
+
+    def _on_host(self, tensor: GpuTensor) -> Array:
+        values = np.empty(tensor.shape, dtype_named(tensor.dtype))
+        self._queue.download(tensor, values)
+        return values
+
+
+CUDA_EXECUTOR = GpuExecutor(CUDA, "kernel.cu", isa="sm_75", block_threads=1024, shared_bytes=48 << 10)
+OPENCL_EXECUTOR = GpuExecutor(OPENCL, "kernel.cl", isa="opencl", block_threads=64, shared_bytes=32 << 10)
