@@ -12,17 +12,17 @@ THRESHOLD = "short_below"
 PREFIX = "short."
 THRESHOLDS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096)
 
-Value = TypeVar("Value")
+T = TypeVar("T")
 
 
 def is_portfolio(schedule: Mapping[str, object]) -> bool:
     return THRESHOLD in schedule
 
 
-def long_side(schedule: Mapping[str, Value]) -> dict[str, Value]:
+def long_side(schedule: Mapping[str, T]) -> dict[str, T]:
     return {name: value for name, value in schedule.items() if name != THRESHOLD and not name.startswith(PREFIX)}
 
 
-def short_side(schedule: Mapping[str, Value]) -> dict[str, Value]:
+def short_side(schedule: Mapping[str, T]) -> dict[str, T]:
     changes = {name.removeprefix(PREFIX): value for name, value in schedule.items() if name.startswith(PREFIX)}
     return long_side(schedule) | changes

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from ragtune.errors import InputError
 from tuner import portfolio
 
-Value = int | str | bool
+KnobValue = int | str | bool
 
 _ATTEMPTS = 2000
 """Draws before a space counts as having no legal schedule within reach."""
@@ -22,11 +22,11 @@ _ATTEMPTS = 2000
 @dataclass(frozen=True)
 class Knob:
     name: str
-    choices: tuple[Value, ...]
-    default: Value
+    choices: tuple[KnobValue, ...]
+    default: KnobValue
     help: str
 
-    def neighbours(self, value: Value) -> tuple[Value, ...]:
+    def neighbours(self, value: KnobValue) -> tuple[KnobValue, ...]:
         """The next smaller and larger size, or every other choice if the choices have no order."""
         if all(type(choice) is int for choice in self.choices):
             sizes = sorted(self.choices)
@@ -34,7 +34,7 @@ class Knob:
             return (*sizes[max(at - 1, 0) : at], *sizes[at + 1 : at + 2])
         return tuple(choice for choice in self.choices if choice != value)
 
-    def parse(self, given: object) -> Value:
+    def parse(self, given: object) -> KnobValue:
         """The choice that a JSON value, or its text from a command line, stands for."""
         for choice in self.choices:
             if _text(choice) == _text(given):
@@ -43,13 +43,13 @@ class Knob:
         raise InputError(f"the knob {self.name} cannot be {given!r}: the choices are {choices}")
 
 
-class Schedule(Mapping[str, Value]):
+class Schedule(Mapping[str, KnobValue]):
     """A frozen value for every knob. `dict(schedule)` is its JSON form."""
 
-    def __init__(self, values: Mapping[str, Value]) -> None:
+    def __init__(self, values: Mapping[str, KnobValue]) -> None:
         self._values = dict(sorted(values.items()))
 
-    def __getitem__(self, name: str) -> Value:
+    def __getitem__(self, name: str) -> KnobValue:
         return self._values[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -67,7 +67,7 @@ class Schedule(Mapping[str, Value]):
     def __repr__(self) -> str:
         return f"Schedule({self._values})"
 
-    def changed(self, values: Mapping[str, Value]) -> Schedule:
+    def changed(self, values: Mapping[str, KnobValue]) -> Schedule:
         return Schedule({**self._values, **values})
 
 
@@ -159,7 +159,7 @@ class Space:
         threshold = Knob(portfolio.THRESHOLD, portfolio.THRESHOLDS, 32, "lengths below this take the short knobs")
         return {knob.name: knob for knob in (*self.knobs, *short, *([threshold] if short else []))}
 
-    def _choices(self, given: Mapping[str, object]) -> dict[str, Value]:
+    def _choices(self, given: Mapping[str, object]) -> dict[str, KnobValue]:
         if not isinstance(given, Mapping):
             raise InputError(f"a schedule is an object of knobs and their values, not {type(given).__name__}")
         knobs = self._all_knobs

@@ -74,9 +74,9 @@ class Trial:
 def fastest(history: Iterable[Trial], count: int) -> list[Schedule]:
     """The best measured schedules, each once. The best that is no portfolio leads, so that it always meets them."""
     timed = [(trial.outcome.relative, trial.schedule) for trial in history if isinstance(trial.outcome, Measurement)]
-    timed.sort(key=lambda pair: pair[0])
-    ranked = [schedule for _, schedule in timed]
-    return list(dict.fromkeys([*[each for each in ranked if not is_portfolio(each)][:1], *ranked]))[:count]
+    ranked = [schedule for _, schedule in sorted(timed, key=lambda pair: pair[0])]
+    singles = [schedule for schedule in ranked if not is_portfolio(schedule)]
+    return list(dict.fromkeys(singles[:1] + ranked))[:count]
 
 
 def winner(finals: Iterable[Trial], incumbent: Schedule) -> Trial | None:

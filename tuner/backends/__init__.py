@@ -1,53 +1,35 @@
-"""The back-end seam: a schedule space, features and a build for one kind of device."""
+"""The registry of back ends for compiling. Nothing else in the tuner or the service knows one by name."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Protocol
+import pkgutil
 
 from ragtune.errors import InputError
-from ragtune.operators import Operator
-from ragtune.runtime.target import Target
-from tuner.ops.samples import Lengths
-from tuner.space import Schedule, Space
+from tuner.backends.base import Backend
 
-__all__ = ["Backend", "Lengths", "get_backend"]
+__all__ = ["BACKENDS", "Backend", "backend_of", "get_backend", "model_devices"]
 
-
-class Backend(Protocol):
-    """Only `build` loads the compiler."""
-
-    generator_version: int
-    """Rises when a schedule's code changes, which makes stored times stale."""
-
-    def space(self, operator: Operator, target: Target, threads: int) -> Space: ...
-
-    def features(
-        self, operator: Operator, schedule: Schedule, target: Target, threads: int, batches: Sequence[Lengths]
-    ) -> dict[str, float]:
-        """Numbers for the cost model. The names are the same for every operator."""
-
-    def edge_lengths(self, operator: Operator, schedule: Schedule, target: Target) -> list[int]:
-        """Lengths one below, at and one above each tile of the schedule."""
-
-    def describe(self, operator: Operator, schedule: Schedule, target: Target) -> str:
-        """The loop nest, as text for people."""
-
-    def build(self, operator: Operator, schedule: Schedule, target: Target, threads: int) -> bytes:
-        """A bundle that holds this one library."""
+BACKENDS = {
+    "cpu": "tuner.backends.cpu.backend:CpuBackend",
+    "cuda": "tuner.backends.gpu.backend:CudaBackend",
+    "opencl": "tuner.backends.gpu.backend:OpenClBackend",
+    "fpga": "tuner.backends.fpga.backend:FpgaBackend",
+}
 
 
 def get_backend(name: str) -> Backend:
-    if name == "cpu":
-        from tuner.backends.cpu import CpuBackend
+    if name not in BACKENDS:
+        raise InputError(f"there is no back end {name!r}: the choices are {', '.join(BACKENDS)}")
+    backend: Backend = pkgutil.resolve_name(BACKENDS[name])()
+    return backend
 
-        return CpuBackend()
-    if name in ("cuda", "opencl"):
-        from tuner.backends.gpu import GpuBackend
 
-        return GpuBackend()
-    if name == "fpga":
-        from tuner.backends.fpga import FpgaBackend
+def backend_of(device: str) -> Backend:
+    """The back end of a `--backend` argument, such as `cuda:1` or `fpga:xc7z010`."""
+    return get_backend(device.partition(":")[0])
 
-        return FpgaBackend()
-    raise InputError(f"there is no back end {name!r}: the choices are cpu, cuda, opencl, fpga")
+
+def model_devices() -> str:
+    """What whole models run on, for messages: "CPUs and FPGAs"."""
+    backends = [get_backend(name) for name in BACKENDS]
+    return " and ".join(f"{each.device_kind}s" for each in backends if each.hosts_models or each.accelerator)

@@ -38,11 +38,14 @@ def band_of(condition: Expr, step: str, row: str | None) -> Band:
             others.append(part)
             continue
         for is_high, bounds in filter(None, limits):
-            (highs if is_high else lows).append(bounds)
+            if is_high:
+                highs.append(bounds)
+            else:
+                lows.append(bounds)
     start, core_start = (join("maximum", side) for side in zip(*lows, strict=True))
     core_stop, stop = (join("minimum", side) for side in zip(*highs, strict=True))
     if others:
-        possible, certain = _verdicts(join("and", others), rows | {step: (START, make("-", STOP, 1))})
+        possible, certain = _may_and_must(join("and", others), rows | {step: (START, make("-", STOP, 1))})
         stop, core_stop = make("where", possible, stop, START), make("where", certain, core_stop, START)
     return Band(start, core_start, core_stop, stop)
 
@@ -76,14 +79,14 @@ def _excesses(test: Expr) -> list[Expr]:
     return []
 
 
-def _verdicts(test: Expr, box: Mapping[str, Interval]) -> tuple[Expr, Expr]:
+def _may_and_must(test: Expr, box: Mapping[str, Interval]) -> tuple[Expr, Expr]:
     """Whether the test may hold somewhere in the box, and whether it surely holds everywhere."""
     match test:
         case Apply(op="and" | "or"):
-            possible, certain = zip(*(_verdicts(arg, box) for arg in test.args), strict=True)
+            possible, certain = zip(*(_may_and_must(arg, box) for arg in test.args), strict=True)
             return join(test.op, possible), join(test.op, certain)
         case Apply(op="not" | "!="):
-            may, must = _verdicts(test.args[0] if test.op == "not" else Apply("==", test.args), box)
+            may, must = _may_and_must(test.args[0] if test.op == "not" else Apply("==", test.args), box)
             return make("not", must), make("not", may)
     found = [interval(excess, box) for excess in _excesses(test)]
     if None in found:

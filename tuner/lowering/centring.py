@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tuner.lowering.algebra import make, rewrite, substitute
-from tuner.lowering.definitions import Symbols, prune, read_of, rebind
+from tuner.lowering.definitions import Symbols, prune, read_of, rebind, value_at
 from tuner.ops.ir import Apply, Expr, Index, Number, Read, Reduce, Statement, Tensor, free_indices
 
 
@@ -27,9 +27,10 @@ def centre(definitions: list[Statement], symbols: Symbols) -> list[Statement]:
         mean = done[read.tensor].value if read.tensor in done else None
         if not isinstance(mean, Reduce) or mean.op != "mean":
             return node
-        key = read.tensor, _centres_its_own_row(value, read, mean, symbols)
+        own_row = _centres_its_own_row(value, read, mean, symbols)
+        key = read.tensor, own_row
         if key not in splits:
-            pivot, rest = _split(symbols.tensors[read.tensor], mean, key[1], symbols)
+            pivot, rest = _split(symbols.tensors[read.tensor], mean, own_row, symbols)
             done.update({each.target.name: each for each in (pivot, rest)})
             splits[key] = pivot.target, rest.target
         pivot_read, rest_read = (Read(tensor.name, read.subscripts) for tensor in splits[key])
@@ -45,7 +46,7 @@ def _through_copies(read: Read, definitions: dict[str, Statement], symbols: Symb
     source = definitions.get(read.tensor)
     if source is None or not isinstance(source.value, Read) or symbols.unproven(read):
         return read
-    original = substitute(source.value, dict(zip(source.target.dims, read.subscripts, strict=True)))
+    original = value_at(source, read)
     assert isinstance(original, Read)
     return _through_copies(original, definitions, symbols)
 

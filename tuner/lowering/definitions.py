@@ -2,6 +2,9 @@
 
 No tensor keeps a `b` dimension here, since a segment only ever sees its own slice, and no two reductions share an
 index, so that substitution cannot capture one.
+
+No definition reads a result. A result that a later statement needs is computed as a float32 intermediate and copied
+out, so its readers do not see it rounded, and fusion may do with the intermediate as it does with any other.
 """
 
 from __future__ import annotations
@@ -89,6 +92,11 @@ def read_of(tensor: Tensor) -> Read:
     return Read(tensor.name, tuple(map(Index, tensor.dims)))
 
 
+def value_at(definition: Statement, read: Read) -> Expr:
+    """What a read of the defined tensor stands for, in the reader's indices."""
+    return substitute(definition.value, dict(zip(definition.target.dims, read.subscripts, strict=True)))
+
+
 def normalise(program: Program) -> tuple[Symbols, list[Statement]]:
     tensors = [*program.inputs, *(statement.target for statement in program.statements)]
     symbols = Symbols(
@@ -97,10 +105,15 @@ def normalise(program: Program) -> tuple[Symbols, list[Statement]]:
         {t.name: replace(t, dims=tuple(d for d in t.dims if d != SEGMENT)) for t in tensors},
     )
     sliced = {tensor.name for tensor in tensors if SEGMENT in tensor.dims}
+    used = {read.tensor for statement in program.statements for read in reads(statement.value)}
+    unrounded = {
+        name: symbols.fresh_tensor(name, symbols.tensors[name].dims) for name in program.outputs if name in used
+    }
 
     def simplify(node: Expr) -> Expr:
-        if isinstance(node, Read) and node.tensor in sliced:
-            return Read(node.tensor, node.subscripts[1:])
+        if isinstance(node, Read):
+            name = unrounded[node.tensor].name if node.tensor in unrounded else node.tensor
+            return Read(name, node.subscripts[1:] if node.tensor in sliced else node.subscripts)
         if isinstance(node, Length) and (size := program.dims[node.dim].size):
             return Number(size)
         return node
@@ -109,6 +122,9 @@ def normalise(program: Program) -> tuple[Symbols, list[Statement]]:
     for statement in program.statements:
         target = symbols.tensors[statement.target.name]
         value = _hoist(rewrite(statement.value, simplify), target.name, target.dims, symbols, definitions)
+        if intermediate := unrounded.get(target.name):
+            definitions.append(Statement(intermediate, value))
+            value = read_of(intermediate)
         definitions.append(Statement(target, value))
     return symbols, prune(definitions, symbols)
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tuner.lowering.algebra import as_float32, extent_of, join, make, parts, reads, substitute, swap
 from tuner.lowering.centring import centre
-from tuner.lowering.definitions import Symbols, normalise, prune, read_of, rebind
+from tuner.lowering.definitions import Symbols, normalise, prune, read_of, rebind, value_at
 from tuner.lowering.stages import TOTAL, Contraction, Loops, Operand, SoftmaxContraction, Stage
 from tuner.ops.ir import Apply, Expr, Index, Number, Program, Read, Reduce, Statement, free_indices, walk
 
@@ -60,12 +60,14 @@ def _inline(definitions: list[Statement], symbols: Symbols, sealed: frozenset[st
 
 def _inlined(reader: Statement, pointwise: dict[str, Statement], symbols: Symbols) -> Expr:
     value = reader.value
-    scope = {*reader.target.dims, *([value.index] if isinstance(value, Reduce) else [])}
+    scope = set(reader.target.dims)
+    if isinstance(value, Reduce):
+        scope.add(value.index)
     for read in dict.fromkeys(reads(value)):
         if read.tensor not in pointwise or symbols.unproven(read):
             continue
         source = pointwise[read.tensor]
-        body = substitute(source.value, dict(zip(source.target.dims, read.subscripts, strict=True)))
+        body = value_at(source, read)
         # An operand of a matrix product is computed once, as it is packed.
         operand = isinstance(value, Reduce) and value.op == "sum" and read in parts("*", value.term)
         once = scope <= free_indices(read) or (operand and len(free_indices(read)) > 1)
@@ -106,7 +108,9 @@ def _is_finite(factor: Expr) -> bool:
 
 def _split_product(reduction: Reduce, row: str, column: str, symbols: Symbols) -> tuple[Operand, Operand, Expr] | None:
     """The sum as rows times columns, and TOTAL times the factors that can wait until after it."""
-    sides: dict[tuple[bool, bool], list[Expr]] = {(True, False): [], (False, True): [], (False, False): []}
+    rows: list[Expr] = []
+    columns: list[Expr] = []
+    neither: list[Expr] = []
     after: list[Expr] = [TOTAL]
     # A sum of nothing is 0 whatever its factors, such as 1 / len(i). One that may not be finite must then stay inside.
     has_terms = reduction.condition is None and bool(symbols.dims[reduction.index].size)
@@ -116,13 +120,16 @@ def _split_product(reduction: Reduce, row: str, column: str, symbols: Symbols) -
             after.append(factor)
         elif {row, column} <= used:
             return None
+        elif row in used:
+            rows.append(factor)
+        elif column in used:
+            columns.append(factor)
         else:
-            sides[row in used, column in used].append(factor)
-    rows, columns = sides[True, False] + sides[False, False], sides[False, True]
-    if reduction.op != "sum" or not sides[True, False] or not columns:
+            neither.append(factor)
+    if reduction.op != "sum" or not rows or not columns:
         return None
     depth = reduction.index
-    return Operand(join("*", rows), row, depth), Operand(join("*", columns), column, depth), join("*", after)
+    return Operand(join("*", rows + neither), row, depth), Operand(join("*", columns), column, depth), join("*", after)
 
 
 def _as_contraction(stage: Stage, symbols: Symbols, transpose: bool) -> Contraction | None:
@@ -131,7 +138,7 @@ def _as_contraction(stage: Stage, symbols: Symbols, transpose: bool) -> Contract
     condition = stage.reduction.condition
     sides = [name for name in stage.target.dims if (symbols.dims[name].size or _SMALLEST_SIDE) >= _SMALLEST_SIDE]
     options = []
-    for column, row in itertools.product(reversed(sides), sorted(sides, key=lambda name: _rank(name, symbols))):
+    for column, row in itertools.product(reversed(sides), _longest_first(sides, symbols)):
         product = _split_product(stage.reduction, row, column, symbols) if row != column else None
         if product and (condition is None or column not in free_indices(condition)):
             rows, columns, total = product
@@ -141,9 +148,9 @@ def _as_contraction(stage: Stage, symbols: Symbols, transpose: bool) -> Contract
     return options[0] if options else None
 
 
-def _rank(index: str, symbols: Symbols) -> float:
-    """The longest index makes the best rows."""
-    return -(symbols.dims[index].size or float("inf"))
+def _longest_first(indices: list[str], symbols: Symbols) -> list[str]:
+    """The longest index makes the best rows. One whose size is not fixed counts as longer than any."""
+    return sorted(indices, key=lambda index: symbols.dims[index].size or math.inf, reverse=True)
 
 
 def _online_softmax(consumer: Statement, definitions: list[Statement], symbols: Symbols) -> SoftmaxContraction | None:
@@ -155,7 +162,7 @@ def _online_softmax(consumer: Statement, definitions: list[Statement], symbols: 
     for weights in factors:
         softmax = fetch(weights, "softmax")
         rest = [factor for factor in factors if factor != weights]
-        if not softmax or softmax.index != outer.index or not rest or len(rest) < len(factors) - 1:
+        if not softmax or softmax.index != outer.index or not rest or factors.count(weights) > 1:
             continue
         if outer.condition is not None and set(parts("and", outer.condition)) != set(parts("and", softmax.condition)):
             continue
@@ -164,7 +171,7 @@ def _online_softmax(consumer: Statement, definitions: list[Statement], symbols: 
         rows = [name for name in consumer.target.dims if name not in free_indices(values)]
         if not columns or not symbols.dims[columns[-1]].size:
             continue
-        for row, scores in itertools.product(sorted(rows, key=lambda n: _rank(n, symbols)), reads(softmax.term)):
+        for row, scores in itertools.product(_longest_first(rows, symbols), reads(softmax.term)):
             inner = fetch(scores, "sum")
             if not inner or inner.condition or not symbols.dims[inner.index].size or row == columns[-1]:
                 continue
@@ -177,7 +184,7 @@ def _online_softmax(consumer: Statement, definitions: list[Statement], symbols: 
 
 def _private_reduction(read: Expr, op: str, definitions: list[Statement], symbols: Symbols) -> Reduce | None:
     """The reduction behind a read, in the reader's indices, if nothing else uses it."""
-    if not isinstance(read, Read) or symbols.is_argument(read.tensor):
+    if not isinstance(read, Read):
         return None
     source = next((d.value for d in definitions if d.target.name == read.tensor), None)
     uses = {(d.target.name, use) for d in definitions for use in reads(d.value) if use.tensor == read.tensor}
@@ -193,12 +200,12 @@ def _expand_softmax(definition: Statement, symbols: Symbols) -> list[Statement]:
     if not isinstance(softmax, Reduce) or softmax.op != "softmax":
         return [definition]
     others = tuple(name for name in target.dims if name != softmax.index)
-    peak, shift, total, scale = (symbols.fresh_tensor(target.name, others) for _ in range(4))
+    maximum, shift, total, scale = (symbols.fresh_tensor(target.name, others) for _ in range(4))
     weight = make("exp", make("-", softmax.term, read_of(shift)))
     share = make("*", weight, read_of(scale))
     return [
-        Statement(peak, rebind(replace(softmax, op="max"), symbols)),
-        Statement(shift, make("maximum", read_of(peak), Number(LOWEST_FLOAT))),
+        Statement(maximum, rebind(replace(softmax, op="max"), symbols)),
+        Statement(shift, make("maximum", read_of(maximum), Number(LOWEST_FLOAT))),
         Statement(total, rebind(replace(softmax, op="sum", term=weight), symbols)),
         Statement(scale, make("where", make("==", read_of(total), 0), 0, make("/", 1, read_of(total)))),
         Statement(target, make("where", softmax.condition, share, 0) if softmax.condition else share),
@@ -209,10 +216,10 @@ def _attach_epilogues(stages: Sequence[Stage], symbols: Symbols) -> list[Stage]:
     """Let a pointwise stage run on a reduction's result as it leaves the registers."""
     result: dict[str, Stage] = {}
     for stage in stages:
-        pointwise = isinstance(stage, Loops) and not stage.reduction
-        for read in reversed(stage.reads if pointwise else []):
+        candidates = stage.reads if isinstance(stage, Loops) and not stage.reduction else []
+        for read in reversed(candidates):
             source = result.get(read.tensor)
-            if source is None or not source.reduced or symbols.is_argument(read.tensor):
+            if source is None or not source.reduced:
                 continue
             uses = {(other.target.name, use) for other in stages for use in other.reads if use.tensor == read.tensor}
             names = _renaming(read, symbols)

@@ -61,7 +61,8 @@ class Nest:
         dims = self.symbols.tensors[name].dims
         stage = next((stage for stage in self.stages if stage.target.name == name), None)
         last = stage.columns.index if isinstance(stage, Contraction) and not self.symbols.is_argument(name) else None
-        return sorted(range(len(dims)), key=lambda at: dims[at] == last)
+        outer = [at for at, dim in enumerate(dims) if dim != last]
+        return outer + [at for at, dim in enumerate(dims) if dim == last]
 
     def stored_dims(self, name: str) -> list[Dim]:
         return [self.symbols.dims[self.symbols.tensors[name].dims[at]] for at in self.stored_order(name)]
@@ -81,12 +82,16 @@ def build_nest(symbols: Symbols, stages: Sequence[Stage], fusion: Fusion, *, tok
     groups: list[Group] = []
     for stage in stages:
         joined = _joined(groups[-1], stage, symbols, fusion) if groups else None
-        groups[len(groups) - bool(joined) :] = [joined or Group((stage,), _splits_of(stage, symbols))]
+        if joined:
+            groups[-1] = joined
+        else:
+            groups.append(Group((stage,), _splits_of(stage, symbols)))
     launches: list[list[Group]] = []
     for group in groups:
         needs = [n for n, launch in enumerate(launches) if any(other.targets & group.sources for other in launch)]
         level = max(needs, default=-1) + 1 if side_by_side else len(launches)
-        launches += [[]] if level == len(launches) else []
+        if level == len(launches):
+            launches.append([])
         launches[level].append(group)
     nest = Nest(symbols, tuple(map(tuple, launches)))
     if not tokens:
@@ -136,7 +141,8 @@ def _ignores_segments(group: Group, nest: Nest) -> bool:
         dims = nest.stored_dims(name)
         into = symbols.tensors[name].index_into
         local = into is not None and symbols.dims[into].ragged
-        return [dim.ragged for dim in dims] == [True] + [False] * (len(dims) - 1) and not local
+        ragged_axes = [axis for axis, dim in enumerate(dims) if dim.ragged]
+        return ragged_axes == [0] and not local
 
     def hide_token(node: Expr) -> Expr:
         if isinstance(node, Read) and node.subscripts[:1] == (token,) and is_packed(node.tensor):

@@ -46,8 +46,8 @@ def program_of(operator: Operator) -> Program:
             return _attention(operator)
         case GroupedMatmul():
             return _grouped_matmul(operator)
-        case operators.WholeModel():
-            raise InputError("this takes one operator, and a model is a graph of them: name one of its kernels")
+        case _:
+            raise InputError(f"this takes one operator, and a {operator.kind} is not one: name one of its kernels")
 
 
 def _program(
@@ -80,8 +80,13 @@ def _attention(op: Attention) -> Program:
     group = "h" if kv_heads == op.heads else f"h // {op.heads // kv_heads}"
     scale = op.head_dim**-0.5 if op.scale is None else op.scale
     own = "i + len(j) - len(i)" if op.cross else "i"  # the last query lines up with the last key
-    limits = [f"j <= {own}"] if op.causal else [f"j < {own} + {op.window}"] if op.window else []
-    limits += [f"j > {own} - {op.window}"] if op.window else []
+    limits = []
+    if op.causal:
+        limits.append(f"j <= {own}")
+    elif op.window:
+        limits.append(f"j < {own} + {op.window}")
+    if op.window:
+        limits.append(f"j > {own} - {op.window}")
     mask = f", {' and '.join(limits)}" if limits else ""
     return _program(
         op,

@@ -30,12 +30,13 @@ def expression_program(operator: Expression) -> Program:
             raise InputError(
                 f"dims.{dim.name}: its size comes from the call, so an input that is not flat must have it"
             )
-    if program.layout(program.result) == "shared":
-        result = program.result
-        raise InputError(
-            f"compute[{len(operator.compute) - 1}]: the result needs a ragged dimension, or else one slice for each "
-            f"segment, as in {result.name}[{','.join(('b', *result.dims))}]"
-        )
+    for number, statement in enumerate(program.statements):
+        target = statement.target
+        if target.name in program.outputs and program.layout(target) == "shared":
+            raise InputError(
+                f"compute[{number}]: the result needs a ragged dimension, or else one slice for each "
+                f"segment, as in {target.name}[{','.join(('b', *target.dims))}]"
+            )
     return program
 
 

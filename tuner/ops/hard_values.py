@@ -47,13 +47,16 @@ _ONE_INPUT_AT_A_TIME = ("masks of the lowest number", "masks of -inf")
 def hard_inputs(program: Program, noise: Mapping[str, Array], seed: int = 0) -> Iterator[tuple[str, dict[str, Array]]]:
     """Each kind of hard value, in words, with the inputs to put in place of `noise`'s. Weights stay as they are."""
     rng = np.random.default_rng(seed)
-    names = [each.name for each in program.inputs if not each.index_into and not program.is_constant(each.name)]
+    names = [each.name for each in program.inputs if not each.is_integer and not program.is_constant(each.name)]
+    if not names:
+        return
 
     def changed(name: str, change: Change) -> Array:
         values = np.empty_like(noise[name])
         values[...] = change(noise[name].astype(np.float64), rng, _LARGEST[values.dtype.name])
         return values
 
-    for kind, change in KINDS.items() if names else ():
-        for group in [[name] for name in names] if kind in _ONE_INPUT_AT_A_TIME else [names]:
+    for kind, change in KINDS.items():
+        groups = [[name] for name in names] if kind in _ONE_INPUT_AT_A_TIME else [names]
+        for group in groups:
             yield f"{kind} in {' and '.join(group)}", {name: changed(name, change) for name in group}

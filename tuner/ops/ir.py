@@ -8,6 +8,7 @@ Rules that every back end and the reference keep:
 - A mean that is subtracted is exact if its terms are equal. `tanh` and `erf` never pass 1, and `exp(0)` is 1.
 - `maximum`, `minimum`, `max` and `min` pass a NaN on. `//` and `%` round down, as in Python. `/` is true division.
 - A reduction's index hides an outer index of the same name.
+- A result is rounded to its type only as it is stored. A later statement that reads it sees it unrounded.
 """
 
 from __future__ import annotations
@@ -24,9 +25,10 @@ LOGIC = ("and", "or", "not")
 FUNCTIONS = {"exp": 1, "log": 1, "sqrt": 1, "tanh": 1, "erf": 1, "abs": 1, "maximum": 2, "minimum": 2, "where": 3}
 REDUCTIONS = ("sum", "max", "min", "mean", "softmax")
 
+FLOAT_TYPES = ("float32", "float16", "bfloat16")
 TOLERANCES = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 2e-2, "int8": 6e-2}
 
-Layout = Literal["packed", "flat", "per_segment", "shared"]
+TensorLayout = Literal["packed", "flat", "per_segment", "shared"]
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,17 @@ class Dim:
 
 @dataclass(frozen=True)
 class Tensor:
+    """An input, an intermediate or a result. One with no dimensions is a scalar."""
+
     name: str
     dims: tuple[str, ...]
     dtype: str = "float32"
     index_into: str | None = None
-    """For a tensor of integers (int64), the dimension that its values index."""
+    """The dimension that its values index, for integers that are promised to stay inside one."""
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype not in FLOAT_TYPES
 
 
 @dataclass(frozen=True)
@@ -120,6 +128,7 @@ class Program:
     inputs: tuple[Tensor, ...]
     statements: tuple[Statement, ...]
     outputs: tuple[str, ...]
+    """The names of the results, in the order that a call returns them."""
     segments: int | None = None
     """The batch size, if only one is allowed."""
     precision: str = "float32"
@@ -127,18 +136,33 @@ class Program:
     one_matrix: bool = False
     """The one segment is a square matrix. A call needs no offsets, since the first input's size says them."""
 
+    def tolerance_of(self, result: Tensor) -> float:
+        """The largest error allowed, as a share of the largest magnitude in the exact result."""
+        return max(TOLERANCES[result.dtype], TOLERANCES[self.precision])
+
     @property
     def tolerance(self) -> float:
-        """The largest error allowed, as a share of the largest magnitude in the exact output."""
-        return max(TOLERANCES[self.result.dtype], TOLERANCES[self.precision])
+        """The loosest of the results' tolerances."""
+        return max(map(self.tolerance_of, self.results))
 
     @property
     def offsets(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(dim.offsets for dim in self.dims.values() if dim.offsets))
 
     @property
+    def results(self) -> tuple[Tensor, ...]:
+        return tuple(map(self.tensor, self.outputs))
+
+    @property
     def result(self) -> Tensor:
-        return self.tensor(self.outputs[0])
+        """The only result. Code that can take several reads `results`."""
+        (only,) = self.results
+        return only
+
+    @property
+    def arguments(self) -> tuple[Tensor, ...]:
+        """The tensors that live in the caller's memory."""
+        return (*self.inputs, *self.results)
 
     def tensor(self, name: str) -> Tensor:
         return next(t for t in (*self.inputs, *(s.target for s in self.statements)) if t.name == name)
@@ -150,7 +174,7 @@ class Program:
             return False
         return all(self.segments if dim == SEGMENT else self.dims[dim].size for dim in tensor.dims)
 
-    def layout(self, tensor: Tensor) -> Layout:
+    def layout(self, tensor: Tensor) -> TensorLayout:
         """How an input or output is stored.
 
         packed       [T, ...]: the only ragged dimension is the first
@@ -209,7 +233,7 @@ def is_integer(expr: Expr, tensors: Mapping[str, Tensor]) -> bool:
         case Index() | Length():
             return True
         case Read():
-            return tensors[expr.tensor].index_into is not None
+            return tensors[expr.tensor].is_integer
         case Apply(op="+" | "-" | "*" | "//" | "%" | "neg" | "abs" | "maximum" | "minimum"):
             return all(is_integer(arg, tensors) for arg in expr.args)
     return False

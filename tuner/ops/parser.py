@@ -8,6 +8,7 @@ import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NoReturn
 
 from ragtune.errors import InputError
@@ -31,15 +32,15 @@ def parse_program(
     dtype: str = "float32",
     precision: str = "float32",
     segments: int | None = None,
+    results: Mapping[str, str] | None = None,
 ) -> Program:
-    """The last statement is the result, and has the type `dtype`."""
+    """`results` names the results in order, each with its type. Without it, the last statement is one of `dtype`."""
     by_name = {dim.name: dim for dim in dims}
     tensors = {tensor.name: tensor for tensor in inputs}
     statements = []
     terms = reductions = 0
     for number, text in enumerate(compute):
-        last = number == len(compute) - 1
-        statement = _Parser(text, f"compute[{number}]", by_name, tensors).statement(dtype if last else "float32")
+        statement = _Parser(text, f"compute[{number}]", by_name, tensors).statement()
         tensors[statement.target.name] = statement.target
         statements.append(statement)
         nodes = list(itertools.islice(ir.walk(statement.value), MAX_TERMS + 1))
@@ -48,7 +49,9 @@ def parse_program(
         if terms > MAX_TERMS or reductions > MAX_REDUCTIONS:
             limits = f"{MAX_TERMS} terms and {MAX_REDUCTIONS} reductions"
             raise InputError(f"compute[{number}]: the expression is too large here: it may have {limits} in all")
-    return Program(by_name, tuple(inputs), tuple(statements), (statements[-1].target.name,), segments, precision)
+    results = results or {statements[-1].target.name: dtype}
+    typed = [Statement(replace(s.target, dtype=results.get(s.target.name, "float32")), s.value) for s in statements]
+    return Program(by_name, tuple(inputs), tuple(typed), tuple(results), segments, precision)
 
 
 def shape_problem(names: Sequence[str], dims: Mapping[str, Dim]) -> str | None:
@@ -65,7 +68,8 @@ def shape_problem(names: Sequence[str], dims: Mapping[str, Dim]) -> str | None:
 
 class _Parser:
     def __init__(self, text: str, place: str, dims: Mapping[str, Dim], tensors: Mapping[str, Tensor]) -> None:
-        self.text, self.place, self.dims, self.tensors = re.sub(r"\s", " ", text).strip(), place, dims, tensors
+        self.text = re.sub(r"\s", " ", text).strip()
+        self.place, self.dims, self.tensors = place, dims, tensors
 
     def fail(self, where: ast.expr | int, problem: str) -> NoReturn:
         column = where if isinstance(where, int) else where.col_offset
@@ -73,7 +77,7 @@ class _Parser:
         excerpt = self.text[start : column + 40].encode("ascii", "replace").decode()
         raise InputError(f"{self.place}, column {column + 1}: {problem}\n  {excerpt}\n  {' ' * (column - start)}^")
 
-    def statement(self, dtype: str) -> Statement:
+    def statement(self) -> Statement:
         if stray := re.search(r"[^A-Za-z0-9_ .,()\[\]+\-*/%<>=!&|]", self.text):
             self.fail(stray.start(), f"{stray[0]!a} cannot appear in a statement")
         try:
@@ -95,7 +99,7 @@ class _Parser:
             self.fail(left, "an index appears twice on the left")
         if problem := shape_problem(indices, self.dims):
             self.fail(left, problem)
-        return Statement(Tensor(name, indices, dtype), self.term(body[0].value, frozenset({SEGMENT, *indices}), 0))
+        return Statement(Tensor(name, indices), self.term(body[0].value, frozenset({SEGMENT, *indices}), 0))
 
     def name(self, node: ast.expr) -> str:
         if not isinstance(node, ast.Name):
@@ -161,7 +165,8 @@ class _Parser:
                 self.fail(node, f"{op} takes indices and whole numbers")
             if not isinstance(divisor, Length) and not (isinstance(divisor, Number) and divisor.value > 0):
                 self.fail(node, f"the right side of {op} is a positive whole number or a len()")
-        if not all(map(ir.is_condition, args if op in ir.LOGIC else args[:1] if op == "where" else ())):
+        conditions = args[:1] if op == "where" else args
+        if op in (*ir.LOGIC, "where") and not all(map(ir.is_condition, conditions)):
             self.fail(node, f"{op} takes a comparison, such as j <= i")
         return Apply(op, args)
 
@@ -176,8 +181,9 @@ class _Parser:
                 return math.prod(map(self.magnitude, expr.args))
             case Apply():
                 return sum(map(self.magnitude, expr.args))
-        dim = self.dims.get(expr.name if isinstance(expr, Index) else expr.dim if isinstance(expr, Length) else "")
-        return (dim and dim.size) or MAX_INTEGER
+            case Index(name=name) | Length(dim=name) if name != SEGMENT:
+                return self.dims[name].size or MAX_INTEGER
+        return MAX_INTEGER
 
     def read(self, node: ast.expr, scope: frozenset[str], depth: int) -> Expr:
         name, nodes = self.split(node)

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from ragtune.runtime.arrays import Array
 from tuner.ops import ir, reference_terms
 from tuner.ops.ir import SEGMENT, Program, Tensor
+from tuner.ops.reference_terms import SegmentInterpreter, exact_dtype
 from tuner.ops.samples import elements, work_of
 
 _VISIT_WORK = 2e6
@@ -21,15 +22,16 @@ _FEWEST_ROWS = 4
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Part of an output: `output[positions]` should be `values`."""
+class ReferenceRows:
+    """Part of a result: `tensor[positions]` should be `values`."""
 
+    tensor: Tensor
     positions: NDArray[np.int64]
     values: NDArray[np.float64]
 
 
 def reference(program: Program, arrays: Mapping[str, ArrayLike], output: str | None = None) -> NDArray[np.float64]:
-    """The whole of an output, by default the result. `arrays` are a call's arguments, offsets included."""
+    """The whole of an output, by default the first. `arrays` are a call's arguments, offsets included."""
     return reference_rows(program, arrays, output=output).values
 
 
@@ -40,15 +42,15 @@ def reference_rows(
     edges: Sequence[int] = (),
     seed: int = 0,
     output: str | None = None,
-    interpreter: Callable[..., reference_terms.Segment] = reference_terms.Segment,
-) -> Rows:
+    interpreter: Callable[..., SegmentInterpreter] = SegmentInterpreter,
+) -> ReferenceRows:
     """All of an output if that fits `work_limit` (in multiply-adds), and otherwise a seeded sample of its rows.
 
     A sample has the longest segment, the first and the last row of each segment that it visits, and as room allows
     the rows that end at `edges` (tile sizes and their neighbours) before any others.
     """
-    batch = _Batch(program, arrays)
-    tensor = program.tensor(output) if output else program.result
+    batch = _SplitArguments(program, arrays)
+    tensor = program.tensor(output or program.outputs[0])
     dims = [name for name in tensor.dims if name != SEGMENT]
     row_dim = next((name for name in dims if program.dims[name].ragged), None)
     flat = program.layout(tensor) == "flat"
@@ -77,10 +79,10 @@ def reference_rows(
                 rows, block = places[kept], block[kept]
             positions.append(batch.starts(tensor)[number] + rows)
             values.append(block)
-    return Rows(np.concatenate(positions), np.concatenate(values))
+    return ReferenceRows(tensor, np.concatenate(positions), np.concatenate(values))
 
 
-class _Batch:
+class _SplitArguments:
     """A call's arguments, taken apart by segment."""
 
     def __init__(self, program: Program, arrays: Mapping[str, ArrayLike]) -> None:
@@ -124,7 +126,7 @@ class _Batch:
 
     def dense(self, number: int, name: str) -> Array:
         tensor, array = self.program.tensor(name), self._arrays[name]
-        dtype, layout = np.int64 if tensor.index_into else np.float64, self.program.layout(tensor)
+        dtype, layout = exact_dtype(tensor), self.program.layout(tensor)
         if layout == "shared":
             if name in self._tables:
                 return array  # Only the rows that are read are converted.
@@ -155,7 +157,7 @@ def _gathered(program: Program) -> set[str]:
 
 
 def _chosen_rows(
-    batch: _Batch, row_dim: str | None, limit: float, edges: Sequence[int], rng: np.random.Generator
+    batch: _SplitArguments, row_dim: str | None, limit: float, edges: Sequence[int], rng: np.random.Generator
 ) -> Iterator[tuple[int, NDArray[np.int64]]]:
     """The segments to compute, in order, and the rows of each. A result with no ragged dimension has one row."""
     work = work_of(batch.program, batch.lengths)
@@ -166,9 +168,9 @@ def _chosen_rows(
         return
 
     least = _VISIT_WORK + work * np.minimum(_FEWEST_ROWS / np.maximum(counts, 1), 1)
-    musts = list(dict.fromkeys([segments[work[segments].argmax()], segments[-1], segments[0]]))
-    order = np.concatenate([musts, rng.permutation(np.setdiff1d(segments, musts))]).astype(np.int64)
-    visited = np.sort(order[: max(int(np.searchsorted(np.cumsum(least[order]), limit / 2)), len(musts))])
+    required = list(dict.fromkeys([segments[work[segments].argmax()], segments[-1], segments[0]]))
+    order = np.concatenate([required, rng.permutation(np.setdiff1d(segments, required))]).astype(np.int64)
+    visited = np.sort(order[: max(int(np.searchsorted(np.cumsum(least[order]), limit / 2)), len(required))])
     share = limit / 2 / work[visited].sum()
     for number in visited:
         count = int(counts[number])

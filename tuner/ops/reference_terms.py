@@ -19,13 +19,13 @@ from numpy.typing import NDArray
 
 from ragtune.runtime.arrays import Array
 from tuner.ops import ir
-from tuner.ops.ir import SEGMENT, Apply, Expr, Index, Length, Number, Program, Read, Reduce
+from tuner.ops.ir import SEGMENT, Apply, Expr, Index, Length, Number, Program, Read, Reduce, Tensor
 
-Scope = Mapping[str, NDArray[np.int64]]
+IndexPositions = Mapping[str, NDArray[np.int64]]
 
 BLOCK_ELEMENTS = 1 << 21
-_REMEMBERED_ELEMENTS = 1 << 22
-_REMEMBERED_BLOCKS = 64
+_CACHED_ELEMENTS = 1 << 22
+_CACHED_BLOCKS = 64
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "+": np.add, "-": np.subtract, "*": np.multiply, "/": np.true_divide, "//": np.floor_divide, "%": np.mod,
@@ -42,7 +42,11 @@ _FOLDS: dict[str, tuple[np.ufunc, float]] = {
 }
 
 
-class Segment:
+def exact_dtype(tensor: Tensor) -> type[np.generic]:
+    return np.int64 if tensor.is_integer else np.float64
+
+
+class SegmentInterpreter:
     def __init__(self, program: Program, number: int, extents: Mapping[str, int], inputs: Callable[[str], Array]):
         """`inputs` gives this segment's part of an input: dense, and without its `b` axis."""
         self._program, self._number, self._extents, self._inputs = program, number, extents, inputs
@@ -56,7 +60,7 @@ class Segment:
             block = self._inputs(name)
             for axis, wanted in enumerate(positions):
                 block = _take(block, wanted, axis)
-            return block.astype(np.int64 if self._program.tensor(name).index_into else np.float64, copy=False)
+            return block.astype(exact_dtype(self._program.tensor(name)), copy=False)
         key = (name, *(wanted.tobytes() for wanted in positions))
         if key not in self._blocks:
             statement = self._statements[name]
@@ -70,14 +74,14 @@ class Segment:
             value = np.broadcast_to(value.astype(np.float64, copy=False), shape)
             value = np.moveaxis(value, [self._axes[dim] for dim in dims], range(len(dims)))
             while (
-                len(self._blocks) >= _REMEMBERED_BLOCKS
-                or sum(block.size for block in self._blocks.values()) > _REMEMBERED_ELEMENTS
+                len(self._blocks) >= _CACHED_BLOCKS
+                or sum(block.size for block in self._blocks.values()) > _CACHED_ELEMENTS
             ):
                 del self._blocks[next(iter(self._blocks))]
             self._blocks[key] = value.reshape([len(wanted) for wanted in positions])
         return self._blocks[key]
 
-    def value(self, expr: Expr, scope: Scope) -> Array:
+    def value(self, expr: Expr, scope: IndexPositions) -> Array:
         match expr:
             case Number():
                 return self._scalar(expr.value)
@@ -98,7 +102,7 @@ class Segment:
     def _scalar(self, value: float) -> Array:
         return np.full((1,) * len(self._axes), value)
 
-    def _index(self, name: str, scope: Scope) -> Array:
+    def _index(self, name: str, scope: IndexPositions) -> Array:
         return scope[name].reshape([-1 if dim == name else 1 for dim in self._axes])
 
     def _subscripts(self, read: Read) -> list[tuple[Expr, str]]:
@@ -106,7 +110,7 @@ class Segment:
         pairs = zip(read.subscripts, self._program.tensor(read.tensor).dims, strict=True)
         return [(subscript, dim) for subscript, dim in pairs if dim != SEGMENT]
 
-    def _inside(self, read: Read, scope: Scope) -> Array:
+    def _inside(self, read: Read, scope: IndexPositions) -> Array:
         """Where the read, and every read in its subscripts, is inside its tensor."""
         inside = self._scalar(True)
         for each in {node for node in ir.walk(read) if isinstance(node, Read)}:
@@ -115,7 +119,7 @@ class Segment:
                 inside = inside & (at >= 0) & (at < self._extents[dim])
         return inside
 
-    def _read(self, read: Read, scope: Scope) -> Array:
+    def _read(self, read: Read, scope: IndexPositions) -> Array:
         tensor, pairs = self._program.tensor(read.tensor), self._subscripts(read)
         names = [subscript.name for subscript, _ in pairs if isinstance(subscript, Index) and subscript.name in scope]
         if len(set(names)) == len(pairs) and all(
@@ -129,14 +133,14 @@ class Segment:
         for subscript, dim in pairs:
             at, extent = self.value(subscript, scope), self._extents[dim]
             if extent == 0:
-                return self._scalar(0 if tensor.index_into else 0.0)
+                return self._scalar(0 if tensor.is_integer else 0.0)
             wanted, pick = np.unique(at.clip(0, extent - 1), return_inverse=True)
             positions.append(wanted)
             picks.append(pick.reshape(at.shape))
         value: Array = self.block(read.tensor, positions)[tuple(picks)]
         return value if inside.all() else np.where(inside, value, 0)
 
-    def _reduce(self, expr: Reduce, scope: Scope, contract: bool) -> Array:
+    def _reduce(self, expr: Reduce, scope: IndexPositions, contract: bool) -> Array:
         index, axis, condition = expr.index, self._axes[expr.index], self._condition(expr, scope)
         inner = {**scope, index: np.arange(self._extents[index])}
         sides = _sides(expr, condition, inner) if contract else None
@@ -144,9 +148,9 @@ class Segment:
         if halved := self._index_to_halve(arrays, index, inner):
             halves = [{**scope, halved: half} for half in np.array_split(scope[halved], 2)]
             values = [self._reduce(expr, half, contract) for half in halves]
-            names = self._varying([expr.term, condition, Index(index)], inner) - (
-                set() if expr.op == "softmax" else {index}
-            )
+            names = self._varying([expr.term, condition, Index(index)], inner)
+            if expr.op != "softmax":
+                names.discard(index)
             shapes = [[len(half[dim]) if dim in names else 1 for dim in self._axes] for half in halves]
             return np.concatenate(list(map(np.broadcast_to, values, shapes)), self._axes[halved])
 
@@ -178,8 +182,8 @@ class Segment:
 
     @staticmethod
     def _softmax(terms: Array, mask: Array, used: Array, wanted: Array, axis: int) -> Array:
-        peak = terms.max(axis, keepdims=True)
-        weights = terms - np.where(peak == -np.inf, 0, peak)
+        maximum = terms.max(axis, keepdims=True)
+        weights = terms - np.where(maximum == -np.inf, 0, maximum)
         np.exp(weights, out=weights)
         total = weights.sum(axis, keepdims=True)
         weights /= np.where(total == 0, 1, total)
@@ -191,7 +195,7 @@ class Segment:
         found = (used[at] == wanted).reshape([-1 if other == axis else 1 for other in range(terms.ndim)])
         return np.where(found, weights.take(at, axis), 0)
 
-    def _condition(self, expr: Reduce, scope: Scope) -> Expr | None:
+    def _condition(self, expr: Reduce, scope: IndexPositions) -> Expr | None:
         """The reduction's own condition, and the bound of an extent that depends on an index."""
         row = self._program.dims[expr.index].upto
         if row is None or row not in scope:
@@ -199,7 +203,7 @@ class Segment:
         bound = Apply("<=", (Index(expr.index), Index(row)))
         return bound if expr.condition is None else Apply("and", (bound, expr.condition))
 
-    def _varying(self, terms: Iterable[Expr | None], scope: Scope) -> set[str]:
+    def _varying(self, terms: Iterable[Expr | None], scope: IndexPositions) -> set[str]:
         """The indices in scope that these terms may vary with."""
         names: set[str | None] = set()
         for term in filter(None, terms):
@@ -209,7 +213,9 @@ class Segment:
                     names.add(self._program.dims[node.dim if isinstance(node, Length) else node.index].upto)
         return {name for name in scope if name in names}
 
-    def _index_to_halve(self, arrays: Sequence[tuple[Expr, Expr | None]], index: str, scope: Scope) -> str | None:
+    def _index_to_halve(
+        self, arrays: Sequence[tuple[Expr, Expr | None]], index: str, scope: IndexPositions
+    ) -> str | None:
         for term, condition in arrays:
             is_input = isinstance(term, Read) and term.tensor not in self._statements
             if is_input and condition is None and all(isinstance(part, Index) for part in ir.children(term)):
@@ -222,7 +228,7 @@ class Segment:
         return None
 
 
-def _sides(expr: Reduce, condition: Expr | None, scope: Scope) -> tuple[Expr, Expr] | None:
+def _sides(expr: Reduce, condition: Expr | None, scope: IndexPositions) -> tuple[Expr, Expr] | None:
     """A summed product as the two smallest operands for BLAS. The condition goes with the first."""
     groups = [[factor] for factor in factors_of(expr.term)]
     if expr.op not in ("sum", "mean") or len(groups) < 2:

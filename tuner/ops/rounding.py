@@ -17,8 +17,8 @@ import numpy as np
 from ragtune.runtime.arrays import Array
 from tuner.ops import ir
 from tuner.ops.ir import Apply, Expr, Index, Number, Program, Read, Reduce
-from tuner.ops.reference import Rows, reference_rows
-from tuner.ops.reference_terms import Scope, Segment, factors_of
+from tuner.ops.reference import ReferenceRows, reference_rows
+from tuner.ops.reference_terms import IndexPositions, SegmentInterpreter, factors_of
 from tuner.ops.samples import dtype_of
 
 _RUNS = 8
@@ -31,24 +31,24 @@ _RANGES = {"tanh": (-1.0, 1.0), "erf": (-1.0, 1.0)}
 _APPROXIMATE = ("/", "sqrt", "exp", "log", "tanh", "erf")
 
 
-def leeway(program: Program, arrays: Mapping[str, Array], exact: Rows, work_limit: float) -> float:
+def leeway(program: Program, arrays: Mapping[str, Array], exact: ReferenceRows, work_limit: float) -> float:
     """The largest error to expect. `exact` is what `reference_rows` gave under this limit.
 
     It is infinite if rounding can make a finite result NaN or infinite.
     """
     finite, largest = np.isfinite(exact.values), 0.0
     for seed in range(_RUNS):
-        interpreter = functools.partial(_RoundedSegment, rng=np.random.default_rng(seed))
-        rounded = reference_rows(program, arrays, work_limit, interpreter=interpreter).values
+        interpreter = functools.partial(_RoundingInterpreter, rng=np.random.default_rng(seed))
+        rounded = reference_rows(program, arrays, work_limit, output=exact.tensor.name, interpreter=interpreter).values
         with np.errstate(all="ignore"):
-            stored = rounded.astype(dtype_of(program.result)).astype(np.float64)
+            stored = rounded.astype(dtype_of(exact.tensor)).astype(np.float64)
         if not np.isfinite(stored[finite]).all():
             return math.inf
         largest = max(largest, float(np.abs(stored[finite] - exact.values[finite]).max(initial=0)))
     return _MARGIN * largest
 
 
-class _RoundedSegment(Segment):
+class _RoundingInterpreter(SegmentInterpreter):
     def __init__(
         self,
         program: Program,
@@ -58,10 +58,10 @@ class _RoundedSegment(Segment):
         rng: np.random.Generator,
     ) -> None:
         super().__init__(program, number, extents, inputs)
-        self._exact, self._rng = Segment(program, number, extents, inputs), rng
+        self._exact, self._rng = SegmentInterpreter(program, number, extents, inputs), rng
         self._subtracted = _subtracted_means(program)
 
-    def value(self, expr: Expr, scope: Scope) -> Array:
+    def value(self, expr: Expr, scope: IndexPositions) -> Array:
         value = super().value(expr, scope)
         if value.dtype.kind != "f":
             return value
@@ -86,14 +86,14 @@ class _RoundedSegment(Segment):
         error = _FUNCTION_ERROR * (1 + np.abs(np.log(value.clip(_FLOAT32.tiny))) if is_power else 1)
         return _float32(value * (1 + error * self._rng.uniform(-1, 1, value.shape)))
 
-    def _summed(self, expr: Reduce, scope: Scope, value: Array) -> Array:
+    def _summed(self, expr: Reduce, scope: IndexPositions, value: Array) -> Array:
         """A kernel may take the terms, and each term's factors, in any order."""
         count, factors = self._extents[expr.index], factors_of(expr.term)
         sizes = [self._exact.value(_over(expr, "max", Apply("abs", (factor,))), scope) for factor in factors]
         error = _PRODUCT_ERRORS.get(self._program.precision, _SUM_ERROR) if len(factors) > 1 else _SUM_ERROR
-        reach = math.prod(sizes) * (count if expr.op == "sum" else 1)
-        spread = np.where(reach > 0, error * reach + 4 * count * float(_FLOAT32.tiny), 0)
-        value = value + spread * self._rng.uniform(-1, 1, np.broadcast_shapes(value.shape, spread.shape))
+        largest_sum = math.prod(sizes) * (count if expr.op == "sum" else 1)
+        amplitude = np.where(largest_sum > 0, error * largest_sum + 4 * count * float(_FLOAT32.tiny), 0)
+        value = value + amplitude * self._rng.uniform(-1, 1, np.broadcast_shapes(value.shape, amplitude.shape))
         if expr in self._subtracted:
             value = value.clip(*(self.value(_over(expr, op, expr.term), scope) for op in ("min", "max")))
         elif expr.op == "mean" and isinstance(expr.term, Read):

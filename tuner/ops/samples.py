@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from ragtune.runtime.arrays import Array
+from ragtune.runtime.arrays import Array, dtype_named
 from tuner.ops import ir
 from tuner.ops.ir import SEGMENT, Program, Tensor
 
@@ -24,6 +23,7 @@ _ELEMENT_WORK = 16
 """An element that is read, or computed outside a contraction, costs about this many multiply-adds."""
 _SEGMENT_WORK = 1000
 _SMALL_CALL_SIZE = 509
+_SMALL_INTEGERS = 100
 _MOST_DRAWN = 8_388_593
 """A larger tensor repeats after this many values, since drawing is far slower than copying. A prime, so rows differ."""
 
@@ -45,9 +45,7 @@ def with_small_tables(program: Program) -> Program:
 
 
 def dtype_of(tensor: Tensor) -> np.dtype[Any]:
-    if tensor.index_into:
-        return np.dtype(np.int64)
-    return np.dtype(ml_dtypes.bfloat16 if tensor.dtype == "bfloat16" else tensor.dtype)
+    return dtype_named(tensor.dtype)
 
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
@@ -87,8 +85,8 @@ def bytes_of(program: Program, tensor: Tensor, lengths: Lengths) -> int:
 
 
 def total_bytes(program: Program, lengths: Lengths) -> int:
-    """Of a call's inputs and its result."""
-    return sum(bytes_of(program, tensor, lengths) for tensor in (*program.inputs, program.result))
+    """Of a call's inputs and its results."""
+    return sum(bytes_of(program, tensor, lengths) for tensor in program.arguments)
 
 
 def work_of(program: Program, lengths: Lengths) -> NDArray[np.float64]:
@@ -128,11 +126,16 @@ def sample_tensor(program: Program, tensor: Tensor, lengths: Lengths, seed: int,
             bounds = np.repeat(extents, elements(program, tensor.dims, lengths).astype(np.int64))
             array[...] = rng.integers(0, bounds).reshape(array.shape)
         return array
+    if tensor.is_integer:
+        array[...] = rng.integers(0, _SMALL_INTEGERS, array.shape)
+        return array
     # Matrices are scaled as a layer's weights are, which keeps activations in the range where they bend.
     matrix = is_weight(program, tensor) and len(set(tensor.dims) - {SEGMENT}) > 1
     values = rng.standard_normal(min(array.size, _MOST_DRAWN), np.float32)
     values *= spread.width / (math.sqrt(array.shape[-1]) if matrix else 1)
-    values, flat = np.abs(values) if spread.positive else values, array.reshape(-1)
+    if spread.positive:
+        values = np.abs(values)
+    flat = array.reshape(-1)
     for start in range(0, array.size, _MOST_DRAWN):
         flat[start : start + _MOST_DRAWN] = values[: array.size - start]
     return array

@@ -1,44 +1,36 @@
-"""How much a plan computes on a batch, and how much of that is padding."""
+"""How much a plan computes on a batch, and how much of that is padding, counted exactly from its tile IR."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tuner.backends import Lengths
-from tuner.backends.cpu.plan import Plan, Tile
+from tuner.backends.base import Work
+from tuner.backends.cpu.nodes import RegisterTile, TileDot, Vectors, vectors_of
+from tuner.backends.cpu.plan import Plan
 from tuner.lowering.algebra import evaluate, reads
 from tuner.lowering.band import FIRST_ROW, LAST_ROW, START, STOP, band_of
-from tuner.lowering.stages import Contraction, Loops, Operand, SoftmaxContraction, Stage
+from tuner.lowering.stages import SoftmaxContraction, Stage
+from tuner.lowering.tiles import ByLength, Node, TiledStage, find
 from tuner.ops.ir import SEGMENT, Expr, Index, Length
+from tuner.ops.samples import Lengths
 
 Counts = NDArray[np.int64]
 
 
-@dataclass(frozen=True)
-class Work:
-    """In multiply-adds of one arithmetic, or with `arithmetic` None in elements of plain loops."""
-
-    arithmetic: str | None
-    useful: float
-    computed: float
-
-
 def work_of(plan: Plan, lengths: Lengths) -> list[Work]:
     totals: dict[str | None, tuple[float, float]] = {}
-    for group in plan.nest.groups:
-        columns = [[sum(each.tolist())] if group.over_tokens else each.tolist() for each in lengths.values()]
+    for pieces in plan.pieces:
+        columns = [[sum(each.tolist())] if pieces.group.over_tokens else each.tolist() for each in lengths.values()]
         shapes, repeats = np.unique(np.array(columns, np.int64).T, axis=0, return_counts=True)
         for shape, repeat in zip(shapes.tolist(), repeats.tolist(), strict=True):
             given = dict(zip(lengths, shape, strict=True))
             extents = {n: given[d.offsets] if d.offsets else d.size or d.typical or 1 for n, d in plan.dims.items()}
-            index = plan.length_index(group)
-            chosen = plan.short if plan.short and index and extents[index] < plan.short_below else plan
-            for work in (work for stage in group.stages for work in _Segment(chosen, extents).work(stage)):
+            for work in _Segment(extents).work(pieces.body):
                 useful, computed = totals.get(work.arithmetic, (0.0, 0.0))
                 totals[work.arithmetic] = useful + repeat * work.useful, computed + repeat * work.computed
     return [Work(name, *sums) for name, sums in totals.items()]
@@ -48,22 +40,27 @@ def _up(size: Counts | int, multiple: int) -> Counts:
     return np.asarray(-(-size // multiple) * multiple)
 
 
+def _computed_rows(rows: Counts | int, tile: RegisterTile) -> Counts:
+    left = rows % tile.rows if tile.padded else 0
+    return np.asarray(rows - left + np.minimum(_up(left, tile.tail_step), tile.rows))
+
+
 @dataclass(frozen=True)
 class _Segment:
-    plan: Plan
     extents: dict[str, int]
 
-    def work(self, stage: Stage) -> Iterator[Work]:
-        if isinstance(stage, Loops):
-            yield self._loops(stage)
-        elif isinstance(stage, Contraction):
-            yield self._product(stage, self.plan.tile(stage), stage.rows.index, stage.columns)
-        else:
-            yield self._scores(stage)
-            yield self._product(stage, self.plan.value_tile(), stage.queries.index, stage.values)
+    def work(self, nodes: Iterable[Node]) -> Iterator[Work]:
+        for node in nodes:
+            if isinstance(node, ByLength) and (self.extents[node.index] < node.threshold) == node.short:
+                yield from self.work(node.body)
+            elif isinstance(node, TiledStage):
+                dots = find(node.body, TileDot)
+                if isinstance(node.stage, SoftmaxContraction):
+                    yield self._scores(node.stage, dots.pop(0))
+                yield self._product(node.stage, dots[0]) if dots else self._loops(node.stage, vectors_of(node.body))
 
-    def _volume(self, stage: Stage, *without: str) -> int:
-        return math.prod(self.extents[name] for name in stage.target.dims if name not in without)
+    def _volume(self, indices: Iterable[str], *without: str | None) -> int:
+        return math.prod(self.extents[name] for name in indices if name not in without)
 
     def _steps(self, condition: Expr | None, step: str, row: str, height: int) -> tuple[Counts, Counts]:
         """For each block of rows, how many rows it has and how many steps lie within the condition's bounds."""
@@ -78,41 +75,25 @@ class _Segment:
             steps = np.maximum(evaluate(band.stop, values) - evaluate(band.start, values), 0)
         return last - first + 1, steps
 
-    def _product(self, stage: Contraction | SoftmaxContraction, tile: Tile, row: str, columns: Operand) -> Work:
+    def _product(self, stage: Stage, dot: TileDot) -> Work:
         """A row skips the steps that its condition excludes, so only vectors, words and short tiles are padded."""
-        _, steps = self._steps(stage.condition, columns.depth, row, 1)
-        width, repeats = self.extents[columns.index], self._volume(stage, row, columns.index)
-        computed = float(_up(steps, tile.arithmetic.depth).sum())
-        if isinstance(stage, Contraction) and self.plan.packs_rows(stage) and len(steps):
-            computed *= self._padded_rows(len(steps), tile) / len(steps)
-        return Work(
-            tile.arithmetic.name, float(steps.sum()) * width * repeats, computed * int(_up(width, tile.lanes)) * repeats
-        )
+        tile, (_, steps) = dot.tile, self._steps(dot.condition, dot.rows.depth, dot.rows.index, 1)
+        width = self.extents[dot.columns.index]
+        repeats = self._volume(stage.target.dims, dot.rows.index, dot.columns.index)
+        padding = _computed_rows(len(steps), tile) / max(len(steps), 1)
+        computed = _up(steps, tile.kernel.packing.depth).sum() * padding * _up(width, tile.lanes)
+        return Work(tile.kernel.name, float(steps.sum()) * width * repeats, float(computed) * repeats)
 
-    def _padded_rows(self, rows: int, tile: Tile) -> int:
-        left = rows % tile.rows
-        return rows - left + min(int(_up(left, self.plan.settings.tail_step)), tile.rows)
-
-    def _scores(self, stage: SoftmaxContraction) -> Work:
+    def _scores(self, stage: SoftmaxContraction, dot: TileDot) -> Work:
         """A panel of queries scores every key that any of them needs."""
-        tile, (row, key) = self.plan.tile(stage), (stage.queries.index, stage.keys.index)
+        tile, row, key = dot.tile, dot.columns.index, dot.rows.index
         queries, keys = self._steps(stage.condition, key, row, tile.width)
-        if self.plan.packs_rows(stage):
-            keys = np.array([self._padded_rows(count, tile) for count in keys.tolist()], np.int64)
-        depth, repeats = self.extents[stage.keys.depth], self._volume(stage, row, stage.values.index)
+        depth, repeats = self.extents[dot.rows.depth], self._volume(stage.target.dims, row, stage.values.index)
         useful = float(self._steps(stage.condition, key, row, 1)[1].sum()) * depth
-        computed = float((_up(queries, tile.lanes) * keys).sum() * _up(depth, tile.arithmetic.depth))
-        return Work(tile.arithmetic.name, useful * repeats, computed * repeats)
+        computed = (_up(queries, tile.lanes) * _computed_rows(keys, tile)).sum() * _up(depth, tile.kernel.packing.depth)
+        return Work(tile.kernel.name, useful * repeats, float(computed) * repeats)
 
-    def _loops(self, stage: Loops) -> Work:
-        vector = self.plan.vector_index(stage)
-        others = math.prod(self.extents[name] for name in (*stage.target.dims, *stage.reduced) if name != vector)
-        length = self.extents[vector] if vector else 1
-        size = self.plan.dims[vector].size if vector else 1
-        lanes = min(self.plan.isa.lanes, 1 << (size - 1).bit_length()) if size else self.plan.isa.lanes
-        padded = self.plan.settings.loop_tail == "pad" and self.plan.isa.name == "avx512" and not size
-        return Work(
-            None,
-            float(others * length),
-            float(others * _up(length, lanes * (self.plan.settings.loop_vectors if padded else 1))),
-        )
+    def _loops(self, stage: Stage, vectors: Vectors | None) -> Work:
+        others = self._volume((*stage.target.dims, *stage.reduced), vectors.index if vectors else None)
+        length, lanes = (self.extents[vectors.index], vectors.masked or 1) if vectors else (1, 1)
+        return Work(None, float(others * length), float(others * _up(length, lanes)))

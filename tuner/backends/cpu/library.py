@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ragtune.runtime.cpu import SEGMENTS
-from tuner.backends.cpu import dots, slots
+from ragtune.runtime.executors.cpu.convention import SEGMENTS
+from tuner.backends.codegen.tir import Int, Span, Value, compare, divide_up, round_up, value_of
+from tuner.backends.cpu import slots
 from tuner.backends.cpu.contraction import ContractionEmitter
+from tuner.backends.cpu.llvm import Code, Pointer, greatest, least
 from tuner.backends.cpu.loops import emit_loops
-from tuner.backends.cpu.memory import STAGING_BYTES, Arena, Layout, Segment, capped_sum
+from tuner.backends.cpu.memory import STAGING_BYTES, ScratchAllocator, Segment, TensorSlots, capped_sum
 from tuner.backends.cpu.online_softmax import OnlineSoftmaxEmitter
 from tuner.backends.cpu.plan import Plan
-from tuner.backends.cpu.scope import Scope, Span
-from tuner.backends.cpu.tir import Code, Int, Pointer, Value, compare, divide_up, greatest, least, round_up, value_of
+from tuner.backends.cpu.scope import Scope
 from tuner.backends.cpu.weights import PackedWeights
 from tuner.lowering.nest import Group
 from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction
+from tuner.lowering.tiles import ByLength, Node, Pieces, TiledStage, find
 from tuner.ops.ir import SEGMENT
 
 _ELEMENT_WORK = 8.0
@@ -32,6 +33,7 @@ class _Unit:
 
     source: Group | PackedWeights
     chunks: Mapping[str, int]
+    body: tuple[Node, ...] = ()
 
     @property
     def tensors(self) -> list[str]:
@@ -48,22 +50,24 @@ class _Unit:
 
 class LibraryEmitter:
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.code, self.layout = plan, Code(), Layout(plan)
+        self.plan, self.code, self.layout = plan, Code(), TensorSlots(plan)
         self.weights: dict[str, PackedWeights] = {}
         self.packed_words = 0
-        for stage in plan.nest.stages:
-            if isinstance(stage, Contraction) and plan.prepacks(stage):
-                self.weights[stage.target.name] = PackedWeights(plan, stage, self.packed_words)
-                self.packed_words += -(-self.weights[stage.target.name].words // 16) * 16
-        packing = [_Unit(w, {w.stage.columns.index: w.tile.width}) for w in self.weights.values()]
-        self.launches = [packing, *([_Unit(g, plan.chunks(g)) for g in launch] for launch in plan.nest.launches)]
+        for name, load in plan.bound_loads.items():
+            self.weights[name] = PackedWeights(plan.symbols, load, self.packed_words)
+            self.packed_words += -(-self.weights[name].words // 16) * 16
+        self.launches = [[_Unit(each, {each.load.operand.index: each.width}) for each in self.weights.values()]]
+        for launch in plan.launches:
+            self.launches.append([_Unit(each.group, each.chunks, each.body) for each in find(launch.body, Pieces)])
         self.units = [unit for launch in self.launches for unit in launch]
-        self.arena_bytes = STAGING_BYTES
+        self.allocated_bytes = STAGING_BYTES
 
     def emit(self) -> Code:
         code = self.code
         with code.function("ragtune_task", 3) as (frame, state, task):
-            dots.import_sources(code, self.plan.extensions)
+            for kernel in self.plan.micro_kernels:
+                if kernel.source:
+                    code.import_llvm(kernel.source)
             self._each_unit(task, lambda unit: self._task(unit, frame, state, task))
         with code.function("ragtune_weigh", 3) as (frame, task, weights):
             self._each_unit(task, lambda unit: self._weigh(unit, frame, task, weights))
@@ -98,7 +102,7 @@ class LibraryEmitter:
         return tables + self.layout.flat.index(name) * self.code.load(frame + SEGMENTS)
 
     def _task(self, unit: _Unit, frame: Pointer, state: Pointer, task: Pointer) -> None:
-        code, prelude = self.code, self.plan.settings.prelude
+        code, prelude = self.code, self.plan.driver.prelude
         first, last, first_piece, last_piece, scratch = (code.load(task + slot) for slot in range(slots.FIRST, 6))
         # Without the prelude's tables, a task adds up the sizes of the segments before its own.
         running = {name: code.variable(0) for name in unit.tensors if name in self.layout.flat and not prelude}
@@ -124,7 +128,7 @@ class LibraryEmitter:
                     origins = {index: span[0] for index, span in pieces.items()}
                     storage[name] = segment.private_storage(name, self.layout.private[name], address, origins)
                 staging = Pointer.at(scratch, "float32")
-                scope = Scope(code, self.plan, segment, storage, staging, pieces, unit.chunks, {SEGMENT: index})
+                scope = Scope(code, segment, storage, staging, pieces, unit.chunks, {SEGMENT: index})
                 self._piece(unit, scope, scratch, Pointer.at(code.load(state + slots.PACKED_AT), "float32"))
             for name, start in running.items():
                 start.set(start.get() + segment.elements(name))
@@ -143,25 +147,27 @@ class LibraryEmitter:
     def _piece(self, unit: _Unit, scope: Scope, scratch: Value, packed: Pointer) -> None:
         if isinstance(unit.source, PackedWeights):
             unit.source.emit(scope, packed)
-            return
-        short, index = self.plan.short, self.plan.length_index(unit.source)
-        if short and index:
-            with self.code.when(scope.segment.extent(index) < self.plan.short_below):
-                self._stages(unit.source, replace(scope, plan=short), scratch, packed)
-        with self.code.otherwise() if short and index else contextlib.nullcontext():
-            self._stages(unit.source, scope, scratch, packed)
+        else:
+            self._stages(unit.body, scope, scratch, packed)
 
-    def _stages(self, group: Group, scope: Scope, scratch: Value, packed: Pointer) -> None:
-        for stage in group.stages:
-            arena = Arena(self.code, scratch)
-            if isinstance(stage, Contraction):
-                weights = self.weights.get(stage.target.name)
-                ContractionEmitter(scope, stage, arena, (weights, packed) if weights else None).emit()
-            elif isinstance(stage, SoftmaxContraction):
-                OnlineSoftmaxEmitter(scope, stage, arena).emit()
+    def _stages(self, nodes: Iterable[Node], scope: Scope, scratch: Value, packed: Pointer) -> None:
+        code = self.code
+        for node in nodes:
+            if isinstance(node, ByLength):  # The short side comes first.
+                with code.when(scope.segment.extent(node.index) < node.threshold) if node.short else code.otherwise():
+                    self._stages(node.body, scope, scratch, packed)
+                continue
+            assert isinstance(node, TiledStage)
+            allocator = ScratchAllocator(code, scratch)
+            if isinstance(node.stage, Contraction):
+                ContractionEmitter(scope, node, allocator, self.weights.get(node.stage.target.name), packed).emit(
+                    node.body
+                )
+            elif isinstance(node.stage, SoftmaxContraction):
+                OnlineSoftmaxEmitter(scope, node, allocator).emit(node.body)
             else:
-                emit_loops(scope, stage)
-            self.arena_bytes = max(self.arena_bytes, arena.bytes)
+                emit_loops([scope], node.body)
+            self.allocated_bytes = max(self.allocated_bytes, allocator.bytes)
 
     def _weigh(self, unit: _Unit, frame: Pointer, task: Pointer, weights: Pointer) -> None:
         code, count = self.code, self._segment_count(unit, frame)
@@ -196,7 +202,7 @@ class LibraryEmitter:
         return work
 
     def _lay_out(self, frame: Pointer, state: Pointer) -> None:
-        code, layout, settings = self.code, self.layout, self.plan.settings
+        code, layout, driver = self.code, self.layout, self.plan.driver
         segments = code.load(frame + SEGMENTS)
         sizes = {name: code.variable(0) for name in layout.regions}
         if sizes:
@@ -214,17 +220,17 @@ class LibraryEmitter:
                 start = code.let(capped_sum(start, round_up(sizes[name].get() * 4, 64)))
             return start
 
-        thread_bytes: Int = self.arena_bytes
+        thread_bytes: Int = self.allocated_bytes
         for group in self.plan.nest.groups:
             own = [name for name, owner in layout.private.items() if owner is group]
-            thread_bytes = greatest(thread_bytes, place(own, self.arena_bytes))
+            thread_bytes = greatest(thread_bytes, place(own, self.allocated_bytes))
         firsts = [sum(map(len, self.launches[:number])) for number in range(len(self.launches) + 1)]
         for slot, value in {
             slots.PACKED_BYTES: 4 * self.packed_words,
             slots.SHARED_BYTES: place(layout.shared, round_up(segments * (8 * len(layout.flat)), 64)),
             slots.THREAD_BYTES: thread_bytes,
-            slots.BALANCE: slots.BALANCES.index(settings.balance),
-            slots.TASKS_PER_THREAD: settings.tasks_per_thread,
+            slots.BALANCE: slots.BALANCES.index(driver.balance),
+            slots.TASKS_PER_THREAD: driver.tasks_per_thread,
             slots.LAUNCHES: len(self.launches),
             **dict(enumerate(firsts, slots.GROUPS)),
         }.items():
@@ -233,7 +239,7 @@ class LibraryEmitter:
     def _prelude(self, frame: Pointer, state: Pointer) -> None:
         """Once a batch, where each segment starts in each flat tensor."""
         code = self.code
-        starts = {name: code.variable(0) for name in self.layout.flat if self.plan.settings.prelude}
+        starts = {name: code.variable(0) for name in self.layout.flat if self.plan.driver.prelude}
         if starts:
             with code.loop(0, code.load(frame + SEGMENTS)) as index:
                 segment = self._segment(frame, index)

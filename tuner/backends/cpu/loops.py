@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from tuner.backends.cpu import tir, vector_math
-from tuner.backends.cpu.scope import Scope, Span
+from tuner.backends.codegen import tir
+from tuner.backends.codegen.tir import Int, Span, Value, select, value_of
+from tuner.backends.cpu import llvm, vector_math
+from tuner.backends.cpu.llvm import Variable, least
+from tuner.backends.cpu.nodes import VectorLoop, VectorReduction, Vectors
+from tuner.backends.cpu.scope import Scope
 from tuner.backends.cpu.steps import steps_of
-from tuner.backends.cpu.tir import Int, Value, Variable, least, select, value_of
 from tuner.lowering.algebra import reads
-from tuner.lowering.stages import Loops, scales_its_terms
+from tuner.lowering.stages import scales_its_terms
+from tuner.lowering.tiles import Loop, Node, Store
 from tuner.ops.ir import Index, Read, Reduce
 
 _BLOCK = 1024
@@ -24,60 +28,37 @@ _MERGE: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {
 }
 
 
-def emit_loops(scope: Scope, stage: Loops) -> None:
-    """
-    for the target's other indices:
-        for vector in the vector index:          # wide vectors, then single registers under a mask
-            for step in the reduction:           # unless the vectors run along the reduction itself
-                total = merge(total, term)
-            store value(total)
-    """
-    vector = scope.plan.vector_index(stage)
-    dims = list(stage.target.dims)
-    if any(scope.plan.dims[name].upto == vector for name in dims):
-        vector = dims[-1]
-
-    def elements(scopes: list[Scope]) -> None:
-        if stage.reduction:
-            totals = _reduce(scopes, stage.reduction, along=vector == stage.reduction.index)
-            scopes = [inner.with_total(total) for inner, total in zip(scopes, totals, strict=True)]
-        for inner in scopes:
-            inner.write(stage.target, inner.number(stage.value))
-
-    with scope.loops([name for name in dims if name != vector]) as inner:
-        if vector is None or vector not in dims:
-            elements([inner])
-        else:
-            _vectors(inner, vector, inner.span(vector), elements, whole=True)
+def emit_loops(scopes: list[Scope], nodes: Iterable[Node]) -> None:
+    """Follow the tile IR. Inside a vector loop there is a scope for each of a turn's neighbouring vectors."""
+    scope = scopes[0]
+    for node in nodes:
+        match node:
+            case Loop():
+                with scope.loops([node.index]) as inner:
+                    emit_loops([inner], node.body)
+            case VectorLoop(vectors=vectors):
+                _turns(scope, vectors, scope.span(vectors.index), functools.partial(emit_loops, nodes=node.body))
+            case VectorReduction():
+                scopes = [inner.with_total(total) for inner, total in zip(scopes, _reduce(scopes, node), strict=True)]
+            case Store():
+                for inner in scopes:
+                    inner.write(node.target, inner.number(node.value))
 
 
-def _widths(scope: Scope, index: str) -> tuple[list[int], int]:
-    """The vectors of one turn of the main loop, and of the tail. Neither is much wider than the index is long.
-
-    LLVM splits a vector into registers well only if its lanes are a power of two.
-    """
-    size = min(scope.plan.dims[index].size or 2**20, scope.chunks.get(index, 2**20))
-    narrow = max(2, min(scope.plan.isa.lanes, 1 << (size - 1).bit_length()))
-    wide = max(narrow, min(scope.plan.isa.lanes * scope.plan.settings.loop_vectors, size // narrow * narrow))
-    return [1 << bit for bit in reversed(range(wide.bit_length())) if wide >> bit & 1], narrow
-
-
-def _vectors(scope: Scope, index: str, span: Span, body: Callable[[list[Scope]], None], *, whole: bool) -> None:
-    """`whole` says that the span is a piece of the index, not a part that a condition chose."""
-    code, (start, stop), (parts, narrow) = scope.code, span, _widths(scope, index)
-    wide = sum(parts)
-    exact = whole and scope.is_whole(index, wide)
-    if exact or scope.plan.settings.loop_tail == "split":
-        rest = code.let(stop if exact else stop - (stop - start) % wide)
-        with code.loop(start, rest, wide) as first:
+def _turns(
+    scope: Scope, vectors: Vectors, span: Span, body: Callable[[list[Scope]], None], *, banded: bool = False
+) -> None:
+    """`banded` says that the span is not a piece of the index, but a part that a condition chose."""
+    code, (start, stop), index, parts = scope.code, span, vectors.index, vectors.parts
+    if vectors.tail != "pad":
+        rest = code.let(stop if vectors.tail == "none" else stop - (stop - start) % vectors.lanes)
+        with code.loop(start, rest, vectors.lanes) as first:
             body([scope.across(index, first + sum(parts[:n]), lanes) for n, lanes in enumerate(parts)])
-        start, lanes = rest, narrow
-    else:
-        lanes = parts[0] if scope.plan.isa.name == "avx512" else narrow
-    if not exact:
-        with code.loop(start, stop, lanes) as first:
-            count = scope.remaining(index, lanes, stop - first) if whole else stop - first
-            body([scope.across(index, first, lanes, count)])
+        start = rest
+    if vectors.tail != "none":
+        with code.loop(start, stop, vectors.masked) as first:
+            count = stop - first if banded else scope.remaining(index, vectors.masked, stop - first)
+            body([scope.across(index, first, vectors.masked, count)])
 
 
 class _Total:
@@ -108,14 +89,14 @@ def _weight(count: Int) -> Value:
     return (0x7E800000 - exponent).bits_as("float32")
 
 
-def _reduce(scopes: list[Scope], reduction: Reduce, along: bool) -> list[Value]:
+def _reduce(scopes: list[Scope], node: VectorReduction) -> list[Value]:
     """A result for each of some neighbouring vectors, or with `along` one that is reduced across the lanes."""
-    scope, last = scopes[0], scopes[-1]
+    scope, last, reduction, along = scopes[0], scopes[-1], node.reduction, node.along
     code, index, condition = scope.code, reduction.index, reduction.condition
     extent = scope.segment.extent(index)
-    parts, narrow = _widths(scope, index) if along else ([each.lanes for each in scopes], scope.lanes)
+    widths = [*along.parts, along.register] if along else [each.lanes for each in scopes]
     weight = code.let(_weight(extent)) if scales_its_terms(reduction) else 1.0
-    totals = {lanes: _Total(scope, reduction, lanes, weight) for lanes in dict.fromkeys([*parts, narrow])}
+    totals = {lanes: _Total(scope, reduction, lanes, weight) for lanes in dict.fromkeys(widths)}
     rows: Span = (0, 1)
     if scope.vector:
         rows = (
@@ -125,22 +106,22 @@ def _reduce(scopes: list[Scope], reduction: Reduce, along: bool) -> list[Value]:
 
     def add_vectors(vectors: list[Scope]) -> None:
         for inner in vectors:
-            tests = [] if inner.count is None else [tir.first_lanes(inner.count, inner.lanes)]
+            tests = [] if inner.count is None else [llvm.first_lanes(inner.count, inner.lanes)]
             tests += [inner.test(condition)] if condition else []
             totals[inner.lanes].add(inner, tests[0] & tests[-1] if tests else None)
 
-    block = _BLOCK * (sum(parts) if along else 1)
+    block = _BLOCK * (along.lanes if along else 1)
     needed = steps_of(scope, condition, index, (0, extent), scope.vector, rows)
     with code.loop(needed.start, needed.stop, block) as start:
         steps = steps_of(
             scope, condition, index, (start, code.let(least(start + block, needed.stop))), scope.vector, rows
         )
         if along:
-            _vectors(scope, index, (steps.start, steps.stop), add_vectors, whole=condition is None)
+            _turns(scope, along, (steps.start, steps.stop), add_vectors, banded=condition is not None)
         else:
             with code.loop(steps.core_start, steps.core_stop) as step:
                 for each in scopes:
-                    _look_ahead(each, reduction, step)
+                    _look_ahead(each, reduction, step, node.lookahead)
                     totals[each.lanes].add(each.at({index: step}), None)
             if condition:
                 with steps.edges(code) as step:
@@ -164,22 +145,22 @@ def _reduce(scopes: list[Scope], reduction: Reduce, along: bool) -> list[Value]:
     return [result(list(totals.values()))] if along else [result([totals[each.lanes]]) for each in scopes]
 
 
-def _look_ahead(scope: Scope, reduction: Reduce, step: Value) -> None:
+def _look_ahead(scope: Scope, reduction: Reduce, step: Value, rows: int) -> None:
     """Fetch the row that a later step will read. It may be the next segment's: short segments need that most."""
-    plan, index = scope.plan, reduction.index
-    if not plan.settings.lookahead or not scope.vector or not plan.dims[index].ragged:
+    nest, index = scope.segment.plan.nest, reduction.index
+    if not rows or not scope.vector:
         return
     for read in dict.fromkeys(reads(reduction.term)):
         gathers = reads(*read.subscripts)
-        if plan.nest.step(read, scope.vector) != "contiguous" or plan.nest.step(read, index) == "still":
+        if nest.step(read, scope.vector) != "contiguous" or nest.step(read, index) == "still":
             continue
         if all(
             gather == Read(gather.tensor, (Index(index),))
-            and not plan.symbols.unproven(gather)
-            and plan.nest.stored_dims(gather.tensor)[0].ragged
+            and not nest.symbols.unproven(gather)
+            and nest.stored_dims(gather.tensor)[0].ragged
             for gather in gathers
         ):
-            later = least(step + plan.settings.lookahead, scope.segment.rows_left(index) - 1)
+            later = least(step + rows, scope.segment.rows_left(index) - 1)
             pointer = scope.code.pin(scope.at({index: scope.code.let(later)}).address(read))
             for line in range(0, scope.lanes, 64 // tir.BYTES[pointer.kind]):
                 scope.code.prefetch(pointer + line, level=1)

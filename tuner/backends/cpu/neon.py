@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from tuner.backends.codegen.tir import Int, Value
 from tuner.backends.cpu import dots
-from tuner.backends.cpu.plan import Tile
-from tuner.backends.cpu.tir import Code, Int, Value, Variable
+from tuner.backends.cpu.llvm import Code, Variable
+from tuner.backends.cpu.nodes import RegisterTile
 
 _REGISTERS = 32
 
@@ -17,31 +18,39 @@ LoadColumns = Callable[[Int, int], Value]
 """The panel's words at a step, for a vector of the tile."""
 
 
-def holds_rows(tile: Tile) -> bool:
+def holds_rows(tile: RegisterTile) -> bool:
     """Whether there is a register for each row, beside the sums and the two vectors of the panel in flight."""
     return tile.rows * (tile.vectors + 1) + 2 <= _REGISTERS
 
 
-def take_by_lane(code: Code, tile: Tile, sums: Sums, row: LoadRow, columns: LoadColumns, step: Int, count: int) -> None:
-    """`count` steps, with one load for each row.
+def take_by_lane(code: Code, tile: RegisterTile, sums: Sums, row: LoadRow, columns: LoadColumns, step: Int) -> None:
+    """The steps of one unrolled turn, with one load for each row.
 
     words[r] = rows[r, step : step + count]
     for k in range(count), v in range(tile.vectors), r in range(tile.rows):      # unrolled
         sums[r, v] += words[r][k] * panel[step + k, v]
     """
+    instruction, count = tile.kernel.by_lane, tile.unroll
+    assert instruction
     words = [row(r, step, count) for r in range(tile.rows)]
     words = [word if count == tile.lanes else word.pick(range(tile.lanes), word) for word in words]
     for k in range(count):
         for v in range(tile.vectors):
             vector = columns(step + k, v)
             for word, totals in zip(words, sums, strict=True):
-                totals[v].set(dots.dot_by_lane(tile.arithmetic, totals[v].peek(), word, k, vector))
+                totals[v].set(dots.dot(instruction, totals[v].peek(), word, vector, lane=k))
 
 
 def take_in_squares(
-    code: Code, tile: Tile, sums: Sums, row: LoadRow, columns: LoadColumns, stop: Int, before: Callable[[Int], None]
+    code: Code,
+    tile: RegisterTile,
+    sums: Sums,
+    row: LoadRow,
+    columns: LoadColumns,
+    stop: Int,
+    before: Callable[[Int], None],
 ) -> Int:
-    """All whole pairs of steps, by i8mm's product of two rows and two columns. Returns the first step that is left.
+    """All whole pairs of steps, by a product of two rows and two columns. Returns the first step that is left.
 
     for k in range(0, stop - 1, 2):
         for r in range(0, tile.rows, 2), c in range(0, tile.width, 2):           # unrolled
@@ -49,6 +58,8 @@ def take_in_squares(
 
     The panel is laid out by `side_by_side`. An odd last row is paired with itself.
     """
+    instruction = tile.kernel.in_squares
+    assert instruction
     pairs = [(r, min(r + 1, tile.rows - 1)) for r in range(0, tile.rows, 2)]
     squares = [
         [[code.variable(half) for half in _swap(a.get(), b.get())] for a, b in zip(sums[r], sums[s], strict=True)]
@@ -62,7 +73,7 @@ def take_in_squares(
             for half in range(2):
                 vector = columns(step + half, v)
                 for word, own in zip(words, squares, strict=True):
-                    own[v][half].set(dots.square(own[v][half].peek(), word, vector))
+                    own[v][half].set(dots.dot(instruction, own[v][half].peek(), word, vector))
     for (r, s), own in zip(pairs, squares, strict=True):
         for v, (left, right) in enumerate(own):
             upper, lower = _swap(left.get(), right.get())

@@ -9,12 +9,16 @@ from ragtune.operators import Operator
 from ragtune.runtime.target import Target
 from tuner import portfolio
 from tuner.backends.blocks import choices_up_to
-from tuner.backends.cpu.isa import Isa, arithmetics
-from tuner.backends.cpu.plan import Plan, nest_of
-from tuner.backends.cpu.sameness import code_key
+from tuner.backends.cpu.isa import Isa
+from tuner.backends.cpu.loop_tiling import vector_index
+from tuner.backends.cpu.microkernels import micro_kernels
+from tuner.backends.cpu.plan import Plan
+from tuner.backends.cpu.product_tiling import is_weights
+from tuner.backends.cpu.schedule import NestSchedule, nest_of
 from tuner.backends.cpu.slots import BALANCES
+from tuner.backends.cpu.tiling import plan_of
 from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction
-from tuner.space import Knob, Schedule, Space, Value
+from tuner.space import Knob, KnobValue, Schedule, Space
 
 _FLAG = (False, True)
 _SWAPPABLE = {
@@ -27,7 +31,7 @@ _BEST_TILE = {"avx512": (6, 4), "avx2": (6, 2), "sse2": (4, 2), "neon": (6, 4)}
 
 
 def space_of(operator: Operator, target: Target, threads: int) -> Space:
-    plan = Plan(operator, Schedule({}), target)
+    plan = plan_of(operator, Schedule({}), target)
     knobs = [*_tile_knobs(plan, threads), *_loop_knobs(plan), *_nest_knobs(operator, plan)]
     if threads > 1:
         knobs += [
@@ -42,7 +46,7 @@ def space_of(operator: Operator, target: Target, threads: int) -> Space:
         tuple(knobs),
         lambda schedule: _objection(schedule, plan.isa),
         swappable,
-        lambda schedule: code_key(Plan(operator, schedule, target)),
+        lambda schedule: plan_of(operator, schedule, target),
     )
 
 
@@ -55,7 +59,7 @@ def _objection(schedule: Schedule, isa: Isa) -> str | None:
     return _tile_objection(long, isa) or _tile_objection(portfolio.short_side(schedule), isa)
 
 
-def _tile_objection(schedule: Mapping[str, Value], isa: Isa) -> str | None:
+def _tile_objection(schedule: Mapping[str, KnobValue], isa: Isa) -> str | None:
     for name in ("tile", "value"):
         if f"{name}_rows" not in schedule:
             continue
@@ -93,7 +97,7 @@ def _tile_knobs(plan: Plan, threads: int) -> Iterator[Knob]:
         "unroll", (1, 2, 4), 4 if isa.name == "neon" else 1, "steps of the reduction in one turn of the tile's loop"
     )
     # Columns that are not weights are packed again for each block of rows.
-    repacks = any(not plan.prepacks(stage) for stage in products)
+    repacks = any(not is_weights(plan.symbols, stage.columns) for stage in products)
     row_blocks = (48, 96, 192, 384, 768, *([1536] if plan.program.one_matrix and threads <= 2 else []))
     yield Knob(
         "row_block",
@@ -103,7 +107,7 @@ def _tile_knobs(plan: Plan, threads: int) -> Iterator[Knob]:
     )
     yield Knob("pack_rows", _FLAG, False, "copy the broadcast side, which lets a short tile be padded")
     yield Knob("prefetch", _FLAG, True, "fetch what comes next while a tile computes")
-    choices = tuple(arithmetics(plan.program.precision, plan.target))
+    choices = tuple(micro_kernels(plan.program.precision, plan.target))
     yield Knob("arithmetic", choices, choices[-1], "the instructions that multiply")
     if products:
         depth = largest([stage.rows.depth for stage in products])
@@ -130,7 +134,9 @@ def _loop_knobs(plan: Plan) -> Iterator[Knob]:
         return
     widest = (1, 2, 4, 8, 16, 24) if plan.isa.registers == 32 else (1, 2, 4, 8, 12)
     # A sum down the rows goes through memory once for each part of a row, so it wants rows whole.
-    sums_rows = all(stage.reduction and plan.vector_index(stage) in stage.target.dims for stage in loops)
+    sums_rows = all(
+        stage.reduction and vector_index(plan.nest, stage, plan.isa.lanes) in stage.target.dims for stage in loops
+    )
     yield Knob(
         "loop_vectors",
         widest,
@@ -159,10 +165,9 @@ def _nest_knobs(operator: Operator, plan: Plan) -> Iterator[Knob]:
         yield Knob("fuse_stages", ("none", "rows", "segment"), "rows", "how far producers and consumers share a loop")
         yield Knob("side_by_side", _FLAG, True, "launch independent stages together")
         yield Knob("storage_multiple", (1, 4, 16), 16, "rows of an intermediate are padded to a multiple of this")
-    if nest_of(operator, False, False, "rows", True, True).stages != nest.stages:
+    if nest_of(operator, NestSchedule(fuse_epilogue=False)).stages != nest.stages:
         yield Knob("fuse_epilogue", _FLAG, True, "apply what follows a reduction as its result leaves the registers")
-    swapped = nest_of(operator, True, True, "rows", True, True).stages
-    if swapped != nest.stages:
+    if nest_of(operator, NestSchedule(transpose=True)).stages != nest.stages:
         yield Knob("transpose", _FLAG, False, "swap the rows and columns of products that are not the result")
-    if any(program.layout(tensor) == "flat" for tensor in (*program.inputs, program.result)):
+    if any(program.layout(tensor) == "flat" for tensor in program.arguments):
         yield Knob("prelude", _FLAG, True, "find where segments start once a batch, not in every task")

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tuner.backends.cpu import tir
-from tuner.backends.cpu.scope import Scope, Span
-from tuner.backends.cpu.tir import Code, Int, Value, greatest, least, select
-from tuner.lowering.band import FIRST_ROW, LAST_ROW, START, STOP, band_of
+from tuner.backends.codegen.tir import Int, Span, Value, divide_up, select
+from tuner.backends.cpu.llvm import Code, greatest, least
+from tuner.backends.cpu.scope import Scope
 from tuner.ops.ir import Expr
 
 
@@ -30,21 +29,20 @@ class Steps:
 
     def in_words(self, code: Code, origin: Int, depth: int) -> Steps:
         """Counted from the origin in words of `depth` steps. A word that is partly outside the core is an edge."""
-        start, stop = code.let((self.start - origin) // depth), code.let(tir.divide_up(self.stop - origin, depth))
-        core_start = code.let(tir.divide_up(self.core_start - origin, depth))
+        start, stop = code.let((self.start - origin) // depth), code.let(divide_up(self.stop - origin, depth))
+        core_start = code.let(divide_up(self.core_start - origin, depth))
         return Steps(start, core_start, code.let(greatest(core_start, (self.core_stop - origin) // depth)), stop)
 
 
 def steps_of(
     scope: Scope, condition: Expr | None, step: str, offered: Span, row: str | None, rows: Span = (0, 1)
 ) -> Steps:
-    """Of the steps on offer, those that the condition leaves to these rows."""
+    """Of the steps on offer, those that the condition leaves to these rows. The four bounds are in order."""
     start, stop = offered
     if condition is None:
         return Steps(start, start, stop, stop)
-    band, code = band_of(condition, step, row), scope.code
-    inner = scope.at({START.name: start, STOP.name: stop, FIRST_ROW.name: rows[0], LAST_ROW.name: rows[1] - 1})
-    inner = inner.first_lane()
+    code = scope.code
+    band, inner = scope.first_lane().band(condition, step, offered, row, rows)
     start = code.let(least(inner.integer(band.start), stop))
     stop = code.let(greatest(inner.integer(band.stop), start))
     core_start = code.let(least(inner.integer(band.core_start), stop))

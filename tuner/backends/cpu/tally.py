@@ -1,19 +1,21 @@
-"""Counting what a plan does on sample batches: operations, traffic, footprints and pieces of work."""
+"""Counting from a plan's tile IR what it does on sample batches: operations, traffic, footprints and pieces of work."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tuner.backends import Lengths
 from tuner.backends.blocks import Sizes, round_each_up
-from tuner.backends.cpu.plan import Plan, Tile
-from tuner.lowering.nest import Group
-from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction, Stage
-from tuner.ops.ir import SEGMENT, Read
+from tuner.backends.cpu.loop_tiling import VECTOR_PIECE
+from tuner.backends.cpu.nodes import BlockLoad, RowsLoad, TileDot, VectorReduction, vectors_of
+from tuner.backends.cpu.plan import Plan
+from tuner.lowering.stages import Loops, SoftmaxContraction, Stage
+from tuner.lowering.tiles import ByLength, Loop, Node, Pieces, Softmax, TiledStage, blocks_of, find, walk
+from tuner.ops.ir import SEGMENT
+from tuner.ops.samples import Lengths
 
 _MOST_SEGMENTS = 256
 _LATENCY = 4
@@ -28,54 +30,63 @@ _CYCLES = {
 
 
 class Tally:
-    """`sums` are a batch's, in vector operations. `peaks` are the largest sizes, and footprints in bytes."""
+    """`sums` are a batch's, in vector operations. `largest` has sizes, and footprints in bytes."""
 
     def __init__(self, plan: Plan, threads: int, batches: Sequence[Lengths]) -> None:
         self.sums: defaultdict[str, float] = defaultdict(float)
-        self.peaks: defaultdict[str, float] = defaultdict(float)
+        self.largest: defaultdict[str, float] = defaultdict(float)
         self._plan, self._threads = plan, threads
         every = {name: np.concatenate([batch[name] for batch in batches]) for name in plan.program.offsets}
         count = len(next(iter(every.values())))
         segments = {name: sizes[:: math.ceil(count / _MOST_SEGMENTS)].astype(float) for name, sizes in every.items()}
         tokens = {name: np.array([batch[name].sum() for batch in batches], float) for name in every}
-        for group in plan.nest.groups:
-            self._lengths = tokens if group.over_tokens else segments
+        for pieces in plan.pieces:
+            self._lengths = tokens if pieces.group.over_tokens else segments
             sampled = len(next(iter(self._lengths.values())))
-            self._weight = (1 if group.over_tokens else count / len(batches)) / sampled
-            self._add_group(plan, group, sampled)
+            self._weight = (1 if pieces.group.over_tokens else count / len(batches)) / sampled
+            self._add_pieces(pieces, sampled)
 
     @property
     def cycles(self) -> float:
         """Of all threads together."""
         return sum(self.sums[name] * cost for name, cost in _CYCLES.items())
 
-    def _add_group(self, whole: Plan, group: Group, count: int) -> None:
-        self._plan, self._chosen = whole, np.ones(count, bool)
-        chunks, cycles, useful = whole.chunks(group), self.cycles, self.sums["useful"]
-        pieces = np.ones(count) * math.prod(np.ceil(self._extent(name) / size) for name, size in chunks.items())
-        work = sum((self._volume([*stage.target.dims, *stage.reduced]) for stage in group.stages), np.ones(count))
-        self._count("pieces", pieces)
-        self._add_intermediates(group, chunks)
-        index = whole.length_index(group)
-        short = self._extent(index) < whole.short_below if index else ~self._chosen
-        for self._plan, self._chosen in ((whole.short or whole, short), (whole, ~short)):
-            before = self.sums["useful"]
-            for stage in group.stages if self._chosen.any() else ():
-                self._add_stage(stage, chunks)
-            self.sums["short"] += self.sums["useful"] - before if self._chosen is short else 0
-        self._add_balance(work, pieces, self.cycles - cycles, (self.sums["useful"] - useful) * whole.isa.lanes)
+    def _add_pieces(self, pieces: Pieces, count: int) -> None:
+        self._chosen, cycles, useful = np.ones(count, bool), self.cycles, self.sums["useful"]
+        counts = np.ones(count) * math.prod(np.ceil(self._extent(name) / size) for name, size in pieces.sizes)
+        volumes = (self._volume([*stage.target.dims, *stage.reduced]) for stage in pieces.group.stages)
+        work = sum(volumes, np.ones(count))
+        self._count("pieces", counts)
+        self._add_intermediates(pieces)
+        self._add_stages(pieces.body, pieces)
+        self._add_balance(work, counts, self.cycles - cycles, (self.sums["useful"] - useful) * self._plan.isa.lanes)
+
+    def _add_stages(self, nodes: Iterable[Node], pieces: Pieces) -> None:
+        for node in nodes:
+            if isinstance(node, ByLength):
+                every, before = self._chosen, self.sums["useful"]
+                self._chosen = (self._extent(node.index) < node.threshold) == node.short
+                if self._chosen.any():
+                    self._add_stages(node.body, pieces)
+                if node.short:
+                    self.sums["short"] += self.sums["useful"] - before
+                self._chosen = every
+            elif isinstance(node, TiledStage) and isinstance(node.stage, Loops):
+                self._add_loops(node, pieces)
+            elif isinstance(node, TiledStage):
+                self._add_products(node)
 
     def _add_balance(self, work: Sizes, pieces: Sizes, cycles: float, multiply_adds: float) -> None:
         """Threads end up to a task apart, and a task is no smaller than a piece."""
-        threads, wanted = self._threads, self._threads * self._plan.settings.tasks_per_thread
+        threads, wanted = self._threads, self._threads * self._plan.driver.tasks_per_thread
         if threads > 1:
             piece = float((work * work / np.maximum(pieces, 1)).sum() / work.sum() / (work.sum() * self._weight))
             task = min(max(piece, 1 / wanted, _SMALLEST_TASK / max(multiply_adds, 1)), 1)
             self.sums["idle"] += cycles * max(task * threads - 1, task * (threads - 1) / 2)
             self.sums["tasks"] += 1 / task
 
-    def _add_intermediates(self, group: Group, chunks: dict[str, int]) -> None:
-        nest = self._plan.nest
+    def _add_intermediates(self, pieces: Pieces) -> None:
+        nest, group, chunks = self._plan.nest, pieces.group, pieces.chunks
         private, held = nest.private(group), 0.0
         for stage in group.stages:
             if stage.target.name in private:
@@ -83,7 +94,7 @@ class Tally:
                 held += 4 * math.prod(sizes)
             elif not nest.symbols.is_argument(stage.target.name):
                 self._count("shared", self._volume(stage.target.dims) / self._plan.isa.lanes)
-        self._peak(private=held)
+        self._note(private=held)
 
     def _extent(self, index: str) -> Sizes:
         if index != SEGMENT and (offsets := self._plan.dims[index].offsets):
@@ -102,30 +113,77 @@ class Tally:
     def _count(self, name: str, amounts: Sizes) -> None:
         self.sums[name] += float(amounts.sum()) * self._weight
 
-    def _peak(self, **sizes: float) -> None:
+    def _note(self, **sizes: float) -> None:
         for name, size in sizes.items():
-            self.peaks[name] = max(self.peaks[name], size)
+            self.largest[name] = max(self.largest[name], size)
 
-    def _add_stage(self, stage: Stage, chunks: dict[str, int]) -> None:
-        if isinstance(stage, Contraction):
-            self._add_contraction(stage)
-        elif isinstance(stage, SoftmaxContraction):
-            self._add_softmax(stage)
+    def _add_products(self, tiled: TiledStage) -> None:
+        for node, around in walk(tiled.body):
+            if isinstance(node, BlockLoad | TileDot | Softmax):
+                blocks = blocks_of(around)
+                repeats = self._volume([index for index, size in blocks.items() if size == 1])
+                if isinstance(node, BlockLoad):
+                    self._add_load(node, blocks, repeats)
+                elif isinstance(node, TileDot):
+                    self._add_dot(tiled.stage, node, blocks, repeats)
+                else:
+                    self._add_softmax(node.stage, around, repeats)
+
+    def _add_load(self, load: BlockLoad, blocks: dict[str, int], repeats: Sizes) -> None:
+        """An operand is loaded again for each block of an index that it does not have."""
+        own, is_rows = (load.operand.index, load.operand.depth), isinstance(load, RowsLoad)
+        passes = [np.ceil(self._extent(name) / size) for name, size in blocks.items() if size > 1 and name not in own]
+        vectors = math.prod(passes, start=repeats * self._volume(own) / load.tile.lanes)
+        if passes:
+            self._count("streamed", vectors / load.tile.kernel.packing.depth)
+        self._note(prepacked=load.place == "bound")
+        if load.place == "scratch":
+            self._count("packed" if load.along_depth == is_rows else "transposed", vectors)
+
+    def _add_softmax(self, stage: SoftmaxContraction, around: Sequence[Node], repeats: Sizes) -> None:
+        *_, queries, keys, panel = (node for node in around if isinstance(node, Loop))
+        vectors = np.ceil(self._extent(queries.index) / self._plan.isa.lanes)
+        self._count("weighed", repeats * vectors * self._extent(keys.index) / (2 if stage.condition else 1))
+        height, block = (min(self._typical(loop.index), loop.block) for loop in (queries, keys))
+        row = 4 * float(self._extent(stage.keys.depth).mean() + self._extent(stage.values.index).mean())
+        self._note(kept=4 * block * panel.block, passing=block * row, block=row * (block + height))
+        self._note(block_rows=height, block_keys=block, masked=stage.condition is not None)
+        self._note(packs_values=find(keys.body, BlockLoad)[-1].place == "scratch")
+
+    def _add_dot(self, stage: Stage, dot: TileDot, blocks: dict[str, int], repeats: Sizes) -> None:
+        tile, indices = dot.tile, (dot.rows.index, dot.columns.index, dot.rows.depth)
+        rows, columns, depth = map(self._extent, indices)
+        row_block, column_block, depth_block = (blocks.get(index, 1 << 30) for index in indices)
+        # A softmax's condition is taken to be a triangle: a panel skips half the keys, but none beside its own rows.
+        share = 0.5 if isinstance(stage, SoftmaxContraction) and stage.condition else 1
+        self._count("useful", share * rows * columns * depth * repeats / tile.lanes)
+        if dot.rows.index in stage.reduced:
+            rows = np.minimum(rows, np.ceil(share * rows + tile.width / 2))
         else:
-            self._add_loops(stage, chunks)
+            depth = share * depth
+        self._add_tiles(dot, (repeats, rows, columns, depth), (row_block, depth_block))
+        self._count("spilled", repeats * rows * columns * (np.ceil(depth / depth_block) - 1).clip(0) / tile.lanes)
+        self._note(packs_rows=tile.padded, prefetch=bool(dot.prefetch))
+        if isinstance(stage, SoftmaxContraction):
+            return
+        height, width, steps = map(min, map(self._typical, indices), (row_block, column_block, depth_block))
+        step_bytes = 4 * steps / tile.kernel.packing.depth
+        # One side of a tile is used again by the next tile, while the other side's block streams past it.
+        kept, passing = (tile.width, height) if dot.stationary == "rows" else (tile.rows, width)
+        self._note(kept=step_bytes * kept, passing=step_bytes * passing, block=step_bytes * (height + width))
+        self._note(block_rows=height, block_columns=width, block_depth=steps, rows_stay=dot.stationary == "rows")
+        self._note(fetches_weights="next panel" in dot.prefetch)
 
-    def _add_tiles(
-        self, tile: Tile, sizes: Sequence[Sizes], blocks: tuple[int, int], step: int, padded: bool, narrows: bool
-    ) -> None:
+    def _add_tiles(self, dot: TileDot, sizes: Sequence[Sizes], blocks: tuple[int, int]) -> None:
         """`sizes` are repeats, rows, columns and depth. `blocks` cut the rows and the depth."""
-        repeats, rows, columns, depth = sizes
-        vectors, steps = np.ceil(columns / tile.lanes), np.ceil(depth / tile.arithmetic.depth)
+        (repeats, rows, columns, depth), tile, step = sizes, dot.tile, dot.tile.tail_step
+        vectors, steps = np.ceil(columns / tile.lanes), np.ceil(depth / tile.kernel.packing.depth)
         # The axes are: a whole tile or one of two kinds of short one; a whole block or the last; likewise a panel.
         widths = np.array([np.full_like(vectors, tile.vectors), vectors % tile.vectors])
         panels = np.array([vectors // tile.vectors, widths[1] > 0])
         block = np.array([np.full_like(rows, blocks[0]), rows % blocks[0]])[:, None]
         tall = np.full_like(widths, tile.rows)
-        if narrows:
+        if dot.narrows:
             tall = np.maximum(tall, np.minimum(8, tile.rows * tile.vectors // np.maximum(widths, 1)))
         whole, left = np.divmod(block, tall)
         one = np.ones_like(left)
@@ -134,85 +192,33 @@ class Tally:
             heights = [tall * one, np.where(shared, (left + tall) / 2, left), one]
             counts = [whole - shared, 1.0 * (left > 0) + shared, 0 * one]
         else:
-            short = np.minimum(round_each_up(left, step), tall) if padded else left // step * step
+            short = np.minimum(round_each_up(left, step), tall) if tile.padded else left // step * step
             heights, counts = [tall * one, short, one], [whole, 1.0 * (short > 0), np.maximum(left - short, 0)]
         height = np.array(heights)
         tiles = np.array(counts) * np.array([rows // blocks[0], np.ones_like(rows)])[:, None] * (panels * repeats)
         sums, turns, visits = height * widths, tiles * steps, tiles * np.ceil(depth / blocks[1])
-        self._count("useful", rows * columns * depth * repeats / tile.lanes)
         self._count("issued", sums * turns)
         self._count("wasted", (vectors * tile.lanes - columns) / tile.lanes * rows * steps * repeats)
         self._count("tail", sums * turns * (sums < tile.rows * tile.vectors))
         self._count("stalled", np.maximum(_LATENCY * _PORTS - sums, 0) * turns)
         self._count("loads", (height + widths) * turns)
         self._count("broadcasts", height * turns)
-        self._count("steps", turns / self._plan.settings.unroll)
+        self._count("steps", turns / tile.unroll)
         self._count("tile_cycles", np.maximum(np.maximum(sums, height + widths) / _PORTS, _LATENCY) * turns)
         self._count("tiles", visits)
         self._count("stored", sums * visits)
-        self._peak(registers=(tile.rows + 1) * tile.vectors + 1, depth_a_word=tile.arithmetic.depth)
-        self.sums["code"] += sum(tile.heights(step, padded)) + tile.rows * tile.vectors * self._plan.settings.unroll
+        self._note(registers=(tile.rows + 1) * tile.vectors + 1, depth_a_word=tile.kernel.packing.depth)
+        self.sums["code"] += sum(tile.heights) + tile.rows * tile.vectors * tile.unroll
 
-    def _add_contraction(self, stage: Contraction) -> None:
-        plan, s, tile = self._plan, self._plan.settings, self._plan.tile(stage)
-        indices = (stage.rows.index, stage.columns.index, stage.rows.depth)
-        rows, columns, depth = map(self._extent, indices)
-        repeats = self._volume([name for name in stage.target.dims if name not in indices])
-        padded, block = plan.packs_rows(stage), plan.depth_block(stage)
-        self._add_tiles(tile, (repeats, rows, columns, depth), (s.row_block, block), s.tail_step, padded, False)
-        left = repeats * rows * depth * np.ceil(columns / plan.column_block) / tile.lanes
-        right = repeats * columns * depth * np.ceil(rows / s.row_block) / tile.lanes
-        self._count("streamed", (left + right) / tile.arithmetic.depth)
-        self._count("packed", left * padded)
-        if not plan.prepacks(stage):
-            term = stage.columns.term
-            in_order = isinstance(term, Read) and plan.nest.step(term, stage.columns.index) == "contiguous"
-            self._count("packed" if in_order else "transposed", right)
-        self._count("spilled", repeats * rows * columns * (np.ceil(depth / block) - 1).clip(0) / tile.lanes)
-        height, width, steps = map(min, map(self._typical, indices), (s.row_block, plan.column_block, block))
-        step_bytes = 4 * steps / tile.arithmetic.depth
-        # One side of a tile is used again by the next tile, while the other side's block streams past it.
-        kept, passing = (tile.width, height) if s.stationary == "rows" else (tile.rows, width)
-        self._peak(kept=step_bytes * kept, passing=step_bytes * passing, block=step_bytes * (height + width))
-        self._peak(block_rows=height, block_columns=width, block_depth=steps, prepacked=plan.prepacks(stage))
-        self._peak(fetches_weights=s.prefetch and plan.prepacks(stage) and s.stationary == "rows", packs_rows=padded)
-
-    def _add_softmax(self, stage: SoftmaxContraction) -> None:
-        plan, s, tile = self._plan, self._plan.settings, self._plan.tile(stage)
-        indices = (stage.queries.index, stage.keys.index, stage.keys.depth, stage.values.index)
-        queries, keys, depth, columns = map(self._extent, indices)
-        repeats = self._volume([name for name in stage.target.dims if name not in indices])
-        # A condition is taken to be a triangle: a panel skips half the keys, but not those beside its own rows.
-        needed = keys / 2 if stage.condition else keys
-        scored = np.minimum(keys, np.ceil(needed + tile.width / 2))
-        packs_keys, packs_values = plan.packs_rows(stage), plan.packs_values(stage)
-        self._add_tiles(tile, (repeats, scored, queries, depth), (s.key_block, 1 << 30), s.tail_step, packs_keys, True)
-        self._count("useful", (needed - scored) * queries * depth * repeats / tile.lanes)
-        values = (repeats, queries, columns, needed)
-        self._add_tiles(plan.value_tile(), values, (tile.width, s.key_block), 1, False, False)
-        self._count("weighed", repeats * needed * np.ceil(queries / tile.lanes))
-        passes = repeats * keys * np.ceil(queries / s.row_block) / tile.lanes
-        self._count("streamed", passes * (depth + columns))
-        self._count("packed", passes * (depth * packs_keys + columns * packs_values))
-        self._count("transposed", repeats * queries * depth / tile.lanes)
-        self._count("spilled", repeats * queries * columns * (np.ceil(needed / s.key_block) - 1).clip(0) / tile.lanes)
-        height, block = map(min, map(self._typical, indices), (s.row_block, s.key_block))
-        row = 4 * float(depth.mean() + columns.mean())
-        self._peak(kept=4 * block * tile.width, passing=block * row, block=row * (block + height))
-        self._peak(block_rows=height, block_keys=block, packs_rows=packs_keys, packs_values=packs_values)
-        self._peak(masked=stage.condition is not None)
-
-    def _add_loops(self, stage: Loops, chunks: dict[str, int]) -> None:
-        plan, s, vector = self._plan, self._plan.settings, self._plan.vector_index(stage)
-        lanes = plan.isa.lanes
+    def _add_loops(self, tiled: TiledStage, pieces: Pieces) -> None:
+        plan, stage, lanes, vectors = self._plan, tiled.stage, self._plan.isa.lanes, vectors_of(tiled.body)
+        vector, padded = (vectors.index, vectors.tail == "pad") if vectors else (None, False)
         repeats = self._volume([name for name in (*stage.target.dims, *stage.reduced) if name != vector])
         length = self._extent(vector) if vector else np.ones_like(repeats)
-        size = (plan.dims[vector].size or 2**20) if vector else 1
-        wide = max(lanes, min(lanes * s.loop_vectors, min(size, chunks.get(vector or "", size)) // lanes * lanes))
-        if s.loop_tail == "pad" and size % wide:
-            wide = 1 << (wide.bit_length() - 1) if plan.isa.name == "avx512" else lanes
-            turns, masked = np.ceil(length / wide), np.ceil(length / wide) * wide / lanes
-            issued = masked
+        wide = max(lanes, vectors.masked if padded else vectors.lanes) if vectors else lanes
+        if padded:
+            turns = np.ceil(length / wide)
+            issued = masked = turns * wide / lanes
         else:
             masked = np.ceil(length % wide / lanes)
             turns, issued = length // wide + masked, np.ceil(length / lanes)
@@ -221,16 +227,20 @@ class Tally:
         self._count("issued", repeats * issued)
         self._count("wasted", repeats * (issued - length / lanes))
         self._count("tail", repeats * masked)
-        self._count("loop_loads", repeats * issued * (steps.count("contiguous") + (stage.reduction is None)))
+        self._count("loop_loads", repeats * issued * (steps.count("contiguous") + (not stage.reduced)))
         self._count("gathered", repeats * issued * lanes * steps.count("scattered"))
         self._count("turns", repeats * turns)
         if vector in stage.reduced:
             self._count("loops", repeats * (1 + wide / lanes / 2))  # It ends in a sum across its vectors and lanes.
-        elif stage.reduction:
+        elif stage.reduced:
             self._count("loops", turns * self._volume([name for name in stage.target.dims if name != vector]))
             self._count("column_passes", repeats * turns)
-            self._peak(lookahead=s.lookahead)
+            self._note(lookahead=find(tiled.body, VectorReduction)[0].lookahead)
         else:
             self._count("loops", repeats)
-        self._peak(loop_vectors=wide / lanes, gathers=any(tensor.index_into for tensor in plan.program.inputs))
+        self._note(loop_vectors=wide / lanes, gathers=any(tensor.index_into for tensor in plan.program.inputs))
+        self._note(loop_padded=padded)
+        if all(isinstance(each, Loops) for each in pieces.group.stages):
+            for index, size in pieces.sizes:
+                self._note(loop_rows=size / VECTOR_PIECE if index == vector else size)
         self.sums["code"] += wide / lanes

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from tuner.backends.codegen.tir import Int, Span, Value, compare, select, value_of
 from tuner.backends.cpu import neon
 from tuner.backends.cpu.dots import dot
-from tuner.backends.cpu.plan import Tile
-from tuner.backends.cpu.scope import Scope, Span
+from tuner.backends.cpu.llvm import Code, Pointer, Variable, least
+from tuner.backends.cpu.nodes import RegisterTile
+from tuner.backends.cpu.scope import Scope
 from tuner.backends.cpu.steps import Steps
-from tuner.backends.cpu.tir import Code, Int, Pointer, Value, Variable, compare, least, select, value_of
 from tuner.ops.ir import Expr
 
 
@@ -52,14 +53,13 @@ Mask = Callable[[int, Value], Value]
 
 def emit_tile(
     code: Code,
-    tile: Tile,
+    tile: RegisterTile,
     rows: Rows,
     panel: Panel,
     steps: Steps,
     result: Panel,
     *,
     mask: Mask | None = None,
-    unroll: int = 1,
     ahead: Sequence[Callable[[Int], Pointer]] = (),
 ) -> None:
     """Multiply a few rows by a panel, in registers, and store the sums as float32.
@@ -69,18 +69,18 @@ def emit_tile(
             sums[r, :] += rows[r, k] * panel[k, :]
     for k in edges:                          # the same, for the rows whose condition holds
     """
-    arithmetic, lanes = tile.arithmetic, tile.lanes
+    kernel, packing, lanes, unroll = tile.kernel, tile.kernel.packing, tile.lanes, tile.unroll
     left, right = code.pin(rows.first), code.pin(panel.first)
     columns = range(0, tile.width, lanes)
     zeros = [
-        code.load(right + (column - panel.stride), lanes).bits_as("int32") if arithmetic.scaled else value_of(0.0)
+        code.load(right + (column - panel.stride), lanes).bits_as("int32") if packing.scaled else value_of(0.0)
         for column in columns
     ]
     sums = [[code.variable(zero, lanes) for zero in zeros] for _ in range(tile.rows)]
 
     def accumulate(row: Sequence[Variable], word: Value, vectors: Sequence[Value]) -> None:
         for total, vector in zip(row, vectors, strict=True):
-            total.set(dot(arithmetic, total.peek(), word, vector))
+            total.set(dot(kernel.instruction, total.peek(), word, vector))
 
     def load(step: Int) -> tuple[list[Value], Pointer]:
         here = code.pin(right + step * panel.stride)
@@ -103,18 +103,19 @@ def emit_tile(
             accumulate(row, code.load(words + rows.distance(r)), vectors)
 
     start = steps.core_start
-    if arithmetic.in_squares:
+    if kernel.in_squares:
         start = neon.take_in_squares(code, tile, sums, load_row, load_columns, steps.core_stop, fetch)
     elif unroll > 1:
-        by_lane = arithmetic.by_lane and rows.step_stride == 1 and neon.holds_rows(tile)
+        by_lane = kernel.by_lane and rows.step_stride == 1 and neon.holds_rows(tile)
         rest = code.let(steps.core_stop - (steps.core_stop - start) % unroll)
         with code.loop(start, rest, unroll) as step:
             if by_lane:
                 for extra in range(unroll):
                     fetch(step + extra)
-                neon.take_by_lane(code, tile, sums, load_row, load_columns, step, unroll)
-            for extra in range(0 if by_lane else unroll):
-                take(step + extra)
+                neon.take_by_lane(code, tile, sums, load_row, load_columns, step)
+            else:
+                for extra in range(unroll):
+                    take(step + extra)
         start = rest
     if not (isinstance(start, int) and start == steps.core_stop):
         with code.loop(start, steps.core_stop) as step:
@@ -124,7 +125,7 @@ def emit_tile(
         with steps.edges(code) as step:
             vectors, words = load(step)
             for r, row in enumerate(sums):
-                if arithmetic.depth == 1:
+                if packing.depth == 1:
                     with code.when(mask(r, step)):
                         accumulate(row, code.load(words + rows.distance(r)), vectors)
                     continue
@@ -143,7 +144,7 @@ def emit_tile(
     for r, row in enumerate(sums):
         for column, total in zip(columns, row, strict=True):
             value = total.peek()
-            if arithmetic.scaled:
+            if packing.scaled:
                 scales = code.load(right + (column - 2 * panel.stride), lanes) * code.load(left + (r * rows.stride - 1))
                 value = value.cast("float32") * scales
             code.store(stored + (r * result.stride + column), value)
@@ -161,11 +162,12 @@ def each_size(code: Code, size: Int, sizes: Sequence[int], emit: Callable[[int],
 
 
 @contextmanager
-def row_tiles(code: Code, rows: Span, tile: Tile, step: int, padded: bool) -> Iterator[tuple[Span, Value]]:
+def row_tiles(code: Code, rows: Span, tile: RegisterTile) -> Iterator[tuple[Span, Value]]:
     """A loop over the tiles of these rows, and their numbers. Unless rows are padded, each height has code.
 
     The last two tiles share their rows evenly if they can, since a tile of one or two rows would mostly wait.
     """
+    step = tile.tail_step
     position, number = code.variable(rows[0]), code.variable(0)
     with code.repeat(position, rows[1]):
         row = position.get()
@@ -173,7 +175,7 @@ def row_tiles(code: Code, rows: Span, tile: Tile, step: int, padded: bool) -> It
         if step == 1:
             height = select(left < 2 * tile.rows, select(left > tile.rows, (left + 1) // 2, left), tile.rows)
         else:
-            short = left if padded else select(left >= step, left // step * step, 1)
+            short = left if tile.padded else select(left >= step, left // step * step, 1)
             height = select(left >= tile.rows, tile.rows, short)
         position.set(row + height)
         yield (row, position.get()), number.get()

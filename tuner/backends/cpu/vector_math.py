@@ -1,15 +1,19 @@
-"""Functions on vectors of float32, with no calls and no branches. Each is good to a few units in the last place.
+"""The dialect of CPU vectors: functions on float32, with no calls and no branches.
 
-The coefficients are minimax fits for relative error, lowest power first.
+Each is good to a few units in the last place. The coefficients are minimax fits for relative error, lowest power first.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
+from tuner.backends.codegen.dialect import Dialect, extreme
+from tuner.backends.codegen.tir import Value, compare, select, value_of
 from tuner.backends.cpu.isa import Isa
-from tuner.backends.cpu.tir import Code, Value, call, compare, intrinsic, multiply_add, select, value_of
+from tuner.backends.cpu.llvm import Code, call, greatest, intrinsic, least, multiply_add
+from tuner.lowering.algebra import as_float32
 
 _LOG2_E = math.log2(math.e)
 # 2**x on 0..1, and exact at both ends, so that exp(0) is 1 from whichever side it is reached.
@@ -23,6 +27,35 @@ _TANH = (  # tanh(x) / x as a ratio in x*x, up to 9
     (1.0, 0.467143434, 0.025876992, 0.000328563884, 7.7765791e-07),
 )
 ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
+
+
+@functools.cache
+def dialect_of(isa: Isa) -> Dialect:
+    return Dialect(
+        position_kind="int64",
+        integer_kind=lambda term: "int64",
+        constant=lambda number: value_of(as_float32(number)),
+        select=select,
+        least=least,
+        greatest=greatest,
+        difference=_difference,
+        functions={
+            "/": divide,
+            "abs": lambda code, x: intrinsic("fabs", x),
+            "sqrt": lambda code, x: intrinsic("sqrt", x),
+            "exp": lambda code, x: exp(code, isa, x),
+            "log": log,
+            "erf": erf,
+            "tanh": tanh,
+        },
+    )
+
+
+def _difference(a: Value, b: Value, products: tuple[bool, bool]) -> Value:
+    def rounded(x: Value, is_product: bool) -> Value:
+        return intrinsic("arithmetic.fence", x) if is_product else x
+
+    return rounded(a, products[0]) - rounded(b, products[1])
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -57,13 +90,7 @@ def fold_lanes(code: Code, x: Value, merge: Callable[[Value, Value], Value]) -> 
     return x
 
 
-def larger(a: Value, b: Value) -> Value:
-    """The maximum, or NaN if either is."""
-    return select((a > b) | compare("!=", a, a), a, b)
-
-
-def smaller(a: Value, b: Value) -> Value:
-    return select((a < b) | compare("!=", a, a), a, b)
+larger, smaller = (functools.partial(extreme, select, op) for op in ("max", "min"))
 
 
 def divide(code: Code, x: Value, y: Value) -> Value:
@@ -122,7 +149,7 @@ def log(code: Code, x: Value) -> Value:
 
 
 def widen(stored: Value) -> Value:
-    """From a tensor's type to the one computed in. bfloat16 is stored as uint16."""
+    """From a tensor's float type to float32. bfloat16 is stored as uint16, and integers stay as they are."""
     if stored.kind == "uint16":
         return (stored.cast("int32") << 16).bits_as("float32")
     return stored.cast("float32") if stored.kind == "float16" else stored

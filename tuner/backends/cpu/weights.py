@@ -4,51 +4,49 @@ from __future__ import annotations
 
 import math
 
-from tuner.backends.cpu.packing import Packer, panel_header, panel_size
-from tuner.backends.cpu.plan import Plan
+from tuner.backends.codegen.tir import Int
+from tuner.backends.cpu.llvm import Pointer, least
+from tuner.backends.cpu.nodes import PanelsLoad
+from tuner.backends.cpu.packing import Packer
 from tuner.backends.cpu.scope import Scope
 from tuner.backends.cpu.tile import Panel
-from tuner.backends.cpu.tir import Int, Pointer, least
 from tuner.lowering.algebra import reads
-from tuner.lowering.stages import Contraction
+from tuner.lowering.definitions import Symbols
 from tuner.ops.ir import free_indices
 
 
 class PackedWeights:
     """The layout is [segment][outer indices][block of the depth][panel][step][column]."""
 
-    def __init__(self, plan: Plan, stage: Contraction, offset: int) -> None:
-        self.stage, self.tile, self.offset = stage, plan.tile(stage), offset
-        columns, program = stage.columns, plan.program
+    def __init__(self, symbols: Symbols, load: PanelsLoad, offset: int) -> None:
+        self.load, self.width, self.offset = load, load.tile.width, offset
+        columns, program = load.operand, symbols.program
         self.sources = sorted({read.tensor for read in reads(columns.term)})
         per_segment = any(program.layout(program.tensor(name)) == "per_segment" for name in self.sources)
         self.copies = (program.segments or 1) if per_segment else 1
-        outer = sorted(free_indices(columns.term) - {columns.index, columns.depth})
-        self.sizes = {name: plan.dims[name].size or 1 for name in (*outer, columns.index, columns.depth)}
-        self.outer, self.block = outer, plan.depth_block(stage)
-        self.panel_words = panel_size(self.block, self.tile.width, self.tile.lanes, self.tile.arithmetic)
-        self.panels = math.ceil(self.sizes[columns.index] / self.tile.width)
-        self.blocks = math.ceil(self.sizes[columns.depth] / self.block)
-        matrices = self.copies * math.prod(self.sizes[name] for name in outer)
-        self.words = matrices * self.blocks * self.panels * self.panel_words
+        self.outer = sorted(free_indices(columns.term) - {columns.index, columns.depth})
+        self.sizes = {name: symbols.dims[name].size or 1 for name in (*self.outer, columns.index, columns.depth)}
+        self.panels = math.ceil(self.sizes[columns.index] / self.width)
+        self.blocks = math.ceil(self.sizes[columns.depth] / load.depth)
+        matrices = self.copies * math.prod(self.sizes[name] for name in self.outer)
+        self.words = matrices * self.blocks * self.panels * load.panel_words
 
     def panel(self, scope: Scope, packed: Pointer, first_column: Int, first_step: Int) -> Panel:
         place: Int = scope.segment.index if self.copies > 1 else 0
         for name in self.outer:
             place = place * self.sizes[name] + scope.indices[name]
-        place = (place * self.blocks + first_step // self.block) * self.panels + first_column // self.tile.width
-        start = self.offset + panel_header(self.tile.width, self.tile.arithmetic)
-        return Panel(scope.code.pin(packed + (place * self.panel_words + start)), self.tile.width)
+        place = (place * self.blocks + first_step // self.load.depth) * self.panels + first_column // self.width
+        start = self.offset + self.load.header
+        return Panel(scope.code.pin(packed + (place * self.load.panel_words + start)), self.width)
 
     def emit(self, scope: Scope, packed: Pointer) -> None:
-        code, columns = scope.code, self.stage.columns
-        first, last = scope.span(columns.index)
-        depth = self.sizes[columns.depth]
+        code, load = scope.code, self.load
+        first, last = scope.span(load.operand.index)
+        depth = self.sizes[load.operand.depth]
         with (
             scope.loops(self.outer) as inner,
-            code.loop(first, last, self.tile.width) as column,
-            code.loop(0, depth, self.block) as step,
+            code.loop(first, last, self.width) as column,
+            code.loop(0, depth, load.depth) as step,
         ):
-            spans = (column, least(column + self.tile.width, last)), (step, least(step + self.block, depth))
-            packer = Packer(inner, columns, self.tile.arithmetic, *spans)
-            packer.to_panels(self.panel(inner, packed, column, step), self.panel_words)
+            spans = (column, least(column + self.width, last)), (step, least(step + load.depth, depth))
+            Packer(inner, load, *spans).to_panels(self.panel(inner, packed, column, step), load)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ragtune.operators import Operator
 from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
-from ragtune.runtime.fpga.image import Design, Image
+from ragtune.runtime.executors.fpga.image import Design, FpgaImage
 from ragtune.runtime.manifest import Library
 from ragtune.runtime.target import Target
 from tuner.backends.fpga.parts import part_named
@@ -21,7 +21,7 @@ def build_bundle(
     operator: Operator, schedule: Schedule, design: Design, target: Target, generator_version: int
 ) -> bytes:
     verilog = verilog_of(design.hardware)
-    binary = Image(design, verilog, simulator_of(verilog)).to_bytes()
+    binary = FpgaImage(design, verilog, simulator_of(verilog)).to_bytes()
     library = Library(
         digest=digest_of(binary),
         target=target,
@@ -37,17 +37,14 @@ def implement(content: bytes) -> bytes:
     """A finalist's bundle, with its resources, and on an open part its bitstream and clock. It must fit."""
     bundle = read_bundle(content)
     (library,) = bundle.manifest.libraries
-    image, part = Image.from_bytes(bundle.binaries[library.digest]), part_named(library.target.isa)
+    image, part = FpgaImage.from_bytes(bundle.binaries[library.digest]), part_named(library.target.isa)
     resources = fit(image.verilog, part)
     if part.nextpnr:
         bitstream, mhz = route(image.verilog, part)
-        image = replace(
-            image, design=image.design.model_copy(update={"clock_mhz": mhz, "clock": "routed"}), bitstream=bitstream
-        )
-    binary, provenance = (
-        image.to_bytes(),
-        {**library.provenance, **_clock(image.design), "resources": asdict(resources)},
-    )
+        design = image.design.model_copy(update={"clock_mhz": mhz, "clock": "routed"})
+        image = replace(image, design=design, bitstream=bitstream)
+    binary = image.to_bytes()
+    provenance = {**library.provenance, **_clock(image.design), "resources": asdict(resources)}
     library = library.model_copy(update={"digest": digest_of(binary), "provenance": provenance})
     return write_bundle(Bundle(bundle.manifest.model_copy(update={"libraries": (library,)}), {library.digest: binary}))
 

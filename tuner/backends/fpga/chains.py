@@ -10,7 +10,7 @@ from typing import NoReturn, cast
 
 from ragtune.errors import InputError
 from ragtune.operators import Expression, Operator
-from ragtune.runtime.fpga.arithmetic import Activation
+from ragtune.runtime.executors.fpga.arithmetic import Activation
 from tuner.ops import program_of
 from tuner.ops.builtin import ACTIVATIONS
 from tuner.ops.ir import SEGMENT, Apply, Dim, Expr, Index, Number, Program, Read, Reduce, Tensor, show
@@ -23,6 +23,8 @@ MOST_INPUTS = 1 << 16
 
 @dataclass(frozen=True)
 class Link:
+    """One linear layer of a chain."""
+
     weight: str
     bias: str | None
     inputs: int
@@ -50,10 +52,12 @@ def chain_operator(widths: Sequence[int], biases: Sequence[bool], activations: S
         if activation not in ACTIVATIONS:
             raise InputError(f"there is no activation {activation!r}: the choices are {', '.join(ACTIVATIONS)}")
         k, n = f"c{at}", f"c{at + 1}"
-        inputs |= {f"weight{at}": [n, k]} | ({f"bias{at}": [n]} if bias else {})
-        compute.append(
-            f"y{at}[i,{n}] = sum({k}, {source}[i,{k}] * weight{at}[{n},{k}])" + f" + bias{at}[{n}]" * bool(bias)
-        )
+        inputs[f"weight{at}"] = [n, k]
+        layer = f"y{at}[i,{n}] = sum({k}, {source}[i,{k}] * weight{at}[{n},{k}])"
+        if bias:
+            inputs[f"bias{at}"] = [n]
+            layer += f" + bias{at}[{n}]"
+        compute.append(layer)
         source = "out" if at == len(biases) - 1 else f"h{at}"
         compute.append(f"{source}[i,{n}] = " + ACTIVATIONS[activation].format(y=f"y{at}[i,{n}]"))
     dims = {"i": "offsets", **{f"c{at}": width for at, width in enumerate(widths)}}
@@ -72,7 +76,7 @@ def chain_of(operator: Operator) -> Chain:
             'an FPGA takes float32 and multiplies in int8: give the operator "precision": "int8", and no other dtype'
         )
     program, streams = program_of(operator), operator.kind == "expression"
-    source, links = _Reader(program, grouped=operator.kind == "grouped_matmul").chain()
+    source, links = _ChainMatcher(program, grouped=operator.kind == "grouped_matmul").chain()
     names = [source, *(name for link in links for name in (link.weight, link.bias) if name)]
     if unused := {tensor.name for tensor in program.inputs}.difference(names):
         _refuse(f"an expression that leaves {min(unused)} unused")
@@ -97,12 +101,12 @@ def _pattern(activation: str) -> Expr:
     return parse_program([Dim("i", offsets="offsets")], [Tensor("y", ("i",))], [statement]).statements[0].value
 
 
-class _Reader:
+class _ChainMatcher:
     """Walks from the result back to the input. Statements may be split anywhere, and operands swapped."""
 
     def __init__(self, program: Program, grouped: bool) -> None:
-        self._program, self._lead = program, (SEGMENT,) * grouped
-        self._inputs = {_whole(tensor): tensor for tensor in program.inputs if not tensor.index_into}
+        self._program, self._lead = program, (SEGMENT,) if grouped else ()
+        self._inputs = {_whole(tensor): tensor for tensor in program.inputs if not tensor.is_integer}
         self._defined: dict[Expr, Expr] = {_whole(each.target): each.value for each in program.statements}
 
     def chain(self) -> tuple[str, list[Link]]:

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from ragtune.runtime.fpga.image import Design, Engine, Layer
-from tuner.backends.outline import Line, indented
+from ragtune.runtime.executors.fpga.image import Design, Engine, Layer
+
+Line = tuple[int, str]
+"""A depth, and its text."""
 
 
 def describe_design(design: Design) -> str:
+    return "\n".join("  " * depth + text for depth, text in _lines(design))
+
+
+def _lines(design: Design) -> list[Line]:
     hardware, tiling = design.hardware, design.tiling
     lines: list[Line] = [(0, f"{hardware.architecture} of {hardware.multipliers} multipliers")]
     if tiling is None:
@@ -14,19 +20,21 @@ def describe_design(design: Design) -> str:
         for at, (layer, engine) in enumerate(zip(design.layers, hardware.engines, strict=True)):
             lines.append((1, f"stage {at}, with {layer.weight} on chip: for each row"))
             lines += _grid_lines(2, layer, engine)
-        return indented(lines)
+        return lines
     rows = f"for each {tiling.rows} rows of {'the batch' if tiling.pack else 'a segment'}"
     columns = f"for each {tiling.columns} of {design.layers[0].padded_outputs} output channels"
-    loops = ["for each group"] * design.grouped + ([rows, columns] if tiling.outer == "rows" else [columns, rows])
+    loops = [rows, columns] if tiling.outer == "rows" else [columns, rows]
+    if design.grouped:
+        loops.insert(0, "for each group")
+    depth = len(loops)
     lines += [
         *enumerate(loops),
-        (len(loops), f"load weights into 1 of {tiling.weight_slots} slots, unless one has them"),
+        (depth, f"load weights into 1 of {tiling.weight_slots} slots, unless one has them"),
+        (depth, f"load inputs into 1 of {tiling.input_slots} slots, unless one has them"),
+        (depth, "for each row"),
+        *_grid_lines(depth + 1, design.layers[0], hardware.engines[0]),
     ]
-    lines += [
-        (len(loops), f"load inputs into 1 of {tiling.input_slots} slots, unless one has them"),
-        (len(loops), "for each row"),
-    ]
-    return indented([*lines, *_grid_lines(len(loops) + 1, design.layers[0], hardware.engines[0])])
+    return lines
 
 
 def _grid_lines(depth: int, layer: Layer, engine: Engine) -> list[Line]:

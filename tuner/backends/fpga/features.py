@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.fpga.image import Design
-from ragtune.runtime.fpga.isa import WORD_BYTES
-from ragtune.runtime.fpga.programs import CHANNEL_BYTES
-from tuner.backends import Lengths
+from ragtune.runtime.executors.fpga.image import Design
+from ragtune.runtime.executors.fpga.isa import WORD_BYTES
+from ragtune.runtime.executors.fpga.programs import CHANNEL_BYTES
 from tuner.backends.fpga.parts import Part
 from tuner.backends.fpga.plan import estimate
+from tuner.ops.samples import Lengths
 
 
 def features_of(design: Design, part: Part, batches: Sequence[Lengths]) -> dict[str, float]:

@@ -77,7 +77,7 @@ def part_named(name: str) -> Part:
     return PARTS[name]
 
 
-def part_in(backend: str) -> Part | None:
-    """The part of `fpga` or `fpga:PART`. None for any other back end."""
-    name, colon, part = backend.partition(":")
-    return part_named(part if colon else DEFAULT_PART) if name == "fpga" else None
+def part_in(device: str) -> Part:
+    """The part of `fpga` or `fpga:PART`."""
+    _, colon, name = device.partition(":")
+    return part_named(name if colon else DEFAULT_PART)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ragtune.operators import Linear, Operator
 from tuner.graph.calibration import is_layer
 from tuner.graph.ir import Graph
-from tuner.graph.partition import Chain, Match
+from tuner.graph.partition import ChainPattern, Match
 
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 
@@ -22,7 +22,7 @@ def _accepts(graph: Graph, match: Match) -> bool:
 
 
 CHAINS = [
-    Chain(("linear", *bias, *activation), _accepts)
+    ChainPattern(("linear", *bias, *activation), _accepts)
     for bias in ((), ("add",))
     for activation in ((), *((name,) for name in _ACTIVATIONS))
 ]

@@ -7,9 +7,9 @@ import math
 from typing import Any
 
 from ragtune.errors import InputError
-from ragtune.runtime.fpga.arithmetic import TABLE_ENTRIES, has_table
-from ragtune.runtime.fpga.image import Design, Engine, Hardware, Layer, Tiling
-from ragtune.runtime.fpga.isa import CHANNEL_FIELDS, WORD_BYTES
+from ragtune.runtime.executors.fpga.arithmetic import TABLE_ENTRIES, has_table
+from ragtune.runtime.executors.fpga.image import Design, Engine, Hardware, Layer, Tiling
+from ragtune.runtime.executors.fpga.isa import CHANNEL_FIELDS, WORD_BYTES
 from ragtune.runtime.target import host_arch
 from tuner.backends.blocks import round_up
 from tuner.backends.fpga.chains import Chain, Link
@@ -28,9 +28,8 @@ _MOST_LINES = 1 << 16
 
 def design_of(chain: Chain, schedule: Schedule, part: Part) -> Design:
     """Raises InputError if the layers do not fit the hardware."""
-    hardware, layers, tiling = (
-        _dataflow(chain, dict(schedule)) if chain.streams else _array(chain, dict(schedule), part)
-    )
+    knobs = dict(schedule)
+    hardware, layers, tiling = _dataflow(chain, knobs) if chain.streams else _array(chain, knobs, part)
     return Design(
         hardware=hardware,
         input=chain.input,
@@ -60,7 +59,7 @@ def _array(chain: Chain, knobs: dict[str, Any], part: Part) -> tuple[Hardware, l
     units = min(engine.weight_lines // steps * engine.columns, engine.parameter_lines * engine.lanes) // unit
     if not rows or not units:
         raise InputError(f"the {'weight' if rows else 'input'} buffer is too small for {link.inputs:,} inputs")
-    input_slots, weight_slots = (min(room, 1 + knobs["overlap"]) for room in (rows, units))
+    input_slots, weight_slots = (min(room, 2 if knobs["overlap"] else 1) for room in (rows, units))
     tiling = Tiling(
         rows=min(knobs["tile_rows"], rows // input_slots),
         columns=unit * min(max(knobs["tile_columns"] // unit, 1), units // weight_slots, layer.padded_outputs // unit),
@@ -90,11 +89,8 @@ def _dataflow(chain: Chain, knobs: dict[str, Any]) -> tuple[Hardware, list[Layer
         engines.append(Engine(depth=depths[at], columns=columns, lanes=lanes, activation=link.activation, **lines))
         layers.append(_layer(link, inputs, outputs))
         inputs = outputs
-    return (
-        Hardware(architecture="dataflow", engines=tuple(engines), fifo_words=knobs["fifo_words"], revision=REVISION),
-        layers,
-        None,
-    )
+    fifo = knobs["fifo_words"]
+    return Hardware(architecture="dataflow", engines=tuple(engines), fifo_words=fifo, revision=REVISION), layers, None
 
 
 def _layer(link: Link, inputs: int, outputs: int) -> Layer:
@@ -105,7 +101,7 @@ def estimate(hardware: Hardware, part: Part) -> Resources:
     """By counting, to keep the search near designs that fit. Yosys has the last word."""
     dsps, luts, banks = 0, _BUS_LUTS, []
     for engine in hardware.engines:
-        tables = engine.lanes * (engine.activation is None or has_table(engine.activation))
+        tables = engine.lanes if engine.activation is None or has_table(engine.activation) else 0
         dsps += engine.depth * engine.columns + 2 * engine.lanes + 4 * tables
         luts += _MULTIPLIER_LUTS * engine.depth * engine.columns + _LANE_LUTS * (engine.lanes + 2 * tables)
         words = engine.depth // WORD_BYTES

@@ -6,8 +6,8 @@ import functools
 import importlib.metadata
 from pathlib import Path
 
-from ragtune.runtime.fpga import arithmetic, isa
-from ragtune.runtime.fpga.image import Hardware
+from ragtune.runtime.executors.fpga import arithmetic, isa
+from ragtune.runtime.executors.fpga.image import Hardware
 from tuner.backends.fpga import tools
 
 _HERE = Path(__file__).parent

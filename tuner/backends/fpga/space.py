@@ -10,7 +10,7 @@ from ragtune.errors import InputError
 from tuner.backends.fpga.chains import Chain
 from tuner.backends.fpga.parts import Part
 from tuner.backends.fpga.plan import LANES, design_of, estimate
-from tuner.space import Knob, Schedule, Space, Value
+from tuner.space import Knob, KnobValue, Schedule, Space
 
 _DEPTHS = (8, 16, 32)
 _COLUMNS = (1, 2, 4, 6, 8, 12, 16, 24, 32)
@@ -24,7 +24,7 @@ _TILING = (
 _PACK = Knob("pack", (False, True), True, "let a tile hold rows of several segments")
 
 
-def hardware_knobs(schedule: Mapping[str, Value]) -> dict[str, Value]:
+def hardware_knobs(schedule: Mapping[str, KnobValue]) -> dict[str, KnobValue]:
     """Fix these, and other layers are tuned on the same hardware."""
     return {name: value for name, value in schedule.items() if name not in {knob.name for knob in (*_TILING, _PACK)}}
 
@@ -43,10 +43,10 @@ def space_of(chain: Chain, part: Part) -> Space:
     try:
         return space.fix({})  # It moves the default to a design that fits.
     except InputError:
-        advice = ". A chain's weights stay on chip: take a larger part, or tune each layer as a linear" * chain.streams
-        raise InputError(
-            f"no design for this operator fits: with the default knobs, {objection(space.default)}{advice}"
-        ) from None
+        reason = f"no design for this operator fits: with the default knobs, {objection(space.default)}"
+        if chain.streams:
+            reason += ". A chain's weights stay on chip: take a larger part, or tune each layer as a linear"
+        raise InputError(reason) from None
 
 
 def _grid(part: Part, columns: int, suffix: str = "") -> tuple[Knob, Knob]:
@@ -58,9 +58,13 @@ def _grid(part: Part, columns: int, suffix: str = "") -> tuple[Knob, Knob]:
 
 
 def _array_knobs(chain: Chain, part: Part) -> tuple[Knob, ...]:
-    lines, (inputs, weights) = (_LINES, (2048, 1024)) if part.room.dsps else ((256, 512, 1024), (256, 256))
+    lines: tuple[int, ...]
+    if part.room.dsps:
+        lines, inputs, weights, columns = _LINES, 2048, 1024, 8 if part.room.dsps > 100 else 4
+    else:
+        lines, inputs, weights, columns = (256, 512, 1024), 256, 256, 1
     return (
-        *_grid(part, 8 if part.room.dsps > 100 else 4 if part.room.dsps else 1),
+        *_grid(part, columns),
         Knob("lanes", LANES, 1, "results requantised in a cycle"),
         Knob("input_lines", lines, inputs, "the input buffer, in lines of depth bytes"),
         Knob("weight_lines", lines, weights, "the weight buffer, in lines of depth × columns bytes"),

@@ -1,6 +1,7 @@
 // What the kernels call, in CUDA. opencl.h has the same names. Nothing is included, so NVRTC alone compiles it.
 typedef unsigned int uint;
 typedef unsigned short ushort;
+typedef unsigned char uchar;
 #define int64_t long long
 #define helper static __device__ __forceinline__
 

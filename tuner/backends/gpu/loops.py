@@ -10,64 +10,62 @@ for item in piece, threads / team at a time:
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from tuner.backends.cpu.tir import Int, Value, compare
-from tuner.backends.gpu.frame import Frame, product
-from tuner.backends.gpu.scope import Scope, extreme
-from tuner.backends.gpu.shapes import Team
-from tuner.backends.gpu.tir import Array, both, call, choose, position, real
-from tuner.lowering.stages import Loops, scales_its_terms
+from tuner.backends.codegen.dialect import extreme
+from tuner.backends.codegen.tir import Int, Value, compare, position
+from tuner.backends.gpu.builder import Array, both, call, choose, real
+from tuner.backends.gpu.nodes import Team
+from tuner.backends.gpu.scope import Scope
+from tuner.backends.gpu.segment import product
+from tuner.lowering.stages import scales_its_terms
+from tuner.lowering.tiles import Node, Store, find
 
 _NOTHING = {"sum": 0.0, "mean": 0.0, "max": -math.inf, "min": math.inf}
 
 
-def emit_loops(frame: Frame, stage: Loops) -> None:
-    code, team = frame.code, frame.plan.team(stage, frame.kernel.chunks)
+def emit_loops(piece: Scope, nodes: Sequence[Node], chunks: Mapping[str, int]) -> None:
+    code, (team,), (store,) = piece.code, find(nodes, Team), find(nodes, Store)
     slots, vector = code.threads // team.size, None if team.along_reduction else team.vector
     # Neighbouring threads read neighbouring memory, whichever way that runs.
     inner, outer = (team.size, slots) if team.along_reduction else (slots, team.size)
     fast, slow = code.let(code.thread % inner), code.let(code.thread // inner) if outer > 1 else position(0)
     member, slot = (fast, slow) if team.along_reduction else (slow, fast)
 
-    spans = {
-        dim.name: frame.kernel.chunks.get(dim.name) or frame.extent(dim.name)
-        for dim in frame.plan.storage.dims(stage.target.name)
-    }
+    dims = piece.segment.stored_dims(store.target.name)
+    spans = {dim.name: chunks.get(dim.name) or piece.segment.extent(dim.name) for dim in dims}
     counts = {index: span // team.width if index == vector else span for index, span in spans.items()}
     fixed = [count for count in counts.values() if isinstance(count, int)]
     kind = "int32" if len(fixed) == len(counts) and math.prod(fixed) < 2**30 else "int64"
     items = code.let(product([*counts.values()]).cast(kind), "items")
     with code.loop(0, items, slots) as first:
         item = code.let(first + slot.cast(kind), "item")
-        scope = _scope_of(frame, item, counts, vector, team.width)
-        ends = (
-            scope.indices[d.name] <= scope.indices[d.upto] for d in frame.plan.storage.dims(stage.target.name) if d.upto
-        )
-        live = both(item < items, scope.inside({i: n for i, n in frame.kernel.chunks.items() if i in counts}), *ends)
+        scope = _scope_of(piece, item, counts, vector, team.width)
+        in_triangle = (scope.indices[dim.name] <= scope.indices[dim.upto] for dim in dims if dim.upto)
+        live = both(item < items, scope.inside({i: size for i, size in chunks.items() if i in counts}), *in_triangle)
         totals: Sequence[Value | None] = [None] * team.results
         if team.reduction:
             totals = _reduce(scope, team, live, member, slot)
         with code.when(both(live, member < 1 if team.size > 1 else None)):
-            scope.finish(stage, vector, totals)
+            scope.store(store, vector, totals)
         if team.size > 1:
             code.barrier()
 
 
-def _scope_of(frame: Frame, item: Value, counts: dict[str, Int], vector: str | None, width: int) -> Scope:
-    indices: dict[str, Int] = dict(frame.firsts)
+def _scope_of(piece: Scope, item: Value, counts: dict[str, Int], vector: str | None, width: int) -> Scope:
+    indices: dict[str, Int] = {}
     moving = [index for index, count in counts.items() if not isinstance(count, int) or count > 1]
     for index in reversed(counts):
         place = position(0)
         if index in moving:
             count = position(counts[index], item.kind)
-            place, item = (item if index == moving[0] else item % count), frame.code.let(item // count)
-        indices[index] = place.cast("int32") * (width if index == vector else 1) + frame.firsts.get(index, 0)
-    return Scope(frame, {}).at(indices)
+            place, item = (item if index == moving[0] else item % count), piece.code.let(item // count)
+        indices[index] = place.cast("int32") * (width if index == vector else 1) + piece.indices.get(index, 0)
+    return piece.at(indices)
 
 
 def _combine(op: str, a: Value, b: Value) -> Value:
-    return extreme(op, a, b) if op in ("max", "min") else a + b
+    return extreme(choose, op, a, b) if op in ("max", "min") else a + b
 
 
 def _weight(count: Int) -> Value:
@@ -78,16 +76,16 @@ def _weight(count: Int) -> Value:
 
 def _reduce(scope: Scope, team: Team, live: Value | None, member: Value, slot: Value) -> list[Value]:
     """The finished reductions. Only the team's first thread has the right ones."""
-    code, reduction = scope.frame.code, team.reduction
+    code, reduction = scope.code, team.reduction
     assert reduction and team.vector
-    op, index, extent = reduction.op, reduction.index, scope.frame.extent(reduction.index)
+    op, index, extent = reduction.op, reduction.index, scope.segment.extent(reduction.index)
     totals = code.registers("totals", team.results, fill=real(_NOTHING[op]))
     counts = code.registers("counts", team.results, fill=0.0) if team.counts else None
     weight = code.let(_weight(extent)) if scales_its_terms(reduction) else 1.0
     stride, row = (team.width, None) if team.along_reduction else (1, team.vector)
     with code.when(live):
-        start, _, _, stop = scope.band(reduction.condition, index, row, team.width, (0, extent))
-        with code.loop(code.let((start // stride + member) * stride), stop, team.size * stride) as step:
+        steps = scope.steps(reduction.condition, index, (0, extent), row, team.width)
+        with code.loop(code.let((steps.start // stride + member) * stride), steps.stop, team.size * stride) as step:
             here = scope.at({index: step})
             lanes = here.lanes(team.vector, team.width, here.load(team.vector, team.width, reduction.term))
             for number, lane in enumerate(lanes):

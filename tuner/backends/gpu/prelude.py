@@ -9,19 +9,23 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tuner.backends.cpu.tir import Value, compare
-from tuner.backends.gpu.frame import Frame, Segment, base_of, product, table_entry
-from tuner.backends.gpu.plan import MOST_SORTED, Kernel, Plan
-from tuner.backends.gpu.tir import Code, call, choose, divide_up, least, position
+from tuner.backends.codegen.tir import Value, compare, divide_up, position
+from tuner.backends.gpu.builder import Code, call, choose, least
+from tuner.backends.gpu.dialects import SourceDialect
+from tuner.backends.gpu.nodes import Kernel
+from tuner.backends.gpu.plan import MOST_SORTED, Plan
+from tuner.backends.gpu.scope import Scope
+from tuner.backends.gpu.segment import Segment, product, table_entry
+from tuner.ops.ir import SEGMENT
 
 _MOST_THREADS = 128
 
 
-def emit_prelude(plan: Plan) -> tuple[Code, int]:
+def emit_prelude(plan: Plan, dialect: SourceDialect) -> tuple[Code, int]:
     """The kernel, and the words of shared memory that it needs."""
     threads = min(_MOST_THREADS, plan.target.block_threads)
     words = max(MOST_SORTED, 2 * threads)
-    code = Code(plan.target.backend, threads, words)
+    code = Code(dialect, threads, words)
     if plan.sorts:
         _sort(code, plan)
     for row, table in enumerate(plan.tables, 1):
@@ -85,8 +89,11 @@ def _running_sum(code: Code, row: int, amount: Callable[[Value], Value]) -> None
 
 
 @contextmanager
-def own_piece(code: Code, plan: Plan, kernel: Kernel) -> Iterator[Frame]:
-    """What is written inside runs only in blocks that have a piece. The host may launch more than there are."""
+def own_piece(code: Code, plan: Plan, kernel: Kernel) -> Iterator[Scope]:
+    """What is written inside runs only in blocks that have a piece. The host may launch more than there are.
+
+    The scope is at the piece's start.
+    """
     block, live = code.block, None
     if kernel in plan.tables:
         tables, start = table_entry(code, 1 + plan.tables.index(kernel), 0)
@@ -101,19 +108,19 @@ def own_piece(code: Code, plan: Plan, kernel: Kernel) -> Iterator[Frame]:
             place = _last_at_most(code, lambda at: tables[start + at], block.cast("int64"))
             segment = Segment(code, plan, _in_order(code, plan, place))
             piece = block - tables[start + place].cast("int32")
-        firsts = {}
-        for (index, size), count in reversed([*zip(kernel.chunks.items(), segment.pieces(kernel), strict=True)]):
+        firsts = {SEGMENT: position(segment.index)}
+        for (index, size), count in reversed([*zip(kernel.sizes, segment.pieces(kernel), strict=True)]):
             piece, count = code.let(piece, "piece"), code.let(count, "pieces")
             # From the end, since under a causal mask the last rows have the most to do.
-            number = count - 1 - piece % count if plan.dims[index].ragged and plan.sorts else piece % count
+            number = count - 1 - piece % count if plan.symbols.dims[index].ragged and plan.sorts else piece % count
             firsts[index], piece = code.let(number * size, "first"), piece // count
-        names = sorted(kernel.group.targets | kernel.group.sources)
-        yield Frame(code, plan, kernel, segment, firsts, {name: base_of(segment, name) for name in names})
+        segment.locate(sorted(kernel.group.targets | kernel.group.sources))
+        yield Scope(code, segment, firsts)
 
 
 def _last_at_most(code: Code, entry: Callable[[Value], Value], limit: Value) -> Value:
     low, high = code.registers("low", 1, "int32", 0), code.registers("high", 1, "int32", code.scalar("segments"))
-    with code.repeat(high[0] - low[0] > 1):
+    with code.as_long_as(high[0] - low[0] > 1):
         middle = code.let((low[0] + high[0]) >> 1, "middle")
         below = code.let(entry(middle) <= limit, "below")
         low[0], high[0] = choose(below, middle, low[0]), choose(below, high[0], middle)

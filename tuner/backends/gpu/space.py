@@ -6,15 +6,20 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from ragtune.errors import InputError
 from ragtune.operators import Operator
-from ragtune.runtime.gpu.plan import MAX_EXTENT
+from ragtune.runtime.executors.gpu.plan import MAX_EXTENT
 from ragtune.runtime.target import Target
 from tuner.backends.blocks import choices_up_to
+from tuner.backends.gpu.microkernels import micro_kernels
+from tuner.backends.gpu.nodes import BlockDot, Team
 from tuner.backends.gpu.plan import Plan
+from tuner.backends.gpu.schedule import NestSchedule, groups_of
+from tuner.backends.gpu.tiling import plan_of
 from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction
+from tuner.lowering.tiles import find
 from tuner.space import Knob, Schedule, Space
 
 MOST_REGISTERS = 255
@@ -27,14 +32,14 @@ _FITTED = ("threads", "threads_across", "block_rows", "block_columns", "depth_bl
 
 @functools.lru_cache(maxsize=64)
 def space_of(operator: Operator, target: Target) -> Space:
-    plan = Plan(operator, {}, target)
-    for dim in plan.dims.values():
+    plan = plan_of(operator, {}, target)
+    for dim in plan.symbols.dims.values():
         if (dim.size or 0) > MAX_EXTENT:
             raise InputError(f"{dim.name} has size {dim.size:,}, and the limit on a GPU is {MAX_EXTENT:,}")
     knobs = [*_tile_knobs(plan), *_loop_knobs(plan), *_nest_knobs(operator, plan)]
 
     def objection(schedule: Schedule) -> str | None:
-        return _objection(Plan(operator, schedule, target))
+        return _objection(plan_of(operator, schedule, target), schedule)
 
     default = Space(tuple(knobs), objection).default
     changes = [[(knob.name, size) for size in knob.choices] for knob in knobs if knob.name in _FITTED]
@@ -46,27 +51,21 @@ def space_of(operator: Operator, target: Target) -> Space:
     fitted = next((schedule for schedule in nearest if not objection(schedule)), None)
     if fitted is None:
         raise InputError(f"no schedule of this operator fits {target.device_class}: {objection(default)}")
-    return Space(tuple(dataclasses.replace(knob, default=fitted[knob.name]) for knob in knobs), objection)
+    knobs = [dataclasses.replace(knob, default=fitted[knob.name]) for knob in knobs]
+    return Space(tuple(knobs), objection, code_key=lambda schedule: plan_of(operator, schedule, target))
 
 
-def _objection(plan: Plan) -> str | None:
-    s, target = plan.settings, plan.target
-    for stage in plan.stages:
-        if isinstance(stage, Loops):
-            continue
-        products = [plan.product(stage)] if isinstance(stage, Contraction) else [plan.scores(stage), plan.mixing(stage)]
-        for tile in (product.tile for product in products):
+def _objection(plan: Plan, schedule: Schedule) -> str | None:
+    target = plan.target
+    for kernel in plan.kernels:
+        tiles = [dot.tile for dot in find(kernel.body, BlockDot)]
+        for tile in tiles:
             if not tile.is_even:
                 return f"{tile.down} by {tile.across} threads cannot share a tile of {tile.rows} by {tile.columns}"
-        if products[0].tile.sums < _FEWEST_SUMS:
-            return f"{s.threads} threads have too little to do in a tile of {s.block_rows} by {s.block_columns}"
-        if (
-            isinstance(stage, SoftmaxContraction)
-            and plan.tensor_cores
-            and s.threads_across > 4
-            and len(plan.groups) == 1
-        ):
-            return "with tensor cores, a softmax has threads_across=4"
+        if tiles and tiles[0].sums < _FEWEST_SUMS:
+            return f"{kernel.threads} threads have too little to do in a tile of {tiles[0].rows} by {tiles[0].columns}"
+        if tiles and len(plan.kernels) == 1 and tiles[0].across != schedule["threads_across"]:
+            return f"with tensor cores, a softmax has threads_across={tiles[0].across}"
     for kernel in plan.kernels:
         if kernel.threads > target.block_threads:
             return f"a block needs {kernel.threads} threads, and the device allows {target.block_threads}"
@@ -82,11 +81,6 @@ def _sized(name: str, choices: Sequence[int], size: float, wanted: int, text: st
     return Knob(name, useful, min(wanted, useful[-1]), text)
 
 
-def has_tensor_cores(plan: Plan) -> bool:
-    cheap = plan.program.precision in ("bfloat16", "int8")
-    return cheap and plan.target.backend == "cuda" and int(plan.target.isa.removeprefix("sm_")) >= 80
-
-
 def _tile_knobs(plan: Plan) -> Iterator[Knob]:
     products = [stage for stage in plan.stages if isinstance(stage, Contraction)]
     softmaxes = [stage for stage in plan.stages if isinstance(stage, SoftmaxContraction)]
@@ -94,11 +88,12 @@ def _tile_knobs(plan: Plan) -> Iterator[Knob]:
         return
 
     def largest(indices: Sequence[str]) -> float:
-        return max(plan.dims[index].size or math.inf for index in indices)
+        return max(plan.symbols.dims[index].size or math.inf for index in indices)
 
-    fast = has_tensor_cores(plan)
+    arithmetics = tuple(micro_kernels(plan.symbols.program.precision, plan.target))
+    fast = len(arithmetics) > 1
     if fast:
-        yield Knob("arithmetic", ("float32", "bfloat16"), "bfloat16", "plain multiply-adds, or tensor cores")
+        yield Knob("arithmetic", arithmetics, arithmetics[-1], "plain multiply-adds, or tensor cores")
     yield Knob("threads", (32, 64, 128, 256), 128, "threads in a block that multiplies")
     across = (4 if softmaxes else 8) if fast else 8 if softmaxes else 16
     yield Knob("threads_across", (4, 8, 16), across, "how many of them share a row of the block's tile")
@@ -118,10 +113,10 @@ def _tile_knobs(plan: Plan) -> Iterator[Knob]:
 
 
 def _loop_knobs(plan: Plan) -> Iterator[Knob]:
-    loops = [stage for stage in plan.stages if isinstance(stage, Loops)]
+    loops = find(plan.kernels, Team)
     if not loops:
         return
-    teams = [plan.team(stage, {}) for stage in loops if stage.reduction]
+    teams = [team for team in loops if team.reduction]
     yield _sized(
         "loop_threads", (32, 64, 128, 256), plan.target.block_threads, 128, "threads in a block of plain loops"
     )
@@ -129,18 +124,19 @@ def _loop_knobs(plan: Plan) -> Iterator[Knob]:
     if any(team.along_reduction for team in teams):
         yield Knob("row_team", (1, 4, 8, 16, 32, 64, 128), 32, "threads that share a reduction along memory")
     if not all(team.along_reduction for team in teams):
-        few = any(stage.reduction and not plan.storage.area(stage.target.name) for stage in loops)
+        reductions = [stage for stage in plan.stages if isinstance(stage, Loops) and stage.reduction]
+        few = any(not plan.storage.area(stage.target.name) for stage in reductions)
         yield Knob("column_team", (1, 2, 4, 8, 16, 32), 8 if few else 1, "threads that share one across memory")
 
 
 def _nest_knobs(operator: Operator, plan: Plan) -> Iterator[Knob]:
-    def groups(**settings: bool) -> Hashable:
-        return Plan(operator, settings, plan.target).groups
+    def matters(**knobs: bool) -> bool:
+        return groups_of(operator, NestSchedule(**knobs))[1] != groups_of(operator, NestSchedule())[1]
 
     yield Knob("vector_bytes", (4, 8, 16), 16, "the widest load")
-    if groups(fuse_tokens=False) != plan.groups:
+    if matters(fuse_tokens=False):
         yield Knob("fuse_tokens", _FLAG, True, "tile all the batch's tokens at once, not segment by segment")
-    if groups(fuse_stages=False) != plan.groups:
+    if matters(fuse_stages=False):
         yield Knob("fuse_stages", _FLAG, True, "plain loops that follow one another share a kernel")
-    if plan.program.segments != 1:
+    if plan.symbols.program.segments != 1:
         yield Knob("longest_first", _FLAG, True, "the first blocks take the longest segments")

@@ -11,15 +11,22 @@ from tuner.lowering.stages import TOTAL
 from tuner.ops.ir import Dim, Expr, Index, Read, free_indices
 
 
+def elements_a_word(dtype: str) -> int:
+    """Of the float types, which alone are moved as words."""
+    return 1 if dtype == "float32" else 2
+
+
 @dataclass(frozen=True)
-class Storage:
+class DeviceStorage:
     symbols: Symbols
 
     def order(self, name: str) -> list[int]:
         """A tensor's axes, outermost first. An intermediate with one ragged axis is packed, as tokens are."""
         ragged = [self.symbols.dims[dim].ragged for dim in self.symbols.tensors[name].dims]
-        packs = sum(ragged) == 1 and not self.symbols.is_argument(name)
-        return sorted(range(len(ragged)), key=lambda at: packs and not ragged[at])
+        axes = list(range(len(ragged)))
+        if sum(ragged) == 1 and not self.symbols.is_argument(name):
+            axes.insert(0, axes.pop(ragged.index(True)))
+        return axes
 
     def dims(self, name: str) -> list[Dim]:
         return [self.symbols.dims[self.symbols.tensors[name].dims[at]] for at in self.order(name)]
@@ -34,7 +41,7 @@ class Storage:
         return self.symbols.tensors[name].dtype if self.symbols.is_argument(name) else "float32"
 
     def lanes_a_word(self, name: str) -> int:
-        return 1 if self.dtype(name) == "float32" else 2
+        return elements_a_word(self.dtype(name))
 
     def unproven(self, read: Read) -> list[int]:
         """Gathered subscripts are among them, since nobody has checked integers that live on the device."""
@@ -52,7 +59,7 @@ class Storage:
 
     def is_vector(self, read: Read, index: str, width: int) -> bool:
         """Whether `width` lanes from a multiple of `width` are whole words in one aligned block."""
-        if read == TOTAL or not read.subscripts or self.symbols.tensors[read.tensor].index_into or self.unproven(read):
+        if read == TOTAL or not read.subscripts or self.symbols.tensors[read.tensor].is_integer or self.unproven(read):
             return False
         *outer, last = (read.subscripts[at] for at in self.order(read.tensor))
         sizes = (self.symbols.dims[index].size or 1, self.dims(read.tensor)[-1].size or 1)

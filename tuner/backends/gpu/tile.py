@@ -1,24 +1,24 @@
 """A block's tile of sums, spread over its threads' registers. The products and the online softmax are written once,
-against `Tile`; its two kinds differ only in who holds which sum, and in the instructions that multiply.
+against `BlockTile`. Each micro-kernel names a subclass, which says who holds which sum, and writes the instructions.
 """
 
 from __future__ import annotations
 
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tuner.backends.cpu.tir import Int, Value
+from tuner.backends.codegen.tir import Int, Value, position
+from tuner.backends.gpu.builder import Array, Code, call, narrow, widen
+from tuner.backends.gpu.nodes import TileShape
 from tuner.backends.gpu.panel import Panel
-from tuner.backends.gpu.scope import narrow, widen
-from tuner.backends.gpu.shapes import TileShape
-from tuner.backends.gpu.tir import Array, Code, call, position
 
 Combine = Callable[[Value, Value], Value]
 _MOST_UNROLLED_DEPTH = 16
 
 
-class Tile(ABC):
+class BlockTile(ABC):
     def __init__(self, code: Code, shape: TileShape) -> None:
         self.code, self.shape = code, shape
         self.sums = code.registers("sums", shape.sums, fill=0.0)
@@ -44,19 +44,20 @@ class Tile(ABC):
         """sums += rows times columns"""
 
     @abstractmethod
-    def multiply_weights(self, weights: Tile, spare: Callable[[], Panel], columns: Panel) -> None:
-        """sums += another tile's sums times columns. They pass through the spare panel if they must."""
+    def multiply_weights(self, weights: BlockTile, panel: Panel | None, columns: Panel) -> None:
+        """sums += another tile's sums times columns. They pass through the panel, unless the micro-kernel chains."""
 
     @abstractmethod
-    def combine_rows(self, values: Array, combine: Combine, spare: int) -> None:
-        """Combine each own row's value over the threads that share the row. Shared words from `spare` are free."""
+    def combine_rows(self, values: Array, combine: Combine, exchange: int) -> None:
+        """Combine each own row's value over the threads that share the row. Shared words from `exchange` are free."""
 
 
-def make_tile(code: Code, shape: TileShape) -> Tile:
-    return (TensorCoreTile if shape.tensor_cores else ThreadTile)(code, shape)
+def make_tile(code: Code, shape: TileShape) -> BlockTile:
+    kind: type[BlockTile] = pkgutil.resolve_name(shape.kernel.emitter)
+    return kind(code, shape)
 
 
-class ThreadTile(Tile):
+class ThreadTile(BlockTile):
     """Each thread multiplies and adds for itself. Neighbouring threads have neighbouring rows, or runs of columns.
 
     for depth in panel, by 4:
@@ -92,27 +93,28 @@ class ThreadTile(Tile):
                 values[(group * run + lane) * 4 + step] = widen(word, "float32", 0)
         return values
 
-    def multiply_weights(self, weights: Tile, spare: Callable[[], Panel], columns: Panel) -> None:
-        panel = spare()
+    def multiply_weights(self, weights: BlockTile, panel: Panel | None, columns: Panel) -> None:
+        assert panel
         with weights.cells() as (row, column):
             word = call("bits_of", "uint32", weights.sums[weights.at(row, column)])
             self.code.shared[panel.place(weights.row(row), weights.column(column))] = word
         self.code.barrier()
         self.multiply(panel, columns)
 
-    def combine_rows(self, values: Array, combine: Combine, spare: int) -> None:
+    def combine_rows(self, values: Array, combine: Combine, exchange: int) -> None:
         code, across = self.code, self.shape.across
         with code.unrolled(self.shape.thread_rows) as row:
-            code.shared[self.row(row) * across + code.thread % across + spare] = call("bits_of", "uint32", values[row])
+            word = call("bits_of", "uint32", values[row])
+            code.shared[self.row(row) * across + code.thread % across + exchange] = word
         code.barrier()
         with code.unrolled(self.shape.thread_rows) as row:
             for first in range(0, across, 4):
-                for lane, word in enumerate(code.shared.words(self.row(row) * across + first + spare, 4)):
+                for lane, word in enumerate(code.shared.words(self.row(row) * across + first + exchange, 4)):
                     value = widen(word, "float32", 0)
-                    values[row] = combine(values[row], value) if first + lane else value
+                    values[row] = value if first == lane == 0 else combine(values[row], value)
 
 
-class TensorCoreTile(Tile):
+class TensorCoreTile(BlockTile):
     """A warp multiplies 16 by 16 by 8 in bfloat16 with `mma.m16n8k16`, and loads with `ldmatrix`.
 
     Both work on 8 by 8 matrices, of which lane 4g + t holds row g, columns 2t and 2t + 1 (NVIDIA's PTX ISA manual,
@@ -138,7 +140,7 @@ class TensorCoreTile(Tile):
 
         self._multiply(load, columns)
 
-    def multiply_weights(self, weights: Tile, spare: Callable[[], Panel], columns: Panel) -> None:
+    def multiply_weights(self, weights: BlockTile, panel: Panel | None, columns: Panel) -> None:
         """Two neighbouring 16 by 8 results lie in the very threads that need them as one left operand."""
 
         def convert(left: Array, square: Int, depth: Int) -> None:
@@ -169,7 +171,7 @@ class TensorCoreTile(Tile):
         name = "load_fragments" if along_depth else "load_fragments_transposed"
         self.code.do(name, to.address(at), self.code.shared.address(place))
 
-    def combine_rows(self, values: Array, combine: Combine, spare: int) -> None:
+    def combine_rows(self, values: Array, combine: Combine, exchange: int) -> None:
         with self.code.unrolled(self.shape.thread_rows) as row:
             for distance in (1, 2):
                 theirs = self.code.let(call("swap_in_warp", "float32", values[row], position(distance)))

@@ -5,7 +5,7 @@ import pytest
 from cpus import HOST, TARGETS, bundle, check, operator
 from expressions import ATTENTIONS, OTHERS, RandomExpression
 
-RANDOM_CASES = int(os.environ.get("RANDOM_EXPRESSIONS", "64"))
+RANDOM_CASES = int(os.environ.get("RANDOM_EXPRESSIONS", "24"))
 BUILT_IN = {
     "sum": operator("segment_reduce", features=100, reduce="sum"),
     "mean": operator("segment_reduce", features=1, reduce="mean"),

@@ -9,7 +9,7 @@ from ragtune import Workload
 from ragtune.runtime.target import Target
 from tuner.backends import get_backend
 from tuner.backends.cpu.accounting import work_of
-from tuner.backends.cpu.plan import Plan
+from tuner.backends.cpu.tiling import plan_of
 from tuner.search import features_of
 from tuner.trial import Rates
 
@@ -39,7 +39,7 @@ def test_every_feature_is_a_finite_number_even_for_empty_batches(name, target):
 @pytest.mark.parametrize("knobs", [{}, {"tile_rows": 8, "tile_vectors": 2, "tail_step": 4, "pack_rows": True}])
 def test_issued_operations_agree_with_the_accounting(knobs):
     operator = Workload.parse({"operator": LINEAR, "shapes": {"lengths": [1]}}).operator
-    plan = Plan(operator, BACKEND.space(operator, TARGET, 1).parse(knobs), TARGET)
+    plan = plan_of(operator, BACKEND.space(operator, TARGET, 1).parse(knobs), TARGET)
     [work] = work_of(plan, {"offsets": np.array([7, 14])})
     found = features(LINEAR, [7, 14], **knobs)
     assert found["issued_share"] == pytest.approx(work.computed / work.useful)

@@ -6,7 +6,7 @@ from cpus import BACKEND, HOST, bundle, operator, schedule_for
 from ragtune import InputError
 from ragtune.runtime.target import Target
 from tuner.backends.cpu.build import compile_plan
-from tuner.backends.cpu.plan import Plan
+from tuner.backends.cpu.tiling import plan_of
 
 LINEAR = operator("linear", in_features=512, out_features=384)
 
@@ -21,7 +21,7 @@ LINEAR = operator("linear", in_features=512, out_features=384)
 )
 def test_the_inner_loop_is_a_full_tile_of_multiply_adds_with_no_spills(target, multiply):
     schedule = schedule_for(LINEAR, target)
-    assembly = compile_plan(Plan(LINEAR, schedule, target)).inspect_source("asm")
+    assembly = compile_plan(plan_of(LINEAR, schedule, target)).inspect_source("asm")
     loops = re.findall(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)^\s+j\w+\s+\1$", assembly, re.DOTALL | re.MULTILINE)
     loop = max((body for _, body in loops), key=lambda body: len(set(re.findall(multiply, body))))
     assert len(set(re.findall(multiply, loop))) == schedule["tile_rows"] * schedule["tile_vectors"]
@@ -31,7 +31,7 @@ def test_the_inner_loop_is_a_full_tile_of_multiply_adds_with_no_spills(target, m
 def test_the_baseline_uses_no_avx():
     target = Target(arch="x86_64", isa="sse2")
     op = operator("attention", heads=2, head_dim=20, causal=True)
-    assembly = compile_plan(Plan(op, schedule_for(op, target), target)).inspect_source("asm")
+    assembly = compile_plan(plan_of(op, schedule_for(op, target), target)).inspect_source("asm")
     assert "mulps" in assembly
     assert not re.search(r"^\s+v[a-z]\w+\s|[yz]mm\d", assembly, re.MULTILINE)
 

@@ -10,8 +10,8 @@ from cpus import bundle, operator, schedule_for
 from ragtune import Workload
 from ragtune.runtime.bundle import read_bundle
 from tuner.backends.cpu.build import compile_plan
-from tuner.backends.cpu.plan import Plan
-from workers.emulation import target_of
+from tuner.backends.cpu.tiling import plan_of
+from workers.devices.emulated import target_of
 from workers.measuring import Checked, Measurer, Task
 
 A72, A76, V1 = map(target_of, ("cortex-a72", "cortex-a76", "neoverse-v1"))
@@ -76,7 +76,7 @@ def test_random_schedules_are_right(measurer, op, target, seed):
 def tile_loops(op, target):
     """The innermost loops that hold a whole default tile, longest first."""
     schedule = schedule_for(op, target)
-    assembly = compile_plan(Plan(op, schedule, target)).inspect_source("asm")
+    assembly = compile_plan(plan_of(op, schedule, target)).inspect_source("asm")
     branch = r"^\s+(?:b\.\w+\s+|cbn?z\s+\w+, )\1$"
     loops = [m[0] for m in re.finditer(rf"^(\.LBB\w+):(?:(?!^\.LBB).)*?{branch}", assembly, re.DOTALL | re.MULTILINE)]
     sums = schedule["tile_rows"] * schedule["tile_vectors"]

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 from fpgas import CHAIN, FOLDING, SMALL, arguments, grouped, hardware_cache, kernel_of, linear  # noqa: F401
 
-from ragtune.runtime.fpga.arithmetic import Requantisation
-from tuner.backends.fpga import FpgaBackend, chain_operator, hardware_knobs
+from ragtune.runtime.executors.fpga.arithmetic import Requantisation
+from tuner.backends.fpga.backend import FpgaBackend
+from tuner.backends.fpga.chains import chain_operator
 from tuner.backends.fpga.parts import PARTS
+from tuner.backends.fpga.space import hardware_knobs
 from tuner.ops.builtin import ACTIVATIONS
 
 LARGE = PARTS["xc7z020"].target
@@ -31,17 +33,18 @@ def check(operator, lengths, seed, stalls, target=SMALL, **knobs):
         arguments(operator, lengths, seed),
         kernel_of(operator, target, **knobs),
     )
-    network, weights = kernel.bind(**{name: arrays[name] for name in kernel.manifest.signature.constants}).loaded
-    problem, simulator = network.quantise(arrays["x"], arrays["offsets"].tolist()), kernel.device.transport
+    constants = {name: arrays[name] for name in kernel.manifest.signature.constants}
+    network, weights = kernel.bind(**constants).executable.loaded
+    problem, simulator = network.quantise(arrays["x"], arrays["offsets"].tolist()), kernel.executable.device.transport
     *hidden, last = problem.requantisations
     wild = replace(problem, requantisations=[*hidden, noise_like(last, 8 << seed % 2, rng)])
     simulator.stall(stalls, seed)
     try:
         for each in (wild, problem):
             simulator.written()
-            results, cycles = kernel.device.compute(kernel.design, weights, each)
+            results, cycles = kernel.executable.device.compute(kernel.executable.design, weights, each)
             np.testing.assert_array_equal(results, network.reference(each))
-            size = len(results) * kernel.design.layers[-1].padded_outputs * results.itemsize
+            size = len(results) * kernel.executable.design.layers[-1].padded_outputs * results.itemsize
             assert simulator.written() == (size, size)
     finally:
         simulator.stall(0)
@@ -66,7 +69,7 @@ def test_one_array_is_exact_for_any_layer_and_tiling():
 
 def test_a_layer_that_fills_a_buffer_runs_from_one_slot():
     operator = linear(4096, 20)
-    assert kernel_of(operator).design.tiling.weight_slots == 1
+    assert kernel_of(operator).executable.design.tiling.weight_slots == 1
     check(operator, [7], 0, 0.3)
 
 

@@ -8,9 +8,9 @@ from fpgas import CHAIN, SMALL, grouped, linear
 from ragtune.errors import InputError
 from ragtune.operators import Attention, Expression
 from tuner.backends import get_backend
-from tuner.backends.fpga import chain_operator, hardware_knobs
-from tuner.backends.fpga.chains import Link, chain_of
+from tuner.backends.fpga.chains import Link, chain_of, chain_operator
 from tuner.backends.fpga.parts import PARTS
+from tuner.backends.fpga.space import hardware_knobs
 from tuner.ops.builtin import ACTIVATIONS
 
 BACKEND = get_backend("fpga")

@@ -17,9 +17,9 @@ LAYER = linear(16, 16, bias=True, activation="relu")
 @pytest.mark.full
 def test_yosys_counts_resources_and_a_design_that_does_not_fit_fails(monkeypatch):
     part, kernel = PARTS[SMALL.isa], ragtune.load(implement(build(LAYER)))
-    used, counted = kernel.library.provenance["resources"], estimate(kernel.design.hardware, part)
+    used, counted = kernel.library.provenance["resources"], estimate(kernel.executable.design.hardware, part)
     assert used["dsps"] == counted.dsps == 38 and 8 <= used["block_rams"] <= counted.block_rams
-    assert 1000 < used["luts"] < 10_000 and kernel.design.clock == "assumed"
+    assert 1000 < used["luts"] < 10_000 and kernel.executable.design.clock == "assumed"
     monkeypatch.setitem(PARTS, part.name, replace(part, room=replace(part.room, luts=1000)))
     with pytest.raises(RagtuneError, match=r"does not fit the xc7z010: by Yosys it needs [\d,]+ LUTs of 1,000"):
         implement(build(LAYER))
@@ -30,8 +30,9 @@ def test_an_open_part_gets_a_bitstream_and_a_real_clock():
     part = PARTS["ice40hx8k"]
     plain = build(LAYER, part.target)
     kernel, arrays = ragtune.load(implement(plain)), arguments(LAYER, [3])
-    assert kernel.design.clock == "routed" and 20 < kernel.design.clock_mhz < 300
-    assert bytes.fromhex("7eaa997e") in kernel.image.bitstream[:100] and len(kernel.image.bitstream) > 100_000
+    design, bitstream = kernel.executable.design, kernel.executable.image.bitstream
+    assert design.clock == "routed" and 20 < design.clock_mhz < 300
+    assert bytes.fromhex("7eaa997e") in bitstream[:100] and len(bitstream) > 100_000
     assert error_of(LAYER, arrays, kernel(**arrays)) < 0.03
 
 

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 from cpus import inputs, operator
 from expressions import OTHERS
-from gpus import BACKEND, SIMULATOR, batches, check, every_operator, kernel, run, simulated_cupy
+from gpus import SIMULATOR, batches, check, every_operator, kernel, run, simulated_cupy
 
+from measure.candidates.writing import cuda_target
 from ragtune.runtime.bundle import read_bundle
-from ragtune.runtime.gpu.plan import Image
-from service.candidates.writing import cuda_target
+from ragtune.runtime.executors.gpu.plan import GpuImage
+from tuner.backends import get_backend
 
+BACKEND = get_backend("cuda")
 HALVES = every_operator(dtype="bfloat16")
 PRODUCTS = ("linear", "attention", "grouped_matmul", "vgemm", "trmm")
 USUAL = {
@@ -30,7 +32,7 @@ def compiled(op, architecture):
     target = cuda_target(architecture)
     bundle = read_bundle(BACKEND.build(op, BACKEND.space(op, target, 1).default, target, 1))
     (library,) = bundle.manifest.libraries
-    image, usage = Image.from_bytes(bundle.binaries[library.digest]), library.provenance["assembler"]
+    image, usage = GpuImage.from_bytes(bundle.binaries[library.digest]), library.provenance["assembler"]
     assert image.cubin.startswith(b"\x7fELF")
     assert usage.keys() == {launch.kernel for launch in image.plan.launches}
     # An array that is not in registers shows as stack, and not as a spill.
@@ -54,7 +56,7 @@ def test_bfloat16_and_usual_sizes_compile_with_no_spills(name, architecture):
 _BUILD_BESIDE_A_DRIVER = """
 import tvm
 from cpus import operator
-from service.candidates.writing import cuda_target
+from measure.candidates.writing import cuda_target
 from tuner.backends import get_backend
 
 @tvm.register_global_func("ffi.Module.create.cuda", override=True)

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import random
 
@@ -10,7 +11,10 @@ from gpus import BACKEND, every_operator
 from ragtune import InputError
 from ragtune.runtime.target import Target
 from tuner.backends.gpu.accounting import work_of
-from tuner.backends.gpu.plan import Plan
+from tuner.backends.gpu.dialects import OPENCL
+from tuner.backends.gpu.schedule import NestSchedule, groups_of, stage_schedules
+from tuner.backends.gpu.source import generate
+from tuner.backends.gpu.tiling import lower, plan_of
 
 LARGE = Target(backend="cuda", arch="cuda", isa="sm_90", block_threads=1024, shared_bytes=227 << 10)
 SMALL = Target(backend="opencl", arch="opencl", isa="opencl").baseline()
@@ -56,10 +60,34 @@ def test_every_operator_has_a_default_features_and_a_description(target):
 def test_work_counts_blocks_padding_and_what_a_mask_skips():
     def work(lengths, **fields):
         op = operator("attention", heads=2, head_dim=64, **fields)
-        plan = Plan(op, BACKEND.space(op, LARGE, 1).parse({"block_rows": 64, "block_columns": 32}), LARGE)
+        plan = plan_of(op, BACKEND.space(op, LARGE, 1).parse({"block_rows": 64, "block_columns": 32}), LARGE)
         return work_of(plan, {"offsets": np.array(lengths)})[0]
 
     short = work([65, 0, 32])
     assert (short.blocks, short.useful) == (2 * 3, 2 * 128 * (65**2 + 32**2))
     assert short.computed == 2 * 128 * (128 * 96 + 64 * 32)
     assert work([1024], causal=True).computed / work([1024]).computed == pytest.approx(17 / 32)
+
+
+def test_each_stage_is_tiled_by_its_own_schedule():
+    symbols, groups = groups_of(OTHERS["gated feed-forward"], NestSchedule())
+    schedules = dict(stage_schedules(groups, {"block_rows": 64}))
+    schedules["out"] = dataclasses.replace(schedules["out"], block_rows=16)
+    plan = lower(symbols, groups, schedules, LARGE, longest_first=True)
+    assert [kernel.chunks["i"] for kernel in plan.kernels] == [64, 64, 16]
+
+
+@pytest.mark.parametrize("name", ["linear", "attention", "layer_norm"])
+def test_neighbouring_schedules_share_a_key_only_if_they_share_their_code(name):
+    op, codes = every_operator()[name], {}
+    space = BACKEND.space(op, SMALL, 1)
+    for schedule in (space.default, *space.neighbours(space.default)):
+        code = generate(plan_of(op, schedule, SMALL), OPENCL)
+        assert codes.setdefault(space.code_key(schedule), code) == code
+    assert len(codes) > 1
+
+
+def test_a_knob_that_changes_no_code_leaves_the_key_alone():
+    space = BACKEND.space(operator("layer_norm", features=7), SMALL, 1)
+    narrow, wide = (space.code_key(space.parse({"vector_bytes": size})) for size in (4, 16))
+    assert narrow == wide

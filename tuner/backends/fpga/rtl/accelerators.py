@@ -7,9 +7,9 @@ from amaranth.back import rtlil
 from amaranth.lib.fifo import SyncFIFOBuffered
 from amaranth.lib.stream import Interface
 
-from ragtune.runtime.fpga.image import Engine, Hardware
-from ragtune.runtime.fpga.isa import WORD_BYTES, Buffer
-from ragtune.runtime.fpga.programs import gate_of
+from ragtune.runtime.executors.fpga.image import Engine, Hardware
+from ragtune.runtime.executors.fpga.isa import WORD_BYTES, Buffer
+from ragtune.runtime.executors.fpga.programs import gate_of
 from tuner.backends.fpga.rtl.axi import memory_port, register_port
 from tuner.backends.fpga.rtl.buffers import bank_netlist
 from tuner.backends.fpga.rtl.grid import Grid

@@ -8,7 +8,7 @@ from amaranth import Cat, Elaboratable, Module, Mux, Signal, Value
 from amaranth.lib import data, stream
 from amaranth.lib.fifo import SyncFIFOBuffered
 
-from ragtune.runtime.fpga.isa import BURST_WORDS, FIELDS, WORD_BYTES, Op, Register
+from ragtune.runtime.executors.fpga.isa import BURST_WORDS, FIELDS, WORD_BYTES, Op, Register
 
 _ADDRESS = {"addr": 32, "len": 8, "size": 3, "burst": 2, "cache": 4, "prot": 3, "valid": 1}
 _INCREMENTING, _BUFFERABLE = 1, 3

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from amaranth import Elaboratable, Module, Mux, Signal, Value, signed
 from amaranth.lib import data, stream
 
-from ragtune.runtime.fpga.image import Engine
-from ragtune.runtime.fpga.isa import FIELDS, WORD_BYTES, Buffer, Op
+from ragtune.runtime.executors.fpga.image import Engine
+from ragtune.runtime.executors.fpga.isa import FIELDS, WORD_BYTES, Buffer, Op
 from tuner.backends.fpga.rtl.buffers import LineBuffer, Pipeline
 from tuner.backends.fpga.rtl.requantiser import Requantiser
 

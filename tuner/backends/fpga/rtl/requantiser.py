@@ -1,13 +1,13 @@
-"""From sums to words of results. `ragtune.runtime.fpga.arithmetic` is the same arithmetic in NumPy."""
+"""From sums to words of results. `ragtune.runtime.executors.fpga.arithmetic` is the same arithmetic in NumPy."""
 
 from __future__ import annotations
 
 from amaranth import Cat, Const, Elaboratable, Module, Mux, Signal, Value, signed
 from amaranth.lib import data, stream
 
-from ragtune.runtime.fpga.arithmetic import GATE_BITS, TABLE_ENTRIES, has_table, largest
-from ragtune.runtime.fpga.image import Engine
-from ragtune.runtime.fpga.isa import CHANNEL_FIELDS, Gate
+from ragtune.runtime.executors.fpga.arithmetic import GATE_BITS, TABLE_ENTRIES, has_table, largest
+from ragtune.runtime.executors.fpga.image import Engine
+from ragtune.runtime.executors.fpga.isa import CHANNEL_FIELDS, Gate
 from tuner.backends.fpga.rtl.buffers import LineBuffer, Pipeline
 
 _GATE_CYCLES = 7

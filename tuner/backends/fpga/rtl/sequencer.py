@@ -7,8 +7,8 @@ from amaranth.lib import data
 from amaranth.lib.fifo import SyncFIFOBuffered
 from amaranth.lib.memory import Memory
 
-from ragtune.runtime.fpga.image import Hardware
-from ragtune.runtime.fpga.isa import BURST_WORDS, FIELDS, OPCODE_BITS, WORD_BYTES, Buffer, Op
+from ragtune.runtime.executors.fpga.image import Hardware
+from ragtune.runtime.executors.fpga.isa import BURST_WORDS, FIELDS, OPCODE_BITS, WORD_BYTES, Buffer, Op
 from tuner.backends.fpga.rtl.axi import Port, Reader, Registers, Writer
 from tuner.backends.fpga.rtl.buffers import LineBuffer
 

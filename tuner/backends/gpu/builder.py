@@ -1,10 +1,12 @@
-"""A thin builder of TIR for one GPU kernel. Values are the CPU builder's, and are always scalars here.
+"""The builder of one GPU kernel, and the dialect of its terms. Values are always scalars here.
 
 Positions are 32-bit and addresses 64-bit. What CUDA and OpenCL spell differently is a call into cuda.h or opencl.h.
 """
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,15 +15,13 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from tuner.backends.cpu.tir import Int, Node, Operand, Value, combine, value_of
+from ragtune.runtime.executors.gpu.plan import MAX_EXTENT
+from tuner.backends.codegen.dialect import Dialect
+from tuner.backends.codegen.tir import Builder, Int, Node, Operand, Value, combine, position, value_of
+from tuner.backends.gpu.dialects import UNROLLED, SourceDialect
+from tuner.ops.ir import Apply, Expr, Number, Read
 
-UNROLLED = "u"
-"""The name of every index whose loop must be unrolled, for the arrays that it indexes to stay in registers."""
 _DEVICE_LAUNCH = 2
-
-
-def position(x: Int, kind: str = "int32") -> Value:
-    return value_of(x, kind).cast(kind)
 
 
 def real(x: float) -> Value:
@@ -44,7 +44,7 @@ def choose(test: Value | None, yes: Value, no: Operand) -> Value:
 
 def both(*tests: Value | None) -> Value | None:
     found = [test for test in tests if test is not None]
-    return None if not found else found[0] if len(found) == 1 else found[0] & (both(*found[1:]))  # type: ignore[operator]
+    return functools.reduce(Value.__and__, found) if found else None
 
 
 def least(a: Value, b: Int) -> Value:
@@ -55,8 +55,56 @@ def greatest(a: Value, b: Int) -> Value:
     return combine(tirx.Max, a, b)
 
 
-def divide_up(a: Int, b: int) -> Int:
-    return (a + (b - 1)) // b
+def widen(word: Value, dtype: str, lane: int) -> Value:
+    """One of a word's elements, as float32."""
+    if dtype == "float16":
+        return call("from_float16", "float32", word >> 16 if lane else word)
+    if dtype == "bfloat16":
+        word = word & 0xFFFF0000 if lane else word << 16
+    return call("float_of", "float32", word)
+
+
+def narrow(values: Sequence[Value], dtype: str) -> list[Value]:
+    """As words."""
+    if dtype == "float32":
+        return [call("bits_of", "uint32", value) for value in values]
+    return [call(f"pack_{dtype}", "uint32", *pair) for pair in zip(values[::2], values[1::2], strict=True)]
+
+
+def _magnitude(expr: Expr) -> float:
+    """A bound on an integer term and on every part of it."""
+    if isinstance(expr, Number):
+        return abs(expr.value)
+    if not isinstance(expr, Apply):
+        return 2**31 if isinstance(expr, Read) else MAX_EXTENT
+    sizes = [_magnitude(arg) for arg in (expr.args[1:] if expr.op == "where" else expr.args)]
+    if expr.op == "*":
+        return max(math.prod(sizes), *sizes)
+    return sum(sizes) if expr.op in ("+", "-") else max(sizes)
+
+
+def _from_header(name: str) -> Callable[..., Value]:
+    return lambda code, *operands: call(name, "float32", *operands)
+
+
+DIALECT = Dialect(
+    position_kind="int32",
+    integer_kind=lambda term: "int32" if _magnitude(term) < 2**31 else "int64",
+    constant=real,
+    select=choose,
+    least=least,
+    greatest=greatest,
+    difference=lambda a, b, products: call("difference", "float32", a, b) if any(products) else a - b,
+    functions={
+        "/": lambda code, x, y: x / y,
+        "abs": _from_header("fabsf"),
+        "sqrt": _from_header("sqrtf"),
+        "exp": _from_header("expf"),
+        "log": _from_header("logf"),
+        "erf": _from_header("erff"),
+        "tanh": _from_header("tanhf"),
+    },
+)
 
 
 @dataclass(frozen=True)
@@ -91,20 +139,20 @@ class Array:
         self.code.do(f"store_{self.space}{len(words)}", self.address(at), *words)
 
 
-class Code:
+class Code(Builder):
     """The statements of one kernel. Its parameters are those that were asked for while it was written."""
 
-    def __init__(self, backend: str, threads: int, shared_words: int) -> None:
+    def __init__(self, dialect: SourceDialect, threads: int, shared_words: int) -> None:
+        super().__init__()
         self.threads = threads
         self.parameters: dict[tuple[str, str], Node] = {}
         """By role and name, as the launch plan states them. No name of the user's reaches the source."""
         self.thread, self.block = (Value(tirx.Var(name, "int32"), "int32") for name in ("thread", "block"))
         self._head: list[Node] = []
-        self._blocks: list[list[Node]] = [[]]
         self._memories: dict[tuple[str, str], Array] = {}
-        scope = "shared.dyn" if backend == "cuda" else "shared"
-        buffer = tirx.decl_buffer((max(shared_words, 1),), "uint32", "shared", scope=scope, layout=None)
-        self._head += [tirx.AllocBuffer(buffer)] if shared_words else []
+        buffer = tirx.decl_buffer((max(shared_words, 1),), "uint32", "shared", scope=dialect.shared_scope, layout=None)
+        if shared_words:
+            self._head.append(tirx.AllocBuffer(buffer))
         self.shared = Array(self, buffer, "uint32", "shared")
 
     def scalar(self, role: str, name: str = "") -> Value:
@@ -129,9 +177,6 @@ class Code:
             )
         attributes = {"global_symbol": name, "calling_conv": _DEVICE_LAUNCH, "tirx.noalias": restrict}
         return tirx.PrimFunc(list(self.parameters.values()), body).with_attr(attributes)
-
-    def emit(self, statement: Node) -> None:
-        self._blocks[-1].append(statement)
 
     def do(self, name: str, *args: Value) -> None:
         self.emit(tirx.Evaluate(tirx.call_extern("void", name, *(arg.node for arg in args))))
@@ -158,16 +203,9 @@ class Code:
         return array
 
     @contextmanager
-    def _block(self, wrap: Callable[[Node], Node]) -> Iterator[None]:
-        self._blocks.append([])
-        yield
-        body = self._blocks.pop()
-        self.emit(wrap(tirx.SeqStmt(body) if len(body) > 1 else body[0] if body else tirx.Evaluate(0)))
-
-    @contextmanager
     def _count(self, count: Value, name: str, kind: int) -> Iterator[Value]:
         index = tirx.Var(name, count.kind)
-        with self._block(lambda body: tirx.For(index, tirx.IntImm(count.kind, 0), count.node, kind, body)):
+        with self._block(lambda body: self.emit(tirx.For(index, tirx.IntImm(count.kind, 0), count.node, kind, body))):
             yield Value(index, count.kind)
 
     @contextmanager
@@ -181,19 +219,5 @@ class Code:
     @contextmanager
     def loop(self, start: Int, stop: Int, step: int = 1) -> Iterator[Value]:
         """A stop below the start gives no turns."""
-        with self._count(self.let(divide_up(stop - start, step), "turns"), "turn", tirx.ForKind.SERIAL) as turn:
+        with self._count(self.let((stop - start + (step - 1)) // step, "turns"), "turn", tirx.ForKind.SERIAL) as turn:
             yield self.let(turn * step + start, "at")
-
-    @contextmanager
-    def repeat(self, test: Value) -> Iterator[None]:
-        with self._block(lambda body: tirx.While(test.node, body)):
-            yield
-
-    @contextmanager
-    def when(self, test: Value | None) -> Iterator[None]:
-        """With no test, always."""
-        if test is None:
-            yield
-            return
-        with self._block(lambda body: tirx.IfThenElse(test.node, body, None)):
-            yield

@@ -1,0 +1,1 @@
+"""The code generator that every target of TVM shares."""

@@ -1,0 +1,155 @@
+"""Pointwise terms as code, for every target.
+
+A function of the expression language that can be made of others is a case of `Terms._apply`. Any other is an entry in
+each dialect's `functions`.
+"""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Self
+
+from tuner.backends.codegen.dialect import extreme
+from tuner.backends.codegen.storage import Segment
+from tuner.backends.codegen.tir import BYTES, Int, Span, Value, compare, position
+from tuner.lowering.algebra import is_product, reads
+from tuner.lowering.band import FIRST_ROW, LAST_ROW, START, STOP, Band, band_of
+from tuner.lowering.stages import TOTAL
+from tuner.ops import ir
+from tuner.ops.ir import Apply, Expr, Index, Length, Number, Read
+
+_ARITHMETIC: dict[str, Callable[[Value, Value], Value]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+
+
+class Terms(ABC):
+    """Terms at given indices of one segment. A target's scope adds how it reads memory."""
+
+    segment: Segment
+    indices: Mapping[str, Int]
+    known: dict[Expr, Value]
+    """The terms that have been computed at these indices."""
+
+    @abstractmethod
+    def at(self, indices: Mapping[str, Int]) -> Self: ...
+
+    @abstractmethod
+    def read(self, read: Read) -> Value:
+        """As float32, or in an integer type if the tensor has one. It is 0 outside the tensor."""
+
+    def number(self, expr: Expr) -> Value:
+        """The term in float32."""
+        if expr not in self.known:
+            self.known[expr] = self.segment.code.let(self._number(expr))
+        return self.known[expr]
+
+    def _number(self, expr: Expr) -> Value:
+        dialect = self.segment.dialect
+        if isinstance(expr, Number):
+            return dialect.constant(expr.value)
+        if ir.is_condition(expr):
+            return dialect.select(self.test(expr), dialect.constant(1), 0.0)
+        if self.is_integer(expr):
+            return self._integer_as_float(expr)
+        if isinstance(expr, Read):
+            return self.read(expr)
+        assert isinstance(expr, Apply)
+        return self._apply(expr)
+
+    def _integer_as_float(self, expr: Expr) -> Value:
+        return self.integer(expr).cast("float32")
+
+    def _apply(self, expr: Apply) -> Value:
+        dialect = self.segment.dialect
+        if expr.op == "where":
+            return dialect.select(self.test(expr.args[0]), *map(self.number, expr.args[1:]))
+        operands = [self.number(arg) for arg in expr.args]
+        match expr.op, operands:
+            case "+" | "*", (x, y):
+                return _ARITHMETIC[expr.op](x, y)
+            case "-", (x, y):
+                return dialect.difference(x, y, (is_product(expr.args[0]), is_product(expr.args[1])))
+            case "neg", (x,):
+                return x * -1.0
+            case "maximum" | "minimum", (x, y) if isinstance(expr.args[1], Number):  # only x can be a NaN
+                return dialect.select(x < y if expr.op == "maximum" else x > y, y, x)
+            case "maximum" | "minimum", (x, y):
+                return extreme(dialect.select, "max" if expr.op == "maximum" else "min", x, y)
+        return dialect.functions[expr.op](self.segment.code, *operands)
+
+    def integer(self, expr: Expr) -> Value:
+        segment = self.segment
+        kind = segment.dialect.integer_kind(expr)
+        match expr:
+            case Number():
+                return position(int(expr.value), kind)
+            case Index():
+                return self._index(expr.name)
+            case Length():
+                upto = segment.symbols.dims[expr.dim].upto
+                return self._index(upto) + 1 if upto else position(segment.extent(expr.dim), kind)
+            case Read():
+                return self.read(expr).cast(kind)
+        assert isinstance(expr, Apply)
+        return segment.code.let(self._apply_to_integers(expr, kind))
+
+    def _index(self, name: str) -> Value:
+        return position(self.indices[name], self.segment.dialect.position_kind)
+
+    def _apply_to_integers(self, expr: Apply, kind: str) -> Value:
+        dialect = self.segment.dialect
+        if expr.op == "where":
+            test = self.test(expr.args[0])
+            return dialect.select(test, *(self.integer(arg).cast(kind) for arg in expr.args[1:]))
+        match expr.op, [self.integer(arg).cast(kind) for arg in expr.args]:
+            case "neg", (x,):
+                return 0 - x
+            case "abs", (x,):
+                return dialect.greatest(x, 0 - x)
+            case "maximum", (x, y):
+                return dialect.greatest(x, y)
+            case "minimum", (x, y):
+                return dialect.least(x, y)
+            case "//" | "%", (x, y):
+                return self._floored(expr.op, x, y)
+            case _, operands:
+                return _ARITHMETIC[expr.op](*operands)
+
+    def _floored(self, op: str, x: Value, y: Value) -> Value:
+        """A division that rounds down, where the machine's rounds towards zero. It is 0 unless `y` is positive."""
+        code, dialect = self.segment.code, self.segment.dialect
+        divisor = code.let(dialect.greatest(y, 1))
+        rest = code.let(x % divisor)
+        if op == "%":
+            result = dialect.select(rest < 0, rest + divisor, rest)
+        else:
+            result = x // divisor + (rest >> (8 * BYTES[rest.kind] - 1))  # the shift gives -1 if the rest is negative
+        return dialect.select(y > 0, result, 0)
+
+    def test(self, expr: Expr) -> Value:
+        assert isinstance(expr, Apply)
+        if expr.op == "not":
+            return ~self.test(expr.args[0])
+        if expr.op in ir.LOGIC:
+            left, right = map(self.test, expr.args)
+            return left & right if expr.op == "and" else left | right
+        if all(map(self.is_integer, expr.args)):
+            return self._compare_integers(expr)
+        return compare(expr.op, *map(self.number, expr.args))
+
+    def _compare_integers(self, expr: Apply) -> Value:
+        sides = [self.integer(arg) for arg in expr.args]
+        kind = max((side.kind for side in sides), key=BYTES.__getitem__)
+        return compare(expr.op, *(side.cast(kind) for side in sides))
+
+    def holds(self, condition: Expr | None) -> Value | None:
+        return None if condition is None else self.test(condition)
+
+    def band(self, condition: Expr, step: str, offered: Span, row: str | None, rows: Span) -> tuple[Band, Self]:
+        """What the condition leaves these rows of the steps on offer, and the scope that gives its edges' values."""
+        ends = {START.name: offered[0], STOP.name: offered[1], FIRST_ROW.name: rows[0], LAST_ROW.name: rows[1] - 1}
+        return band_of(condition, step, row), self.at(ends)
+
+    def is_integer(self, expr: Expr) -> bool:
+        return TOTAL not in reads(expr) and ir.is_integer(expr, self.segment.symbols.tensors)

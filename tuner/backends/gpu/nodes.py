@@ -1,0 +1,178 @@
+"""The tile IR's nodes as a GPU carries them out: how a block's threads share a tile, a panel or a reduction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tuner.backends.blocks import round_up
+from tuner.backends.gpu.microkernels import MicroKernel
+from tuner.backends.gpu.storage import elements_a_word
+from tuner.lowering.tiles import Dot, Line, Load, Node, Pieces, Softmax, find
+from tuner.ops.ir import Reduce, show
+
+_SPARE_REGISTERS = 48
+"""For addresses, positions and the terms around a product."""
+
+
+@dataclass(frozen=True)
+class TileShape:
+    """A block's sums, on a grid of threads."""
+
+    kernel: MicroKernel
+    rows: int
+    columns: int
+    down: int
+    across: int
+    run: int
+    """How many of a thread's columns lie side by side."""
+
+    @property
+    def thread_rows(self) -> int:
+        return self.rows // self.down
+
+    @property
+    def thread_columns(self) -> int:
+        return self.columns // self.across
+
+    @property
+    def sums(self) -> int:
+        return self.thread_rows * self.thread_columns
+
+    @property
+    def is_even(self) -> bool:
+        """Whether every thread has the same share, made of whole turns of the micro-kernel."""
+        kernel = self.kernel
+        if self.down % kernel.down or self.across % kernel.across:
+            return False
+        rows, columns = self.down // kernel.down * kernel.rows, self.across // kernel.across * kernel.columns
+        return self.rows % rows == 0 and self.columns % columns == 0
+
+
+@dataclass(frozen=True)
+class SharedLoad(Load):
+    """`count` by `depth` elements of an operand in shared memory. Its lines run as they do in the device's memory."""
+
+    count: int
+    depth: int
+    start: int
+    """Its first word."""
+    along_depth: bool = True
+    dtype: str = "float32"
+    width: int = 1
+    """Elements that a thread copies at once."""
+    held_words: int = 0
+    """If not 0, each thread loads this much of the next block into registers while this one is multiplied."""
+
+    @property
+    def lanes(self) -> int:
+        return elements_a_word(self.dtype)
+
+    @property
+    def line(self) -> int:
+        return self.depth if self.along_depth else self.count
+
+    @property
+    def stride(self) -> int:
+        """Words from line to line. An odd number of 16 bytes puts 8 neighbouring lines in different banks."""
+        return round_up(self.line // self.lanes, 4) | 4
+
+    @property
+    def end(self) -> int:
+        return self.start + self.count * self.depth // self.line * self.stride
+
+    @property
+    def copies(self) -> int:
+        return self.count * self.depth // self.width
+
+    def turns(self, threads: int) -> int:
+        return math.ceil(self.copies / threads)
+
+    def text(self) -> str:
+        return f"share {show(self.operand.term)}"
+
+    def note(self) -> str:
+        ahead = ", loaded a turn ahead" if self.held_words else ""
+        return f"{self.count} x {self.depth}, {self.width} at a load{ahead}"
+
+
+@dataclass(frozen=True)
+class BlockDot(Dot):
+    tile: TileShape
+    depth: int
+
+    def note(self) -> str:
+        tile = self.tile
+        share = f"{tile.thread_rows} x {tile.thread_columns} a thread"
+        return f"{tile.rows} x {tile.columns} tile, {share}, {tile.kernel.instruction}"
+
+
+@dataclass(frozen=True)
+class BlockSoftmax(Softmax):
+    weights: SharedLoad | None
+    """Where they wait for the next product, unless its micro-kernel takes them from registers."""
+    exchange: range
+    """The shared words through which the threads of a row combine their maxima and denominators."""
+
+
+@dataclass(frozen=True)
+class Team(Node):
+    """Plain loops. `size` threads share one reduction, and each takes `width` lanes of the index `vector`."""
+
+    vector: str | None
+    width: int
+    size: int
+    reduction: Reduce | None = None
+
+    @property
+    def along_reduction(self) -> bool:
+        return self.reduction is not None and self.vector == self.reduction.index
+
+    @property
+    def results(self) -> int:
+        return 1 if self.along_reduction else self.width
+
+    @property
+    def counts(self) -> bool:
+        """Whether the terms that a condition leaves must be counted."""
+        return self.reduction is not None and self.reduction.condition is not None and self.reduction.op != "sum"
+
+    def shared_words(self, threads: int) -> int:
+        return threads * self.results * (2 if self.counts else 1) if self.size > 1 else 0
+
+    def text(self) -> str:
+        return f"for {self.vector} by {self.width}:" if self.vector else ""
+
+    def note(self) -> str:
+        return f"{self.size} threads share a total" if self.size > 1 else ""
+
+
+@dataclass(frozen=True)
+class Kernel(Pieces):
+    """One launch. A block computes one piece."""
+
+    name: str
+    threads: int
+
+    @property
+    def shared_words(self) -> int:
+        ends = [load.end for load in find(self.body, SharedLoad)]
+        ends += [softmax.exchange.stop for softmax in find(self.body, BlockSoftmax)]
+        return max(ends + [team.shared_words(self.threads) for team in find(self.body, Team)])
+
+    @property
+    def registers(self) -> int:
+        """An estimate, for a thread."""
+        tiles = [dot.tile for dot in find(self.body, BlockDot)]
+        operands = max((t.kernel.operand_registers(t.thread_rows, t.thread_columns) for t in tiles), default=0)
+        held = sum(load.held_words for load in find(self.body, SharedLoad))
+        statistics = 2 * tiles[-1].thread_rows if find(self.body, BlockSoftmax) else 0
+        return sum(tile.sums for tile in tiles) + operands + held + statistics + _SPARE_REGISTERS
+
+    def note(self) -> str:
+        return "a block each"
+
+    def lines(self) -> Iterator[Line]:
+        yield 0, f"{self.name}: {self.threads} threads, {4 * self.shared_words:,} bytes of shared memory"
+        yield from ((depth + 1, text) for depth, text in super().lines())
