@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tuner.space import Schedule, Space
+from tuner.space import Schedule
 from tuner.trial import Measurement, Outcome
 
 Row = Mapping[str, float]
 """A schedule's features, by name. A name that is absent counts as missing."""
+Features = Callable[[Schedule], Row]
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Examples:
     label: str
     rows: Sequence[Row]
     """From `beside_default`."""
-    speeds: NDArray[np.float64]
+    speeds: Floats
     """From `score`. At least one is not a failure's."""
 
 
@@ -39,24 +41,12 @@ def beside_default(features: Row, default: Row) -> Row:
     return {**features, **{f"change.{n}": scaled(n, features[n]) - scaled(n, default[n]) for n in shared}}
 
 
-def matrix_of(rows: Sequence[Row], names: Sequence[str]) -> NDArray[np.float64]:
+def matrix_of(rows: Sequence[Row], names: Sequence[str]) -> Floats:
     values = np.array([[row.get(name, math.nan) for name in names] for row in rows]).reshape(len(rows), len(names))
-    clipped: NDArray[np.float64] = np.clip(values, -1e30, 1e30)  # XGBoost holds float32 and refuses infinities.
+    clipped: Floats = np.clip(values, -1e30, 1e30)  # XGBoost holds float32 and refuses infinities.
     return clipped
 
 
 def score(outcome: Outcome) -> float:
     """The label: the default's time over this time. A failure scores 0."""
     return 1 / outcome.relative if isinstance(outcome, Measurement) else 0.0
-
-
-def knob_features(space: Space, schedule: Schedule) -> dict[str, float]:
-    """The knobs themselves, which cover whatever the back end's features miss."""
-    row = {}
-    for knob in space.knobs:
-        value = schedule[knob.name]
-        if all(isinstance(choice, int) for choice in knob.choices):
-            row[f"knob.{knob.name}"] = float(value)
-        else:
-            row.update({f"knob.{knob.name}={choice}": float(choice == value) for choice in knob.choices})
-    return row

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tuner.costmodel import Examples
+from tuner.costmodel import Examples, Floats
 from tuner.costmodel.ranker import Ranker
 
 _CLEAR_GAIN = 0.01
@@ -37,12 +36,8 @@ def grade(ranker: Ranker | None, examples: Examples) -> Grade:
     scores = ranker.scores(examples.rows) if ranker else np.zeros(len(speeds))
     # Ties are shuffled, since trials come in an order that a search chose.
     order = np.lexsort((np.random.default_rng(0).random(len(scores)), -scores))
-    varies = np.ptp(scores) > 0 and np.ptp(speeds) > 0
-    correlation = float(np.corrcoef(_ranks(scores), _ranks(speeds))[0, 1]) if varies else 0.0
-    best = float(speeds.max())
-    first, eight, default = (
-        max(best / max(float(speed), best / 2) - 1, 0.0) for speed in (speeds[order[0]], speeds[order[:8]].max(), 1.0)
-    )
+    correlation = rank_correlation(scores, speeds) or 0.0
+    first, eight, default = (_regret(speed, speeds.max()) for speed in (speeds[order[0]], speeds[order[:8]].max(), 1))
     return Grade(examples.workload, examples.label, len(speeds), correlation, first, eight, default)
 
 
@@ -54,7 +49,19 @@ def is_better(challenger: Sequence[Grade], incumbent: Sequence[Grade]) -> bool:
     return gain > _CLEAR_GAIN and loss < _REGRET_SLACK
 
 
-def _ranks(values: NDArray[np.float64]) -> NDArray[np.float64]:
+def rank_correlation(one: Floats, other: Floats) -> float | None:
+    """Spearman's. None if either side never varies."""
+    if np.ptp(one) > 0 and np.ptp(other) > 0:
+        return float(np.corrcoef(_ranks(one), _ranks(other))[0, 1])
+    return None
+
+
+def _regret(speed: float, best: float) -> float:
+    return float(np.clip(best / speed - 1, 0, 1)) if speed else 1.0
+
+
+def _ranks(values: Floats) -> Floats:
+    """Ties share their mean rank. SciPy's `rankdata` would slow the API's start."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    ranks: NDArray[np.float64] = (np.cumsum(counts) - (counts - 1) / 2)[places]
+    ranks: Floats = (np.cumsum(counts) - (counts - 1) / 2)[places]
     return ranks

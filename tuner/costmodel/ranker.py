@@ -16,13 +16,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tuner.costmodel import Row, matrix_of
+from tuner.costmodel import Floats, Row, matrix_of
 
 PRIORS = Path(__file__).parent / "priors"
 
 
 class Ranker:
-    """Within one workload, the difference of two scores is the logarithm of a predicted speed-up."""
+    """Within one workload, the difference of two scores is the logarithm of a predicted speed-up.
+
+    Features are found by name, so a model outlives a change to them: one that is gone counts as missing, and a new one
+    is ignored. With none left, every schedule gets the same score.
+    """
 
     def __init__(self, saved: bytes) -> None:
         self.saved = saved
@@ -46,14 +50,14 @@ class Ranker:
         self._columns, self._missing_go_left = joined("split_indices"), joined("default_left").astype(bool)
         self._values = joined("split_conditions").astype(np.float32)  # A leaf holds its score there.
 
-    def scores(self, rows: Sequence[Row]) -> NDArray[np.float64]:
+    def scores(self, rows: Sequence[Row]) -> Floats:
         matrix = matrix_of(rows, self.names).astype(np.float32)
         nodes = np.tile(self._roots, (len(rows), 1))
         while not self._is_leaf[nodes].all():
             seen = np.take_along_axis(matrix, self._columns[nodes], axis=1)
             left = np.where(np.isnan(seen), self._missing_go_left[nodes], seen < self._values[nodes])
             nodes = np.where(left, self._left[nodes], self._right[nodes])
-        scores: NDArray[np.float64] = self._values[nodes].sum(axis=1, dtype=np.float64)
+        scores: Floats = self._values[nodes].sum(axis=1, dtype=np.float64)
         return scores
 
 

@@ -39,7 +39,8 @@ def train(workloads: Sequence[Examples], base: Ranker | None = None, notes: Mapp
     to each trial's error less its workload's mean error, so times of different workloads are never compared.
     """
     rows = [row for each in workloads for row in each.rows]
-    names = base.names if base else sorted({name for row in rows for name in row})
+    inherited = base.names if base else []
+    names = inherited + sorted({name for row in rows for name in row}.difference(inherited))
     groups = np.repeat(np.arange(len(workloads)), [len(each.rows) for each in workloads])
     speeds = np.concatenate([each.speeds / each.speeds.max() for each in workloads])
     shares = np.maximum(speeds, _SLOWEST)
@@ -52,7 +53,15 @@ def train(workloads: Sequence[Examples], base: Ranker | None = None, notes: Mapp
         return weights * (errors - means[groups]), weights
 
     data = xgboost.DMatrix(matrix_of(rows, names), feature_names=names, nthread=1)
-    start = bytearray(gzip.decompress(base.saved)) if base else None
+    start = _widened(base, names) if base else None
     booster = xgboost.train(_PARAMETERS, data, _MORE_TREES if base else _TREES, obj=pairwise, xgb_model=start)
     booster.set_attr(notes=json.dumps(notes or {}))
     return Ranker(gzip.compress(booster.save_raw("json"), mtime=0))
+
+
+def _widened(base: Ranker, names: Sequence[str]) -> bytearray:
+    """Its saved form, with columns for features that are newer than it is, so that more trees can use them."""
+    model = json.loads(gzip.decompress(base.saved))
+    model["learner"]["feature_names"] = names
+    model["learner"]["learner_model_param"]["num_feature"] = str(len(names))
+    return bytearray(json.dumps(model).encode())

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from ragtune.runtime.arrays import Array
 from tuner.graph.ir import Graph, Node, TensorType, Type
 from tuner.graph.registry import type_of
 
@@ -18,7 +19,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.inputs: dict[str, Type] = {}
-        self.parameters: dict[str, NDArray[Any]] = {}
+        self.parameters: dict[str, Array] = {}
         self.nodes: dict[str, Node] = {}
         self.types: dict[str, Type] = {}
         self.origin = ""
@@ -46,6 +47,22 @@ class Builder:
         self.types[node.name] = type_of(node, [self.types[name] for name in node.inputs])
         self.nodes[node.name] = node
         return node.name
+
+    def tensor_type(self, name: str) -> TensorType:
+        found = self.types[name]
+        assert isinstance(found, TensorType), name
+        return found
+
+    def linear_behind(self, name: str) -> tuple[Node | None, Array | None]:
+        """The `linear` node and the bias, if the value is `x @ weight.T` with or without a constant added."""
+        node, bias = self.nodes.get(name), None
+        if node and node.op == "add":
+            product, added = sorted(node.inputs, key=lambda operand: operand in self.parameters)
+            bias = self.parameters.get(added)
+            node = None if bias is None else self.nodes.get(product)
+        if node and node.is_linear_layer(self.parameters) and self.types[node.name] == self.types[name]:
+            return node, bias
+        return None, None
 
     def finish(self, outputs: Mapping[str, str]) -> Graph:
         """The graph whose result is these values, by the names that users will call them."""

@@ -2,7 +2,7 @@
 
 A few channels of a transformer's activations are far larger than the rest, and one scale for all would round the rest
 away. So each input channel gets its own, and the weights take on the difference: SmoothQuant (Xiao, Lin, Seznec, Wu,
-Demouth and Han, 2023). How much they take on is chosen for each layer, by its error on the samples.
+Demouth and Han, 2023). How much they take on, alpha, is chosen for each layer by its error on the samples.
 """
 
 from __future__ import annotations
@@ -14,15 +14,14 @@ from typing import Any
 import numpy as np
 
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.fpga.arithmetic import integer_sums, round_inputs, round_weights, scales_for
+from ragtune.runtime.executors.fpga.arithmetic import integer_sums, round_inputs, round_weights, scales_for
 from ragtune.runtime.steps import LayerError
 from tuner.graph.builder import Builder, rewrite
 from tuner.graph.evaluate import evaluate
-from tuner.graph.ir import TOKENS, Graph, Node
-from tuner.graph.passes.constants import prune
+from tuner.graph.ir import TOKENS, Graph, Node, prune
 
-_SHARES = (0.0, 0.35, 0.5, 0.65, 0.8)
-_TRIAL_ROWS = 256
+_ALPHAS = (0.0, 0.35, 0.5, 0.65, 0.8)
+_SAMPLE_ROWS = 256
 _HEADROOM = 1.1
 """Other text reaches a little further than the samples did."""
 _TINY = 1e-30
@@ -30,9 +29,7 @@ _TINY = 1e-30
 
 def is_layer(graph: Graph, node: Node) -> bool:
     """Whether this multiplies each token's vector by a weight."""
-    if node.op != "linear" or len(node.inputs) != 2 or node.inputs[1] not in graph.parameters:
-        return False
-    return graph.tensor_type(node.name).shape[:-1] == (TOKENS,)
+    return node.is_linear_layer(graph.parameters) and graph.tensor_type(node.name).shape[:-1] == (TOKENS,)
 
 
 def calibrate(graph: Graph, samples: Mapping[str, Array]) -> Graph:
@@ -55,20 +52,24 @@ def layer_errors(graph: Graph) -> tuple[LayerError, ...]:
     return tuple(LayerError(layer=node.origin or node.name, error=node.attrs["error"]) for node in calibrated)
 
 
-def _choose(x: Array, weight: Array, exact: Array) -> dict[str, Any]:
-    reach, size = np.abs(x).max(0), np.abs(weight).max(0)
-    # A channel that was silent in the samples must not be taken to stay so.
-    reach, size = (np.maximum(each, max(np.median(each) / 4, each.max() / 1e3, _TINY)) for each in (reach, size))
-    rows = slice(None, None, max(1, len(x) // _TRIAL_ROWS))
+def _channel_maxima(matrix: Array) -> Array:
+    """Each has a floor: a channel that was silent in the samples must not be taken to stay so."""
+    maxima: Array = np.abs(matrix).max(0)
+    return maxima.clip(max(np.median(maxima) / 4, maxima.max() / 1e3, _TINY))
 
-    def trial(share: float) -> tuple[float, Array]:
-        smooth = reach**share / size ** (1 - share) if share else np.ones_like(reach)
-        scales = scales_for(smooth * (reach / smooth).max() * _HEADROOM).astype(np.float32)
-        whole, steps = round_weights(weight, scales)
-        rounded = integer_sums(round_inputs(x[rows], scales), whole) * steps
+
+def _choose(x: Array, weight: Array, exact: Array) -> dict[str, Any]:
+    x_max, weight_max = _channel_maxima(x), _channel_maxima(weight)
+    rows = slice(None, None, max(1, len(x) // _SAMPLE_ROWS))
+
+    def error_and_scales(alpha: float) -> tuple[float, Array]:
+        smooth = x_max**alpha / weight_max ** (1 - alpha) if alpha else np.ones_like(x_max)
+        scales = scales_for(smooth * (x_max / smooth).max() * _HEADROOM).astype(np.float32)
+        quantised, steps = round_weights(weight, scales)
+        rounded = integer_sums(round_inputs(x[rows], scales), quantised) * steps
         return float(np.linalg.norm(rounded - exact[rows]) / (np.linalg.norm(exact[rows]) + _TINY)), scales
 
-    error, scales = min(map(trial, _SHARES), key=lambda found: found[0])
+    error, scales = min(map(error_and_scales, _ALPHAS), key=lambda found: found[0])
     return {"scales": scales, "error": error}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from ragtune.runtime.model_inputs import prepare
 from ragtune.runtime.steps import Steps
 from ragtune.runtime.text import TextCodec
 from tuner.graph.frontends import Imported
+from tuner.graph.ir import TOKENS
 
 MOST_TOKENS = 8192
 """Scales settle long before this. Of more, sequences are taken evenly from the whole file."""
@@ -24,7 +26,7 @@ def calibration_batch(samples: Samples, imported: Imported, steps: Steps) -> dic
     names = [each.name for each in steps.inputs]
     arrays: dict[str, Any] = samples.arrays
     if samples.texts:
-        tokens = _tokens(samples.texts[:: -(-len(samples.texts) // MOST_TOKENS)], imported)
+        tokens = _tokens(samples.texts[:: math.ceil(len(samples.texts) / MOST_TOKENS)], imported)
         arrays = {name: values for name, values in tokens.items() if name in (*names, "offsets")}
     try:
         tensors, offsets = prepare(steps, arrays)
@@ -34,8 +36,8 @@ def calibration_batch(samples: Samples, imported: Imported, steps: Steps) -> dic
     if not lengths.any():
         raise InputError("the calibration samples have no tokens")
     kept = np.zeros(len(lengths), bool)
-    kept[np.flatnonzero(lengths)[:: -(-offsets[-1] // MOST_TOKENS)]] = True
-    batch = {name: tensors[name][kept.repeat(lengths) if steps.values[name].rows == "T" else kept] for name in names}
+    kept[np.flatnonzero(lengths)[:: math.ceil(offsets[-1] / MOST_TOKENS)]] = True
+    batch = {name: tensors[name][kept.repeat(lengths) if steps.values[name].rows == TOKENS else kept] for name in names}
     return batch | {"offsets": np.concatenate([[0], lengths[kept].cumsum()])}
 
 

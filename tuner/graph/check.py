@@ -9,14 +9,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import safetensors
 import safetensors.numpy
-from numpy.typing import NDArray
 
 from ragtune.errors import InputError, RagtuneError
+from ragtune.runtime.arrays import Array
 
 if TYPE_CHECKING:
     from ragtune.runtime.model import Model
@@ -32,7 +32,7 @@ _NARROWEST_VECTOR = 16
 
 
 @dataclass(frozen=True)
-class Report:
+class Agreement:
     reference: str
     """What gave the expected outputs."""
     error: float
@@ -60,13 +60,13 @@ def make_probes(upload: Path, imported: Imported, lengths: Sequence[int] = ()) -
     return bytes(safetensors.numpy.save({name: np.ascontiguousarray(values) for name, values in tensors.items()}))
 
 
-def check_model(model: Model, probes: bytes, precision: str = "float32") -> Report:
+def check_model(model: Model, probes: bytes, precision: str = "float32") -> Agreement:
     """Compare every output, on every token. Raises `WrongModel`, with the output and by how much it is off."""
     try:
         tensors = safetensors.numpy.load(probes)
         reference = tensors["reference"].tobytes().decode()
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise InputError(f"the model's probes are damaged: {error}") from None
+    except (safetensors.SafetensorError, KeyError) as damage:
+        raise InputError(f"the model's probes are damaged: {damage}") from None
     inputs, expected = (
         {name.removeprefix(prefix): values for name, values in tensors.items() if name.startswith(prefix)}
         for prefix in ("input/", "output/")
@@ -74,17 +74,15 @@ def check_model(model: Model, probes: bytes, precision: str = "float32") -> Repo
     if set(expected) != set(model.outputs):
         raise WrongModel(f"the model gives {', '.join(model.outputs)}, but the original {', '.join(sorted(expected))}")
     results = model(**inputs, output=model.outputs)
-    errors, cosines = zip(
-        *(
-            _compare(f"{name}, against {reference},", found, expected[name], precision)
-            for name, found in zip(model.outputs, results, strict=True)
-        ),
-        strict=True,
-    )
-    return Report(reference, max(errors), min(cosines))
+    errors, cosines = [], []
+    for name, found in zip(model.outputs, results, strict=True):
+        error, cosine = _compare(f"{name}, against {reference},", found, expected[name], precision)
+        errors.append(error)
+        cosines.append(cosine)
+    return Agreement(reference, max(errors), min(cosines))
 
 
-def _compare(what: str, found: NDArray[Any], wanted: NDArray[Any], precision: str) -> tuple[float, float]:
+def _compare(what: str, found: Array, wanted: Array, precision: str) -> tuple[float, float]:
     if found.shape != wanted.shape:
         raise WrongModel(f"{what} has shape {found.shape} in place of {wanted.shape}")
     if not np.isfinite(found).all():
@@ -106,7 +104,7 @@ def _compare(what: str, found: NDArray[Any], wanted: NDArray[Any], precision: st
     return error, cosine
 
 
-def _least_cosine(found: NDArray[Any], wanted: NDArray[Any]) -> float:
+def _least_cosine(found: Array, wanted: Array) -> float:
     """Two rows of zeros agree."""
     lengths = np.linalg.norm(found, axis=1) * np.linalg.norm(wanted, axis=1)
     cosines = np.divide((found * wanted).sum(1), lengths, out=(found == wanted).all(1) * 1.0, where=lengths > 0)

@@ -12,9 +12,9 @@ _SHOWN_BELOW = ("body", "matches")
 
 def label_of(node: Node) -> str:
     """A kernel is called by the operators in it."""
-    return (
-        "+".join(each.op for each in node.attrs["body"].nodes if each.op != "tuple") if node.op == "kernel" else node.op
-    )
+    if node.op != "kernel":
+        return node.op
+    return "+".join(each.op for each in node.attrs["body"].nodes if each.op != "tuple")
 
 
 def as_text(graph: Graph) -> str:
@@ -31,7 +31,8 @@ def _lines(graph: Graph, indent: str) -> Iterator[str]:
             *(f"{name}={_short(value)}" for name, value in node.attrs.items() if name not in _SHOWN_BELOW),
         ]
         notes = [f"buffer {graph.slots[node.name]}"] if node.name in graph.slots else []
-        notes += [node.origin] if node.origin and not indent else []
+        if node.origin and not indent:
+            notes.append(node.origin)
         line = f"{indent}{node.name}: {graph.types.get(node.name, '?')} = {node.op}({', '.join(operands)})"
         yield line + (f"  # {', '.join(notes)}" if notes else "")
         if "body" in node.attrs:

@@ -22,14 +22,15 @@ def evaluate(
     """The outputs by name. A tuple input is a tuple of arrays."""
     bounds = np.asarray(offsets, np.int64)
     values: dict[str, Any] = {**graph.parameters, **dict.fromkeys(graph.inputs), **inputs}
-    last_use = {name: node.name for node in graph.nodes for name in node.inputs}
+    last_readers = graph.last_readers()
     for node in graph.nodes:
         operands = [values[name] for name in node.inputs]
         values[node.name] = evaluate_node(node, operands, graph.types, bounds)
         if observe:
             observe(node, operands, values[node.name])
-        for name in {name for name in node.inputs if last_use[name] == node.name} - {graph.result}:
-            del values[name]
+        for name in set(node.inputs):
+            if last_readers[name] == node.name and name != graph.result:
+                del values[name]
     return dict(zip(graph.outputs, _flat(values[graph.result]), strict=True))
 
 

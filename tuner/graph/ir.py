@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from numpy.typing import NDArray
-
 from ragtune.errors import InputError
+from ragtune.runtime.arrays import Array
 
 TOKENS = "T"
 """The ragged dimension: the tokens of all sequences, packed. It can only be a tensor's first."""
@@ -32,6 +31,9 @@ class TensorType:
     def sizes(self) -> tuple[int, ...]:
         """The fixed part of the shape."""
         return tuple(size for size in self.shape if isinstance(size, int))
+
+    def with_sizes(self, sizes: Sequence[int]) -> TensorType:
+        return TensorType((self.rows, *sizes) if self.rows else tuple(sizes), self.dtype)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -57,6 +59,10 @@ class Node:
     origin: str = ""
     """What the user's model calls this node, for messages and drawings."""
 
+    def is_linear_layer(self, parameters: Container[str]) -> bool:
+        """Whether this is a product with one of these weights, and no scales."""
+        return self.op == "linear" and len(self.inputs) == 2 and self.inputs[1] in parameters
+
     def refusal(self, problem: str) -> InputError:
         return InputError(f"node {self.origin or self.name!r} ({self.op}): {problem}")
 
@@ -64,7 +70,7 @@ class Node:
 @dataclass(frozen=True, eq=False)
 class Graph:
     inputs: Mapping[str, Type]
-    parameters: Mapping[str, NDArray[Any]]
+    parameters: Mapping[str, Array]
     nodes: tuple[Node, ...]
     """Each comes after those that it reads."""
     result: str
@@ -91,6 +97,14 @@ class Graph:
         assert isinstance(found, TensorType), name
         return found
 
+    def output_values(self) -> dict[str, str]:
+        """The value behind each output."""
+        return dict(zip(self.outputs, self.leaves(self.result), strict=True))
+
+    def last_readers(self) -> dict[str, str]:
+        """For each value that is read, the node after which it is no longer needed."""
+        return {name: node.name for node in self.nodes for name in node.inputs}
+
     def leaves(self, name: str) -> Iterator[str]:
         """The values inside a `tuple` node, however deep. Any other value is its own leaf."""
         node = next((node for node in self.nodes if node.name == name), None)
@@ -99,3 +113,17 @@ class Graph:
             return
         for inner in node.inputs:
             yield from self.leaves(inner)
+
+
+def prune(graph: Graph) -> Graph:
+    """Inputs stay, so that a caller may still pass one that nothing reads."""
+    needed = {graph.result, *graph.inputs}
+    for node in reversed(graph.nodes):
+        if node.name in needed:
+            needed.update(node.inputs)
+    return replace(
+        graph,
+        parameters={name: values for name, values in graph.parameters.items() if name in needed},
+        nodes=tuple(node for node in graph.nodes if node.name in needed),
+        types={name: kind for name, kind in graph.types.items() if name in needed},
+    )

@@ -1,38 +1,37 @@
-"""The passes that give an accelerator its part of a model.
-
-A back end takes part through a module `patterns`, which has `CHAINS` and `operator_of`.
-"""
+"""The passes that give an accelerator its part of a model."""
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import replace
-from typing import Any
 
 from ragtune.errors import InputError
+from tuner.backends import get_backend
+from tuner.backends.base import Accelerator
 from tuner.graph.builder import Builder, rewrite
-from tuner.graph.ir import Graph, Node
+from tuner.graph.ir import Graph, Node, prune
 from tuner.graph.partition import partition
 from tuner.graph.passes import Pass
-from tuner.graph.passes.constants import prune
 from tuner.graph.passes.types import take_item
 
 
 def offload_passes(backend: str) -> list[Pass]:
-    if backend != "fpga":
-        raise InputError(f"a model's accelerator must be fpga, not {backend}")
-    patterns = importlib.import_module(f"tuner.backends.{backend}.patterns")
+    accelerator = get_backend(backend).accelerator
+    if accelerator is None:
+        raise InputError(f"the {backend} back end cannot be a model's accelerator")
 
     def cut(graph: Graph) -> Graph:
-        graph = partition(graph, patterns.CHAINS)
+        graph = partition(graph, accelerator.patterns)
         if all(node.op != "accelerator" for node in graph.nodes):
-            raise InputError(f"nothing in this model runs on the {backend}, which takes linear layers over tokens")
+            raise InputError(f"nothing in this model runs on the {backend}, which takes {accelerator.layers}")
         return graph
 
-    return [Pass("partition", 64, cut), Pass("lower_accelerator", 66, lambda graph: _lower(graph, backend, patterns))]
+    return [
+        Pass("partition", 64, cut),
+        Pass("lower_accelerator", 66, lambda graph: _lower(graph, backend, accelerator)),
+    ]
 
 
-def _lower(graph: Graph, backend: str, patterns: Any) -> Graph:
+def _lower(graph: Graph, backend: str, accelerator: Accelerator) -> Graph:
     """An accelerator node becomes one kernel for each of its matches, side by side in the order of calls."""
 
     def lower(builder: Builder, node: Node) -> str | None:
@@ -43,7 +42,7 @@ def _lower(graph: Graph, backend: str, patterns: Any) -> Graph:
         moved, by_name = dict(zip(body.inputs, node.inputs, strict=True)), body.by_name()
         for names in node.attrs["matches"]:
             match = tuple(by_name[name] for name in names)
-            operator, arguments = patterns.operator_of(outside, match)
+            operator, arguments = accelerator.operator_of(outside, match)
             inputs = {name: body.types[name] for name in arguments.values()}
             scales = builder.constant(match[0].attrs["scales"], "scales") if "scales" in match[0].attrs else None
             if scales:

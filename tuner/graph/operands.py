@@ -15,7 +15,7 @@ def tensors(node: Node, inputs: Sequence[Type], *dtypes: str) -> list[TensorType
     for kind, dtype in zip(inputs, dtypes, strict=True):
         if not isinstance(kind, TensorType) or kind.dtype != dtype:
             raise node.refusal(f"it takes a tensor of {dtype}, not {kind}")
-        if kind.rows not in (TOKENS, SEGMENTS, None) or len(kind.sizes) + bool(kind.rows) != len(kind.shape):
+        if kind.rows not in (TOKENS, SEGMENTS, None) or kind != kind.with_sizes(kind.sizes):
             raise node.refusal(f"it takes packed tokens, not the padded {kind}")
         found.append(kind)
     return found
@@ -25,16 +25,12 @@ def floats(node: Node, inputs: Sequence[Type], count: int) -> list[TensorType]:
     return tensors(node, inputs, *["float32"] * count)
 
 
-def with_sizes(kind: TensorType, sizes: Sequence[int]) -> TensorType:
-    return TensorType((*([kind.rows] if kind.rows else []), *sizes), kind.dtype)
-
-
 def fixed_axis(node: Node, kind: TensorType, axis: int) -> int:
     """An axis of the whole shape, as a place among the fixed sizes."""
     rank = len(kind.shape)
     if not -rank <= axis < rank or (kind.rows and axis % rank == 0):
         raise node.refusal(f"axis {axis} is not one of the fixed axes of {kind}")
-    return axis % rank - bool(kind.rows)
+    return axis % rank - 1 if kind.rows else axis % rank
 
 
 def choice(node: Node, name: str, choices: Sequence[str]) -> None:

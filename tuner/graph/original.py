@@ -22,9 +22,8 @@ from tuner.graph.frontends.config import read_config
 from tuner.graph.frontends.files import Files, join, open_upload
 from tuner.graph.frontends.huggingface import head_of
 from tuner.graph.frontends.sources import find_onnx
-from tuner.graph.ir import Graph
+from tuner.graph.ir import Graph, prune
 from tuner.graph.passes import run_passes
-from tuner.graph.passes.constants import prune
 
 _CHILD_SECONDS = 900
 
@@ -58,7 +57,7 @@ def run_original(upload: Path, imported: Imported, inputs: Mapping[str, Array]) 
 
 def _embedding_from(graph: Graph, outputs: Mapping[str, Array], offsets: Array) -> Array:
     """The graph's last steps, on the original's hidden states."""
-    values = dict(zip(graph.outputs, graph.leaves(graph.result), strict=True))
+    values = graph.output_values()
     known = {values[name]: array for name, array in outputs.items() if name in values}
     tail = replace(
         graph,

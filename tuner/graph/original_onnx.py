@@ -14,7 +14,7 @@ from tuner.graph.frontends.files import Files, join
 from tuner.graph.frontends.onnx_file import external_files, parse
 from tuner.graph.ir import Graph
 from tuner.graph.padding import pack
-from tuner.graph.padding.batches import Batch
+from tuner.graph.padding.batches import PaddedBatch
 from tuner.graph.padding.layout import SEQUENCE
 
 _PADDED_TOKENS = 1024
@@ -27,7 +27,7 @@ def run_onnx(files: Files, name: str, graph: Graph, inputs: Mapping[str, Array])
 
     packing, lengths = pack(graph), np.diff(inputs["offsets"])
     convention, packed = packing.convention, packing.graph
-    sizes = dict(zip(packed.outputs, (packed.tensor_type(x).sizes for x in packed.leaves(packed.result)), strict=True))
+    sizes = {output: packed.tensor_type(value).sizes for output, value in packed.output_values().items()}
     sequences = {each: np.split(inputs[each], inputs["offsets"][1:-1]) for each in convention.tokens}
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -40,10 +40,10 @@ def run_onnx(files: Files, name: str, graph: Graph, inputs: Mapping[str, Array])
             session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
             dtypes = {each.name: each.type.removeprefix("tensor(").removesuffix(")") for each in session.get_inputs()}
             for start in range(0, len(lengths), step):
-                # A batch is filled up with sequences from the start, since the file may fix its size.
-                chosen, count = np.arange(start, start + step) % len(lengths), min(step, len(lengths) - start)
-                chosen = chosen if convention.batch_size else chosen[:count]
-                batch = Batch(lengths[chosen], convention.length or int(lengths[chosen].max()))
+                count = min(step, len(lengths) - start)
+                # Where the file fixes its size, the last batch is filled up with sequences from the start.
+                chosen = np.arange(start, start + (convention.batch_size or count)) % len(lengths)
+                batch = PaddedBatch(lengths[chosen], convention.length or int(lengths[chosen].max()))
                 padded = {each: _padded([rows[at] for at in chosen], batch) for each, rows in sequences.items()}
                 feeds = {
                     each: np.ascontiguousarray(array, _DTYPES.get(dtypes[each], dtypes[each]))
@@ -70,7 +70,7 @@ def _unpacked(files: Files, name: str, folder: Path) -> str:
     return str(folder / "original.onnx")
 
 
-def _padded(sequences: list[Array], batch: Batch) -> Array:
+def _padded(sequences: list[Array], batch: PaddedBatch) -> Array:
     padded = np.zeros((len(sequences), batch.width, *sequences[0].shape[1:]), sequences[0].dtype)
     padded[batch.real] = np.concatenate(sequences)
     return padded

@@ -6,22 +6,21 @@ import graphlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tuner.graph.ir import Graph, Node
-from tuner.graph.passes.constants import prune
+from tuner.graph.ir import Graph, Node, prune
 from tuner.graph.passes.types import infer_types
 
 Match = tuple[Node, ...]
 
 
 @dataclass(frozen=True)
-class Chain:
+class ChainPattern:
     """A pattern that a back end declares: operators in a row, each the only reader of the one before."""
 
     ops: tuple[str, ...]
     accepts: Callable[[Graph, Match], bool] = lambda graph, match: True
 
 
-def partition(graph: Graph, chains: Sequence[Chain]) -> Graph:
+def partition(graph: Graph, chains: Sequence[ChainPattern]) -> Graph:
     """Each largest subgraph of matches becomes one `accelerator` node, which gives a tuple.
 
     Matches are joined where one reads the other, or both read the same tensor. A join is left out if a path between
@@ -43,7 +42,8 @@ def partition(graph: Graph, chains: Sequence[Chain]) -> Graph:
             if joined != region and _order(graph.nodes, joined) is not None:
                 region, grew = joined, True
 
-    by_name, readers, nodes = graph.by_name(), graph.readers(), list[Node]()
+    by_name, readers = graph.by_name(), graph.readers()
+    nodes: list[Node] = []
     for name in _order(graph.nodes, region) or ():
         if name not in region:
             nodes.append(by_name[name])
@@ -64,9 +64,10 @@ def partition(graph: Graph, chains: Sequence[Chain]) -> Graph:
     return prune(infer_types(replace(graph, nodes=tuple(nodes))))
 
 
-def _matches(graph: Graph, chains: Sequence[Chain]) -> list[Match]:
+def _matches(graph: Graph, chains: Sequence[ChainPattern]) -> list[Match]:
     """The longest that starts at each node, in an order in which they can run. No node is in two."""
-    readers, taken, found = graph.readers(), set[str](), []
+    readers, found = graph.readers(), []
+    taken: set[str] = set()
     for node in graph.nodes:
         for chain in sorted(chains, key=lambda chain: -len(chain.ops)):
             match = [node]

@@ -38,14 +38,15 @@ def sample_inputs(imported: Imported, lengths: Sequence[int] = ()) -> dict[str, 
     random = np.random.default_rng(0)
     sequences: list[dict[str, Array]] = []
     for length in chosen:
-        sequences.append({})
+        sequence: dict[str, Array] = {}
         for each in steps.inputs:
             value = steps.values[each.name]
             if value.dtype == "float32":
-                sequences[-1][each.name] = random.standard_normal((length, *value.sizes), np.float32)
+                sequence[each.name] = random.standard_normal((length, *value.sizes), np.float32)
             else:
                 ids = np.setdiff1d(np.arange(each.below or 1), imported.masked_ids.get(each.name, ()))
-                sequences[-1][each.name] = random.choice(ids, length)
+                sequence[each.name] = random.choice(ids, length)
+        sequences.append(sequence)
     if texts := _from_text(imported, chosen, longest):
         # Ids outside a table are the tokenizer's fault, and embed() will say so.
         below = {each.name: each.below or np.inf for each in steps.inputs}

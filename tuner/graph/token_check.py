@@ -57,8 +57,9 @@ def prepare(files: Files, ours: bytes, root: Path) -> bool:
 
 def _texts(ours: bytes) -> list[str]:
     added = [one["content"] for one in json.loads(ours)["added_tokens"] if "\uffff" not in one["content"]]
-    marked = [*added[: _MOST_ADDED // 2], *added[_MOST_ADDED // 2 :][-_MOST_ADDED // 2 :]]
-    return [*_AWKWARD, *(f"a {token} b{token}c {token.swapcase()}" for token in marked)]
+    if len(added) > _MOST_ADDED:
+        added = added[: _MOST_ADDED // 2] + added[-_MOST_ADDED // 2 :]
+    return [*_AWKWARD, *(f"a {token} b{token}c {token.swapcase()}" for token in added)]
 
 
 def compare(ours: bytes, root: Path) -> str:

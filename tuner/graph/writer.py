@@ -17,7 +17,7 @@ _ROW_INDEX = {TOKENS: "i", SEGMENTS: "b"}
 _AXIS_LETTERS = "nmlpqr"
 
 
-class Writer:
+class ExpressionWriter:
     """What an operator's `express` writes to. Subscripts here are those of the fixed axes."""
 
     def __init__(self, body: Graph) -> None:
@@ -82,7 +82,9 @@ class Writer:
 
 
 def number(value: float) -> str:
-    return "(inf - inf)" if math.isnan(value) else f"({float(value)!r})" if value < 0 else repr(abs(float(value)))
+    if math.isnan(value):
+        return "(inf - inf)"
+    return f"({float(value)!r})" if value < 0 else repr(abs(float(value)))
 
 
 def _term(name: str, subscripts: Sequence[str]) -> str:

@@ -3,41 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Sequence
 
-from ragtune.errors import InputError
+from ragtune import InputError, Workload
+from ragtune.runtime.target import Target
 from tuner.backends import get_backend
-from tuner.space import Schedule, Space
-from tuner.trial import Rates, Trial
+from tuner.costmodel import Features, Row
+from tuner.costmodel.ranker import Ranker
+from tuner.search.random_search import RandomSearch
+from tuner.search.strategy import Proposal, Strategy
+from tuner.space import Schedule
+from tuner.trial import Rates
 
-if TYPE_CHECKING:
-    from ragtune import Workload
-    from ragtune.runtime.target import Target
-    from tuner.costmodel.ranker import Ranker
+__all__ = ["STRATEGIES", "Features", "Proposal", "Strategy", "features_of", "get_strategy"]
 
 STRATEGIES = ("model", "random")
 _USUAL_BALANCE = 3.0
 """Multiply-adds in the time that a byte takes to read, for a device that has not been measured."""
-
-Features = Callable[[Schedule], Mapping[str, float]]
-
-
-@dataclass(frozen=True)
-class Proposal:
-    schedule: Schedule
-    predicted: float | None = None
-    """The cost model's score, if a model chose it: the default's time over this time, so higher is better."""
-
-
-class Strategy(Protocol):
-    def propose(self, space: Space, history: Sequence[Trial], count: int) -> list[Proposal]:
-        """Up to `count` legal schedules that are not in `history`; none once the space is used up.
-
-        The default comes first if it has not been tried. `history` holds this job's trials, waiting ones among
-        them, and any that earlier jobs stored for the same workload, device class, threads and generator.
-        """
 
 
 def get_strategy(
@@ -54,12 +36,10 @@ def get_strategy(
     workloads. With `may_stop`, a strategy proposes nothing once it expects no more gain.
     """
     if name == "model":
-        from tuner.search.evolution import Evolution
+        from tuner.search.model_search import ModelSearch  # It loads SciPy, which the API has no use for.
 
-        return Evolution(features, seed, tuple(hints), ranker, may_stop)
+        return ModelSearch(features, seed, tuple(hints), ranker, may_stop)
     if name == "random":
-        from tuner.search.random_search import RandomSearch
-
         return RandomSearch(seed)
     raise InputError(f"there is no strategy {name!r}: the choices are {', '.join(STRATEGIES)}")
 
@@ -74,7 +54,7 @@ def features_of(workload: Workload, target: Target, threads: int, rates: Rates |
     balance = rates.multiply_adds / rates.read_bytes if rates else _USUAL_BALANCE
 
     @functools.cache
-    def features(schedule: Schedule) -> Mapping[str, float]:
+    def features(schedule: Schedule) -> Row:
         found = backend.features(workload.operator, schedule, target, threads, batches)
         # Below 1, memory is the limit and not arithmetic.
         return found | measured | {f"{name}_roofline": found[name] / balance for name in found if "intensity" in name}

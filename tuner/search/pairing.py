@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tuner.costmodel import Features
 from tuner.portfolio import PREFIX, THRESHOLD, THRESHOLDS
-from tuner.search import Features
 from tuner.space import Schedule, Space
 
 _SMALLEST_SHARE = 0.1
@@ -13,16 +13,15 @@ _SMALLEST_SHARE = 0.1
 
 
 def pairings(space: Space, elite: Sequence[Schedule], features: Features) -> list[Schedule]:
-    leader, found = elite[0], []
+    leader, pairs = elite[0], []
     for other in elite[1:]:
         theirs = leader.changed({name: other[name] for name in space.swappable})
         for long, short in ((leader, theirs), (theirs, leader)):
             changes = {PREFIX + name: value for name, value in short.items() if value != long[name]}
-            found += [long.changed(changes)] if changes else []
-    found = [each for each in found if each.changed({THRESHOLD: THRESHOLDS[0]}) in space]
-    useful = [
-        length
-        for length in (THRESHOLDS if found else ())
-        if _SMALLEST_SHARE <= features(found[0].changed({THRESHOLD: length}))["short_share"] <= 1 - _SMALLEST_SHARE
-    ]
-    return [each.changed({THRESHOLD: length}) for each in found for length in useful]
+            if changes and (pair := long.changed({**changes, THRESHOLD: THRESHOLDS[0]})) in space:
+                pairs.append(pair)
+    if not pairs:
+        return []
+    shares = {length: features(pairs[0].changed({THRESHOLD: length}))["short_share"] for length in THRESHOLDS}
+    useful = [length for length, share in shares.items() if _SMALLEST_SHARE <= share <= 1 - _SMALLEST_SHARE]
+    return [pair.changed({THRESHOLD: length}) for pair in pairs for length in useful]

@@ -6,7 +6,7 @@ import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from tuner.search import Proposal
+from tuner.search.strategy import Proposal
 from tuner.space import Schedule, Space
 from tuner.trial import Trial
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import ndtr
 
 from tuner.costmodel import score
 from tuner.costmodel.model import TaskModel
@@ -16,22 +16,25 @@ _TRIALS_TO_STOP = 32
 _PATIENCE = 16
 _LAST_PATIENCE = 48
 _LEAST_GAIN = 0.003
-"""The gain that the most promising candidate must be expected to bring, as a share, for a stalled search to go on."""
+"""The gain that the best candidate must be expected to bring, as a share, for a stalled search to go on."""
 
 
-def is_spent(known: Sequence[Trial], model: TaskModel, candidates: Sequence[Schedule]) -> bool:
+def has_converged(known: Sequence[Trial], model: TaskModel, candidates: Sequence[Schedule]) -> bool:
     """The search has stalled, and either the model expects nothing more or it has long been wrong to."""
     speeds = np.array([score(trial.outcome) for trial in known if trial.outcome])
     if len(speeds) < _TRIALS_TO_STOP:
         return False
-    stalled = len(speeds) - 1 - int(np.argmax(speeds * (1 + TIE) >= speeds.max()))
-    return stalled >= _LAST_PATIENCE or (stalled >= _PATIENCE and _gain(model, candidates) < _LEAST_GAIN)
+    ties_with_best = np.flatnonzero(speeds * (1 + TIE) >= speeds.max())
+    stalled = len(speeds) - 1 - int(ties_with_best[0])
+    if stalled >= _LAST_PATIENCE:
+        return True
+    return stalled >= _PATIENCE and _expected_improvement(model, candidates) < _LEAST_GAIN
 
 
-def _gain(model: TaskModel, candidates: Sequence[Schedule]) -> float:
-    """The largest expected improvement on the best trial, as a share of its speed."""
+def _expected_improvement(model: TaskModel, candidates: Sequence[Schedule]) -> float:
+    """The largest on the best trial, as a share of its speed."""
     means, covariance = model.predict(candidates)
-    doubts = np.sqrt(covariance.diagonal().clip(1e-12))
-    leads = (means - model.best) / doubts
-    chances = np.array([math.erfc(-lead / math.sqrt(2)) / 2 for lead in leads])
-    return float((doubts * (leads * chances + np.exp(-(leads**2) / 2) / math.sqrt(2 * math.pi))).max() / model.best)
+    deviations = np.sqrt(covariance.diagonal().clip(1e-12))
+    z = (means - model.best) / deviations
+    density = np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
+    return float((deviations * (z * ndtr(z) + density)).max() / model.best)

@@ -1,4 +1,5 @@
 import gzip
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -50,6 +51,17 @@ def test_training_on_from_a_model_keeps_what_it_knew_and_learns_what_is_new(rank
     later, unseen = train(safe, ranker), examples(9, sign=-1)
     assert is_better([grade(later, unseen)], [grade(ranker, unseen)])
     assert np.diff(later.scores([{"waste": 0.5, "big": 0}, {"waste": 0.5, "big": 1}])) < -0.3
+
+
+def test_training_on_from_a_model_learns_a_feature_that_is_newer_than_it(ranker):
+    def renamed(seed):
+        old = examples(seed)
+        rows = [{"idle" if name == "waste" else name: value for name, value in row.items()} for row in old.rows]
+        return replace(old, rows=rows)
+
+    later = train([renamed(seed) for seed in (5, 6, 7)], ranker)
+    assert 0.3 < grade(ranker, renamed(9)).rank_correlation < 0.7
+    assert grade(later, renamed(9)).rank_correlation > 0.95
 
 
 def test_regrets_are_over_the_fastest_trial(ranker):

@@ -7,7 +7,7 @@ import pytest
 from graphs import encoder, model_bundle, offsets_of
 
 import ragtune
-from ragtune.runtime.fpga.driver import Device
+from ragtune.runtime.executors.fpga.driver import FpgaDevice
 from tuner.graph.builder import Builder
 from tuner.graph.compiler import compile_graph
 from tuner.graph.evaluate import evaluate
@@ -63,13 +63,14 @@ def test_a_profile_gives_the_accelerators_cycles_at_its_clock(model):
 
 def test_a_stream_has_two_batches_under_way_and_keeps_their_order(model, monkeypatch):
     batches = [batch([count, 3], count) for count in (30, 2, 17, 5)]
-    expected, meeting, compute = [model(**each) for each in batches], threading.Barrier(2, timeout=30), Device.compute
+    expected = [model(**each) for each in batches]
+    meeting, compute = threading.Barrier(2, timeout=30), FpgaDevice.compute
 
     def meet(*arguments):
         meeting.wait()
         return compute(*arguments)
 
-    monkeypatch.setattr(Device, "compute", meet)
+    monkeypatch.setattr(FpgaDevice, "compute", meet)
     for found, wanted in zip(model.stream(batches), expected, strict=True):
         np.testing.assert_array_equal(found, wanted)
 

@@ -6,11 +6,10 @@ from graphs import offsets_of
 
 from tuner.graph.builder import Builder
 from tuner.graph.evaluate import evaluate
-from tuner.graph.ir import TOKENS, TensorType
-from tuner.graph.partition import Chain, partition
-from tuner.graph.passes.constants import prune
+from tuner.graph.ir import TOKENS, TensorType, prune
+from tuner.graph.partition import ChainPattern, partition
 
-CHAINS = [Chain(("linear",)), Chain(("linear", "relu")), Chain(("add",))]
+CHAINS = [ChainPattern(("linear",)), ChainPattern(("linear", "relu")), ChainPattern(("add",))]
 X = {"x": np.random.default_rng(0).standard_normal((5, 4))}
 
 
@@ -71,7 +70,7 @@ def test_a_value_that_is_needed_elsewhere_ends_a_chain():
 def test_a_back_end_may_turn_a_match_down():
     b, x = start()
     graph = b.finish({"out": linear(b, linear(b, x))})
-    assert regions(graph, [Chain(("linear",), lambda graph, match: match[0].inputs[0] == "x")]) == (
+    assert regions(graph, [ChainPattern(("linear",), lambda graph, match: match[0].inputs[0] == "x")]) == (
         [["linear"]],
         ["linear"],
     )

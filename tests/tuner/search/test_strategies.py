@@ -1,5 +1,8 @@
+import functools
 import math
 import statistics
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -7,8 +10,10 @@ import pytest
 
 from ragtune import InputError
 from tuner.costmodel import Examples, beside_default
+from tuner.costmodel.ranker import prior
 from tuner.costmodel.training import train
 from tuner.search import STRATEGIES, get_strategy
+from tuner.search.evolution import favourite
 from tuner.space import Knob, Schedule, Space
 from tuner.trial import Failure, Measurement, Trial, fastest
 
@@ -31,9 +36,9 @@ def outcome(schedule):
     return Measurement(relative, relative)
 
 
-def search(name, seed, trials, space=SPACE):
-    history = []
-    while proposals := get_strategy(name, features, seed).propose(space, history, min(8, trials - len(history))):
+def search(name, seed, trials, space=SPACE, ranker=None):
+    history, strategy = [], functools.partial(get_strategy, name, features, seed, ranker=ranker)
+    while proposals := strategy().propose(space, history, min(8, trials - len(history))):
         history += [Trial(each.schedule, outcome(each.schedule)) for each in proposals]
     return history
 
@@ -130,3 +135,13 @@ def test_a_transferred_model_guides_the_first_round_and_is_overruled_by_trials()
 
     assert best(taught(lambda schedule: 1 / outcome(schedule).relative), 8) <= 0.55 < best(None, 8)
     assert best(taught(lambda schedule: outcome(schedule).relative), 64) < 0.66
+
+
+def test_a_prior_that_knows_none_of_the_features_favours_the_default_and_does_not_hinder_a_search():
+    assert favourite(SPACE, features, prior("cpu")).schedule == SPACE.default
+    assert outcome(fastest(search("model", 0, 64, ranker=prior("cpu")), 1)[0]).relative <= 0.55
+
+
+def test_the_api_and_the_command_line_start_without_scipys_optimiser():
+    code = "import sys, service.app, service.cli; sys.exit('scipy.optimize' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -47,7 +47,8 @@ class AddedTokens:
             added = files.settings(name, Vocabulary).root
             by_id |= {number: _token(one, special=one in contents) for one, number in added.items()}
         in_file = {one["id"]: _token(one) for one in saved.get("added_tokens") or ()}
-        by_id |= in_file if is_legacy else {}
+        if is_legacy:
+            by_id |= in_file
         ordered = [*(() if kind else in_file.values()), *(by_id[number] for number in sorted(by_id))]
         self._tokens = {one.content: one for one in ordered}
         self.listed = set(self._tokens)
@@ -64,5 +65,6 @@ class AddedTokens:
             normalized = not is_special if token.normalized is None else token.normalized
             fields = {"id": vocabulary.get(content, following), "special": is_special, "normalized": normalized}
             listed.append(token.model_dump() | fields)
-            following += content not in vocabulary
+            if content not in vocabulary:
+                following += 1
         return listed

@@ -18,7 +18,7 @@ ACTIVATIONS = {
 }
 
 
-class Summary(BaseModel):
+class BaseConfig(BaseModel):
     """What is read from any model's config.json, an ONNX export's included."""
 
     model_config = ConfigDict(protected_namespaces=())
@@ -40,7 +40,7 @@ def _also(name: str, distilbert: str) -> Any:
     return Field(validation_alias=AliasChoices(name, distilbert))
 
 
-class Config(Summary):
+class EncoderConfig(BaseConfig):
     """The defaults are those of transformers. The tables' sizes are read from the weights."""
 
     hidden_size: Annotated[PositiveInt, _also("hidden_size", "dim")] = 768
@@ -58,21 +58,21 @@ class Config(Summary):
         return FAMILIES[self.model_type]
 
 
-def read_config(files: Files, folder: str) -> Config:
+def read_config(files: Files, folder: str) -> EncoderConfig:
     name = join(folder, "config.json")
     if not files.has(name):
         raise InputError(f"the model has no {name}")
-    summary = files.settings(name, Summary)
-    if summary.auto_map:
+    base = files.settings(name, BaseConfig)
+    if base.auto_map:
         raise InputError(
             "the model needs code of its own (config.json has auto_map), which ragtune never runs; export it to ONNX"
         )
-    if summary.model_type not in FAMILIES:
+    if base.model_type not in FAMILIES:
         raise InputError(
-            f"the model type {summary.model_type!r} is not supported; the types are {', '.join(FAMILIES)}. "
+            f"the model type {base.model_type!r} is not supported; the types are {', '.join(FAMILIES)}. "
             "Another encoder may work as an ONNX export"
         )
-    config = files.settings(name, Config)
+    config = files.settings(name, EncoderConfig)
     if config.is_decoder or config.add_cross_attention:
         raise InputError("the model is configured as a decoder; only encoders are supported")
     if config.position_embedding_type != "absolute":

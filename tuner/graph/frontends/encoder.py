@@ -7,20 +7,20 @@ from numpy.typing import NDArray
 
 from ragtune.errors import InputError
 from tuner.graph.builder import Builder
-from tuner.graph.frontends.config import ACTIVATIONS, Config
-from tuner.graph.frontends.weights import Weights
+from tuner.graph.frontends.config import ACTIVATIONS, EncoderConfig
+from tuner.graph.frontends.weights import Checkpoint
 from tuner.graph.ir import TOKENS, TensorType
 
 HIDDEN = "last_hidden_state"
 
 
 def width_of(builder: Builder, value: str) -> int:
-    kind = builder.types[value]
-    assert isinstance(kind, TensorType)
-    return kind.sizes[-1]
+    return builder.tensor_type(value).sizes[-1]
 
 
-def dense(builder: Builder, weights: Weights, name: str, x: str, width: int | None = None, *, bias: bool = True) -> str:
+def dense(
+    builder: Builder, weights: Checkpoint, name: str, x: str, width: int | None = None, *, bias: bool = True
+) -> str:
     builder.origin = name
     matrix = weights.get(f"{name}.weight", width, width_of(builder, x))
     y = builder.add("linear", x, builder.constant(matrix, f"{name}.weight"))
@@ -42,7 +42,7 @@ def relative_buckets(longest: int) -> NDArray[np.int64]:
 
 
 class Encoder:
-    def __init__(self, builder: Builder, config: Config, weights: Weights) -> None:
+    def __init__(self, builder: Builder, config: EncoderConfig, weights: Checkpoint) -> None:
         self._builder, self._config, self._family, self._weights = builder, config, config.family, weights
         self._width = config.hidden_size
         self._positions = weights.get("embeddings.position_embeddings.weight", None, self._width)

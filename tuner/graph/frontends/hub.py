@@ -6,6 +6,8 @@ import json
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+import huggingface_hub as hub
+
 from ragtune.errors import InputError
 from tuner.graph.frontends.files import Files, in_folder
 
@@ -16,8 +18,6 @@ _DECISIVE_WITH_MODULES = ("sentence_bert_config.json", "config_sentence_transfor
 
 def on_hub(repository: str) -> Files:
     """A file is downloaded when it is read."""
-    import huggingface_hub as hub
-
     try:
         names = sorted(hub.list_repo_files(repository))
     except Exception as error:  # The client's errors have no common root, and differ between its releases.
@@ -42,8 +42,6 @@ def on_hub(repository: str) -> Files:
 
 def _in_cache(repository: str, snapshot: Path, reason: str) -> Files:
     """A snapshot has only what someone asked for, so a file that is not in it may still be the model's."""
-    import huggingface_hub as hub
-
     cached, listed = in_folder(snapshot), None
     with suppress(OSError, ValueError):
         listed = json.loads(_listing_of(repository, snapshot).read_bytes())
@@ -58,8 +56,8 @@ def _in_cache(repository: str, snapshot: Path, reason: str) -> Files:
     def has(name: str) -> bool:
         if listed is not None:
             return name in listed
-        is_doubtful = PurePosixPath(name).name in decisive and not cached.has(name)
-        if is_doubtful and hub.try_to_load_from_cache(repository, name) is None:  # Else the hub said it has none.
+        may_matter = PurePosixPath(name).name in decisive and not cached.has(name)
+        if may_matter and hub.try_to_load_from_cache(repository, name) is None:  # Else the hub said it has none.
             raise lacking(name)
         return cached.has(name)
 
@@ -73,8 +71,6 @@ def _in_cache(repository: str, snapshot: Path, reason: str) -> Files:
 
 def _listing_of(repository: str, snapshot: Path) -> Path:
     """Where the names of all of a revision's files are kept."""
-    import huggingface_hub as hub
-
     return Path(hub.cached_assets_path("ragtune", repository, "listings"), f"{snapshot.name}.json")
 
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from tuner.graph.builder import Builder
 from tuner.graph.frontends import sentence
-from tuner.graph.frontends.config import Config, read_config
+from tuner.graph.frontends.config import EncoderConfig, read_config
 from tuner.graph.frontends.encoder import HIDDEN, Encoder, width_of
 from tuner.graph.frontends.files import Files
 from tuner.graph.frontends.imported import Imported
 from tuner.graph.frontends.tokenizer import read_tokenizer
-from tuner.graph.frontends.weights import Weights
+from tuner.graph.frontends.weights import Checkpoint
 
 _HEADS = ("SequenceClassification", "TokenClassification", "QuestionAnswering")
 
 
-def head_of(files: Files, config: Config) -> str:
+def head_of(files: Files, config: EncoderConfig) -> str:
     """The head that is imported, or "". Under sentence-transformers' pooling, the encoder is used bare."""
     return config.head if config.head in _HEADS and not sentence.has_pooling(files) else ""
 
@@ -22,7 +22,7 @@ def head_of(files: Files, config: Config) -> str:
 def import_huggingface(files: Files) -> Imported:
     folder = sentence.encoder_folder(files)
     config, builder = read_config(files, folder), Builder()
-    encoder = Encoder(builder, config, Weights(files, folder, config.family.prefix))
+    encoder = Encoder(builder, config, Checkpoint(files, folder, config.family.prefix))
     head = head_of(files, config)
     outputs = encoder.outputs(head=head)
     if head == "SequenceClassification":

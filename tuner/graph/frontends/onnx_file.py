@@ -23,6 +23,7 @@ _STANDARD = ("", "ai.onnx")
 _SPELLED_OUT = ("Attention", "Mish", "RMSNormalization", "RotaryEmbedding", "Swish")
 """The standard defines these by simpler operators."""
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "DeformConv", "MaxPool", "AveragePool")
+_DENSE_CONSTANTS = {"value", "value_int", "value_ints", "value_float", "value_floats"}
 _BRANCHES = ("then_branch", "else_branch")
 _INTEGERS = [getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)]
 # The graph has one type of each kind.
@@ -68,7 +69,7 @@ def external_files(model: Any) -> list[str]:
     return sorted({_place(tensor)["location"] for tensor in outside})
 
 
-class Reader:
+class OnnxReader:
     """Writes the nodes that the outputs need. `outputs` then has the value behind each output's name."""
 
     def __init__(self, builder: Builder, files: Files, name: str) -> None:
@@ -124,13 +125,7 @@ class Reader:
         except onnx.checker.ValidationError as error:
             raise refusal(f"it is malformed: {str(error).splitlines()[0]}") from None
         if op == "onnx.Constant":
-            if len(attrs) != 1 or not attrs.keys() <= {
-                "value",
-                "value_int",
-                "value_ints",
-                "value_float",
-                "value_floats",
-            }:
+            if len(attrs) != 1 or not attrs.keys() <= _DENSE_CONSTANTS:
                 raise refusal("it must hold one dense tensor of numbers")
             self._values[proto.output[0]] = self._builder.constant(*attrs.values())
             return

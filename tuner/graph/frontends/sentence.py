@@ -11,16 +11,17 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, RootModel
 from ragtune.errors import InputError
 from ragtune.runtime.steps import Text
 from tuner.graph.builder import Builder
-from tuner.graph.frontends.config import Summary
+from tuner.graph.frontends.config import BaseConfig
 from tuner.graph.frontends.encoder import dense, width_of
 from tuner.graph.frontends.files import Files, Settings, join
 from tuner.graph.frontends.tokenizer_classes import TokenizerConfig
-from tuner.graph.frontends.weights import Weights, weight_files
+from tuner.graph.frontends.weights import Checkpoint, weight_files
 
 EMBEDDING = "sentence_embedding"
 
+_FIRST_MODULES = ("Transformer", "Pooling")
 _MODEL_CONFIG = "config_sentence_transformers.json"
-_ENCODER_CONFIGS = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "xlm-roberta")]
+_TRANSFORMER_CONFIGS = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "xlm-roberta")]
 # In the order in which their results are joined.
 _OLD_POOLING_KEYS = {
     "cls_token": "cls",
@@ -58,7 +59,7 @@ class _ModelConfig(BaseModel):
         return self.prompts.get(self.default_prompt_name or "") or ""
 
 
-class _EncoderConfig(BaseModel):
+class _TransformerConfig(BaseModel):
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
     processing_kwargs: dict[str, Any] | None = None
@@ -97,7 +98,8 @@ def _modules(files: Files) -> list[_Module]:
     for place, module in enumerate(modules):
         if not module.type.startswith("sentence_transformers."):
             raise InputError(f"the module {module.type} is code of the model's own, which ragtune never runs")
-        if module.kind not in ({0: ["Transformer"], 1: ["Pooling"]}.get(place) or _LATER_MODULES):
+        allowed = [_FIRST_MODULES[place]] if place < len(_FIRST_MODULES) else list(_LATER_MODULES)
+        if module.kind not in allowed:
             raise InputError(
                 f"the sentence-transformers module {module.kind} is not supported at place {place}: "
                 f"a Transformer comes first, then Pooling, then any of {', '.join(_LATER_MODULES)}"
@@ -119,7 +121,7 @@ def has_pooling(files: Files) -> bool:
 
 
 def module_files(files: Files) -> list[str]:
-    names = ["modules.json", _MODEL_CONFIG, *(join(encoder_folder(files), name) for name in _ENCODER_CONFIGS)]
+    names = ["modules.json", _MODEL_CONFIG, *(join(encoder_folder(files), name) for name in _TRANSFORMER_CONFIGS)]
     for module in _modules(files)[1:]:
         names.append(module.config)
         if module.kind in ("Dense", "LayerNorm"):
@@ -168,7 +170,7 @@ def _activation(path: str) -> str | None:
 
 
 def _dense(builder: Builder, files: Files, module: _Module, x: str) -> str:
-    config, weights = files.settings(module.config, _Dense), Weights(files, module.path)
+    config, weights = files.settings(module.config, _Dense), Checkpoint(files, module.path)
     y = dense(builder, weights, "linear", x, config.out_features, bias=config.bias)
     if activation := _activation(config.activation_function):
         y = builder.add(activation, y)
@@ -180,7 +182,7 @@ def _dense(builder: Builder, files: Files, module: _Module, x: str) -> str:
 
 
 def _layer_norm(builder: Builder, files: Files, module: _Module, x: str) -> str:
-    weights, width = Weights(files, module.path), width_of(builder, x)
+    weights, width = Checkpoint(files, module.path), width_of(builder, x)
     weight, bias = (builder.constant(weights.get(f"norm.{part}", width)) for part in ("weight", "bias"))
     return builder.add("layer_norm", x, weight, bias, eps=1e-5)
 
@@ -202,8 +204,8 @@ _LATER_MODULES: dict[str, Callable[[Builder, Files, _Module, str], str]] = {
 def describe_text(files: Files, longest: int, *, embedding: str | None, score: str | None, labels: int = 0) -> Text:
     """`labels` is the width of the output `score`."""
     folder, model = encoder_folder(files), _settings(files, _MODEL_CONFIG, _ModelConfig)
-    names = [join(folder, name) for name in _ENCODER_CONFIGS]
-    encoder = _settings(files, next(filter(files.has, names), names[0]), _EncoderConfig)
+    names = [join(folder, name) for name in _TRANSFORMER_CONFIGS]
+    encoder = _settings(files, next(filter(files.has, names), names[0]), _TransformerConfig)
     if encoder.processing_kwargs:
         raise InputError("the model sets processing_kwargs for sentence-transformers, which are not supported")
     tokenizer = files.settings(join(folder, "tokenizer_config.json"), TokenizerConfig)
@@ -219,7 +221,7 @@ def describe_text(files: Files, longest: int, *, embedding: str | None, score: s
 
 
 def _ends_in_sigmoid(files: Files, model: _ModelConfig, labels: int) -> bool:
-    config = files.settings(join(encoder_folder(files), "config.json"), Summary)
+    config = files.settings(join(encoder_folder(files), "config.json"), BaseConfig)
     path = (
         model.activation_fn
         or config.sentence_transformers.get("activation_fn")

@@ -11,7 +11,6 @@ from ragtune.errors import InputError
 from tuner.graph.frontends import sentence, tokenizer, weights
 from tuner.graph.frontends.config import read_config
 from tuner.graph.frontends.files import Files, in_folder, in_memory, join, open_upload
-from tuner.graph.frontends.hub import on_hub
 
 _HUB_NAME = re.compile(r"(\w([\w.-]{0,94}\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 _SUFFIXES = (".onnx", ".zip", ".safetensors", *weights.PICKLES)
@@ -26,6 +25,8 @@ def gather_source(model: str) -> bytes:
         return _zipped(_from_file(path))
     if not _HUB_NAME.fullmatch(model) or model.endswith(_SUFFIXES) or ".." in model or "--" in model:
         raise InputError(f"there is no file or folder {model!r}, and it is not a Hugging Face name")
+    from tuner.graph.frontends.hub import on_hub
+
     return _zipped(needed_files(on_hub(model)))
 
 

@@ -6,7 +6,7 @@ import json
 
 from ragtune.errors import InputError
 from tuner.graph.frontends.added_tokens import AddedTokens, Vocabulary
-from tuner.graph.frontends.config import Summary
+from tuner.graph.frontends.config import BaseConfig
 from tuner.graph.frontends.files import Files, join
 from tuner.graph.frontends.tokenizer_classes import (
     Json,
@@ -27,10 +27,10 @@ def has_tokenizer(files: Files, folder: str) -> bool:
     return any(files.has(join(folder, name)) for name in ("tokenizer.json", "vocab.txt", "vocab.json"))
 
 
-def read_settings(files: Files, folder: str) -> tuple[TokenizerConfig, Summary, str | None]:
+def read_settings(files: Files, folder: str) -> tuple[TokenizerConfig, BaseConfig, str | None]:
     """The tokenizer's settings, the model's, and the class that either of them names."""
     config = files.settings(join(folder, "tokenizer_config.json"), TokenizerConfig)
-    model = files.settings(join(folder, "config.json"), Summary)
+    model = files.settings(join(folder, "config.json"), BaseConfig)
     return config, model, config.tokenizer_class or model.tokenizer_class
 
 
@@ -66,10 +66,9 @@ def _built(
     if kind:
         ids = {one["content"]: one["id"] for one in tokens}
         marks = {role: (one.content, ids[one.content]) for role, one in added.roles.items()}
-        if lacking := sorted(
-            {marks[role][0] for role in kind.pair.split() if role in marks} - {*vocabulary, *added.listed}
-        ):
-            raise InputError(f"the model's vocabulary lacks the token {lacking[0]}")
+        framing_tokens = {marks[role][0] for role in kind.pair.split() if role in marks}
+        if lacking := framing_tokens - {*vocabulary, *added.listed}:
+            raise InputError(f"the model's vocabulary lacks the token {min(lacking)}")
         tokenizer = kind.stages(saved, config, marks["unk"][0] if "unk" in marks else "")
         tokenizer["post_processor"] = framing(kind.pair, marks, has_token_types and kind.tells_texts_apart)
         tokenizer["truncation"] = saved.get("truncation")

@@ -18,7 +18,6 @@ PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-_OLD_NAMES = {"gamma": "weight", "beta": "bias"}
 
 
 class _Index(BaseModel):
@@ -54,7 +53,7 @@ def missing(files: Files, folder: str) -> InputError:
     return InputError(f"the model has neither {join(folder, _WHOLE)} nor an ONNX file")
 
 
-class Weights:
+class Checkpoint:
     """Tensors by name, as float32. A checkpoint of a model with a head has `prefix` before the encoder's names."""
 
     def __init__(self, files: Files, folder: str, prefix: str = "") -> None:
@@ -67,11 +66,8 @@ class Weights:
             except safetensors.SafetensorError as error:
                 raise InputError(f"the model's {name} is damaged: {error}") from None
             for key, tensor in tensors:
-                key = re.sub(r"(?<=\.)(gamma|beta)$", lambda old: _OLD_NAMES[old[0]], key)
+                key = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", key))  # As old checkpoints name them.
                 self._stored[key.removeprefix(f"{prefix}.")] = tensor
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._stored
 
     def get(self, name: str, *shape: int | None) -> NDArray[np.float32]:
         """None in `shape` stands for any size."""

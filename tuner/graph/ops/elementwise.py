@@ -12,7 +12,7 @@ from ragtune.runtime.arrays import Array
 from tuner.graph.ir import SEGMENTS, TOKENS, Node, TensorType, Type
 from tuner.graph.operands import floats
 from tuner.graph.registry import Pattern, register
-from tuner.graph.writer import Writer
+from tuner.graph.writer import ExpressionWriter
 from tuner.ops.builtin import ACTIVATIONS
 
 _LARGEST_POWER = 8
@@ -30,7 +30,7 @@ def _broadcast(node: Node, operands: Sequence[TensorType]) -> TensorType:
 def elementwise(op: str, form: str, function: Callable[..., Any]) -> None:
     """`form` is a term in which `{0}` and `{1}` stand for the operands."""
 
-    def express(writer: Writer, node: Node) -> None:
+    def express(writer: ExpressionWriter, node: Node) -> None:
         axes = writer.axes(node.name)
         writer.define(node, form.format(*(writer.broadcast(name, axes) for name in node.inputs)))
 
@@ -80,7 +80,7 @@ def _infer_power(node: Node, inputs: Sequence[Type]) -> Type:
     return floats(node, inputs, 1)[0]
 
 
-def _express_power(writer: Writer, node: Node) -> None:
+def _express_power(writer: ExpressionWriter, node: Node) -> None:
     exponent, base = node.attrs["exponent"], writer.read(node.inputs[0], writer.axes(node.name))
     term = f"sqrt({base})" if abs(exponent) == 0.5 else " * ".join([base] * int(abs(exponent)))
     writer.define(node, term if exponent > 0 else f"1 / ({term})")

@@ -10,25 +10,22 @@ import numpy as np
 
 from ragtune.runtime.arrays import Array
 from tuner.graph.ir import TOKENS, Node, Type
-from tuner.graph.operands import floats, with_sizes
+from tuner.graph.operands import floats
 from tuner.graph.registry import Pattern, register
-from tuner.graph.writer import Writer, number
+from tuner.graph.writer import ExpressionWriter, number
 
 
 def _infer_product(node: Node, inputs: Sequence[Type]) -> Type:
     """A `linear` may have a third input, which each channel of `x` is multiplied by first."""
     x, weight, *scales = floats(node, inputs, 3 if node.op == "linear" and len(inputs) > 2 else 2)
     sizes = weight.sizes if node.op == "linear" else weight.sizes[::-1]
-    if (
-        weight.rows
-        or len(sizes) != 2
-        or any(shape != sizes[1:] for shape in (x.sizes[-1:], *(s.shape for s in scales)))
-    ):
+    depths = {x.sizes[-1:], *(scale.shape for scale in scales)}
+    if weight.rows or len(sizes) != 2 or depths != {sizes[1:]}:
         raise node.refusal(f"{x} cannot be multiplied by the weight {weight}")
-    return with_sizes(x, (*x.sizes[:-1], sizes[0]))
+    return x.with_sizes((*x.sizes[:-1], sizes[0]))
 
 
-def _express_linear(writer: Writer, node: Node) -> None:
+def _express_linear(writer: ExpressionWriter, node: Node) -> None:
     x, weight, *scales = node.inputs
     *outer, column = writer.axes(node.name)
     depth = writer.index("k", writer.type(x).sizes[-1])
@@ -74,7 +71,7 @@ def _evaluate_attention(node: Node, arrays: Sequence[Array], offsets: Array) -> 
     return result.transpose(1, 0, 2).reshape(arrays[2].shape)
 
 
-def _express_attention(writer: Writer, node: Node) -> None:
+def _express_attention(writer: ExpressionWriter, node: Node) -> None:
     q, k, v, *biases = node.inputs
     heads = node.attrs["heads"]
     depth, width = (writer.type(name).sizes[0] // heads for name in (q, v))

@@ -9,9 +9,9 @@ import numpy as np
 
 from ragtune.runtime.arrays import Array
 from tuner.graph.ir import Node, Type
-from tuner.graph.operands import choice, fixed_axis, floats, with_sizes
+from tuner.graph.operands import choice, fixed_axis, floats
 from tuner.graph.registry import Pattern, register
-from tuner.graph.writer import Writer, number
+from tuner.graph.writer import ExpressionWriter, number
 
 
 def _infer_layer_norm(node: Node, inputs: Sequence[Type]) -> Type:
@@ -26,7 +26,7 @@ def _evaluate_layer_norm(node: Node, arrays: Sequence[Array], offsets: Array) ->
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + node.attrs["eps"]) * weight + bias
 
 
-def _express_layer_norm(writer: Writer, node: Node) -> None:
+def _express_layer_norm(writer: ExpressionWriter, node: Node) -> None:
     *row, last = writer.indices(node.name)
     x, weight, bias = (writer.broadcast(name, writer.axes(node.name)) for name in node.inputs)
     centred = f"({x} - {writer.let(row, f'mean({last}, {x})')})"
@@ -46,10 +46,10 @@ register(
 def _infer_reduce(node: Node, inputs: Sequence[Type]) -> Type:
     choice(node, "how", ("sum", "mean", "max", "min"))
     (x,) = floats(node, inputs, 1)
-    return with_sizes(x, (*x.sizes[: fixed_axis(node, x, -1)], 1))
+    return x.with_sizes((*x.sizes[: fixed_axis(node, x, -1)], 1))
 
 
-def _express_reduce(writer: Writer, node: Node) -> None:
+def _express_reduce(writer: ExpressionWriter, node: Node) -> None:
     (x,) = node.inputs
     index = writer.index("k", writer.type(x).sizes[-1])
     writer.define(node, f"{node.attrs['how']}({index}, {writer.read(x, [*writer.axes(node.name)[:-1], index])})")
@@ -75,7 +75,7 @@ def _evaluate_softmax(node: Node, arrays: Sequence[Array], offsets: Array) -> An
     return weights / weights.sum(-1, keepdims=True)
 
 
-def _express_softmax(writer: Writer, node: Node) -> None:
+def _express_softmax(writer: ExpressionWriter, node: Node) -> None:
     axes = writer.axes(node.name)
     writer.define(node, f"softmax({axes[-1]}, {writer.read(node.inputs[0], axes)})")
 

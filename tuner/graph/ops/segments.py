@@ -12,7 +12,7 @@ from ragtune.runtime.arrays import Array
 from tuner.graph.ir import SEGMENTS, TOKENS, Node, TensorType, Type
 from tuner.graph.operands import choice, floats, tensors
 from tuner.graph.registry import Pattern, register
-from tuner.graph.writer import Writer
+from tuner.graph.writer import ExpressionWriter
 
 _IDS = TensorType((TOKENS,), "int64")
 _ENDS = {"first": 0, "last": -1}
@@ -35,7 +35,7 @@ def _evaluate_pool(node: Node, arrays: Sequence[Array], offsets: Array) -> Array
     return result
 
 
-def _express_pool(writer: Writer, node: Node) -> None:
+def _express_pool(writer: ExpressionWriter, node: Node) -> None:
     how = node.attrs["how"]
     term = writer.read(node.inputs[0], writer.axes(node.name), row={"first": "0", "last": "len(i) - 1"}.get(how, ""))
     writer.define(node, term if how in _ENDS else f"{how}(i, {term})")
@@ -52,8 +52,8 @@ register(
 
 
 def _infer_ids(node: Node, inputs: Sequence[Type]) -> Type:
-    count = int(node.op == "zeros_unless_given" or "pad_id" in node.attrs)
-    if any(kind != _IDS for kind in tensors(node, inputs, *["int64"] * count)):
+    dtypes = ["int64"] if node.op == "zeros_unless_given" or "pad_id" in node.attrs else []
+    if any(kind != _IDS for kind in tensors(node, inputs, *dtypes)):
         raise node.refusal(f"it takes {_IDS}, not {inputs[0]}")
     return _IDS
 

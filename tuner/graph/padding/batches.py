@@ -1,4 +1,4 @@
-"""Trial batches, on which everything that does not depend on the tokens' features is computed."""
+"""Sample batches, on which everything that does not depend on the tokens' features is computed."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import numpy as np
 from ragtune.errors import InputError
 from ragtune.runtime.arrays import Array
 from tuner.graph.ir import TensorType
-from tuner.graph.padding.conventions import Convention
+from tuner.graph.padding.conventions import InputConvention
 
 LONGEST = 2048
-"""The longest trial. What is tabulated from the trials, by position or by distance, ends here."""
+"""The longest sample. What is tabulated from the samples, by position or by distance, ends here."""
 
 # Padded length, and real lengths. No size is a multiple of another in all of them.
 _SHORT = ((7, (7, 3, 1)), (5, (4, 2)), (6, (2, 6, 5, 1, 3)), (4, (1, 4)))
@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class PaddedBatch:
     lengths: Array
     width: int
     """The padded length."""
@@ -40,10 +40,10 @@ class Batch:
         return found
 
 
-class Batches:
+class SampleBatches:
     """A few short, padded batches, and one as long as the model allows."""
 
-    def __init__(self, convention: Convention, kinds: Mapping[str, TensorType]) -> None:
+    def __init__(self, convention: InputConvention, kinds: Mapping[str, TensorType]) -> None:
         self._convention, self._kinds = convention, kinds
         if (convention.batch_size or 1) * (convention.length or 1) ** 2 > _MOST_FIXED_PAIRS:
             raise InputError("the model was exported for one very large batch; export it with dynamic axes")
@@ -51,14 +51,14 @@ class Batches:
         self.long = self._full(min(LONGEST, int((_MOST_FIXED_PAIRS / (convention.batch_size or 1)) ** 0.5)))
 
     @property
-    def all(self) -> list[Batch]:
+    def all(self) -> list[PaddedBatch]:
         return [*self.short, self.long]
 
     def limit(self, longest: int) -> None:
         if longest < self.long.width:
             self.long = self._full(longest)
 
-    def each(self, function: Callable[[Batch], Result]) -> list[Result]:
+    def each(self, function: Callable[[PaddedBatch], Result]) -> list[Result]:
         """The long batch comes last. If it alone fails, the model has a longest sequence, and that is found."""
 
         def fails(length: int) -> bool:
@@ -76,10 +76,10 @@ class Batches:
             self.limit(least + bisect.bisect_left(range(least + 1, self.long.width), True, key=fails))
         return [*results, function(self.long)]
 
-    def _full(self, length: int) -> Batch:
+    def _full(self, length: int) -> PaddedBatch:
         return self._batch(length, (length,))
 
-    def _batch(self, width: int, pattern: Sequence[int]) -> Batch:
+    def _batch(self, width: int, pattern: Sequence[int]) -> PaddedBatch:
         convention = self._convention
         lengths = np.resize(pattern, convention.batch_size or len(pattern))
         if convention.length:
@@ -97,4 +97,4 @@ class Batches:
         # Features are never read: only their shapes are.
         padded = {name: ids.get(name, np.zeros(shape)) for name in convention.tokens}
         feeds = {name: x.astype(self._kinds[name].dtype) for name, x in convention.feeds(padded, lengths).items()}
-        return Batch(lengths, width, feeds, ids)
+        return PaddedBatch(lengths, width, feeds, ids)

@@ -20,7 +20,7 @@ _MOST_SPECIAL_IDS = 64
 
 
 @dataclass(frozen=True)
-class Convention:
+class InputConvention:
     tokens: tuple[str, ...]
     """The inputs with a row for each token."""
     ids: tuple[str, ...]
@@ -55,17 +55,18 @@ class Convention:
         return {name: array.swapaxes(0, 1) if name in self.sequence_first else array for name, array in feeds.items()}
 
 
-def conventions(graph: Graph) -> list[Convention]:
+def conventions(graph: Graph) -> list[InputConvention]:
     """The readings that the inputs allow, the likeliest first."""
     kinds = {name: kind for name, kind in graph.inputs.items() if isinstance(kind, TensorType)}
-    readers, ids, floats, masks, special = graph.readers(), [], [], [], set()
+    readers = graph.readers()
+    ids, floats, masks, special = [], [], [], set()
     for name, kind in kinds.items():
         indexes, compared = _uses(graph, name)
-        is_mask = "mask" in name.lower() and not indexes
-        if len(kind.shape) == 2 and (indexes or not (is_mask or readers[name] or kind.dtype != "int64")):
+        unused_ids = kind.dtype == "int64" and not readers[name] and "mask" not in name.lower()
+        if len(kind.shape) == 2 and (indexes or unused_ids):
             ids.append(name)
             special |= compared
-        elif len(kind.shape) > 2 and kind.dtype == "float32" and kind.shape[2:] == kind.sizes[2 - len(kind.shape) :]:
+        elif len(kind.shape) > 2 and kind.dtype == "float32" and all(isinstance(n, int) for n in kind.shape[2:]):
             floats.append(name)
         elif len(kind.shape) == 2 or (len(kind.shape) == 1 and kind.dtype == "int64" and kind.shape != ("…",)):
             masks.append(name)
@@ -80,15 +81,17 @@ def conventions(graph: Graph) -> list[Convention]:
         raise InputError("the model has no input of tokens: neither ids that index a table, nor features")
     if taken := {"offsets", "output"}.intersection(tokens):
         raise InputError(f"an input cannot be named {min(taken)!r}, which a packed model takes for its own use")
-    plain = _with_axes(Convention(tokens, tuple(ids), tuple(sorted(special)), next(iter(masks), None)), kinds)
+    plain = _with_axes(InputConvention(tokens, tuple(ids), tuple(sorted(special)), next(iter(masks), None)), kinds)
     if plain.mask is None:
         return [*(replace(plain, pad_id=number) for number in plain.special_ids[:4]), plain]
-    meanings: list[Meaning] = ["real", "padded", "additive"]
+    meanings: list[Meaning] = ["real", "padded"]
     if len(kinds[plain.mask].shape) == 1:
         meanings = ["lengths"]
     elif plain.mask == "attention_mask" and kinds[plain.mask].dtype == "int64":
         meanings = ["real"]
-    return [replace(plain, meaning=each) for each in meanings[: 3 if kinds[plain.mask].dtype == "float32" else 2]]
+    elif kinds[plain.mask].dtype == "float32":
+        meanings.append("additive")
+    return [replace(plain, meaning=each) for each in meanings]
 
 
 def _uses(graph: Graph, name: str) -> tuple[bool, set[int]]:
@@ -112,7 +115,7 @@ def _uses(graph: Graph, name: str) -> tuple[bool, set[int]]:
     return indexes, compared
 
 
-def _with_axes(convention: Convention, kinds: Mapping[str, TensorType]) -> Convention:
+def _with_axes(convention: InputConvention, kinds: Mapping[str, TensorType]) -> InputConvention:
     """The batch comes first, unless an axis's name says otherwise, or the mask's axes are the other way round."""
     axes = {name: kind.shape[:2] for name, kind in kinds.items() if len(kind.shape) > 1}
     mask = axes.get(convention.mask or "")
@@ -124,9 +127,10 @@ def _with_axes(convention: Convention, kinds: Mapping[str, TensorType]) -> Conve
         return name != convention.mask and first != second and mask == (second, first)
 
     turned = frozenset(filter(is_turned, axes))
+    batch_first = [pair[::-1] if name in turned else pair for name, pair in axes.items()]
     fixed: list[int | None] = []
     for place, what in enumerate(("batch size", "length")):
-        sizes = {size for name, pair in axes.items() if isinstance(size := pair[place ^ (name in turned)], int)}
+        sizes = {size for pair in batch_first if isinstance(size := pair[place], int)}
         if len(sizes) > 1:
             raise InputError(f"the inputs disagree on the {what}: {', '.join(f'{n} is {k}' for n, k in kinds.items())}")
         fixed.append(next(iter(sizes), None))

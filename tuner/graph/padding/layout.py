@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ragtune.runtime.arrays import Array
-from tuner.graph.padding.batches import Batch
+from tuner.graph.padding.batches import PaddedBatch
 
 
 class Ragged(enum.Enum):
@@ -43,8 +43,10 @@ Factor = Ragged | Run
 Axis = tuple[Factor, ...]
 
 
-def size_of(factor: Factor, batch: Batch) -> int:
-    return factor.size if isinstance(factor, Run) else len(batch.lengths) if factor is BATCH else batch.width
+def size_of(factor: Factor, batch: PaddedBatch) -> int:
+    if isinstance(factor, Run):
+        return factor.size
+    return len(batch.lengths) if factor is BATCH else batch.width
 
 
 def features(axis: Iterable[Factor]) -> int:
@@ -66,12 +68,12 @@ def outline(axis: Axis) -> Axis:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PaddedLayout:
     axes: tuple[Axis, ...]
     offset: int = 0
 
     @staticmethod
-    def dense(axes: Iterable[Axis]) -> Layout:
+    def dense(axes: Iterable[Axis]) -> PaddedLayout:
         """The layout whose packed row holds just the features of these axes, in their order."""
         stride, placed = 1, []
         for axis in reversed([outline(axis) for axis in axes]):
@@ -80,7 +82,11 @@ class Layout:
                 factors.append(Run(factor.size, stride) if isinstance(factor, Run) else factor)
                 stride *= features([factor])
             placed.append(tuple(reversed(factors)))
-        return Layout(tuple(reversed(placed)))
+        return PaddedLayout(tuple(reversed(placed)))
+
+    @property
+    def rank(self) -> int:
+        return len(self.axes)
 
     @property
     def factors(self) -> list[Factor]:
@@ -94,10 +100,15 @@ class Layout:
     def width(self) -> int:
         return features(self.factors)
 
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the features follow each other in the packed row."""
+        return bool((np.diff(self.columns()) == 1).all())
+
     def __contains__(self, factor: Ragged) -> bool:
         return factor in self.factors
 
-    def shape(self, batch: Batch) -> tuple[int, ...]:
+    def shape(self, batch: PaddedBatch) -> tuple[int, ...]:
         return tuple(math.prod(size_of(factor, batch) for factor in axis) for axis in self.axes)
 
     def columns(self) -> Array:
@@ -107,22 +118,22 @@ class Layout:
             places = np.add.outer(places, np.arange(run.size) * run.stride).ravel()
         return places
 
-    def with_axes(self, axes: Iterable[Axis]) -> Layout:
+    def with_axes(self, axes: Iterable[Axis]) -> PaddedLayout:
         return replace(self, axes=tuple(axes))
 
-    def with_axis(self, place: int, axis: Axis) -> Layout:
+    def with_axis(self, place: int, axis: Axis) -> PaddedLayout:
         return self.with_axes((*self.axes[:place], axis, *self.axes[place + 1 :]))
 
-    def permuted(self, order: Iterable[int]) -> Layout:
+    def permuted(self, order: Iterable[int]) -> PaddedLayout:
         return self.with_axes(self.axes[place] for place in order)
 
-    def ranked(self, rank: int) -> Layout:
-        return self.with_axes(((),) * (rank - len(self.axes)) + self.axes)
+    def ranked(self, rank: int) -> PaddedLayout:
+        return self.with_axes(((),) * (rank - self.rank) + self.axes)
 
-    def renamed(self, names: dict[Factor, Factor]) -> Layout:
+    def renamed(self, names: dict[Factor, Factor]) -> PaddedLayout:
         return self.with_axes(tuple(names.get(factor, factor) for factor in axis) for axis in self.axes)
 
-    def reshaped(self, shapes: Sequence[Sequence[int]], batches: Sequence[Batch]) -> Layout | None:
+    def reshaped(self, shapes: Sequence[Sequence[int]], batches: Sequence[PaddedBatch]) -> PaddedLayout | None:
         """The same elements with each batch's new shape, or None if that would cut a ragged factor, or a gap."""
         waiting, axes = _merged(self.factors), []
         if len({len(shape) for shape in shapes}) > 1:
@@ -145,15 +156,14 @@ class Layout:
             axes.append(tuple(axis))
         return None if waiting else self.with_axes(axes)
 
-    def arrange(self, array: Array, batch: Batch) -> Array:
+    def arrange(self, array: Array, batch: PaddedBatch) -> Array:
         """An array that broadcasts to this layout, as [batch, sequence, keys, features]. Axes of size 1 stay so."""
-        shape = (1,) * (len(self.axes) - array.ndim) + array.shape
-        if any(own not in (1, size) for own, size in zip(shape, self.shape(batch), strict=True)):
+        ones = (1,) * (self.rank - array.ndim)
+        if any(own not in (1, size) for own, size in zip(ones + array.shape, self.shape(batch), strict=True)):
             raise ValueError(f"the shapes {list(array.shape)} and {list(self.shape(batch))} do not fit")
         # What was only broadcast need not be looked at twice.
         array = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-        shape = (1,) * (len(self.axes) - array.ndim) + array.shape
-        pairs = zip(self.axes, shape, strict=True)
+        pairs = zip(self.axes, ones + array.shape, strict=True)
         factors = [*self.factors, *(each for each in Ragged if each not in self)]
         sizes = [size_of(factor, batch) if own > 1 else 1 for axis, own in pairs for factor in axis]
         order = [*map(factors.index, Ragged), *(at for at, each in enumerate(factors) if isinstance(each, Run))]

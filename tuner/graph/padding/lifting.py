@@ -9,58 +9,53 @@ import numpy as np
 
 from ragtune.runtime.arrays import Array
 from tuner.graph.ir import TOKENS
-from tuner.graph.padding.batches import Batch
-from tuner.graph.padding.layout import BATCH, SEQUENCE, Axis, Layout, Ragged, Run, fixed_axis, outline
-from tuner.graph.padding.packer import Packer
-from tuner.graph.padding.values import Known, Packed, Unpackable, Value
-
-MIXES = "it mixes different positions or different sequences, so padding would change its result"
+from tuner.graph.padding.batches import PaddedBatch
+from tuner.graph.padding.layout import BATCH, SEQUENCE, Axis, PaddedLayout, Ragged, Run, fixed_axis, outline, size_of
+from tuner.graph.padding.packer import GraphPacker
+from tuner.graph.padding.values import MIXES, Known, Packed, PaddedValue, Unpackable
 
 
-def common_layout(packer: Packer, operands: Sequence[Value]) -> Layout:
+def common_layout(packer: GraphPacker, operands: Sequence[PaddedValue]) -> PaddedLayout:
     """The dense layout that the operands broadcast to."""
     short = packer.batches.short
     shapes = [[each.on(batch).shape for batch in short] for each in operands if isinstance(each, Known)]
     layouts = [each.layout for each in operands if not isinstance(each, Known)]
-    rank = max(len(each) for each in (*(layout.axes for layout in layouts), *(shape[0] for shape in shapes)))
+    rank = max(map(packer.rank, operands))
     axes: list[Axis] = []
     for own in zip(*(layout.ranked(rank).axes for layout in layouts), strict=True):
         if len(outlines := {outline(axis) for axis in own if axis}) > 1:
             raise Unpackable(MIXES)
         axes.append(next(iter(outlines), ()))
-    if any(Layout(tuple(axes)).factors.count(each) > 1 for each in Ragged):
+    if any(PaddedLayout(tuple(axes)).factors.count(each) > 1 for each in Ragged):
         raise Unpackable(MIXES)
     for shape in shapes:
         for place, sizes in enumerate(zip(*shape, strict=True), rank - len(shape[0])):
             if not axes[place] and set(sizes) != {1}:
-                axes[place] = _new_axis(packer, sizes, Layout(tuple(axes)))
-    return Layout.dense(axes)
+                axes[place] = _new_axis(packer, sizes, PaddedLayout(tuple(axes)))
+    return PaddedLayout.dense(axes)
 
 
-def _new_axis(packer: Packer, sizes: Sequence[int], layout: Layout) -> Axis:
+def _new_axis(packer: GraphPacker, sizes: Sequence[int], layout: PaddedLayout) -> Axis:
     for factor in (BATCH, SEQUENCE):
-        if factor not in layout and all(
-            Layout(((factor,),)).shape(batch) == (size,)
-            for batch, size in zip(packer.batches.short, sizes, strict=True)
-        ):
+        if factor not in layout and list(sizes) == [size_of(factor, batch) for batch in packer.batches.short]:
             return (factor,)
     if len(set(sizes)) > 1 or sizes[0] < 1:
         raise Unpackable(MIXES)
     return fixed_axis(sizes[0])
 
 
-def broadcast(packer: Packer, value: Packed, layout: Layout) -> Packed:
+def broadcast(packer: GraphPacker, value: Packed, layout: PaddedLayout) -> Packed:
     """A view of the value with the layout's shape."""
-    own = value.layout.ranked(len(layout.axes))
+    own = value.layout.ranked(layout.rank)
     repeated = [tuple(Run(each.size, 0) if isinstance(each, Run) else each for each in axis) for axis in layout.axes]
     view = own.with_axes(axis or wider for axis, wider in zip(own.axes, repeated, strict=True))
     if SEQUENCE in own or SEQUENCE not in view:
         return replace(value, layout=view)
-    return Packed(view, packer.out.spread(value.name, TOKENS, packer.out.kind(value.name).sizes[0]))
+    return Packed(view, packer.out.spread(value.name, TOKENS, packer.out.width(value.name)))
 
 
 @dataclass(frozen=True)
-class Seen:
+class Observation:
     """A known value on one batch."""
 
     real: Array
@@ -71,15 +66,15 @@ class Seen:
     """These two are of each row of `real`."""
 
 
-def see(packer: Packer, value: Known, layout: Layout) -> list[Seen]:
-    def on(batch: Batch) -> Seen:
+def observe(packer: GraphPacker, value: Known, layout: PaddedLayout) -> list[Observation]:
+    def on(batch: PaddedBatch) -> Observation:
         array = layout.arrange(value.on(batch), batch)[:, :, 0]
         real = batch.real if SEQUENCE in layout else np.ones((len(batch.lengths), 1), bool)
         # One row for each sequence is enough, where nothing differs.
         if array.shape[:2] == (1, 1):
-            return Seen(array[0].repeat(len(real), 0), array[0], np.zeros_like(batch.lengths), batch.lengths)
+            return Observation(array[0].repeat(len(real), 0), array[0], np.zeros_like(batch.lengths), batch.lengths)
         array, (rows, positions) = np.broadcast_to(array, (*real.shape, array.shape[2])), np.nonzero(real)
-        return Seen(array[real], array[~real], positions, batch.lengths[rows])
+        return Observation(array[real], array[~real], positions, batch.lengths[rows])
 
     return packer.batches.each(on)
 
@@ -90,9 +85,9 @@ def one_number(arrays: Sequence[Array]) -> float | None:
     return float(first) if first is not None and all((array == first).all() for array in arrays) else None
 
 
-def lift(packer: Packer, value: Known, layout: Layout) -> tuple[str, float | None]:
+def lift(packer: GraphPacker, value: Known, layout: PaddedLayout) -> tuple[str, float | None]:
     """A packed value that broadcasts to the layout's rows, and its fill."""
-    seen, out = see(packer, value, layout), packer.out
+    seen, out = observe(packer, value, layout), packer.out
     fill, last = one_number([each.padded for each in seen]), seen[-1].real
     if not all(np.isfinite(each.real).all() for each in seen):
         raise Unpackable("one of its operands is NaN or infinite on real tokens")

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ragtune.errors import InputError
 from ragtune.runtime.arrays import Array
-from tuner.graph.ir import SEGMENTS, TOKENS, Graph, Node, TensorType
+from tuner.graph.ir import SEGMENTS, TOKENS, Graph, Node, TensorType, prune
 from tuner.graph.ops.padded import PREFIX, with_gaps
-from tuner.graph.padding.batches import Batch, Batches
-from tuner.graph.padding.conventions import Convention
-from tuner.graph.padding.layout import BATCH, SEQUENCE, Axis, Layout, features, fixed_axis, is_fixed
+from tuner.graph.padding.batches import PaddedBatch, SampleBatches
+from tuner.graph.padding.conventions import InputConvention
+from tuner.graph.padding.layout import BATCH, SEQUENCE, Axis, PaddedLayout, features, fixed_axis, is_fixed
 from tuner.graph.padding.rows import RowBuilder
-from tuner.graph.padding.values import Known, Laid, Packed, Unpackable, Value, Weights
-from tuner.graph.passes.constants import prune
+from tuner.graph.padding.values import FeatureValue, Known, Packed, PaddedValue, Probabilities, Unpackable, placeholder
 from tuner.graph.registry import attribute, find, register
 
 Rule = Callable[..., Any]
@@ -37,18 +36,18 @@ def rule(*ops: str) -> Callable[[Rule], Rule]:
 @dataclass(frozen=True)
 class Packing:
     graph: Graph
-    convention: Convention
-    layouts: Mapping[str, Layout]
+    convention: InputConvention
+    layouts: Mapping[str, PaddedLayout]
     """Of each output that the padded graph's own nodes give."""
     longest: int
 
 
-class Packer:
-    def __init__(self, graph: Graph, convention: Convention) -> None:
+class GraphPacker:
+    def __init__(self, graph: Graph, convention: InputConvention) -> None:
         self.convention, self.out = convention, RowBuilder()
         self._graph, self._nodes = prune(graph), graph.by_name()
         self._kinds = {name: kind for name, kind in graph.inputs.items() if isinstance(kind, TensorType)}
-        self.batches = Batches(convention, self._kinds)
+        self.batches = SampleBatches(convention, self._kinds)
         self.batch_axis: Axis = () if convention.batch_size == 1 else (BATCH,)
         self.ids: dict[str, str] = {}
         """The packed value of each input of ids."""
@@ -56,7 +55,7 @@ class Packer:
         """Where a reshape has failed, its sizes. An exporter may have left its example's length or batch size there."""
         self.position_limits: list[int] = []
         self.values: dict[str, Any] = {name: Known.of(values) for name, values in graph.parameters.items()}
-        """A `Value`, a tuple of them, the name of a value that was packed already, or why there is none."""
+        """A `PaddedValue`, a tuple of them, the name of a value that was packed already, or why there is none."""
         self._constants: dict[str, Any] = dict(graph.parameters)
         self._given = set(self._kinds)
         """Values that do not come from evaluating their node."""
@@ -76,23 +75,29 @@ class Packer:
                 if not node.attrs.get("conditional") and node.op != "item":
                     raise self.values[node.name] from None
         self.out.origin = ""
-        leaves = (self.values[leaf] for leaf in self._graph.leaves(self._graph.result))
-        results = dict(zip(self._graph.outputs, leaves, strict=True))
+        results = {name: self.values[value] for name, value in self._graph.output_values().items()}
         _raise_any(results.values())
         graph = prune(self.out.finish({name: self._output(name, value) for name, value in results.items()}))
         layouts = {name: value.layout for name, value in results.items() if isinstance(value, Packed)}
         return Packing(graph, self.convention, layouts, min(self.position_limits, default=self.batches.long.width))
 
-    def constant(self, value: Value | None, what: str) -> Array:
+    def example(self, value: Known) -> Array:
+        """The value on one batch, for what is the same on all: its rank, its type and its fixed sizes."""
+        return value.on(self.batches.short[0])
+
+    def rank(self, value: PaddedValue) -> int:
+        return self.example(value).ndim if isinstance(value, Known) else value.layout.rank
+
+    def constant(self, value: PaddedValue | None, what: str) -> Array:
         """An operand that must be the same in every batch."""
         if (found := self.constant_or_none(value)) is None:
             raise Unpackable(f"its {what} must be the same for every batch")
         return found
 
-    def constant_or_none(self, value: Value | None) -> Array | None:
+    def constant_or_none(self, value: PaddedValue | None) -> Array | None:
         if not isinstance(value, Known):
             return None
-        first = value.on(self.batches.short[0])
+        first = self.example(value)
         if value.is_constant:
             return first
         # The short ones first, since the long one may be costly.
@@ -103,12 +108,23 @@ class Packer:
         """The value's features as one row, in the order of its axes."""
         return self.out.view(value.name, value.layout)
 
-    def packed(self, layout: Layout, name: str, fill: float | None = None) -> Packed:
+    def packed(self, layout: PaddedLayout, name: str, fill: float | None = None) -> Packed:
         """The value whose features `name` holds in the order of the layout's axes."""
         name = self.out.spread(self.out.flat(name), TOKENS if SEQUENCE in layout else SEGMENTS, layout.width)
-        return Packed(Layout.dense(layout.axes), name, fill)
+        return Packed(PaddedLayout.dense(layout.axes), name, fill)
 
-    def _input(self, name: str) -> Value:
+    def packed_in_order(
+        self, layout: PaddedLayout, order: Sequence[int], name: str, fill: float | None = None
+    ) -> Packed:
+        """As `packed`, where `name` holds the features of the layout's first axes in this order."""
+        result = self.packed(layout.permuted(order), name, fill)
+        return replace(result, layout=result.layout.permuted(np.argsort(order).tolist()))
+
+    def dense(self, value: Packed) -> Packed:
+        """The same value, in a row that holds just its features in the order of its axes."""
+        return self.packed(value.layout, self.row(value), value.fill)
+
+    def _input(self, name: str) -> PaddedValue:
         convention, kind = self.convention, self._kinds[name]
         if name in convention.ids:
             self.ids[name] = self.out.input(name, TensorType((TOKENS,), "int64"))
@@ -117,8 +133,10 @@ class Packer:
         if name in convention.ids or name == convention.mask:
             return Known(lambda batch: batch.feeds[name], reads_ids=name in convention.ids)
         sizes = kind.sizes[2 - len(kind.shape) :]
-        ragged = [self.batch_axis, (SEQUENCE,)][:: -1 if name in convention.sequence_first else 1]
-        layout = Layout.dense([*ragged, *map(fixed_axis, sizes)])
+        ragged = [self.batch_axis, (SEQUENCE,)]
+        if name in convention.sequence_first:
+            ragged.reverse()
+        layout = PaddedLayout.dense([*ragged, *map(fixed_axis, sizes)])
         return self.packed(layout, self.out.input(name, TensorType((TOKENS, *sizes))))
 
     def _output(self, name: str, value: Any) -> str:
@@ -130,19 +148,18 @@ class Packer:
         axes = list(value.layout.axes)
         if not self.batch_axis and () in axes:
             axes.remove(())
-        return self.out.shaped(
-            self.row(value), [features(axis) for axis in axes if is_fixed(axis) or features(axis) > 1]
-        )
+        sizes = [features(axis) for axis in axes if is_fixed(axis) or features(axis) > 1]
+        return self.out.shaped(self.row(value), sizes)
 
     def _translate(self, node: Node) -> Any:
         operands = [self.values[name] for name in node.inputs]
         if node.op == "onnx.If":
             _raise_any(operands[:1])
-            operands = [operands[1 if self.constant(operands[0], "condition").all() else 2]]
-        _raise_any(operands)
-        if node.op == "onnx.If":
+            taken = operands[1] if self.constant(operands[0], "condition").all() else operands[2]
+            _raise_any([taken])
             self._given.add(node.name)
-            return operands[0]
+            return taken
+        _raise_any(operands)
         if node.op == "item" and isinstance(operands[0], tuple):
             self._given.add(node.name)
             if node.attrs["index"] >= len(operands[0]):
@@ -155,28 +172,31 @@ class Packer:
             given = zip(node.inputs, operands, strict=True)
             names = [x if isinstance(x, str) else self.out.constant(self._graph.parameters[n], n) for n, x in given]
             return self.out.add(node.op, *names, **node.attrs)
-        unpad = find(node.op, "unpad")
-        if not all(isinstance(each, Known) for each in _read(node, operands)):
+        unpad, read = find(node.op, "unpad"), _read(node, operands)
+        if not all(isinstance(each, Known) for each in read):
             if unpad is None:
                 raise Unpackable("this operator is supported on masks, shapes and weights, but not on tokens")
             found = unpad(self, node, *with_gaps(node, operands))
-            return (found,) if isinstance(found, Laid) and not isinstance(node.attrs["type"], TensorType) else found
-        known = [each for each in _read(node, operands) if isinstance(each, Known)]
+            return (
+                (found,)
+                if isinstance(found, FeatureValue) and not isinstance(node.attrs["type"], TensorType)
+                else found
+            )
         value = Known(
             lambda batch: self._compute(node.name, batch),
             all(isinstance(each, Known) and each.is_constant for each in operands),
-            any(each.reads_ids for each in known),
+            any(each.reads_ids for each in read),
         )
         look_up = find(node.op, "look_up")
         return (look_up and look_up(self, node, *operands)) or value
 
-    def _compute(self, name: str, batch: Batch) -> Any:
+    def _compute(self, name: str, batch: PaddedBatch) -> Any:
         """Without recursion, since a chain of such nodes can be as long as the graph."""
 
         def ready(name: str) -> Any:
             value = self.values[name]
-            if isinstance(value, Laid):  # Only its shape is read.
-                return np.broadcast_to(np.float32(0), value.layout.shape(batch))
+            if isinstance(value, FeatureValue):
+                return placeholder(value.layout.shape(batch))
             if name in self._given:
                 return value.on(batch)
             return (self._constants if value.is_constant else batch.computed).get(name)
@@ -196,6 +216,10 @@ class Packer:
         return ready(name)
 
 
+def reason_of(error: Exception) -> str:
+    return " ".join(str(error.__cause__ or error).split())[:200]
+
+
 def _refusal(node: Node, error: Exception) -> InputError:
     if isinstance(error, InputError):
         return error
@@ -210,17 +234,16 @@ def _raise_any(values: Iterable[Any]) -> None:
 
 def _read(node: Node, operands: list[Any]) -> list[Any]:
     """The operands whose elements matter. Attention's weights are never NaN on real tokens."""
-    if node.op in ("onnx.Shape", "onnx.Size") or (node.op == "onnx.IsNaN" and isinstance(operands[0], Weights)):
+    if node.op in ("onnx.Shape", "onnx.Size") or (node.op == "onnx.IsNaN" and isinstance(operands[0], Probabilities)):
         return []
     return operands[:1] if node.op == "onnx.CastLike" else operands
 
 
-def _evaluated(node: Node, operands: list[Any], batch: Batch) -> Any:
+def _evaluated(node: Node, operands: list[Any], batch: PaddedBatch) -> Any:
     if node.op == "onnx.IsNaN" and not any(operands[0].strides):
         return np.broadcast_to(np.isnan(operands[0].flat[:1][0]), operands[0].shape)
     try:
         with np.errstate(all="ignore"):
             return attribute(node, "evaluate")(node, operands, None)
     except Exception as error:  # ONNX's reference raises whatever NumPy does.
-        problem = " ".join(str(error.__cause__ or error).split())[:200]
-        raise node.refusal(f"it fails on {len(batch.lengths)} sequences of {batch.width}: {problem}") from None
+        raise node.refusal(f"it fails on {len(batch.lengths)} sequences of {batch.width}: {reason_of(error)}") from None

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from ragtune.runtime.arrays import Array
 from tuner.graph.builder import Builder
-from tuner.graph.ir import TOKENS, TensorType
-from tuner.graph.padding.layout import Layout, Run
+from tuner.graph.ir import TOKENS
+from tuner.graph.padding.layout import PaddedLayout, Run
 from tuner.graph.padding.values import Unpackable
 
 _ANY_LENGTH = 1 << 16
@@ -21,70 +22,70 @@ class RowBuilder(Builder):
         super().__init__()
         self._picked: dict[tuple[str, bytes], str] = {}
 
-    def kind(self, name: str) -> TensorType:
-        found = self.types[name]
-        assert isinstance(found, TensorType)
-        return found
+    def width(self, name: str) -> int:
+        return math.prod(self.tensor_type(name).sizes)
 
     def shaped(self, name: str, sizes: Sequence[int]) -> str:
         node = self.nodes.get(name)
         source = node.inputs[0] if node and node.op == "reshape" else name
-        return source if self.kind(source).sizes == tuple(sizes) else self.add("reshape", source, sizes=tuple(sizes))
+        if self.tensor_type(source).sizes == tuple(sizes):
+            return source
+        return self.add("reshape", source, sizes=tuple(sizes))
 
     def flat(self, name: str) -> str:
-        return self.shaped(name, [int(np.prod(self.kind(name).sizes))])
+        return self.shaped(name, [self.width(name)])
 
     def as_rows(self, name: str, width: int) -> str:
         """A flat value with `width` features on its last axis, for an operator that works on that axis."""
-        outer = self.kind(name).sizes[0] // width
+        outer = self.width(name) // width
         return self.shaped(name, [outer, width] if outer > 1 else [width])
 
     def spread(self, name: str, rows: str, width: int) -> str:
         """A constant, or a row for each sequence, repeated until it is [rows, width]."""
-        if self.kind(name).rows != rows:
+        if self.tensor_type(name).rows != rows:
             if rows == TOKENS:
                 zeros = self.add("gather", self.constant(np.zeros((_ANY_LENGTH, 1))), self.add("positions", start=0))
             else:
                 zeros = self.add("multiply", self.add("lengths"), self.constant(0.0))
             name = self.add("add", name, zeros)
-        return name if self.kind(name).sizes == (width,) else self.add("add", name, self.constant(np.zeros(width)))
+        if self.tensor_type(name).sizes != (width,):
+            name = self.add("add", name, self.constant(np.zeros(width)))
+        return name
 
-    def view(self, name: str, layout: Layout) -> str:
+    def view(self, name: str, layout: PaddedLayout) -> str:
         """The features that the layout sees, in its order."""
         return self.pick(name, layout.columns(), layout.runs)
 
     def pick(self, name: str, columns: Array, runs: Sequence[Run] = ()) -> str:
-        (width,) = self.kind(name).sizes
-        if np.array_equal(columns, np.arange(width)):
+        if np.array_equal(columns, np.arange(self.width(name))):
             return name
         if (key := (name, columns.tobytes())) not in self._picked:
+            if (np.diff(columns) == 1).all():
+                runs = [Run(len(columns))]
             self._picked[key] = (
                 self._narrower_linear(name, columns)
-                or self._strided(name, int(columns[0]), [Run(len(columns))] if (np.diff(columns) == 1).all() else runs)
+                or self._strided(name, int(columns[0]), runs)
                 or self._selected(name, columns)
             )
         return self._picked[key]
 
     def _narrower_linear(self, name: str, columns: Array) -> str | None:
         """Part of a projection is a projection, so fused queries, keys and values become three with no copy."""
-        node, bias = self.nodes.get(name), None
-        if node and node.op == "add" and len(constants := set(node.inputs) & self.parameters.keys()) == 1:
-            bias = np.broadcast_to(self.parameters[constants.pop()], self.kind(name).sizes)
-            node = next((self.nodes[each] for each in node.inputs if each in self.nodes), None)
-        if not node or node.op != "linear" or self.types[node.name] != self.types[name]:
+        node, bias = self.linear_behind(name)
+        if node is None:
             return None
         origin, self.origin = self.origin, node.origin
-        part = self.add(
-            "linear", node.inputs[0], self.constant(self.parameters[node.inputs[1]][columns], node.inputs[1])
-        )
-        part = part if bias is None else self.add("add", part, self.constant(bias[columns]))
+        x, weight = node.inputs
+        part = self.add("linear", x, self.constant(self.parameters[weight][columns], weight))
+        if bias is not None:
+            part = self.add("add", part, self.constant(np.broadcast_to(bias, self.width(name))[columns]))
         self.origin = origin
         return part
 
     def _strided(self, name: str, offset: int, runs: Sequence[Run]) -> str | None:
         """A reshape, slices and a transpose, where each stride divides the next larger one."""
         order = sorted(range(len(runs)), key=lambda place: -runs[place].stride)
-        strides = [self.kind(name).sizes[0], *(runs[place].stride for place in order), 1]
+        strides = [self.width(name), *(runs[place].stride for place in order), 1]
         if not runs or min(strides) < 1 or (np.array(strides[:-1]) % strides[1:]).any():
             return None
         sizes = (np.array(strides[:-1]) // strides[1:]).tolist()
@@ -103,9 +104,9 @@ class RowBuilder(Builder):
 
     def _selected(self, name: str, columns: Array) -> str:
         """Any other choice is a product with zeros and ones."""
-        (width,) = self.kind(name).sizes
+        width = self.width(name)
         if width == 1:
-            return self.spread(name, self.kind(name).rows or TOKENS, len(columns))
+            return self.spread(name, self.tensor_type(name).rows or TOKENS, len(columns))
         if width * len(columns) > _WIDEST_SELECTION:
             raise Unpackable(f"it picks {len(columns)} of {width} features in an order that is too costly to copy")
         return self.add("linear", name, self.constant((columns[:, None] == np.arange(width)).astype(np.float32)))

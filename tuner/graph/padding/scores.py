@@ -9,20 +9,30 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ragtune.runtime.arrays import Array
-from tuner.graph.padding.batches import Batch
-from tuner.graph.padding.layout import BATCH, KEYS, SEQUENCE, Factor, Layout, is_fixed, outline
-from tuner.graph.padding.lifting import MIXES, broadcast, common_layout, one_number
-from tuner.graph.padding.packer import Packer
-from tuner.graph.padding.values import HIDDEN, Known, Packed, Pairs, Unpackable, Value, Weights
+from tuner.graph.padding.batches import PaddedBatch
+from tuner.graph.padding.layout import BATCH, KEYS, SEQUENCE, Factor, PaddedLayout, is_fixed, outline
+from tuner.graph.padding.lifting import broadcast, common_layout, one_number
+from tuner.graph.padding.packer import GraphPacker
+from tuner.graph.padding.values import (
+    HIDDEN,
+    MIXES,
+    NOT_FOR_SCORES,
+    Known,
+    Packed,
+    PaddedValue,
+    Probabilities,
+    Scores,
+    Unpackable,
+)
 
-_ONLY = "attention's scores can only be scaled, masked and biased, and go through a softmax to values"
+_CHANGES_WEIGHTS = "it changes attention's weights after their softmax"
 _LOWEST_BIAS = -1e9
 
-Square = Callable[[Batch], Array]
+Square = Callable[[PaddedBatch], Array]
 """Gives [batch, query, key, head], with size 1 on an axis where nothing differs."""
 
 
-def multiply(packer: Packer, first: Packed, second: Packed, kept: int) -> Pairs:
+def multiply(packer: GraphPacker, first: Packed, second: Packed, kept: int) -> Scores:
     """Both have the result's `kept` axes, and then those that are summed."""
     second = replace(second, layout=second.layout.renamed({SEQUENCE: KEYS}))
     layout = common_layout(packer, [first, second])
@@ -41,24 +51,22 @@ def multiply(packer: Packer, first: Packed, second: Packed, kept: int) -> Pairs:
                 break
             name, scale = node.inputs[0], scale * float(factor) ** (1 if node.op == "multiply" else -1)
         names.append(name)
-    return Pairs(Layout.dense(layout.axes[:kept]), names[0], names[1], scale)
+    return Scores(PaddedLayout.dense(layout.axes[:kept]), names[0], names[1], scale)
 
 
-def _square(packer: Packer, pairs: Pairs | Weights, value: Value) -> Square:
-    if not isinstance(value, Known):
-        raise Unpackable(_ONLY)
-    if value.on(packer.batches.short[0]).ndim > len(pairs.layout.axes) or (np.diff(pairs.layout.columns()) != 1).any():
-        raise Unpackable(_ONLY)
+def _per_pair(packer: GraphPacker, scores: Scores | Probabilities, value: PaddedValue) -> Square:
+    if not isinstance(value, Known) or packer.rank(value) > scores.layout.rank or not scores.layout.is_contiguous:
+        raise Unpackable(NOT_FOR_SCORES)
 
-    def square(batch: Batch) -> Array:
-        return pairs.layout.arrange(value.on(batch), batch)
+    def square(batch: PaddedBatch) -> Array:
+        return scores.layout.arrange(value.on(batch), batch)
 
     packer.batches.each(square)
     return square
 
 
-def _sequences(packer: Packer, square: Square) -> Iterator[tuple[Array, Array]]:
-    """For each trial sequence, the longest last: its real queries with the real keys, and with the padded ones."""
+def _sequences(packer: GraphPacker, square: Square) -> Iterator[tuple[Array, Array]]:
+    """For each sample sequence, the longest last: its real queries with the real keys, and with the padded ones."""
     with np.errstate(all="ignore"):
         arrays = packer.batches.each(square)
     for batch, array in zip(packer.batches.all, arrays, strict=True):
@@ -67,58 +75,60 @@ def _sequences(packer: Packer, square: Square) -> Iterator[tuple[Array, Array]]:
             yield rows[:length, :length], rows[:length, length:]
 
 
-def combine(packer: Packer, op: str, first: Value, second: Value) -> Value:
+def combine(packer: GraphPacker, op: str, first: PaddedValue, second: PaddedValue) -> PaddedValue:
     if isinstance(first, Known) and op in ("add", "multiply", "maximum"):
         first, second = second, first
-    if not isinstance(first, Pairs | Weights):
-        raise Unpackable(_ONLY)
-    square = _square(packer, first, second)
-    if isinstance(first, Pairs) and op in ("add", "subtract"):
+    if not isinstance(first, Scores | Probabilities):
+        raise Unpackable(NOT_FOR_SCORES)
+    square = _per_pair(packer, first, second)
+    if isinstance(first, Scores) and op in ("add", "subtract"):
         before, sign = first.added, 1 if op == "add" else -1
         return replace(first, added=lambda batch: before(batch) + sign * square(batch))
     number = one_number([real for real, _ in _sequences(packer, square)])
-    if isinstance(first, Weights):
+    if isinstance(first, Probabilities):
         if op not in ("multiply", "divide") or number != 1:
-            raise Unpackable("it changes attention's weights after their softmax")
+            raise Unpackable(_CHANGES_WEIGHTS)
         return first
-    if number is not None and op == "maximum" and number <= HIDDEN:
+    if number is None:
+        raise Unpackable("the scale of attention must be one number for all batches")
+    if op == "maximum" and number <= HIDDEN:
         return replace(first, added=lambda batch: np.maximum(first.added(batch), square(batch)))
     if not number or op not in ("multiply", "divide"):
-        raise Unpackable(_ONLY if number is not None else "the scale of attention must be one number for all batches")
+        raise Unpackable(NOT_FOR_SCORES)
     power = 1 if op == "multiply" else -1
     return replace(
         first, scale=first.scale * number**power, added=lambda batch: first.added(batch) * square(batch) ** float(power)
     )
 
 
-def choose(packer: Packer, condition: Known, first: Value, second: Value) -> Value:
+def mask(packer: GraphPacker, condition: Known, first: PaddedValue, second: PaddedValue) -> PaddedValue:
     """A `Where` that puts something else in place of some scores, or of some weights."""
-    pairs, other = (second, first) if isinstance(first, Known) else (first, second)
-    if not isinstance(pairs, Pairs | Weights):
-        raise Unpackable(_ONLY)
-    chosen, stand_in = _square(packer, pairs, condition), _square(packer, pairs, other)
+    scores, other = (second, first) if isinstance(first, Known) else (first, second)
+    if not isinstance(scores, Scores | Probabilities):
+        raise Unpackable(NOT_FOR_SCORES)
+    chosen, stand_in = _per_pair(packer, scores, condition), _per_pair(packer, scores, other)
 
-    def replaced(batch: Batch) -> Array:
-        return chosen(batch) if pairs is second else ~chosen(batch)
+    def replaced(batch: PaddedBatch) -> Array:
+        return chosen(batch) if scores is second else ~chosen(batch)
 
-    if isinstance(pairs, Weights):
+    if isinstance(scores, Probabilities):
         changed = any(real.any() for real, _ in _sequences(packer, replaced))
         if changed or any(pad.any() for _, pad in _sequences(packer, lambda b: replaced(b) & (stand_in(b) != 0))):
-            raise Unpackable("it changes attention's weights after their softmax")
-        return pairs
+            raise Unpackable(_CHANGES_WEIGHTS)
+        return scores
     for parts in _sequences(packer, lambda batch: replaced(batch) & ~(stand_in(batch) <= HIDDEN)):
         if any(part.any() for part in parts):
             raise Unpackable(f"the scores that it masks must become {HIDDEN:g} or less, or they keep some weight")
-    return replace(pairs, added=lambda batch: np.where(replaced(batch), np.float32(-np.inf), pairs.added(batch)))
+    return replace(scores, added=lambda batch: np.where(replaced(batch), np.float32(-np.inf), scores.added(batch)))
 
 
-def normalise(packer: Packer, pairs: Pairs, over: list[Factor]) -> Weights:
+def softmax(packer: GraphPacker, scores: Scores, over: list[Factor]) -> Probabilities:
     if over == [SEQUENCE]:
-        added, layout = pairs.added, pairs.layout.renamed({SEQUENCE: KEYS, KEYS: SEQUENCE})
-        pairs = Pairs(layout, pairs.keys, pairs.queries, pairs.scale, lambda batch: added(batch).swapaxes(1, 2))
+        added, layout = scores.added, scores.layout.renamed({SEQUENCE: KEYS, KEYS: SEQUENCE})
+        scores = Scores(layout, scores.keys, scores.queries, scores.scale, lambda batch: added(batch).swapaxes(1, 2))
     elif over != [KEYS]:
         raise Unpackable("attention's softmax must be over the keys alone")
-    sequences = list(_sequences(packer, pairs.added))
+    sequences = list(_sequences(packer, scores.added))
     if not all((padded <= HIDDEN).all() for _, padded in sequences):
         raise Unpackable(
             "no mask hides the padded keys from this attention, so padding would change its result; "
@@ -126,7 +136,7 @@ def normalise(packer: Packer, pairs: Pairs, over: list[Factor]) -> Weights:
         )
     squares = [real for real, _ in sequences]
     if (number := one_number(squares)) is not None and HIDDEN < number < -HIDDEN:
-        return Weights(pairs.layout, pairs, False, None)
+        return Probabilities(scores.layout, scores, False, None)
     longest = len(squares[-1][0])
     full = np.maximum(np.broadcast_to(squares[-1], (longest, longest, squares[-1].shape[2])), _LOWEST_BIAS)
     bias = np.concatenate([full[0, :0:-1], full[:, 0]])  # By the query's position less the key's.
@@ -140,30 +150,27 @@ def normalise(packer: Packer, pairs: Pairs, over: list[Factor]) -> Weights:
     if causal := bool((bias[: longest - 1] <= HIDDEN).all()):
         bias[: longest - 1] = 0
     if not bias.any():
-        return Weights(pairs.layout, pairs, causal, None)
+        return Probabilities(scores.layout, scores, causal, None)
     packer.position_limits.append(longest)
-    return Weights(pairs.layout, pairs, causal, np.broadcast_to(bias.T, (pairs.layout.width, len(bias))).copy())
+    by_head = np.broadcast_to(bias.T, (scores.layout.width, len(bias))).copy()
+    return Probabilities(scores.layout, scores, causal, by_head)
 
 
-def attend(packer: Packer, weights: Weights, values: Packed, kept: int) -> Packed:
+def attend(packer: GraphPacker, weights: Probabilities, values: Packed, kept: int) -> Packed:
     """Both have the result's `kept` axes, and then the one that is summed."""
     own = weights.layout.axes
-    if Layout(own[kept:]).factors != [KEYS] or Layout(values.layout.axes[kept:]).factors != [SEQUENCE]:
+    if PaddedLayout(own[kept:]).factors != [KEYS] or PaddedLayout(values.layout.axes[kept:]).factors != [SEQUENCE]:
         raise Unpackable("attention's weights must be summed with values over the keys")
     values = replace(values, layout=values.layout.renamed({SEQUENCE: KEYS}))
     layout = common_layout(packer, [weights, values])
-    if (
-        (np.diff(weights.layout.columns()) != 1).any()
-        or (SEQUENCE,) not in own
-        or (BATCH in layout) != (BATCH in weights.layout)
-    ):
+    if not weights.layout.is_contiguous or (SEQUENCE,) not in own or (BATCH in layout) != (BATCH in weights.layout):
         raise Unpackable(MIXES)
     # In a packed row, heads come before their features.
     order = sorted(range(kept), key=lambda place: not own[place])
     wide = broadcast(packer, values, layout.with_axis(own.index((SEQUENCE,)), ()))
     scores, out = weights.scores, packer.out
     operands = [scores.queries, scores.keys, out.view(wide.name, wide.layout.permuted(order))]
-    operands += [] if weights.bias is None else [out.constant(weights.bias, "by_distance")]
+    if weights.bias is not None:
+        operands.append(out.constant(weights.bias, "by_distance"))
     name = out.add("attention", *operands, heads=weights.layout.width, scale=scores.scale, causal=weights.causal)
-    result = packer.packed(layout.permuted(order), name)
-    return replace(result, layout=result.layout.permuted(np.argsort(order).tolist()))
+    return packer.packed_in_order(layout, order, name)

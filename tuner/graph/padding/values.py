@@ -9,11 +9,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ragtune.runtime.arrays import Array
-from tuner.graph.padding.batches import Batch
-from tuner.graph.padding.layout import Layout
+from tuner.graph.padding.batches import PaddedBatch
+from tuner.graph.padding.layout import PaddedLayout
 
 HIDDEN = -1000.0
 """A score this low has no weight after a softmax. Exports use -10000 or less."""
+
+MIXES = "it mixes different positions or different sequences, so padding would change its result"
+NOT_FOR_SCORES = "attention's scores can only be scaled, masked and biased, and go through a softmax to values"
+DEPENDS_ON_FEATURES = "its settings depend on the tokens' features"
 
 
 class Unpackable(Exception):
@@ -22,9 +26,9 @@ class Unpackable(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Known:
-    """It does not depend on the tokens' features, so it can be computed for any trial batch."""
+    """It does not depend on the tokens' features, so it can be computed for any sample batch."""
 
-    on: Callable[[Batch], Array]
+    on: Callable[[PaddedBatch], Array]
     is_constant: bool = False
     reads_ids: bool = False
 
@@ -39,7 +43,7 @@ class Known:
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    layout: Layout
+    layout: PaddedLayout
     name: str
     """In the packed graph: [T, width] if the layout has a sequence axis, and [B, width] if not."""
     fill: float | None = None
@@ -47,26 +51,37 @@ class Packed:
 
 
 @dataclass(frozen=True, eq=False)
-class Pairs:
+class Scores:
     """Attention's scores: scale × queries · keys + added. The layout's features are the heads."""
 
-    layout: Layout
+    layout: PaddedLayout
     queries: str
     keys: str
     scale: float = 1.0
-    added: Callable[[Batch], Array] = lambda batch: np.zeros((1, 1, 1, 1), np.float32)
+    added: Callable[[PaddedBatch], Array] = lambda batch: np.zeros((1, 1, 1, 1), np.float32)
     """As [batch, query, key, head]."""
 
 
 @dataclass(frozen=True, eq=False)
-class Weights:
+class Probabilities:
     """Scores after a softmax over the keys that gives padding no weight."""
 
-    layout: Layout
-    scores: Pairs
+    layout: PaddedLayout
+    scores: Scores
     causal: bool
     bias: Array | None
 
 
-Laid = Packed | Pairs | Weights
-Value = Known | Laid
+FeatureValue = Packed | Scores | Probabilities
+PaddedValue = Known | FeatureValue
+
+
+def tokens(value: PaddedValue | None) -> Packed:
+    if isinstance(value, Packed):
+        return value
+    raise Unpackable(NOT_FOR_SCORES if isinstance(value, FeatureValue) else DEPENDS_ON_FEATURES)
+
+
+def placeholder(shape: tuple[int, ...]) -> Array:
+    """An array of which only the shape is read. It takes no memory."""
+    return np.broadcast_to(np.float32(0), shape)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tuner.graph.ir import Graph
 from tuner.graph.registry import import_all
 
-Function = Callable[[Graph], Graph]
+PassFunction = Callable[[Graph], Graph]
 Watcher = Callable[[str, Graph], None]
 
 
@@ -16,16 +16,16 @@ Watcher = Callable[[str, Graph], None]
 class Pass:
     name: str
     order: int
-    function: Function
+    function: PassFunction
 
 
 _PASSES: dict[str, Pass] = {}
 
 
-def graph_pass(order: int) -> Callable[[Function], Function]:
+def graph_pass(order: int) -> Callable[[PassFunction], PassFunction]:
     """Register a pass under its function's name. Lower orders run first."""
 
-    def add(function: Function) -> Function:
+    def add(function: PassFunction) -> PassFunction:
         _PASSES[function.__name__] = Pass(function.__name__, order, function)
         return function
 

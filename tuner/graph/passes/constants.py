@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tuner.graph.builder import Builder, rewrite
 from tuner.graph.evaluate import evaluate_node
-from tuner.graph.ir import Graph, Node, TensorType
+from tuner.graph.ir import Graph, Node, TensorType, prune
 from tuner.graph.passes import graph_pass
 
 _NO_BATCH = np.zeros(1, np.int64)
@@ -39,16 +38,4 @@ def fold_constants(graph: Graph) -> Graph:
     return rewrite(graph, fold)
 
 
-@graph_pass(60)
-def prune(graph: Graph) -> Graph:
-    """Inputs stay, so that a caller may still pass one that nothing reads."""
-    needed = {graph.result, *graph.inputs}
-    for node in reversed(graph.nodes):
-        if node.name in needed:
-            needed.update(node.inputs)
-    return replace(
-        graph,
-        parameters={name: values for name, values in graph.parameters.items() if name in needed},
-        nodes=tuple(node for node in graph.nodes if node.name in needed),
-        types={name: kind for name, kind in graph.types.items() if name in needed},
-    )
+graph_pass(60)(prune)

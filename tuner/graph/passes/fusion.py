@@ -14,21 +14,20 @@ from dataclasses import dataclass, field, replace
 from pydantic import ValidationError
 
 from ragtune.errors import InputError
-from tuner.graph.ir import Graph, Node
+from tuner.graph.ir import Graph, Node, prune
 from tuner.graph.passes import graph_pass
-from tuner.graph.passes.constants import prune
 from tuner.graph.registry import Pattern, attribute
-from tuner.graph.writer import Writer
+from tuner.graph.writer import ExpressionWriter
 from tuner.ops import program_of
 
-_HEAVY = (Pattern.ANCHOR, Pattern.ROOT)
+_ANCHORS = (Pattern.ANCHOR, Pattern.ROOT)
 
 
 @dataclass(eq=False)
-class _Group:
+class _FusedGroup:
     members: list[Node]
     """The root is the last."""
-    heavy: set[str] = field(default_factory=set)
+    anchored: set[str] = field(default_factory=set)
     """The anchor, and the views that it reads through."""
 
 
@@ -36,7 +35,7 @@ class _Group:
 def fuse(graph: Graph) -> Graph:
     stored = set(graph.leaves(graph.result))
     readers: dict[str, set[str]] = {}
-    groups: dict[str, _Group] = {}
+    groups: dict[str, _FusedGroup] = {}
     for node in reversed(graph.nodes):
         pattern = attribute(node, "pattern")
         if pattern is Pattern.OPAQUE:
@@ -44,14 +43,15 @@ def fuse(graph: Graph) -> Graph:
         if pattern in (Pattern.OPAQUE, Pattern.TUPLE, Pattern.PRELUDE):
             continue
         own = readers.get(node.name, set())
-        group, *others = {groups[name] for name in own} or [None]
-        if group is None or others or node.name in stored or not _joins(graph, node, pattern, own, group):
-            group = _Group([])
-            if problem := _objection(graph, [node]):
+        reading = {groups[name] for name in own}
+        group = reading.pop() if len(reading) == 1 else None
+        if group is None or node.name in stored or not _joins(graph, node, pattern, own, group):
+            group = _FusedGroup([])
+            if problem := _why_too_large(graph, [node]):
                 raise node.refusal(f"it is too large for one kernel: {problem}")
         group.members.insert(0, node)
-        if pattern in _HEAVY or own & group.heavy:
-            group.heavy.add(node.name)
+        if pattern in _ANCHORS or own & group.anchored:
+            group.anchored.add(node.name)
         groups[node.name] = group
         for name in _tensors_read(graph, node):
             readers.setdefault(name, set()).add(node.name)
@@ -62,27 +62,28 @@ def fuse(graph: Graph) -> Graph:
             nodes.append(node)
         elif (members := groups[node.name].members)[-1] is node:
             body = _body(graph, members)
-            origin = next((member for member in members[::-1] if member.name in groups[node.name].heavy), node).origin
+            anchored = [member for member in members if member.name in groups[node.name].anchored]
+            origin = anchored[-1].origin if anchored else node.origin
             nodes.append(Node(node.name, "kernel", tuple(body.inputs), {"body": body}, origin))
     return prune(replace(graph, nodes=tuple(nodes)))
 
 
-def _joins(graph: Graph, node: Node, pattern: Pattern, readers: set[str], group: _Group) -> bool:
-    if readers & group.heavy:
+def _joins(graph: Graph, node: Node, pattern: Pattern, readers: set[str], group: _FusedGroup) -> bool:
+    if readers & group.anchored:
         # An anchor reads each element many times, and would compute it again each time.
         allowed = pattern is Pattern.VIEW
     elif pattern is Pattern.ANCHOR:
         # With a reduction of its rows after it, an anchor could not be shared among threads by columns.
-        allowed = not group.heavy and all(attribute(m, "pattern") is not Pattern.ROW_REDUCTION for m in group.members)
+        allowed = not group.anchored and Pattern.ROW_REDUCTION not in (attribute(m, "pattern") for m in group.members)
     else:
         allowed = pattern is not Pattern.ROOT
-    return allowed and not _objection(graph, [node, *group.members])
+    return allowed and not _why_too_large(graph, [node, *group.members])
 
 
-def _objection(graph: Graph, members: list[Node]) -> str | None:
+def _why_too_large(graph: Graph, members: list[Node]) -> str | None:
     """Why these nodes are more than one expression can hold."""
     try:
-        program_of(Writer(_body(graph, members)).operator())
+        program_of(ExpressionWriter(_body(graph, members)).operator())
     except ValidationError as error:
         return f"{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}"
     except InputError as error:

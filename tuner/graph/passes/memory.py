@@ -15,7 +15,7 @@ def plan_memory(graph: Graph) -> Graph:
 
     Sizes are for one row, so one plan serves every batch. A buffer holds rows of one kind: tokens, or sequences.
     """
-    last_reader = {name: node.name for node in graph.nodes for name in node.inputs}
+    last_readers = graph.last_readers()
     outputs = set(graph.leaves(graph.result))
     slots: dict[str, int] = {}
     widths: list[int] = []
@@ -33,6 +33,6 @@ def plan_memory(graph: Graph) -> Graph:
         unused.remove(slot)
         widths[slot] = max(widths[slot], width)
         for name in node.inputs:
-            if name in slots and name not in outputs and last_reader[name] == node.name:
+            if name in slots and name not in outputs and last_readers[name] == node.name:
                 free[graph.tensor_type(name).rows].append(slots[name])
     return replace(graph, slots=slots)

@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from tuner.graph.builder import Builder, rewrite
 from tuner.graph.ir import Graph, Node
 from tuner.graph.passes import graph_pass
-
-
-class _Projection(NamedTuple):
-    source: str
-    weight: str
-    bias: str | None
 
 
 @graph_pass(50)
@@ -37,33 +29,22 @@ def join_projections(graph: Graph) -> Graph:
     """Queries, keys and values of the same tokens come from one product, which reads and rounds those tokens once."""
     private = {name for name, readers in graph.readers().items() if len(readers) == 1}
 
-    def projection(builder: Builder, name: str) -> _Projection | None:
-        node, bias = builder.nodes.get(name), None
-        if node and node.op == "add" and name in private:
-            name, bias = sorted(node.inputs, key=lambda operand: operand in builder.parameters)
-            node = builder.nodes.get(name) if bias in builder.parameters else None
-        if (
-            node
-            and node.op == "linear"
-            and len(node.inputs) == 2
-            and name in private
-            and node.inputs[1] in builder.parameters
-        ):
-            return _Projection(node.inputs[0], node.inputs[1], bias)
-        return None
-
     def join(builder: Builder, node: Node) -> str | None:
-        found = [projection(builder, name) for name in node.inputs[:3]] if node.op == "attention" else []
-        parts = [part for part in found if part]
-        if len(parts) < 3 or len({part.source for part in parts}) > 1:
+        if node.op != "attention":
             return None
-        weights = [builder.parameters[part.weight] for part in parts]
-        biases = [
-            np.broadcast_to(builder.parameters[part.bias] if part.bias else 0.0, len(weight))
-            for part, weight in zip(parts, weights, strict=True)
-        ]
-        joined = builder.add("linear", parts[0].source, builder.constant(np.concatenate(weights), "projections"))
-        if any(part.bias for part in parts):
+        sources, weights, biases, has_bias = set(), [], [], False
+        for name in node.inputs[:3]:
+            linear, bias = builder.linear_behind(name)
+            if linear is None or not private.issuperset((name, linear.name)):
+                return None
+            sources.add(linear.inputs[0])
+            weights.append(builder.parameters[linear.inputs[1]])
+            biases.append(np.broadcast_to(0.0 if bias is None else bias, len(weights[-1])))
+            has_bias |= bias is not None
+        if len(sources) > 1:
+            return None
+        joined = builder.add("linear", sources.pop(), builder.constant(np.concatenate(weights), "projections"))
+        if has_bias:
             joined = builder.add("add", joined, builder.constant(np.concatenate(biases), "projection_biases"))
         ends = np.cumsum([0, *map(len, weights)]).tolist()
         slices = [builder.add("slice", joined, axis=1, start=ends[at], stop=ends[at + 1]) for at in range(3)]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,31 +11,40 @@ import numpy as np
 
 from ragtune.runtime.arrays import Array
 from tuner.graph.ir import Node, TupleType
-from tuner.graph.padding.batches import Batch
-from tuner.graph.padding.layout import BATCH, SEQUENCE, Layout, Run, features, fixed_axis, is_fixed, outline
-from tuner.graph.padding.lifting import MIXES, broadcast, common_layout, lift
-from tuner.graph.padding.packer import Packer, rule
-from tuner.graph.padding.rules.arithmetic import tokens
-from tuner.graph.padding.values import Known, Laid, Packed, Unpackable, Value
+from tuner.graph.padding.batches import PaddedBatch
+from tuner.graph.padding.layout import BATCH, SEQUENCE, PaddedLayout, Run, features, fixed_axis, is_fixed, outline
+from tuner.graph.padding.lifting import broadcast, common_layout, lift
+from tuner.graph.padding.packer import GraphPacker, reason_of, rule
+from tuner.graph.padding.values import (
+    DEPENDS_ON_FEATURES,
+    MIXES,
+    FeatureValue,
+    Known,
+    Packed,
+    PaddedValue,
+    Unpackable,
+    placeholder,
+    tokens,
+)
 from tuner.graph.registry import attribute
 
 
-def axis_of(x: Laid, axis: int) -> int:
-    return range(len(x.layout.axes))[axis]
+def axis_of(x: FeatureValue, axis: int) -> int:
+    return range(x.layout.rank)[axis]
 
 
-def integers(packer: Packer, node: Node, name: str, operand: Value | None) -> list[int] | None:
+def integers(packer: GraphPacker, node: Node, name: str, operand: PaddedValue | None) -> list[int] | None:
     """A setting that older opsets keep in an attribute, and newer ones in an input."""
     return node.attrs.get(name) if operand is None else packer.constant(operand, name).ravel().tolist()
 
 
-def _settings(*operands: Value | None) -> list[Known]:
+def _settings(*operands: PaddedValue | None) -> list[Known]:
     if not all(each is None or isinstance(each, Known) for each in operands):
-        raise Unpackable("its settings depend on the tokens' features")
+        raise Unpackable(DEPENDS_ON_FEATURES)
     return [each for each in operands if isinstance(each, Known)]
 
 
-def _on(node: Node, array: Array, settings: Sequence[Known], batch: Batch) -> Any:
+def _on(node: Node, array: Array, settings: Sequence[Known], batch: PaddedBatch) -> Any:
     """The node's result if its first operand were this array."""
     operands = [array, *(each.on(batch) for each in settings)]
     try:
@@ -42,21 +52,22 @@ def _on(node: Node, array: Array, settings: Sequence[Known], batch: Batch) -> An
     except Exception as error:  # ONNX's reference raises whatever NumPy does.
         raise Unpackable(
             f"it fails on {len(batch.lengths)} sequences of {batch.width}, so the export may have kept the sizes of "
-            f"its example: {' '.join(str(error.__cause__ or error).split())[:200]}"
+            f"its example: {reason_of(error)}"
         ) from None
 
 
 @rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-def _reshape(packer: Packer, node: Node, x: Value, *operands: Value | None) -> Value:
-    x, settings = x if isinstance(x, Laid) else tokens(x), _settings(*operands)
+def _reshape(packer: GraphPacker, node: Node, x: PaddedValue, *operands: PaddedValue | None) -> PaddedValue:
+    x = x if isinstance(x, FeatureValue) else tokens(x)
+    settings = _settings(*operands)
     batches, layout = packer.batches.short, x.layout
     try:
-        shapes = [_on(node, np.broadcast_to(np.float32(0), layout.shape(b)), settings, b).shape for b in batches]
+        shapes = [_on(node, placeholder(layout.shape(b)), settings, b).shape for b in batches]
     except Unpackable:
-        packer.example_sizes = [size for each in settings for size in each.on(batches[0]).ravel().tolist() if size > 0]
+        packer.example_sizes = [size for each in settings for size in packer.example(each).ravel().tolist() if size > 0]
         raise
     if (new := layout.reshaped(shapes, batches)) is None and isinstance(x, Packed):
-        x = packer.packed(layout, packer.row(x), x.fill)
+        x = packer.dense(x)
         new = x.layout.reshaped(shapes, batches)
     if new is None:
         raise Unpackable(MIXES)
@@ -64,16 +75,16 @@ def _reshape(packer: Packer, node: Node, x: Value, *operands: Value | None) -> V
 
 
 @rule("Transpose")
-def _transpose(packer: Packer, node: Node, x: Laid) -> Value:
-    places = list(range(len(x.layout.axes)))
+def _transpose(packer: GraphPacker, node: Node, x: FeatureValue) -> PaddedValue:
+    places = list(range(x.layout.rank))
     if sorted(order := node.attrs.get("perm", places[::-1])) != places:
         raise Unpackable(f"{order} is not an order of its {len(places)} axes")
     return replace(x, layout=x.layout.permuted(order))
 
 
 @rule("Expand", "Tile")
-def _expand(packer: Packer, node: Node, x: Value, sizes: Value) -> Value:
-    shape = _settings(sizes)[0].then(lambda shape: np.broadcast_to(np.float32(0), tuple(shape)))
+def _expand(packer: GraphPacker, node: Node, x: PaddedValue, sizes: PaddedValue) -> PaddedValue:
+    shape = _settings(sizes)[0].then(lambda shape: placeholder(tuple(shape)))
     x = tokens(x)
     if node.op == "onnx.Tile":
         for batch in packer.batches.short:
@@ -85,34 +96,35 @@ def _expand(packer: Packer, node: Node, x: Value, sizes: Value) -> Value:
     return broadcast(packer, x, layout)
 
 
-def take(packer: Packer, x: Packed, place: int, indices: Sequence[int]) -> Packed:
+def take(packer: GraphPacker, x: Packed, place: int, indices: Sequence[int]) -> Packed:
     """Some of the features along a fixed axis."""
     size = features(x.layout.axes[place])
     chosen = np.arange(size)[list(indices)]
     if not len(chosen):
         raise Unpackable("its result is empty")
     if len(x.layout.axes[place]) > 1:
-        x = packer.packed(x.layout, packer.row(x), x.fill)
+        x = packer.dense(x)
     stride = next((run.stride for run in x.layout.axes[place] if isinstance(run, Run)), 0)
     if len(steps := set(np.diff(chosen).tolist())) <= 1:
         axis = tuple(Run(len(chosen), stride * step) for step in steps)
-        return replace(
-            x, layout=Layout(x.layout.with_axis(place, axis).axes, x.layout.offset + stride * int(chosen[0]))
-        )
+        offset = x.layout.offset + stride * int(chosen[0])
+        return replace(x, layout=replace(x.layout.with_axis(place, axis), offset=offset))
     columns = x.layout.columns().reshape([features(axis) for axis in x.layout.axes]).take(chosen, place)
     layout = x.layout.with_axis(place, fixed_axis(len(chosen)))
     return packer.packed(layout, packer.out.pick(x.name, columns.ravel()), x.fill)
 
 
 @rule("Split")
-def _split(packer: Packer, node: Node, x: Value, sizes: Value | None = None) -> tuple[Value, ...]:
+def _split(
+    packer: GraphPacker, node: Node, x: PaddedValue, sizes: PaddedValue | None = None
+) -> tuple[PaddedValue, ...]:
     x, kind = tokens(x), node.attrs["type"]
     assert isinstance(kind, TupleType)
     place = axis_of(x, node.attrs.get("axis", 0))
     if not is_fixed(x.layout.axes[place]):
         raise Unpackable(MIXES)
     size, count = features(x.layout.axes[place]), len(kind.fields)
-    ends = np.cumsum([0, *(integers(packer, node, "split", sizes) or [-(-size // count)] * count)]).tolist()
+    ends = np.cumsum([0, *(integers(packer, node, "split", sizes) or [math.ceil(size / count)] * count)]).tolist()
     layout = x.layout
     nothing = Known(lambda batch: np.zeros(layout.shape(batch), np.float32)[(slice(None),) * place + (slice(0),)])
     parts = (range(size)[ends[at] : ends[at + 1]] for at in range(count))
@@ -120,18 +132,17 @@ def _split(packer: Packer, node: Node, x: Value, sizes: Value | None = None) -> 
 
 
 @rule("Slice")
-def _slice(packer: Packer, node: Node, x: Value, *operands: Value | None) -> Value:
+def _slice(packer: GraphPacker, node: Node, x: PaddedValue, *operands: PaddedValue | None) -> PaddedValue:
     settings, result = _settings(*operands), tokens(x)
     layout, given = result.layout, dict(zip(("starts", "ends", "axes", "steps"), operands, strict=False))
 
-    def kept(batch: Batch) -> list[range]:
-        found = {
-            **node.attrs,
-            **{name: each.on(batch).tolist() for name, each in given.items() if isinstance(each, Known)},
-        }
+    def kept(batch: PaddedBatch) -> list[range]:
+        found = dict(node.attrs)
+        found |= {name: each.on(batch).tolist() for name, each in given.items() if isinstance(each, Known)}
         ranges = [range(size) for size in layout.shape(batch)]
         for at, (start, end) in enumerate(zip(found["starts"], found["ends"], strict=True)):
-            place, step = found["axes"][at] if "axes" in found else at, found["steps"][at] if "steps" in found else 1
+            place = found["axes"][at] if "axes" in found else at
+            step = found["steps"][at] if "steps" in found else 1
             ranges[place] = ranges[place][start:end:step]
         return ranges
 
@@ -148,12 +159,12 @@ def _slice(packer: Packer, node: Node, x: Value, *operands: Value | None) -> Val
     return result
 
 
-def _first_token(packer: Packer, x: Packed, place: int) -> Packed:
+def _first_token(packer: GraphPacker, x: Packed, place: int) -> Packed:
     return packer.packed(x.layout.with_axis(place, ()), packer.out.add("pool", packer.row(x), how="first"))
 
 
 @rule("Gather")
-def _gather(packer: Packer, node: Node, x: Value, indices: Value) -> Value:
+def _gather(packer: GraphPacker, node: Node, x: PaddedValue, indices: PaddedValue) -> PaddedValue:
     x, settings = tokens(x), _settings(indices)
     place, chosen = axis_of(x, node.attrs.get("axis", 0)), packer.constant_or_none(indices)
     if chosen is not None and x.layout.axes[place] == (SEQUENCE,) and not chosen.any():
@@ -162,18 +173,18 @@ def _gather(packer: Packer, node: Node, x: Value, indices: Value) -> Value:
         return _one_token(packer, node, x, settings)
     x = take(packer, x, place, chosen.ravel().tolist())
     if chosen.ndim > 1:
-        x = packer.packed(x.layout, packer.row(x), x.fill)
+        x = packer.dense(x)
     new = [x.layout.axes[place]] if chosen.ndim == 1 else [fixed_axis(size) for size in chosen.shape]
     layout = x.layout.with_axes((*x.layout.axes[:place], *new, *x.layout.axes[place + 1 :]))
-    return replace(x, layout=Layout.dense(layout.axes) if chosen.ndim > 1 else layout)
+    return replace(x, layout=PaddedLayout.dense(layout.axes) if chosen.ndim > 1 else layout)
 
 
 @rule("GatherElements", "GatherND")
-def _gather_any(packer: Packer, node: Node, x: Value, indices: Value) -> Value:
+def _gather_any(packer: GraphPacker, node: Node, x: PaddedValue, indices: PaddedValue) -> PaddedValue:
     return _one_token(packer, node, tokens(x), _settings(indices))
 
 
-def _one_token(packer: Packer, node: Node, x: Packed, settings: Sequence[Known]) -> Packed:
+def _one_token(packer: GraphPacker, node: Node, x: Packed, settings: Sequence[Known]) -> Packed:
     """Each sequence's first or last token, however it is picked: the node is run on a tensor of its own indices."""
     batches, layout = packer.batches.short, x.layout
     if SEQUENCE not in layout or (packer.batch_axis and BATCH not in layout):
@@ -184,21 +195,24 @@ def _one_token(packer: Packer, node: Node, x: Packed, settings: Sequence[Known])
         order = np.argsort(layout.arrange(places, batch), axis=None).reshape(places.shape)
         picked.append(_on(node, order, settings, batch))
     width = picked[0].size // len(batches[0].lengths)
-    new = Layout((packer.batch_axis, fixed_axis(width))).reshaped([each.shape for each in picked], batches)
-    ends: dict[str, Callable[[Batch], Any]] = {"first": lambda batch: 0, "last": lambda batch: batch.lengths - 1}
-    for how, position in ends.items() if new and width else ():
-        rows = [(np.arange(len(batch.lengths)) * batch.width + position(batch)) * layout.width for batch in batches]
-        found = np.concatenate(
-            [each.reshape(len(row), width) - row[:, None] for each, row in zip(picked, rows, strict=True)]
-        )
-        if new and (found == found[0]).all() and found.min() >= 0 and found.max() < layout.width:
-            return packer.packed(new, packer.out.pick(packer.out.add("pool", packer.row(x), how=how), found[0]))
+    new = PaddedLayout((packer.batch_axis, fixed_axis(width))).reshaped([each.shape for each in picked], batches)
+
+    def columns(how: str, batch: PaddedBatch, chosen: Array) -> Any:
+        """Where each sequence's chosen elements lie, counted from the start of its first or last token."""
+        token = np.arange(len(batch.lengths)) * batch.width + (0 if how == "first" else batch.lengths - 1)
+        return chosen.reshape(len(token), width) - token[:, None] * layout.width
+
+    if new and width:
+        for how in ("first", "last"):
+            found = np.concatenate([columns(how, *pair) for pair in zip(batches, picked, strict=True)])
+            if (found == found[0]).all() and found.min() >= 0 and found.max() < layout.width:
+                return packer.packed(new, packer.out.pick(packer.out.add("pool", packer.row(x), how=how), found[0]))
     raise Unpackable("of a sequence's tokens, only the first or the last real one can be picked; others may be padding")
 
 
 @rule("Concat")
-def _concat(packer: Packer, node: Node, *parts: Value) -> Value:
-    parts = tuple(each for each in parts if not isinstance(each, Known) or each.on(packer.batches.short[0]).size)
+def _concat(packer: GraphPacker, node: Node, *parts: PaddedValue) -> PaddedValue:
+    parts = tuple(each for each in parts if not isinstance(each, Known) or packer.example(each).size)
     laid = [tokens(each) for each in parts if not isinstance(each, Known)]
     place, out = axis_of(laid[0], node.attrs["axis"]), packer.out
     frames = {tuple(map(outline, each.layout.with_axis(place, ()).axes)) for each in laid}
@@ -206,11 +220,11 @@ def _concat(packer: Packer, node: Node, *parts: Value) -> Value:
         return laid[0]
     if len(frames) > 1 or not all(is_fixed(each.layout.axes[place]) for each in laid):
         raise Unpackable("it joins along the sequence or the batch, which would move tokens")
-    frame, names, total = Layout(frames.pop()), [], 0
-    outer = features(Layout(frame.axes[:place]).factors)
+    frame, names, total = PaddedLayout(frames.pop()), [], 0
+    outer = features(PaddedLayout(frame.axes[:place]).factors)
     for part in parts:
         if isinstance(part, Known):
-            layout = frame.with_axis(place, fixed_axis(part.on(packer.batches.short[0]).shape[place]))
+            layout = frame.with_axis(place, fixed_axis(packer.example(part).shape[place]))
             part = packer.packed(layout, lift(packer, part, layout)[0])
         names.append(out.as_rows(packer.row(tokens(part)), part.layout.width // outer))
         total += features(part.layout.axes[place])

@@ -9,26 +9,33 @@ import numpy as np
 
 from tuner.graph.ir import Node
 from tuner.graph.padding import scores
-from tuner.graph.padding.layout import BATCH, SEQUENCE, Layout, Run, features, is_fixed
-from tuner.graph.padding.packer import Packer, rule
-from tuner.graph.padding.rules.arithmetic import binary, tokens, unary
+from tuner.graph.padding.layout import BATCH, SEQUENCE, Run, features, is_fixed
+from tuner.graph.padding.packer import GraphPacker, rule
+from tuner.graph.padding.rules.arithmetic import binary, unary
 from tuner.graph.padding.rules.movement import axis_of, integers
-from tuner.graph.padding.values import HIDDEN, Known, Laid, Packed, Pairs, Unpackable, Value
+from tuner.graph.padding.values import HIDDEN, FeatureValue, Known, Packed, PaddedValue, Scores, Unpackable, tokens
 
 
-def _on_rows(packer: Packer, x: Packed, places: list[int], write: Callable[[str], str], *, keeps: bool) -> Packed:
+def _on_rows(packer: GraphPacker, x: Packed, places: list[int], write: Callable[[str], str], *, keeps: bool) -> Packed:
     """Apply an operator on the last axis to these axes' features, which are gone after it unless it `keeps` them."""
-    order = [*(place for place in range(len(x.layout.axes)) if place not in places), *places]
+    order = [*(place for place in range(x.layout.rank) if place not in places), *places]
     turned = replace(x, layout=x.layout.permuted(order))
     width = features(x.layout.permuted(places).factors)
-    name, axes = write(packer.out.as_rows(packer.row(turned), width)), list(turned.layout.axes)
-    for place in range(0 if keeps else len(places)):
-        axes[-1 - place] = tuple(each for each in axes[-1 - place] if not isinstance(each, Run))
-    result = packer.packed(Layout(tuple(axes)), name)
-    return replace(result, layout=result.layout.permuted(np.argsort(order).tolist()))
+    name, layout = write(packer.out.as_rows(packer.row(turned), width)), x.layout
+    if not keeps:
+        for place in places:
+            layout = layout.with_axis(place, tuple(each for each in layout.axes[place] if not isinstance(each, Run)))
+    return packer.packed_in_order(layout, order, name)
 
 
-def reduce(packer: Packer, how: str, x: Value, axes: Iterable[int]) -> Packed:
+def _is_neutral(fill: float | None, how: str) -> bool:
+    """Whether padding that holds this number leaves the reduction as it is."""
+    if fill is None or how == "mean":
+        return False
+    return {"sum": fill == 0, "max": fill <= HIDDEN, "min": fill >= -HIDDEN}[how]
+
+
+def reduce(packer: GraphPacker, how: str, x: PaddedValue, axes: Iterable[int]) -> Packed:
     """The axes stay, with size 1."""
     x = tokens(x)
     places = sorted({axis_of(x, axis) for axis in axes})
@@ -40,9 +47,7 @@ def reduce(packer: Packer, how: str, x: Value, axes: Iterable[int]) -> Packed:
         x = replace(x, fill=fill * reduced.width if fill and how == "sum" else fill)
     if SEQUENCE not in reduced:
         return x
-    sign = -1 if how == "min" else 1
-    masked = fill == 0 if how == "sum" else how != "mean" and fill is not None and sign * fill <= HIDDEN
-    if not masked and not packer.convention.never_padded:
+    if not _is_neutral(fill, how) and not packer.convention.never_padded:
         raise Unpackable(
             f"it takes the {how} over padded positions too, so padding would change its result; "
             + ("sum the masked tokens and divide by the mask's sum" if how == "mean" else "mask them first")
@@ -52,26 +57,25 @@ def reduce(packer: Packer, how: str, x: Value, axes: Iterable[int]) -> Packed:
         name = out.add("negative", out.add("pool", out.add("negative", name), how="max"))
     else:
         name = out.add("pool", name, how=how)
-    return packer.packed(
-        x.layout.with_axes(() if at in places else axis for at, axis in enumerate(x.layout.axes)), name
-    )
+    pooled = x.layout.with_axes(() if at in places else axis for at, axis in enumerate(x.layout.axes))
+    return packer.packed(pooled, name)
 
 
 def without(x: Packed, axes: Iterable[int]) -> Packed:
     places = {axis_of(x, axis) for axis in axes}
-    return replace(x, layout=x.layout.permuted(place for place in range(len(x.layout.axes)) if place not in places))
+    return replace(x, layout=x.layout.permuted(place for place in range(x.layout.rank) if place not in places))
 
 
-def _norm(packer: Packer, x: Value, axes: list[int], order: int) -> Packed:
+def _norm(packer: GraphPacker, x: PaddedValue, axes: list[int], order: int) -> Packed:
     if order == 1:
         return reduce(packer, "sum", unary(packer, "abs", x), axes)
     return unary(packer, "sqrt", reduce(packer, "sum", binary(packer, "multiply", x, x), axes))
 
 
 @rule("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceSumSquare", "ReduceL1", "ReduceL2")
-def _reduce(packer: Packer, node: Node, x: Value, given: Value | None = None) -> Value:
+def _reduce(packer: GraphPacker, node: Node, x: PaddedValue, given: PaddedValue | None = None) -> PaddedValue:
     how, axes = node.op.removeprefix("onnx.Reduce").lower(), integers(packer, node, "axes", given)
-    axes = axes or ([] if node.attrs.get("noop_with_empty_axes") else list(range(len(tokens(x).layout.axes))))
+    axes = axes or ([] if node.attrs.get("noop_with_empty_axes") else list(range(tokens(x).layout.rank)))
     if how in ("l1", "l2"):
         result = _norm(packer, x, axes, int(how[1]))
     elif how == "sumsquare":
@@ -82,18 +86,18 @@ def _reduce(packer: Packer, node: Node, x: Value, given: Value | None = None) ->
 
 
 @rule("LpNormalization")
-def _normalise(packer: Packer, node: Node, x: Value) -> Value:
+def _normalise(packer: GraphPacker, node: Node, x: PaddedValue) -> PaddedValue:
     norm = _norm(packer, x, [node.attrs.get("axis", -1)], node.attrs.get("p", 2))
     return binary(packer, "divide", x, binary(packer, "maximum", norm, float(np.finfo(np.float32).tiny)))
 
 
 @rule("Softmax", "LogSoftmax")
-def _softmax(packer: Packer, node: Node, x: Laid) -> Value:
+def _softmax(packer: GraphPacker, node: Node, x: FeatureValue) -> PaddedValue:
     is_old, is_log = node.attrs["opset"] < 13, node.op == "onnx.LogSoftmax"
     first = axis_of(x, node.attrs.get("axis", 1 if is_old else -1))
-    places = list(range(first, len(x.layout.axes) if is_old else first + 1))
-    if isinstance(x, Pairs) and not is_log:
-        return scores.normalise(packer, x, x.layout.permuted(places).factors)
+    places = list(range(first, x.layout.rank if is_old else first + 1))
+    if isinstance(x, Scores) and not is_log:
+        return scores.softmax(packer, x, x.layout.permuted(places).factors)
     x = tokens(x)
     if not is_log and all(is_fixed(x.layout.axes[place]) for place in places):
         return _on_rows(packer, x, places, lambda rows: packer.out.add("softmax", rows), keeps=True)
@@ -106,9 +110,11 @@ def _softmax(packer: Packer, node: Node, x: Laid) -> Value:
 
 
 @rule("LayerNormalization")
-def _layer_norm(packer: Packer, node: Node, x: Value, weight: Value, bias: Value | None = None) -> Value:
+def _layer_norm(
+    packer: GraphPacker, node: Node, x: PaddedValue, weight: PaddedValue, bias: PaddedValue | None = None
+) -> PaddedValue:
     x, out = tokens(x), packer.out
-    places = list(range(axis_of(x, node.attrs.get("axis", -1)), len(x.layout.axes)))
+    places = list(range(axis_of(x, node.attrs.get("axis", -1)), x.layout.rank))
     if not all(is_fixed(x.layout.axes[place]) for place in places):
         raise Unpackable("it normalises over padded positions too, so padding would change its result")
     sizes, eps = [features(x.layout.axes[place]) for place in places], node.attrs.get("epsilon", 1e-5)
