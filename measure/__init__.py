@@ -1,0 +1,1 @@
+"""Checking and timing, for boards and for the commands alike."""

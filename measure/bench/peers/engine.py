@@ -1,0 +1,39 @@
+"""What each module of peers is given, and what it gives."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from measure.bench.layouts import Piece
+from ragtune.runtime.arrays import Array
+
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Setting:
+    operator: Any
+    constants: Mapping[str, Array]
+    threads: int
+    dtype: str = "float32"
+    """What PyTorch computes in."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    """One way for a library to compute the operator."""
+
+    name: str
+    layouts: tuple[str, ...]
+    """The likely best first: when calls are slow, an engine that loses there is not tried on the rest."""
+    prepare: Callable[[Piece], Call]
+    """Untimed. The call that it returns is timed, and gives an array with the piece's leading dimensions."""
+    scratch_bytes: Callable[[int, int], int] = lambda sequences, longest: 0
+    """For a piece, if that can dwarf its inputs."""
+
+
+def spans(offsets: Array) -> list[slice]:
+    return [slice(start, stop) for start, stop in itertools.pairwise(offsets.tolist())]

@@ -1,0 +1,92 @@
+"""One call that a candidate must get right, with its reference."""
+
+from __future__ import annotations
+
+import functools
+import math
+import reprlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from measure.check import Reference, WrongResult, first_of
+from measure.guards import Guarded
+from tuner.ops import rounding
+from tuner.ops.ir import Program
+from tuner.ops.reference import ReferenceRows, reference_rows
+from tuner.ops.samples import Lengths, dtype_of, shape_of, work_of
+
+_FEW_OUTPUTS = 64
+
+
+class Output:
+    """Memory for one result of a call, and what that should hold."""
+
+    def __init__(self, program: Program, lengths: Lengths, expected: ReferenceRows) -> None:
+        self.expected, self.tolerance = expected, program.tolerance_of(expected.tensor)
+        self.guarded = Guarded(shape_of(program, expected.tensor, lengths), dtype_of(expected.tensor))
+        self.reference = Reference(expected.positions, expected.values)
+
+    def verify(self, usual_scale: float) -> float:
+        """A few values can all cancel to nearly 0 by chance, so their scale is at least a tenth of the usual one."""
+        out = self.guarded.array
+        # One fast scan finds NaNs in rows that the reference skips.
+        if not self.is_written_and_finite() and self.reference.is_finite:
+            raise WrongResult(f"out{first_of(~np.isfinite(out))} is not finite")
+        return self.reference.check(out, self.tolerance, usual_scale / 10 if out.size < _FEW_OUTPUTS else 0)
+
+    def is_written_and_finite(self) -> bool:
+        """Raises WrongResult unless exactly the output was written."""
+        out = self.guarded
+        if not out.guards_are_intact():
+            raise WrongResult("it wrote outside its output")
+        if not out.array.size or np.isfinite(out.array.max()):
+            return True
+        if (unwritten := out.unwritten()).any():
+            raise WrongResult(f"it left {unwritten.sum()} outputs unwritten, the first at {first_of(unwritten)}")
+        return False
+
+
+class Case:
+    """One call: its arguments, memory for its results, and what those should be."""
+
+    def __init__(
+        self,
+        program: Program,
+        lengths: Lengths,
+        inputs: dict[str, Guarded],
+        work_limit: float,
+        edges: Sequence[int] = (),
+    ) -> None:
+        self.inputs, self._program, self._work_limit = inputs, program, work_limit
+        self.arrays = {name: guarded.array for name, guarded in inputs.items()}
+        self.work = float(work_of(program, lengths).sum())
+        self.label = ", ".join(f"lengths {reprlib.repr(each.tolist())}" for each in lengths.values())
+        expected = (reference_rows(program, self.arrays, work_limit, edges, output=name) for name in program.outputs)
+        self._outputs = [Output(program, lengths, rows) for rows in expected]
+        self.outs = [output.guarded for output in self._outputs]
+        self.scales = [output.reference.scale for output in self._outputs]
+
+    def verify(self, usual_scales: Sequence[float]) -> float:
+        """The largest error of the results in `outs`, each as a share of its scale. Raises WrongResult."""
+        return max(output.verify(scale) for output, scale in zip(self._outputs, usual_scales, strict=True))
+
+
+class HardCase(Case):
+    """Inputs on which float32 itself may miss the bound. A kernel may be as far off as rounding explains."""
+
+    def verify(self, usual_scales: Sequence[float]) -> float:
+        """Raises WrongResult. It adds nothing to the error that is reported, which is that on usual inputs."""
+        for number, output in enumerate(self._outputs):
+            output.is_written_and_finite()
+            reference, out = output.reference, output.guarded.array
+            try:
+                reference.check(out, output.tolerance)
+            except WrongResult:
+                if math.isfinite(leeway := self._leeways[number]):
+                    reference.check(out, output.tolerance + leeway / reference.scale)
+        return 0.0
+
+    @functools.cached_property
+    def _leeways(self) -> list[float]:
+        return [rounding.leeway(self._program, self.arrays, each.expected, self._work_limit) for each in self._outputs]

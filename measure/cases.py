@@ -1,0 +1,168 @@
+"""The calls that a candidate must get right, with their references. They are kept for as long as the task runs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from measure.case import Case, HardCase
+from measure.guards import Guarded
+from measure.plan import BatchPlan, plan_for
+from ragtune import Workload
+from ragtune.runtime.arrays import Array
+from tuner.ops import program_of
+from tuner.ops.hard_values import hard_inputs
+from tuner.ops.ir import Program
+from tuner.ops.reference import reference_rows
+from tuner.ops.samples import (
+    Lengths,
+    Sampler,
+    Spread,
+    bytes_of,
+    is_weight,
+    sample_inputs,
+    with_small_tables,
+    work_of,
+)
+
+_PLAN_REFERENCE_WORK = 3e9
+"""Multiply-adds of float64 for all of a task's batches together."""
+_EDGE_REFERENCE_WORK = 1e8
+_HARD_REFERENCE_WORK = 3e7
+_HARD_LENGTHS = [19, 3, 4]
+_MOST_EMULATED_WORK = 2e6
+"""For each hard case. There are about ten, and qemu is slow."""
+_KEPT_TILE_CASES = 64
+_EDGE_BATCHES: tuple[list[int], ...] = ([], [0, 0, 0], [0, 1, 0, 1], [5, 0])
+_COMMON_EDGES = [tile + step for tile in (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512) for step in (0, 1)]
+_SPREADS = (Spread(), Spread(positive=True), *(Spread(4.0**-power) for power in range(1, 27)))
+_ROUNDING = {"bfloat16": (2.0**-9, 2.0), "int8": (2.0**-7, 2.0)}
+"""The relative error of an operand, and how many times over it must fit in the tolerance."""
+_FLOAT32_ROUNDING = (2.0**-24, 100.0)
+_NUDGE = 2.0**-6
+"""Far more than rounding, so that a few rows show a steep step that rounding would hit only once in thousands."""
+
+
+class Cases:
+    def __init__(self, workload: Workload, memory_bytes: int, brief: bool = False) -> None:
+        self.workload, self.brief, self._memory_bytes = workload, brief, memory_bytes
+        self.program = program_of(workload.operator)
+        self._small = with_small_tables(self.program)
+        self._sampler = Sampler(self.program, _well_conditioned_spread(self._small))
+        self._weights: dict[int, Guarded] = {}
+        self._planned: dict[bool, list[tuple[int, Case]]] = {}
+        self._tile_case = functools.lru_cache(maxsize=_KEPT_TILE_CASES)(self._make_tile_case)
+
+    def plan(self, held_out: bool) -> BatchPlan:
+        return plan_for(self.workload, held_out, self._memory_bytes, self.brief)
+
+    def planned(self, held_out: bool) -> list[tuple[int, Case]]:
+        """The batches to time, each with its batch size."""
+        if held_out not in self._planned:
+            batches = self.plan(held_out).batches
+            limit = _PLAN_REFERENCE_WORK / len(batches)
+            self._planned.clear()  # The plan counts on memory for one set.
+            self._planned[held_out] = [
+                (size, self._timed_case(lengths, 2 * number + held_out, limit))
+                for number, (size, lengths) in enumerate(batches)
+            ]
+        return self._planned[held_out]
+
+    def any_planned(self) -> list[tuple[int, Case]]:
+        """Whichever set is at hand, for a check that times nothing."""
+        return self.planned(next(iter(self._planned), False))
+
+    def edges(self, tile_lengths: Sequence[int]) -> list[Case]:
+        """Empty and tiny batches, one with a NaN, lengths around the schedule's tiles, and hard values."""
+        around_tiles = filter(None, map(self._tile_case, sorted(set(tile_lengths))))
+        return [*self._fixed_cases, *around_tiles, *self._hard_cases]
+
+    @functools.cached_property
+    def _fixed_cases(self) -> list[Case]:
+        batches = [batch for lengths in _EDGE_BATCHES for batch in _batches(self.program, lengths)]
+        return [*(self._edge_case(batch, 0, ()) for batch in batches), self._nan_case()]
+
+    def _nan_case(self) -> Case:
+        """The NaN must reach no row that the reference keeps clean."""
+        program, lengths = self._small, next(_batches(self.program, [7, 3, 2]))
+        arrays = self._sampler.inputs(lengths, 0, small_tables=True)
+        for tensor in program.inputs:
+            if program.layout(tensor) == "packed" and not tensor.is_integer:
+                arrays[tensor.name][5:6] = np.nan
+        case = Case(program, lengths, self._guarded(arrays), math.inf)
+        case.label += " with a NaN in row 5"
+        return case
+
+    @functools.cached_property
+    def _hard_cases(self) -> list[Case]:
+        program, lengths = self._small, next(_batches(self.program, _HARD_LENGTHS))
+        if not self._has_room(lengths) or (self.brief and work_of(program, lengths).sum() > _MOST_EMULATED_WORK):
+            return []
+        noise, cases = self._sampler.inputs(lengths, 0, small_tables=True), list[Case]()
+        usual = self._guarded(noise)
+        for words, changed in hard_inputs(program, noise):
+            inputs = usual | {name: Guarded.holding(values) for name, values in changed.items()}
+            cases.append(HardCase(program, lengths, inputs, _HARD_REFERENCE_WORK))
+            cases[-1].label += f" with {words}"
+        return cases
+
+    def _make_tile_case(self, length: int) -> Case | None:
+        """A batch of its own, since a kernel may tile the batch's rows as well as a segment's."""
+        batch = next(_batches(self.program, [length]))
+        return self._edge_case(batch, length, _COMMON_EDGES) if self._has_room(batch) else None
+
+    def _has_room(self, batch: Lengths) -> bool:
+        program = self._small
+        tensors = [tensor for tensor in program.arguments if not is_weight(program, tensor)]
+        return sum(bytes_of(program, tensor, batch) for tensor in tensors) <= self._memory_bytes / _KEPT_TILE_CASES
+
+    def _edge_case(self, lengths: Lengths, seed: int, edges: Sequence[int]) -> Case:
+        inputs = self._guarded(self._sampler.inputs(lengths, seed, small_tables=True))
+        return Case(self._small, lengths, inputs, _EDGE_REFERENCE_WORK, edges)
+
+    def _timed_case(self, lengths: Lengths, seed: int, limit: float) -> Case:
+        return Case(self.program, lengths, self._guarded(self._sampler.inputs(lengths, seed)), limit, _COMMON_EDGES)
+
+    def _guarded(self, arrays: dict[str, Array]) -> dict[str, Guarded]:
+        """Cases share their weights."""
+        weights = {each.name for each in self.program.inputs if is_weight(self.program, each) and not each.index_into}
+        for array in (arrays[name] for name in weights):
+            if id(array) not in self._weights:  # The sampler keeps each weight alive, so its id stays its own.
+                self._weights[id(array)] = Guarded.holding(array)
+        return {
+            name: self._weights[id(array)] if name in weights else Guarded.holding(array)
+            for name, array in arrays.items()
+        }
+
+
+def _batches(program: Program, lengths: Sequence[int]) -> Iterator[Lengths]:
+    """These lengths, in as many batches as an operator with a fixed batch size needs."""
+    size = program.segments
+    parts = [lengths[start : start + size] for start in range(0, max(len(lengths), 1), size)] if size else [lengths]
+    for part in parts:
+        padded = np.array([*part, *itertools.repeat(0, (size or 0) - len(part))], np.int64)
+        yield {name: np.roll(padded, shift) for shift, name in enumerate(program.offsets)}
+
+
+def _well_conditioned_spread(program: Program) -> Spread:
+    """Inputs on which rounding alone stays far inside the tolerance, so that a right kernel passes.
+
+    Attention with a large `scale`, for one, magnifies the last bit of a score beyond it on unit inputs.
+    """
+    lengths, rng = next(_batches(program, [96])), np.random.default_rng(0)
+    rounding, margin = _ROUNDING.get(program.precision, _FLOAT32_ROUNDING)
+    for spread in _SPREADS:
+        arrays = sample_inputs(program, lengths, 0, spread)
+        exact = reference_rows(program, arrays, _EDGE_REFERENCE_WORK).values
+        for tensor in program.inputs:
+            if not tensor.is_integer and not is_weight(program, tensor):
+                arrays[tensor.name] = arrays[tensor.name] * rng.normal(1, _NUDGE, arrays[tensor.name].shape)
+        if np.isfinite(exact).all():
+            moved = np.abs(reference_rows(program, arrays, _EDGE_REFERENCE_WORK).values - exact).max(initial=0)
+            if moved * rounding / _NUDGE <= np.abs(exact).max(initial=0) * program.tolerance / margin:
+                return spread
+    return _SPREADS[0]
