@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
 from ragtune.limits import MAX_UPLOAD_BYTES
-from ragtune.runtime.target import INSTRUCTION_SETS, Target
+from ragtune.runtime.target import Target
 from ragtune.validation import FEW_FIELDS, AtMost, Counted
-from tuner.space import Value
+from tuner.space import KnobValue
 from tuner.trial import Failure, Measurement, Phases
 
 DeviceName = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+$")]
@@ -50,10 +50,8 @@ class Registration(_Message):
     generator_version: int
 
     @model_validator(mode="after")
-    def _target_is_known(self) -> Self:
+    def _class_is_well_named(self) -> Self:
         target = self.target
-        if target.backend == "cpu" and target.isa not in INSTRUCTION_SETS.get(target.arch, ()):
-            raise ValueError(f"there is no code generator for this CPU: the choices are {', '.join(INSTRUCTION_SETS)}")
         if len(target.device_class) > 200:
             raise ValueError("the name of a device class has at most 200 characters")
         if self.timing != "measured" and self.timing not in target.device_class.split("-"):
@@ -77,7 +75,7 @@ class Pulse(_Message):
 
 class TrialOrder(_Message):
     id: int
-    schedule: dict[str, Value]
+    schedule: dict[str, KnobValue]
     baseline: bool
     """Build it for the baseline of the target's architecture, and check it without timing it."""
     bundle: Digest | None
@@ -113,7 +111,7 @@ class Findings(_Message):
 class TrialReport(_Message):
     """A build gives `bundle`, a timing `measurement`, and a passed check neither. Any of them may give `failure`.
 
-    An FPGA's finalist gives both: its `bundle` is the synthesised one that was timed.
+    A finalist that its device finalises, as an FPGA does by synthesis, gives both: its `bundle` is the one timed.
     """
 
     trial_id: int

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import socket
 import sys
 from contextlib import closing
 
@@ -22,24 +23,28 @@ _TIMEOUT_SECONDS = 20.0
 
 
 def run(options: Options) -> None:
-    server, name, cores = options.server, options.name or options.default_name(), options.cores
-    if len(cores) > 1:
-        sys.exit(host.supervise(options.shared_arguments(), name, cores, options.as_json))
-    if chosen := host.parse_core_sets(cores)[0] if cores else host.default_cores():
+    server, cores = options.server, options.cores
+    if len(cores) <= 1 and (chosen := host.parse_core_sets(cores)[0] if cores else host.default_cores()):
         os.sched_setaffinity(0, chosen)
     # Imported only now, so that any thread which they start is held to the cores too.
-    from workers.agent import Agent
-    from workers.crew import Crew
+    from workers.devices import device_asked_for
 
-    device = options.device(name)
+    device = device_asked_for(options)
+    name = options.name or socket.gethostname() + device.name_suffix(options)
+    if len(cores) > 1:
+        sys.exit(host.supervise(options.shared_arguments(), name, cores, options.as_json))
+    from workers.agent import Agent
+    from workers.pool import WorkerPool
+
+    board = device.probe(options)
     # Taken out of the environment, so that the children which run kernels do not inherit it.
     connection = Connection(server, os.environ.pop("RAGTUNE_TOKEN", None), _TIMEOUT_SECONDS)
     agent: Agent | None = None
-    with closing(Crew(device)) as crew:
-        lifetime.exit_when_told(lambda: agent.leave() if agent else crew.close())
-        crew.start()
+    with closing(WorkerPool(board)) as pool:
+        lifetime.exit_when_told(lambda: agent.leave() if agent else pool.close())
+        pool.start()
         try:
-            agent = Agent(connection, device, crew, _START_PATIENCE_SECONDS, name_was_chosen=bool(options.name))
+            agent = Agent(connection, name, device, board, pool, _START_PATIENCE_SECONDS, bool(options.name))
         except ValidationError as error:
             raise InputError(explain(error.errors())) from None
         facts = {"name": agent.welcome.name, "device_class": agent.welcome.device_class}

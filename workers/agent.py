@@ -16,14 +16,14 @@ from ragtune.connection import LOOPBACK, Connection
 from ragtune.errors import InputError, RagtuneError, ServiceError
 from ragtune.version import VERSION
 from tuner.backends import get_backend
-from tuner.throttling import Throttling
 from wire import broker
 from wire.messages import LEASE_LOST, Assignment, Pulse, Registration, Welcome
-from workers.crew import Crew
+from workers.board import Board
+from workers.client import BoardClient
+from workers.devices.base import BoardDevice
 from workers.lease import BundleCache, Lease
-from workers.line import Line
 from workers.measuring import Interrupted
-from workers.probe import Device
+from workers.pool import WorkerPool
 from workers.stages import run_stage
 
 log = logging.getLogger(__name__)
@@ -33,24 +33,32 @@ _SHUT_OUT = (401, 403)
 
 class Agent:
     def __init__(
-        self, connection: Connection, device: Device, crew: Crew, patience: float = 0.0, name_was_chosen: bool = True
+        self,
+        connection: Connection,
+        name: str,
+        device: BoardDevice,
+        board: Board,
+        pool: WorkerPool,
+        patience: float = 0.0,
+        name_was_chosen: bool = True,
     ) -> None:
         """Register, waiting `patience` seconds for a service that is still starting."""
-        self._connection, self._crew = connection, crew
+        self._connection, self._device, self._pool = connection, device, pool
         self._cache = BundleCache()
         self._leaving = threading.Event()
         self._working = threading.Lock()
         facts = Registration(
-            **vars(device),
+            **vars(board),
+            name=name,
             name_was_chosen=name_was_chosen,
             host=socket.gethostname(),
             version=VERSION,
-            generator_version=get_backend(device.target.backend).generator_version,
+            generator_version=get_backend(board.target.backend).generator_version,
         )
         answer = connection.json("POST", "/v1/boards", patience, json=facts.model_dump(mode="json"))
         self.welcome = Welcome.model_validate(answer)
-        watch = Throttling() if device.timing == "measured" and device.target.backend == "cpu" else None
-        self._line = Line(connection, self.welcome.device_id, watch)
+        watch = device.throttling() if board.timing == "measured" else None
+        self._client = BoardClient(connection, self.welcome.device_id, watch)
 
     def serve(self, on_shut_out: Callable[[RagtuneError], None]) -> None:
         """Work for ever. `on_shut_out` is called, from another thread, if the service no longer accepts this board."""
@@ -70,20 +78,20 @@ class Agent:
     def leave(self) -> None:
         """Hand back the round in hand, so that another board need not wait for its lease to lapse."""
         self._leaving.set()
-        self._crew.interrupt()
+        self._pool.interrupt()
         with self._working:
-            self._crew.close()
+            self._pool.close()
         with suppress(ServiceError):
-            self._line.call("POST", "leave")
+            self._client.call("POST", "leave")
 
     def _beat(self, on_shut_out: Callable[[RagtuneError], None]) -> None:
         """A busy Celery worker sends no heartbeats of its own."""
         period = self.welcome.heartbeat_seconds
         while not self._leaving.wait(period):
-            if self._working.locked() and time.monotonic() < self._line.heard_at + 2 * period:
+            if self._working.locked() and time.monotonic() < self._client.heard_at + 2 * period:
                 continue
             try:
-                pulse = Pulse.model_validate_json(self._line.call("POST", "heartbeat"))
+                pulse = Pulse.model_validate_json(self._client.call("POST", "heartbeat"))
             except (ServiceError, ValueError) as error:
                 if isinstance(error, ServiceError) and error.status in _SHUT_OUT:
                     return on_shut_out(error)
@@ -94,14 +102,14 @@ class Agent:
 
     def _claim(self) -> Lease | None:
         try:
-            return None if self._leaving.is_set() else self._lease_from(self._line.call("POST", "claim"))
+            return None if self._leaving.is_set() else self._lease_from(self._client.call("POST", "claim"))
         except ServiceError as error:
             log.warning("a claim failed, so the service will wake this board again: %s", error)
             return None
 
     def _lease_from(self, answer: bytes) -> Lease | None:
         claimed = json.loads(answer)
-        return None if claimed is None else Lease(self._line, Assignment(**claimed), self._cache)
+        return None if claimed is None else Lease(self._client, Assignment(**claimed), self._cache)
 
     def _run(self, lease: Lease) -> Lease | None:
         """Returns the next one."""
@@ -128,17 +136,17 @@ class Agent:
         return self._claim()
 
     def _run_stage(self, lease: Lease) -> str:
-        self._crew.resume()
+        self._pool.resume()
         if self._leaving.is_set():
             return "handed back"
-        self._line.load.note(busy=True)
+        self._client.load.note(busy=True)
         try:
-            with lease.renewing(on_lost=self._crew.interrupt, waiting_for=self._crew.waiting_for):
-                run_stage(lease, self._crew)
+            with lease.renewing(on_lost=self._pool.interrupt, waiting_for=self._pool.waiting_for):
+                run_stage(lease, self._device, self._pool)
         except Interrupted:
             return "stopped"
         finally:
-            self._line.load.note(busy=False)
+            self._client.load.note(busy=False)
         return "finished"
 
 

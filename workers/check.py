@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +14,8 @@ from typing import Any
 from ragtune import Workload
 from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.bundle import Bundle, read_bundle, write_bundle
-from ragtune.runtime.cpu import pick_library, runs_here
-from ragtune.runtime.gpu.device import parse_device
-from ragtune.runtime.gpu.kernel import gpu_target, pick_gpu_library, runs_on
+from ragtune.runtime.executors.base import get_executor
 from ragtune.runtime.manifest import Library
-from ragtune.runtime.target import host_target
 from tuner.backends import get_backend
 from tuner.trial import Failure, Measurement
 from workers.measuring import Measurer, Task
@@ -43,11 +39,10 @@ class Expectation:
 
 
 def examine(bundle: Bundle, task: Task, expected: Expectation) -> dict[str, Any]:
-    on_cpu = task.target.backend == "cpu"
-    chosen = pick_library(bundle.manifest.libraries, task.threads) if on_cpu else pick_gpu_library(bundle, task.target)
+    chosen = get_executor(task.runs_on).pick(bundle, task.target, task.threads)
     with Measurer() as measurer:
         measurer.start()
-        libraries = [_verdict(measurer, task, bundle, library) for library in bundle.manifest.libraries]
+        libraries = [_checked(measurer, task, bundle, library) for library in bundle.manifest.libraries]
         if any(library["status"] not in ("ok", "skipped") for library in libraries):
             return {"libraries": libraries}
         space = get_backend(task.target.backend).space(task.workload.operator, task.target, task.threads)
@@ -68,13 +63,11 @@ def examine(bundle: Bundle, task: Task, expected: Expectation) -> dict[str, Any]
     return {"libraries": libraries, **times, "slowdown": (ratio - 1) * 100}
 
 
-def _verdict(measurer: Measurer, task: Task, bundle: Bundle, library: Library) -> dict[str, Any]:
+def _checked(measurer: Measurer, task: Task, bundle: Bundle, library: Library) -> dict[str, Any]:
     names = {"device_class": library.target.device_class, "threads": library.threads}
-    if task.target.backend != "cpu":
-        if not runs_on(library, bundle, task.target):
-            return names | {"status": "skipped", "detail": f"it does not run on {task.target.device_class}"}
-    elif not runs_here(library):
-        return names | {"status": "skipped", "detail": "it does not run on this CPU"}
+    if not get_executor(task.runs_on).runs(bundle, library, task.target):
+        kind = get_backend(task.target.backend).device_kind
+        return names | {"status": "skipped", "detail": f"it does not run on this {kind}"}
     found = measurer.check(task, _alone(bundle, library))
     if isinstance(found, Failure):
         return names | {"status": found.status, "detail": found.detail}
@@ -90,10 +83,7 @@ def main() -> None:
     asked = json.load(sys.stdin)
     try:
         device = asked["device"]
-        if device != "cpu":
-            os.environ["RAGTUNE_GPU"] = str(parse_device(device)[1])
-        here = host_target() if device == "cpu" else gpu_target(device)
-        task = Task(Workload.parse(asked["workload"]), here, asked["threads"])
+        task = Task(Workload.parse(asked["workload"]), get_executor(device).target(device), asked["threads"], device)
         found = examine(read_bundle(sys.argv[1]), task, Expectation(**asked["expectation"]))
     except RagtuneError as error:
         found = {"refusal": str(error), "bad_input": isinstance(error, InputError)}

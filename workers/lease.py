@@ -14,7 +14,7 @@ from ragtune.connection import is_transient
 from ragtune.errors import ServiceError
 from ragtune.limits import MAX_UPLOAD_BYTES
 from wire.messages import Assignment, Refusal, TrialReport
-from workers.line import Line
+from workers.client import BoardClient
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +44,9 @@ class BundleCache:
 class Lease:
     """Reports go with the next renewal, so the board never waits for the service between trials."""
 
-    def __init__(self, line: Line, assignment: Assignment, cache: BundleCache) -> None:
+    def __init__(self, client: BoardClient, assignment: Assignment, cache: BundleCache) -> None:
         self.assignment = assignment
-        self._line, self._cache = line, cache
+        self._client, self._cache = client, cache
         self._path = f"rounds/{assignment.round_id}/attempts/{assignment.attempt}"
         self._unsent: list[TrialReport] = []
         self._sending = threading.Lock()
@@ -77,7 +77,7 @@ class Lease:
 
     def fetch(self, digest: str | None) -> bytes:
         """Without the cache."""
-        return self._line.call("GET", f"{self._path}/blobs/{digest}", PATIENCE_SECONDS)
+        return self._client.call("GET", f"{self._path}/blobs/{digest}", PATIENCE_SECONDS)
 
     def report(self, reports: Sequence[TrialReport]) -> None:
         for bundle in [report.bundle for report in reports if report.bundle]:
@@ -87,7 +87,7 @@ class Lease:
     def refuse(self, reason: str, bad_input: bool) -> None:
         with suppress(ServiceError):
             refusal = Refusal(reason=reason, bad_input=bad_input).model_dump()
-            self._line.call("POST", f"{self._path}/refuse", PATIENCE_SECONDS, json=refusal)
+            self._client.call("POST", f"{self._path}/refuse", PATIENCE_SECONDS, json=refusal)
 
     def release(self, go_on: bool) -> bytes:
         """Send what is left, and end the lease. With `go_on`, the answer is that of a claim."""
@@ -103,7 +103,7 @@ class Lease:
             return self._post(action, batch, patience)
 
     def _post(self, action: str, batch: list[TrialReport], patience: float) -> bytes:
-        answer = self._line.call(
+        answer = self._client.call(
             "POST", f"{self._path}/{action}", patience, json=[one.model_dump(mode="json") for one in batch]
         )
         del self._unsent[: len(batch)]

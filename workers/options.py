@@ -3,17 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
-import re
-import socket
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from dataclasses import dataclass
+from typing import Self
 
 from ragtune.errors import InputError
-
-if TYPE_CHECKING:
-    from workers.probe import Device
 
 
 @dataclass(frozen=True)
@@ -44,46 +38,20 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.build_only and (self.no_build or self.emulate is not None):
-            raise InputError(f"--build-only times nothing, so it cannot go with {self._cpu_flags()[1]}")
-        if self.backend != "cpu" and (flags := self._cpu_flags()):
-            raise InputError(f"{flags[0]} is for the cpu back end, not for {self.backend}")
-        if self.part is not None and self.backend != "fpga":
-            raise InputError(f"--part goes with --backend fpga, not {self.backend}")
+            raise InputError(f"--build-only times nothing, so it cannot go with {list(self.for_the_device())[1]}")
 
     @property
-    def _device(self) -> str:
-        return self.backend if self.part is None else f"fpga:{self.part}"
+    def device(self) -> str:
+        """Such as `cpu`, `cuda:1` or `fpga:xc7z010`."""
+        return self.backend if self.part is None else f"{self.backend}:{self.part}"
+
+    def for_the_device(self) -> dict[str, str | bool]:
+        """The options given that only some back ends take."""
+        values = {"--build-only": self.build_only, "--no-build": self.no_build}
+        given = values | {"--emulate": self.emulate, "--part": self.part}
+        return {option: value for option, value in given.items() if value is not None and value is not False}
 
     def shared_arguments(self) -> list[str]:
         """What the boards of one machine have in common."""
-        return [f"--server={self.server}", f"--backend={self._device}", *self._cpu_flags()]
-
-    def default_name(self) -> str:
-        """A machine's workers of different kinds can then run side by side."""
-        kind = "builder" if self.build_only else f"emulated-{self.emulate}" if self.emulate else self._device
-        return socket.gethostname() + ("" if kind == "cpu" else f"-{kind.replace(':', '-')}")
-
-    def device(self, name: str) -> Device:
-        from tuner.backends.cpu.linker import c_compiler
-        from tuner.backends.fpga.parts import part_in
-        from workers import emulation, fpga
-        from workers.probe import probe
-
-        backend = self._device
-        if part := part_in(backend):
-            return fpga.probe(name, part)
-        if numbered := re.fullmatch(r"(cuda|opencl):([0-9]{1,4})", backend):
-            backend, os.environ["RAGTUNE_GPU"] = numbered.groups()  # The measuring children read it too.
-        device = probe(backend, name)
-        if self.emulate is not None:
-            device = emulation.emulated(device, self.emulate)
-        if self.no_build:
-            return replace(device, role="measure", builds_for=())
-        if backend == "cpu" and not (self.build_only and device.builds_for):
-            c_compiler(device.target.arch)  # It says what to install now, and not when a job fails.
-        return replace(device, role="build") if self.build_only else device
-
-    def _cpu_flags(self) -> list[str]:
-        flags = {"--build-only": self.build_only, "--no-build": self.no_build}
-        flags[f"--emulate={self.emulate}"] = self.emulate is not None
-        return [flag for flag, is_set in flags.items() if is_set]
+        own = [option if value is True else f"{option}={value}" for option, value in self.for_the_device().items()]
+        return [f"--server={self.server}", f"--backend={self.backend}", *own]

@@ -2,40 +2,59 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ragtune import Workload
 from tuner.space import Schedule
 from tuner.trial import Failure, Outcome
 from wire.messages import TrialOrder, TrialReport
-from workers import fpga_batches, fpga_final, model_check
-from workers.crew import Crew
+from workers import model_check
+from workers.devices.base import BoardDevice
 from workers.lease import Lease
-from workers.measuring import Checked, Measurer, Task
+from workers.measuring import Built, Checked, Measurer, Task
+from workers.pool import WorkerPool
 
 
-def run_stage(lease: Lease, crew: Crew) -> None:
-    assignment, measurer = lease.assignment, crew.measurer
-    task = Task(Workload.parse(assignment.workload), assignment.target, assignment.threads)
+def run_stage(lease: Lease, device: BoardDevice, pool: WorkerPool) -> None:
+    assignment, measurer = lease.assignment, pool.measurer
+    task = Task(Workload.parse(assignment.workload), assignment.target, assignment.threads, device.name)
     if task.workload.operator.kind == "model":
         model_check.run_stage(lease, measurer, task)
         return
-    is_fpga = task.target.backend == "fpga"
-    if is_fpga:
-        fpga_batches.batches_of(task.workload, True)  # Too much is refused before any hardware is built.
+    device.admit(task)
     if assignment.stage == "build":
-        crew.share(assignment.trials, lambda builder, order: lease.report([_build(builder, task, order)]))
-        return
-    if is_fpga and assignment.final:
-        fpga_final.run_final(lease, crew, task)
-        return
-    control = lease.download(assignment.control)
-    if assignment.final:
-        _, outcomes = measurer.retime(task, [lease.download(order.bundle) for order in assignment.trials], control)
-        lease.report([_report(order, outcome) for order, outcome in zip(assignment.trials, outcomes, strict=True)])
-        return
-    for order in assignment.trials:
-        bundle = lease.download(order.bundle)
-        outcome = measurer.check(task, bundle) if order.baseline else measurer.measure(task, bundle, control)
-        lease.report([_report(order, outcome)])
+        pool.share(assignment.trials, lambda builder, order: lease.report([_build(builder, task, order)]))
+    elif assignment.final:
+        lease.report(_final(lease, device, measurer, task))
+    else:
+        control = lease.download(assignment.control)
+        for order in assignment.trials:
+            bundle = lease.download(order.bundle)
+            outcome = measurer.check(task, bundle) if order.baseline else measurer.measure(task, bundle, control)
+            lease.report([_report(order, outcome)])
+
+
+def _final(lease: Lease, device: BoardDevice, measurer: Measurer, task: Task) -> list[TrialReport]:
+    """All are timed together. Where the device finalises, each finalist's bundle is replaced by the one timed."""
+    orders, control = lease.assignment.trials, lease.assignment.control
+    bundles = {digest: lease.download(digest) for digest in [control, *(order.bundle for order in orders)]}
+    finalised = {digest: measurer.finalise(task, each) for digest, each in bundles.items() if device.finalise}
+    # A default that fails here cannot win, but is still what the others are timed against.
+    bundles |= {digest: each.bundle for digest, each in finalised.items() if isinstance(each, Built)}
+    outcomes: dict[str | None, Outcome]
+    outcomes = {digest: each for digest, each in finalised.items() if isinstance(each, Failure)}
+    left = [order.bundle for order in orders if order.bundle not in outcomes]
+    _, timed = measurer.retime(task, [bundles[digest] for digest in left], bundles[control])
+    outcomes.update(zip(left, timed, strict=True))
+    building, reports = sum(each.phases.get("build", 0.0) for each in finalised.values()), []
+    for order in orders:
+        outcome = outcomes[order.bundle]
+        if finalised and not isinstance(outcome, Failure):
+            measurement = replace(outcome, phases=outcome.phases | {"build": building})
+            reports.append(TrialReport(trial_id=order.id, measurement=measurement, bundle=bundles[order.bundle]))
+        else:
+            reports.append(_report(order, outcome))
+    return reports
 
 
 def _build(measurer: Measurer, task: Task, order: TrialOrder) -> TrialReport:

@@ -5,13 +5,20 @@ import sys
 import pytest
 from machines import MACHINES, machine, write
 
+from measure import throttling
 from ragtune import InputError, RagtuneError
-from ragtune.runtime import cpu as runner
-from ragtune.runtime.manifest import Library
+from ragtune.runtime.bundle import Bundle
+from ragtune.runtime.executors import cpu as runner
+from ragtune.runtime.manifest import Library, Manifest
 from ragtune.runtime.target import Target, host_flags, host_target
-from tuner import throttling
-from workers import cpu, host
+from workers import host
+from workers.devices import cpu, device_asked_for
 from workers.options import Options
+
+
+def probe(*words):
+    options = Options.parse(["--server=unused", *words])
+    return device_asked_for(options).probe(options)
 
 
 @pytest.fixture
@@ -67,18 +74,21 @@ def test_a_32_bit_system_on_a_64_bit_kernel_is_refused(board, monkeypatch):
     board("pi4")
     monkeypatch.setattr(sys, "maxsize", 2**31 - 1)
     with pytest.raises(InputError, match=r"64-bit.*armv7l"):
-        cpu.probe("pi")
+        probe()
 
 
 def test_a_board_picks_its_own_library_then_the_best_instructions_then_a_measured_one(board, monkeypatch):
     root = board("pi5")
     monkeypatch.setattr(runner, "host_flags", lambda: host_flags(root))
-    monkeypatch.setattr(runner, "host_target", lambda: host_target(root))
 
     def library(model, flags=(), timing="measured"):
         fields = {"digest": "0" * 64, "threads": 1, "schedule": {}, "generator_version": 1}
         target = Target(arch="aarch64", isa="neon", model=model)
         return Library(target=target, flags=flags, provenance={"timing": timing}, **fields)
+
+    def pick(libraries):
+        bundle = Bundle(Manifest.model_construct(libraries=tuple(libraries)), {})
+        return runner.EXECUTOR.pick(bundle, host_target(root), 1)
 
     best_last = [
         library("neoverse-v1", ("i8mm",)),
@@ -89,9 +99,9 @@ def test_a_board_picks_its_own_library_then_the_best_instructions_then_a_measure
         library("cortex-a76"),
     ]
     with pytest.raises(RagtuneError, match=r"it is for Linux aarch64 neon \(neoverse-v1\)"):
-        runner.pick_library(best_last[:1], 1)
+        pick(best_last[:1])
     for count in range(3, 7):
-        assert runner.pick_library(best_last[:count], 1) is best_last[count - 1]
+        assert pick(best_last[:count]) is best_last[count - 1]
 
 
 FIRMWARE = "devices/platform/soc/soc:firmware/get_throttled"
@@ -137,16 +147,17 @@ def test_throttling_is_remembered_for_a_minute(board, monkeypatch):
         ("--build-only --no-build", "cannot go with --no-build"),
         ("--build-only --emulate=cortex-a76", "cannot go with --emulate"),
         ("--backend=cuda --no-build", "--no-build is for the cpu back end"),
+        ("--backend=cpu:1", "there is no back end 'cpu:1': the choices are cpu, "),
     ],
 )
 def test_options_that_contradict_each_other_are_refused(words, message):
     with pytest.raises(InputError, match=message):
-        Options.parse(["--server=unused", *words.split()])
+        probe(*words.split())
 
 
 def test_a_builder_says_what_it_can_link_and_a_small_board_needs_no_compiler(monkeypatch):
-    builder = Options.parse(["--server=unused", "--build-only"]).device("one")
+    builder = probe("--build-only")
     assert (builder.role, "aarch64" in builder.builds_for) == ("build", True)
     monkeypatch.setenv("PATH", "")
-    small = Options.parse(["--server=unused", "--no-build"]).device("two")
+    small = probe("--no-build")
     assert (small.role, small.builds_for) == ("measure", ())

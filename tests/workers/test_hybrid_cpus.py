@@ -6,10 +6,11 @@ import platform
 import pytest
 from machines import hybrid_machine, write
 
+from measure import cores
 from ragtune import InputError
 from ragtune.runtime import target
-from tuner import cores
-from workers import cpu, host
+from workers import host
+from workers.devices import cpu
 
 PERFORMANCE, EFFICIENCY = set(range(12)), set(range(12, 16))
 

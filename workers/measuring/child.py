@@ -20,30 +20,38 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from measure import cores
 from ragtune.errors import RagtuneError
-from tuner import cores
 from tuner.backends import get_backend
 from tuner.trial import Failure
-from workers.measuring.messages import Announce, BuildRequest, Built, ImplementRequest, Step
+from workers.devices import device_of
+from workers.measuring.messages import Announce, BuildRequest, Built, FinaliseRequest, RunAnswer, RunRequest, Step
 
-_HARDWARE_SECONDS = 3600.0
 
-
-def build(announce: Announce, request: BuildRequest | ImplementRequest) -> Built | Failure:
+def build(announce: Announce, request: BuildRequest | FinaliseRequest) -> Built:
+    task, device = request.task, device_of(request.task)
     announce(Step("waiting for a core", math.inf))
     asked = time.perf_counter()
     with cores.spare():
         started = time.perf_counter()
-        if isinstance(request, ImplementRequest):
-            from tuner.backends.fpga.build import implement
-
-            announce(Step("being synthesised", _HARDWARE_SECONDS))
-            bundle = implement(request.bundle)
+        if isinstance(request, FinaliseRequest):
+            assert device.finalise
+            announce(Step("being finalised", device.build_seconds))
+            bundle = device.finalise(request.bundle)
         else:
-            task, target = request.task, request.target
-            announce(Step("building", _HARDWARE_SECONDS if target.backend == "fpga" else request.limits.build_seconds))
-            bundle = get_backend(target.backend).build(task.workload.operator, request.schedule, target, task.threads)
+            announce(Step("building", device.build_seconds))
+            backend = get_backend(request.target.backend)
+            bundle = backend.build(task.workload.operator, request.schedule, request.target, task.threads)
     return Built(bundle, {"wait": started - asked, "build": time.perf_counter() - started})
+
+
+def _run(announce: Announce, runners: dict[type, Callable[[RunRequest], RunAnswer]], request: RunRequest) -> RunAnswer:
+    """A runner is kept, since it keeps the task's references and its control."""
+    device = device_of(request.task)
+    if type(device) not in runners:
+        runners.clear()
+        runners[type(device)] = device.runner(announce)
+    return runners[type(device)](request)
 
 
 def _die_with_parent(lifeline: int) -> None:
@@ -76,19 +84,17 @@ def main(role: str, channel: int, lifeline: int) -> None:
     if role == "build":
         importlib.import_module("tvm")
         handle = functools.partial(build, connection.send)
-    elif role == "model":
+    elif role == "whole":
         from workers.measuring.whole_model import check_and_time
 
         handle = functools.partial(check_and_time, connection.send)
     else:
-        from workers.measuring.runner import Runner
-
-        handle = Runner(connection.send)
+        handle = functools.partial(_run, connection.send, {})
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             request = connection.recv()
             try:
-                answer = handle(request)
+                answer: object = handle(request)
             except Exception as error:
                 named = isinstance(error, RagtuneError)
                 detail = str(error) if named else "".join(traceback.format_exception_only(error))

@@ -9,25 +9,27 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
+from measure.plan import plan_for
 from ragtune.errors import InputError
 from ragtune.runtime.target import Target, usable_cpus
 from tuner.space import Schedule
 from tuner.trial import Failure, Outcome
 from wire.room import require_scratch_room
+from workers.board import memory_bytes
 from workers.measuring.messages import (
-    Blame,
     BuildRequest,
     Built,
+    BundleFailure,
     Checked,
-    ImplementRequest,
+    FinaliseRequest,
     Interrupted,
     Limits,
+    ModelRequest,
+    ModelResult,
     RunRequest,
     Task,
 )
-from workers.measuring.plan import plan_for
-from workers.measuring.process import Child
-from workers.probe import memory_bytes
+from workers.measuring.process import Child, Role
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +52,8 @@ class Measurer:
         self._limits = limits or Limits()
         self._memory_bytes = self._limits.memory_bytes or memory_bytes() * 4 // 5
         self._interrupted = threading.Event()
-        self._builder = _Seat("build", self._interrupted, self._note_wait)
-        self._runner = _Seat("run", self._interrupted, self._note_wait)
+        self._builder = _ChildSlot("build", self._interrupted, self._note_wait)
+        self._runner = _ChildSlot("run", self._interrupted, self._note_wait)
         self.waiting_for = ""
         """What has held up the running call for a while."""
 
@@ -64,14 +66,14 @@ class Measurer:
 
     def build(self, task: Task, schedule: Schedule, target: Target | None = None) -> Built | Failure:
         """A one-library bundle, for `target` (the baseline, say) if given, or else for the task's."""
-        request = BuildRequest(task, schedule, target or task.target, self._limits)
-        answer: Built | Blame = self._builder.ask(request, self._memory_bytes)
-        return answer.failure if isinstance(answer, Blame) else answer
+        request = BuildRequest(task, schedule, target or task.target)
+        answer: Built | BundleFailure = self._builder.ask(request, self._memory_bytes)
+        return answer.failure if isinstance(answer, BundleFailure) else answer
 
-    def implement(self, bundle: bytes) -> Built | Failure:
-        """An FPGA's bundle after synthesis, which fails if the design does not fit its part."""
-        answer: Built | Blame = self._builder.ask(ImplementRequest(bundle), self._memory_bytes)
-        return answer.failure if isinstance(answer, Blame) else answer
+    def finalise(self, task: Task, bundle: bytes) -> Built | Failure:
+        """The bundle after `BoardDevice.finalise`."""
+        answer: Built | BundleFailure = self._builder.ask(FinaliseRequest(task, bundle), self._memory_bytes)
+        return answer.failure if isinstance(answer, BundleFailure) else answer
 
     def measure(self, task: Task, bundle: bytes, control: bytes | None = None) -> Outcome:
         """Check one bundle, then time it in turns with `control`, the default schedule's bundle.
@@ -79,8 +81,8 @@ class Measurer:
         Call it for each trial of a round. The default itself needs no control, and its `relative` is 1.
         """
         bundles = [bundle] if control is None or control == bundle else [control, bundle]
-        answer: list[Outcome] | Blame = self._run(task, bundles, "trial")
-        if not isinstance(answer, Blame):
+        answer: list[Outcome] | BundleFailure = self._run(task, bundles, "trial")
+        if not isinstance(answer, BundleFailure):
             return answer[-1]
         if len(bundles) > 1 and answer.bundle == 0:
             return _because_of_the_control(answer.failure)
@@ -91,30 +93,26 @@ class Measurer:
 
         A finalist may be the control. `tuner.trial.winner` picks from the outcomes.
         """
-        outcomes: dict[bytes, Outcome] = {}
-        while left := [bundle for bundle in dict.fromkeys([control, *finalists]) if bundle not in outcomes]:
-            answer = self._run(task, left, "final")
-            if not isinstance(answer, Blame):
-                outcomes.update(zip(left, answer, strict=True))
-            elif answer.bundle:
-                outcomes[left[answer.bundle]] = answer.failure
-            else:
-                outcomes.update(dict.fromkeys(left, _because_of_the_control(answer.failure)))
-                outcomes[control] = answer.failure
+        bundles = [control, *finalists]
+        outcomes = _without_failures(lambda left: self._run(task, left, "final"), bundles, _because_of_the_control)
         return outcomes[control], [outcomes[bundle] for bundle in finalists]
 
     def check(self, task: Task, bundle: bytes) -> Checked | Failure:
         """Check without timing, as for the baseline library."""
-        answer: Checked | Blame = self._run(task, [bundle], "check")
-        return answer.failure if isinstance(answer, Blame) else answer
+        answer: Checked | BundleFailure = self._run(task, [bundle], "check")
+        return answer.failure if isinstance(answer, BundleFailure) else answer
 
-    def run_model(self, request: object) -> Any:
-        """A whole model gets a child of its own, so that its weights are freed afterwards."""
-        seat = _Seat("model", self._interrupted, self._note_wait)
+    def run_models(self, request: ModelRequest) -> dict[bytes, ModelResult | Failure]:
+        """By assembly. Whole models get a child of their own, so that their weights are freed afterwards."""
+        slot = _ChildSlot("whole", self._interrupted, self._note_wait)
+
+        def ask(left: Sequence[bytes]) -> Any:
+            return slot.ask(replace(request, assemblies=tuple(left)), self._memory_bytes)
+
         try:
-            return seat.ask(request, self._memory_bytes)
+            return _without_failures(ask, request.assemblies, lambda failure: failure)
         finally:
-            seat.empty()
+            slot.empty()
 
     def interrupt(self) -> None:
         """Make the running call, and every later one until `resume`, raise `Interrupted` at once."""
@@ -153,13 +151,11 @@ class Measurer:
         return self._runner.ask(request, self._memory_bytes)
 
 
-class _Seat:
+class _ChildSlot:
     """The place of one child, filled again whenever it is empty."""
 
-    def __init__(
-        self, role: Literal["build", "run", "model"], interrupted: threading.Event, on_wait: Callable[[str], None]
-    ) -> None:
-        self._role: Literal["build", "run", "model"] = role
+    def __init__(self, role: Role, interrupted: threading.Event, on_wait: Callable[[str], None]) -> None:
+        self._role: Role = role
         self._interrupted, self._on_wait = interrupted, on_wait
         self._child: Child | None = None
         self._lock = threading.RLock()
@@ -183,7 +179,7 @@ class _Seat:
         answer, was_killed = self._ask_once(request, memory_bytes)
         if was_killed:  # Only a second death is put down to the candidate.
             answer, _ = self._ask_once(request, memory_bytes)
-        if isinstance(answer, Blame):
+        if isinstance(answer, BundleFailure):
             require_scratch_room()
         return answer
 
@@ -193,12 +189,29 @@ class _Seat:
             try:
                 answer = child.ask(request, memory_bytes, self._interrupted, self._on_wait)
                 # A kernel that went wrong in any way may have damaged the memory that later checks rely on.
-                trusted = not isinstance(answer, Blame) or answer.failure.status == "build_error"
+                trusted = not isinstance(answer, BundleFailure) or answer.failure.status == "build_error"
                 return answer, not trusted and child.was_killed
             finally:
                 self._on_wait("")
                 if not trusted or child.requests >= _MOST_REQUESTS:
                     self.empty()
+
+
+def _without_failures(
+    ask: Callable[[Sequence[bytes]], Any], bundles: Sequence[bytes], for_the_others: Callable[[Failure], Failure]
+) -> dict[bytes, Any]:
+    """One that fails is left out, and the rest are asked for again. If the first, the control, fails, all do."""
+    outcomes: dict[bytes, Any] = {}
+    while left := [bundle for bundle in dict.fromkeys(bundles) if bundle not in outcomes]:
+        answer = ask(left)
+        if not isinstance(answer, BundleFailure):
+            outcomes.update(zip(left, answer, strict=True))
+        elif answer.bundle:
+            outcomes[left[answer.bundle]] = answer.failure
+        else:
+            outcomes.update(dict.fromkeys(left, for_the_others(answer.failure)))
+            outcomes[bundles[0]] = answer.failure
+    return outcomes
 
 
 def _because_of_the_control(failure: Failure) -> Failure:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from pathlib import Path
+from typing import Literal
 
+from measure.timing import Timing
+from ragtune import Workload
 from ragtune.errors import RagtuneError
 from ragtune.runtime.target import Target
 from tuner.space import Schedule
-from tuner.trial import Failure
-
-if TYPE_CHECKING:
-    from ragtune import Workload
+from tuner.trial import Failure, Measurement
+from wire.messages import Findings
 
 
 class Interrupted(RagtuneError):
@@ -26,11 +27,16 @@ class Task:
     workload: Workload
     target: Target
     threads: int = 1
+    device: str | None = None
+    """Which of the machine's, such as `cuda:1`, if not the first of the target's back end."""
+
+    @property
+    def runs_on(self) -> str:
+        return self.device or self.target.backend
 
 
 @dataclass(frozen=True)
 class Limits:
-    build_seconds: float = 120.0
     call_seconds: float = 5.0
     """For one call of a small kernel. Calls with more work get more."""
     memory_bytes: int | None = None
@@ -55,13 +61,11 @@ class BuildRequest:
     task: Task
     schedule: Schedule
     target: Target
-    limits: Limits
 
 
 @dataclass(frozen=True)
-class ImplementRequest:
-    """Synthesise an FPGA's bundle."""
-
+class FinaliseRequest:
+    task: Task
     bundle: bytes
 
 
@@ -77,6 +81,24 @@ class RunRequest:
 
 
 @dataclass(frozen=True)
+class ModelRequest:
+    """The answer is a `ModelResult` for each assembly, with times relative to the first's."""
+
+    task: Task
+    assemblies: tuple[bytes, ...]
+    folder: Path
+    """It holds the files `parameters` and `probes`."""
+    timed: bool
+    final: bool
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    findings: Findings
+    measurement: Measurement | None
+
+
+@dataclass(frozen=True)
 class Step:
     """The child says what it is about to do. It is killed if it is silent for longer than `seconds`."""
 
@@ -89,9 +111,14 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Blame:
+class BundleFailure:
     failure: Failure
     bundle: int | None
 
 
 Announce = Callable[[Step], None]
+RunAnswer = list[Measurement] | Checked | BundleFailure
+
+
+def measurement_of(timed: Timing, error: float, phases: Mapping[str, float]) -> Measurement:
+    return Measurement(timed.seconds, timed.relative, timed.noise, error, timed.by_batch_size, dict(phases))

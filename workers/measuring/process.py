@@ -18,7 +18,10 @@ from typing import Any, Literal
 import psutil
 
 from tuner.trial import Failure, FailureStatus
-from workers.measuring.messages import Blame, Interrupted, Step
+from workers.measuring.messages import BundleFailure, Interrupted, Step
+
+Role = Literal["build", "run", "whole"]
+"""It builds bundles, runs kernels, or runs whole models."""
 
 _POLL_SECONDS = 0.1
 _START = Step("starting", 300.0)
@@ -32,7 +35,7 @@ _ENVIRONMENT = {
 
 
 class Child:
-    def __init__(self, role: Literal["build", "run", "model"]) -> None:
+    def __init__(self, role: Role) -> None:
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`kill` closes it)
@@ -68,13 +71,13 @@ class Child:
     def ask(
         self, request: object, memory_bytes: int, interrupted: threading.Event, on_wait: Callable[[str], None]
     ) -> Any:
-        """The child's answer, or a `Blame` if it failed, died or passed a limit. Then it should be killed."""
+        """The child's answer, or a `BundleFailure` if it failed, died or passed a limit. Then it should be killed."""
         self.requests += 1
         step, started = _START, time.monotonic()
         heard = watched = started
 
-        def blame(status: FailureStatus, detail: str) -> Blame:
-            return Blame(Failure(status, detail, {"failed": time.monotonic() - started}), step.bundle)
+        def failed(status: FailureStatus, detail: str) -> BundleFailure:
+            return BundleFailure(Failure(status, detail, {"failed": time.monotonic() - started}), step.bundle)
 
         try:
             self._connection.send(request)
@@ -82,20 +85,20 @@ class Child:
                 if self._connection.poll(_POLL_SECONDS):
                     message = self._connection.recv()
                     if isinstance(message, Failure):
-                        return blame(message.status, message.detail)
+                        return failed(message.status, message.detail)
                     if not isinstance(message, Step):
                         return message
                     step, heard = message, time.monotonic()
                     on_wait(step.waiting_for)
                 elif time.monotonic() - heard > step.seconds:
-                    return blame("timeout", f"it was still {step.doing} after {step.seconds:.0f} s")
+                    return failed("timeout", f"it was still {step.doing} after {step.seconds:.0f} s")
                 if time.monotonic() - watched >= _POLL_SECONDS:
                     watched = time.monotonic()
                     if self.resident_bytes() > memory_bytes:
                         limit = f"{memory_bytes / 2**30:.1f} GiB"
-                        return blame("crash", f"it passed the memory limit of {limit} while {step.doing}")
+                        return failed("crash", f"it passed the memory limit of {limit} while {step.doing}")
         except (EOFError, OSError):
-            return blame("crash", f"{self._ending()} while {step.doing}{self._last_words()}")
+            return failed("crash", f"{self._ending()} while {step.doing}{self._last_words()}")
         raise Interrupted("measuring was interrupted")
 
     def kill(self) -> None:

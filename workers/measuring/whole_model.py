@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from measure import cores, timing
+from measure.inputs import model_inputs
+from measure.plan import sample_of
 from ragtune import Workload
 from ragtune.runtime.model import Model
 from ragtune.runtime.model_bundle import write_model_bundle
 from ragtune.runtime.steps import Steps
-from tuner import cores
 from tuner.graph.check import WrongModel, check_model
 from tuner.trial import Failure
 from wire.assembly import read_assembly
 from wire.messages import Findings
-from workers.fpga_batches import sample_of
-from workers.measuring import simulated_model, timing
-from workers.measuring.messages import Announce, Blame, Step
-from workers.model_check import ModelRequest, Verdict
+from workers.measuring import simulated_model
+from workers.measuring.messages import Announce, BundleFailure, ModelRequest, ModelResult, Step, measurement_of
 
 _STEP_SECONDS = 900.0
 _PASS_TOKENS = 4096
@@ -34,7 +34,7 @@ _PROFILE_SECONDS = 1.0
 _MOST_PROFILES = 5
 
 
-def check_and_time(announce: Announce, request: ModelRequest) -> list[Verdict] | Blame:
+def check_and_time(announce: Announce, request: ModelRequest) -> list[ModelResult] | BundleFailure:
     task, started = request.task, time.perf_counter()
     probes = (request.folder / "probes").read_bytes()
     graph = read_assembly(request.assemblies[0]).graph
@@ -47,17 +47,17 @@ def check_and_time(announce: Announce, request: ModelRequest) -> list[Verdict] |
             announce(Step("loading the model", _STEP_SECONDS, number))
             models.append(_load(request, assembly))
             if len(models[-1].accelerators) > 1:
-                return Blame(
+                return BundleFailure(
                     Failure("wrong_result", "its layers need different designs, and an FPGA holds one"), number
                 )
             announce(Step("being compared with the original", _STEP_SECONDS, number))
             try:
                 reports.append(check_model(models[-1], probes, task.workload.operator.precision or "float32"))
             except WrongModel as error:
-                return Blame(Failure("wrong_result", str(error)), number)
+                return BundleFailure(Failure("wrong_result", str(error)), number)
         findings = [Findings(reference=report.reference, least_cosine=report.least_cosine) for report in reports]
         if not request.timed:
-            return [Verdict(found, None) for found in findings]
+            return [ModelResult(found, None) for found in findings]
 
         def before_turn(number: int) -> None:
             announce(Step("being timed", _STEP_SECONDS, number))
@@ -69,21 +69,22 @@ def check_and_time(announce: Announce, request: ModelRequest) -> list[Verdict] |
         if tokens:
             whole = [lengths[sizes.index(size)] for size in weights]
             lengths, sizes = [sample_of(batch, tokens // len(whole) + 1) for batch in whole], list(weights)
-        random = np.random.default_rng(0)
-        batches = [_arguments(graph.steps, batch, random) for batch in lengths]
+        rng = np.random.default_rng(0)
+        inputs = (model_inputs(graph.steps, batch, rng) for batch in lengths)
+        batches = [arrays | {"offsets": offsets} for arrays, offsets in inputs]
         seconds = _profile(models, batches, before_turn)
         if tokens:  # The wall clock would only time the simulator.
             seconds *= [[max(one.sum(), 1) / max(part.sum(), 1)] for one, part in zip(whole, lengths, strict=True)]
-            measurements = timing.summarise(seconds.sum(axis=2)[None], sizes, weights)
+            timings = timing.summarise(seconds.sum(axis=2)[None], sizes, weights)
         else:
             calls = [[functools.partial(one, output=one.outputs, **batch) for batch in batches] for one in models]
             effort = replace(timing.FINAL, seconds=4.0 if request.final else 1.0)
-            measurements = timing.time_in_turns(calls, sizes, weights, effort, before_turn)
+            timings = timing.time_in_turns(calls, effort, before_turn, sizes, weights)
         by_call = np.einsum("mbc,b->mc", seconds, [weights[size] / sizes.count(size) for size in sizes])
     phases = {"wait": waited - started, "check": checked - waited, "time": time.perf_counter() - checked}
     return [
-        Verdict(found.model_copy(update={"by_call": row.tolist()}), replace(timed, error=report.error, phases=phases))
-        for found, row, timed, report in zip(findings, by_call, measurements, reports, strict=True)
+        ModelResult(found.model_copy(update={"by_call": row.tolist()}), measurement_of(timed, report.error, phases))
+        for found, row, timed, report in zip(findings, by_call, timings, reports, strict=True)
     ]
 
 
@@ -111,20 +112,8 @@ def _lengths(workload: Workload, steps: Steps, held_out: bool) -> list[Any]:
     return batches
 
 
-def _arguments(steps: Steps, lengths: Any, random: np.random.Generator) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"offsets": np.concatenate(([0], np.cumsum(lengths)))}
-    for declared in steps.inputs:
-        value = steps.values[declared.name]
-        shape = value.shape(arguments["offsets"])
-        if value.dtype == "int64":
-            arguments[declared.name] = random.integers(0, declared.below or 1, shape)
-        else:
-            arguments[declared.name] = random.standard_normal(shape, np.float32)
-    return arguments
-
-
 def _profile(models: Sequence[Model], batches: Sequence[dict[str, Any]], before_turn: Any) -> Any:
-    """Seconds by model, batch and call. Interference only ever adds time, so the least of a few passes is kept."""
+    """Seconds by model, batch and call, as each model's own clock has them."""
     passes: list[Any] = []
     started = time.perf_counter()
     while len(passes) < _MOST_PROFILES and (not passes or time.perf_counter() < started + _PROFILE_SECONDS):
@@ -133,4 +122,4 @@ def _profile(models: Sequence[Model], batches: Sequence[dict[str, Any]], before_
             before_turn(number)
             rows.append([model.profile(**batch) for batch in batches])
         passes.append(rows)
-    return np.min(passes, axis=0)
+    return timing.typical(np.array(passes))

@@ -7,9 +7,10 @@ import pytest
 from cpus import HOST, TARGETS, bundle, operator
 from expressions import OTHERS, RandomExpression, expression
 
+from measure.case import HardCase
+from measure.cases import Cases
+from measure.check import WrongResult
 from ragtune import Workload, load
-from workers.measuring.case import HardCase, WrongResult
-from workers.measuring.cases import Cases
 
 ROWS = {"i": "offsets", "j": "offsets", "d": 24}
 
@@ -28,9 +29,9 @@ def failures(op, compute):
     failed = []
     for case in (case for case in cases_of(op).edges([]) if isinstance(case, HardCase)):
         with np.errstate(all="ignore"):
-            case.out.array[...] = compute(**case.arrays)
+            case.outs[0].array[...] = compute(**case.arrays)
         try:
-            case.verify(1.0)
+            case.verify([1.0])
         except WrongResult:
             failed.append(case.label.partition(" with ")[2])
     return failed

@@ -9,15 +9,16 @@ from pathlib import Path
 import psutil
 import pytest
 
+from measure import plan, timing
 from ragtune import InputError, Workload
 from ragtune.errors import RagtuneError
 from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
 from ragtune.runtime.target import host_target, usable_cpus
 from tuner.backends import get_backend
 from tuner.trial import Failure, Measurement
-from workers.measuring import Built, Checked, Interrupted, Limits, Measurer, Task, plan, timing
+from workers.devices import device_of
+from workers.measuring import Built, Checked, Interrupted, Limits, Measurer, Task
 from workers.measuring.messages import RunRequest
-from workers.measuring.runner import Runner
 
 LINEAR = {"kind": "linear", "in_features": 4, "out_features": 3}
 HANG = "for (;;) calls++"
@@ -154,9 +155,9 @@ def test_a_time_on_a_thinned_batch_is_given_for_the_whole_one(monkeypatch):
     workload = Workload.parse({"operator": LINEAR, "shapes": {"batch_size": 64, "lengths": [101]}})
     task, rows = Task(workload, host_target()), []
     monkeypatch.setattr(plan, "_PASS_WORK", 1e5)
-    monkeypatch.setattr(timing, "_seconds_of", lambda call: rows.append(len(call())) or rows[-1])
+    monkeypatch.setattr(timing, "_sample", lambda call: rows.append(len(call())) or rows[-1])
     bundle = get_backend("cpu").build(workload.operator, default_of(task), task.target, 1)
-    runner = Runner(lambda step: None)
+    runner = device_of(task).runner(lambda step: None)
     for _ in range(2):
         _, outcome = runner(RunRequest(task, (bundle, bundle), "trial", Limits(), 1 << 30))
         assert (outcome.seconds, outcome.by_batch_size) == (pytest.approx(64 * 101), {64: pytest.approx(64 * 101)})
@@ -205,9 +206,10 @@ def test_a_hung_child_dies_with_its_parent(bundle_with, tmp_path, until):
 import sys
 from ragtune import Workload
 from ragtune.runtime.target import host_target
-from workers.measuring import Limits, Measurer, Task, plan, timing
+from measure import plan, timing
+from workers.measuring import Limits, Measurer, Task
 from workers.measuring.messages import RunRequest
-from workers.measuring.runner import Runner
+from workers.devices import device_of
 assert "tvm" not in sys.modules
 task = Task(Workload.parse({TASK.workload.to_json()}), host_target())
 Measurer(Limits(call_seconds=3600)).check(task, open(sys.argv[1], "rb").read())

@@ -10,22 +10,31 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from measure import cores, timing
+from measure.check import Reference, WrongResult
 from ragtune.errors import RagtuneError
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.bundle import read_bundle
-from ragtune.runtime.fpga.kernel import FpgaKernel
-from ragtune.runtime.fpga.network import Problem
-from ragtune.runtime.fpga.simulator import Simulator
-from tuner import cores
-from tuner.backends.fpga import FpgaBackend
+from ragtune.runtime.executors.fpga.executor import FpgaExecutable
+from ragtune.runtime.executors.fpga.network import Problem
+from ragtune.runtime.executors.fpga.simulator import Simulator
+from ragtune.runtime.loading import load_kernel
+from tuner.backends.fpga.backend import FpgaBackend
 from tuner.ops import program_of
 from tuner.ops.reference import reference_rows
 from tuner.ops.samples import Sampler
 from tuner.space import Schedule
-from tuner.trial import Failure, Measurement
-from workers.fpga_batches import affordable_rows, batches_of, row_work
-from workers.measuring.case import WrongResult
-from workers.measuring.messages import Announce, Blame, Checked, RunRequest, Step, Task
+from tuner.trial import Failure
+from workers.devices.fpga.batches import affordable_rows, batches_of, row_work
+from workers.measuring.messages import (
+    Announce,
+    BundleFailure,
+    Checked,
+    RunAnswer,
+    RunRequest,
+    Step,
+    Task,
+    measurement_of,
+)
 
 _STALLS = 0.4
 _REFERENCE_WORK = 1e8
@@ -48,7 +57,7 @@ class SimulatedRunner:
         self._control: tuple[tuple[Task, bytes, str], _Result] | None = None
         self._phases: dict[str, float] = defaultdict(float)
 
-    def __call__(self, request: RunRequest) -> list[Measurement] | Checked | Blame:
+    def __call__(self, request: RunRequest) -> RunAnswer:
         self._phases.clear()
         self._announce(Step("waiting for a core", math.inf))
         results, asked = [], time.perf_counter()
@@ -57,27 +66,22 @@ class SimulatedRunner:
             for number, bundle in enumerate(request.bundles):
                 key = (request.task, bundle, request.purpose)
                 try:
-                    results.append(
-                        self._control[1] if self._control and self._control[0] == key else self._run(request, number)
-                    )
+                    kept = self._control[1] if self._control and self._control[0] == key else None
+                    results.append(kept or self._run(request, number))
                 except (WrongResult, RagtuneError) as error:
                     failure = Failure(
                         "wrong_result" if isinstance(error, WrongResult) else "crash", str(error), dict(self._phases)
                     )
-                    return Blame(failure, number)
+                    return BundleFailure(failure, number)
                 self._control = (request.task, request.bundles[0], request.purpose), results[0]
         if request.purpose == "check":
             return Checked(results[0].error, dict(self._phases))
-        weights, control = request.task.workload.batch_sizes(), results[0].seconds
-        usual = sum(control[size] * weight for size, weight in weights.items())
-        measurements = []
-        for result in results:
-            ratios = [result.seconds[size] / control[size] for size in weights]
-            relative = float(np.average(ratios, weights=list(weights.values())))
-            measurements.append(
-                Measurement(relative * usual, relative, 0.0, result.error, result.seconds, dict(self._phases))
-            )
-        return measurements
+        weights = request.task.workload.batch_sizes()
+        one_pass = [[result.seconds[size] for size in weights] for result in results]
+        timings = timing.summarise(np.array([one_pass]), list(weights), weights)
+        return [
+            measurement_of(timed, result.error, self._phases) for timed, result in zip(timings, results, strict=True)
+        ]
 
     def _run(self, request: RunRequest, number: int) -> _Result:
         task, started = request.task, time.perf_counter()
@@ -86,33 +90,34 @@ class SimulatedRunner:
         self._announce(
             Step("being simulated", _PREPARE_SECONDS + rows * row_work(task.workload) / _SLOWEST_RATE, number)
         )
-        bench = Bench(task, request.bundles[number])
+        bench = Testbench(task, request.bundles[number])
         error = bench.check_edges()
         checked, seconds = time.perf_counter(), {}
         for batch in batches:
             cycles, found = bench.run(batch.lengths)
-            seconds[batch.size] = max(cycles, 1) * batch.stands_for / (1e6 * bench.kernel.design.clock_mhz)
+            seconds[batch.size] = max(cycles, 1) * batch.stands_for / (1e6 * bench.design.clock_mhz)
             error = max(error, found)
         self._phases["check"] += checked - started
         self._phases["time"] += time.perf_counter() - checked
         return _Result(seconds, error)
 
 
-class Bench:
+class Testbench:
     """A bundle, loaded as users load it, with seeded weights. Its methods raise WrongResult."""
 
     def __init__(self, task: Task, bundle: bytes) -> None:
         self._task, self._program = task, program_of(task.workload.operator)
-        self._sampler, kernel = Sampler(self._program), FpgaKernel(read_bundle(bundle))
+        self._sampler, kernel = Sampler(self._program), load_kernel(bundle, device=task.target.backend)
         arrays = self._arrays(np.zeros(self._program.segments or 0, np.int64))
-        self.kernel = kernel.bind(**{name: arrays[name] for name in kernel.manifest.signature.constants})
-        assert self.kernel.loaded and isinstance(kernel.device.transport, Simulator)
-        (self._network, self._weights), self._simulator = self.kernel.loaded, kernel.device.transport
+        fpga = kernel.bind(**{name: arrays[name] for name in kernel.manifest.signature.constants}).executable
+        assert isinstance(fpga, FpgaExecutable) and fpga.loaded and isinstance(fpga.device.transport, Simulator)
+        self.design, self._fpga = fpga.design, fpga
+        (self._network, self._weights), self._simulator = fpga.loaded, fpga.device.transport
 
     def check_edges(self) -> float:
         """A tile and a row, empty segments, and 8-bit results, while the memory stalls. Gives the largest error."""
         task, segments = self._task, self._program.segments
-        edges = FpgaBackend().edge_lengths(task.workload.operator, Schedule(self.kernel.library.schedule), task.target)
+        edges = FpgaBackend().edge_lengths(task.workload.operator, Schedule(self._fpga.library.schedule), task.target)
         ragged, short = np.zeros((2, segments or 4), np.int64)
         ragged[len(ragged) // 3], short[0] = 1, 3
         ragged[-1] = min(max(edges), affordable_rows(task.workload) // 2)
@@ -131,28 +136,24 @@ class Bench:
         problem = self._quantised(arrays)
         results, cycles = self._exact(problem, lengths)
         expected = reference_rows(self._program, arrays, _REFERENCE_WORK)
-        difference = np.abs(self._network.dequantise(problem, results)[expected.positions] - expected.values)
-        # A few outputs can all be near 0 by chance. Sample inputs and weights give sums of about 1.
-        error = float(difference.max(initial=0) / np.abs(expected.values).max(initial=1.0))
-        if not error <= self._program.tolerance:
-            allowed = f"{self._program.tolerance:.0e} is allowed"
-            raise WrongResult(f"on {_label(lengths)}, int8 is off by {error:.1e} of the output's scale, and {allowed}")
-        return cycles, error
+        reference, output = Reference(expected.positions, expected.values), self._network.dequantise(problem, results)
+        try:
+            # A few outputs can all be near 0 by chance. Sample inputs and weights give sums of about 1.
+            return cycles, reference.check(output, self._program.tolerance, least_scale=1.0)
+        except WrongResult as error:
+            raise WrongResult(f"on {_label(lengths)}, in int8, {error}") from None
 
     def _arrays(self, lengths: Array) -> dict[str, Array]:
         return self._sampler.inputs({self._program.offsets[0]: lengths}, int(lengths.sum()))
 
     def _quantised(self, arrays: dict[str, Array]) -> Problem:
-        return self._network.quantise(arrays[self.kernel.design.input], arrays[self._program.offsets[0]].tolist())
+        return self._network.quantise(arrays[self.design.input], arrays[self._program.offsets[0]].tolist())
 
     def _exact(self, problem: Problem, lengths: Array) -> tuple[Array, int]:
-        design = self.kernel.design
         self._simulator.written()
-        results, cycles = self.kernel.device.compute(design, self._weights, problem)
-        size, expected = (
-            len(results) * design.layers[-1].padded_outputs * results.itemsize,
-            self._network.reference(problem),
-        )
+        results, cycles = self._fpga.device.compute(self.design, self._weights, problem)
+        size = len(results) * self.design.layers[-1].padded_outputs * results.itemsize
+        expected = self._network.reference(problem)
         if (written := self._simulator.written()) != (size, size):
             raise WrongResult(
                 f"on {_label(lengths)}, it wrote {written[0]} bytes across {written[1]}, for a result of {size}"

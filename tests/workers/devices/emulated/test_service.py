@@ -10,13 +10,13 @@ from commands import command_line
 from cpus import HOST, assert_matches, inputs
 
 import ragtune
+from measure.bench.peers import FAMILIES
 from ragtune.runtime.bundle import read_bundle
-from service.bench.peers import FAMILIES
 
 CLASS = "emulated-cortex-a76-neon"
 SHORT = {"batch_size": 2, "lengths": [0, 3, 14]}
 MATRIX = {"lengths": [13]}
-GATHER = json.loads((Path(__file__).parents[3] / "examples" / "neighbour_sum.json").read_text())["operator"]
+GATHER = json.loads((Path(__file__).parents[4] / "examples" / "neighbour_sum.json").read_text())["operator"]
 WORKLOADS = [
     ({"kind": "linear", "in_features": 22, "out_features": 12, "bias": True, "precision": "int8"}, SHORT),
     ({"kind": "attention", "heads": 2, "kv_heads": 1, "head_dim": 4, "causal": True}, SHORT),
@@ -46,7 +46,11 @@ def test_the_list_has_every_operator():
     assert {operator["kind"] for operator, _ in WORKLOADS} >= set(FAMILIES) - {"model"}
 
 
-@pytest.mark.parametrize(("operator", "shapes"), WORKLOADS, ids=[operator["kind"] for operator, _ in WORKLOADS])
+@pytest.mark.parametrize(
+    ("operator", "shapes"),
+    [*WORKLOADS[:2], *(pytest.param(*workload, marks=pytest.mark.full) for workload in WORKLOADS[2:])],
+    ids=[operator["kind"] for operator, _ in WORKLOADS],
+)
 def test_an_operator_is_built_by_one_worker_and_checked_by_the_board(fleet, operator, shapes):
     job = fleet.client.submit({"operator": operator, "shapes": shapes}, 0, devices=[CLASS]).wait()
     (result,) = job.results

@@ -6,13 +6,16 @@ import pytest
 from fpgas import SMALL, arguments, build, error_of, hardware_cache, linear  # noqa: F401
 
 import ragtune
+from measure.plan import sample_of
 from ragtune import Workload
 from ragtune.errors import InputError
 from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
-from ragtune.runtime.fpga.image import Image
-from tuner.backends.fpga import FpgaBackend, hardware_knobs
-from workers.fpga_batches import batches_of, sample_of
-from workers.fpga_runner import SimulatedRunner
+from ragtune.runtime.executors.fpga.image import FpgaImage
+from tuner.backends.fpga.backend import FpgaBackend
+from tuner.backends.fpga.space import hardware_knobs
+from workers.devices import device_asked_for
+from workers.devices.fpga.batches import batches_of
+from workers.devices.fpga.runner import SimulatedRunner
 from workers.measuring.messages import Limits, RunRequest, Task
 from workers.options import Options
 
@@ -30,6 +33,7 @@ def run(bundles, purpose):
     return SimulatedRunner(lambda step: None)(request)
 
 
+@pytest.mark.full
 def test_a_small_design_is_tuned_end_to_end(cli):
     held = hardware_knobs(FpgaBackend().space(LAYER, SMALL, 1).default)
     options = ["--backend", "fpga:xc7z010", "--trials", 5, *(f"--fix={name}={value}" for name, value in held.items())]
@@ -61,7 +65,7 @@ def test_a_time_is_cycles_over_the_clock():
 def test_a_candidate_that_differs_from_the_integer_reference_is_blamed():
     bundle = read_bundle(build(LAYER))
     (library,) = bundle.manifest.libraries
-    image = Image.from_bytes(bundle.binaries[library.digest])
+    image = FpgaImage.from_bytes(bundle.binaries[library.digest])
     tiling = image.design.tiling.model_copy(
         update={"weight_slots": 3, "columns": 16, "input_slots": 9, "rows": 256, "pack": False}
     )
@@ -85,7 +89,8 @@ def test_the_search_samples_tokens_and_too_much_is_refused():
 
 def test_a_worker_names_its_part_and_says_that_it_is_simulated():
     def device(*words):
-        return Options.parse(["--server=none", *words]).device("board")
+        options = Options.parse(["--server=none", *words])
+        return device_asked_for(options).probe(options)
 
     assert (device("--backend=fpga").target.device_class, device("--backend=fpga").timing) == (
         "simulated-fpga-xc7z020",
@@ -94,5 +99,5 @@ def test_a_worker_names_its_part_and_says_that_it_is_simulated():
     assert device("--backend=fpga", "--part=xc7z010").target == SMALL
     with pytest.raises(InputError, match="no part 'xc2064': the choices are xc7z020"):
         device("--backend=fpga", "--part=xc2064")
-    with pytest.raises(InputError, match="--part goes with --backend fpga"):
+    with pytest.raises(InputError, match="--part is for the fpga back end, not for cpu"):
         device("--part=xc7z010")

@@ -1,24 +1,25 @@
-"""A bundle that runs under qemu. It is called as `ragtune.runtime.cpu` describes."""
+"""A bundle that runs under qemu. It is called as `ragtune.runtime.executors.cpu.convention` describes."""
 
 from __future__ import annotations
 
 import functools
 from array import array
+from collections.abc import Iterable
 
 import numpy as np
 
+from measure import timing
+from measure.case import Case
+from measure.guards import Guarded
 from ragtune.runtime.arguments import Batch
 from ragtune.runtime.bundle import read_bundle
-from ragtune.runtime.cpu import ARGUMENTS, PACKED, POOL_THREADS, SCRATCH, SCRATCH_BYTES
+from ragtune.runtime.executors.cpu.convention import PACKED, POOL_THREADS, SCRATCH, SCRATCH_BYTES, make_frame
+from ragtune.runtime.manifest import Manifest
+from ragtune.runtime.target import EMULATED
 from tuner.ops import program_of
 from tuner.ops.samples import work_of
-from workers.emulation import core_of
-from workers.emulation.guest import Guest
-from workers.measuring import timing
-from workers.measuring.case import Case
-from workers.measuring.guards import Guarded
-from workers.measuring.messages import Task
-from workers.measuring.runner import Candidate
+from workers.devices.emulated.guest import Guest, core_named
+from workers.measuring.candidate import Candidate
 
 _FRAME_BYTES = 4096
 _MOST_EDGE_WORK = 2e7
@@ -28,34 +29,41 @@ _Block = tuple[int, int]
 
 
 class EmulatedCandidate(Candidate):
-    def __init__(self, task: Task, bundle: bytes) -> None:
-        contents, core = read_bundle(bundle), core_of(task.target)
-        assert core
-        super().__init__(task, contents.manifest)
+    slowest_rate = Candidate.slowest_rate / 100
+    is_brief = True
+
+    def _load(self, bundle: bytes) -> Manifest:
+        contents, core = read_bundle(bundle), core_named(self.task.target.model.removeprefix(EMULATED))
         (self._library,), self._signature = contents.manifest.libraries, contents.manifest.signature
-        program = program_of(task.workload.operator)
-        self.edge_lengths = [
-            length
-            for length in self.edge_lengths
-            if work_of(program, dict.fromkeys(program.offsets, np.array([length]))).sum() <= _MOST_EDGE_WORK
-        ]
-        self._threads, self._guest = min(task.threads, POOL_THREADS), Guest(core)
+        self._threads, self._guest = min(self.task.threads, POOL_THREADS), Guest(core)
         binary = contents.binaries[self._library.digest]
         self._run, self._pack = self._guest.load(binary, "ragtune_run", "ragtune_pack")
         self._copies: dict[Guarded, int] = {}
         self._packed: dict[tuple[Guarded, ...], int] = {}
         self._scratch: _Block = (0, 0)
         self._frame_at = self._guest.allocate(_FRAME_BYTES)
+        return contents.manifest
+
+    def edge_lengths(self) -> list[int]:
+        program = program_of(self.task.workload.operator)
+        return [
+            length
+            for length in super().edge_lengths()
+            if work_of(program, dict.fromkeys(program.offsets, np.array([length]))).sum() <= _MOST_EDGE_WORK
+        ]
 
     def call(self, case: Case) -> timing.Call:
         self._guest.follow_affinity()
-        return functools.partial(self._launch, self._frame(case)) if case.out.array.size else lambda: None
+        if not any(out.array.size for out in case.outs):
+            return lambda: None
+        return functools.partial(self._launch, self._frame(case))
 
     def run(self, case: Case) -> None:
-        self._guest.write(self._copy_of(case.out), case.out.memory.data)
+        for out in case.outs:
+            self._guest.write(self._copy_of(out), out.memory.data)
         self.call(case)()
         weights = [case.inputs[name] for name in self._signature.constants]
-        for guarded in {case.out, *case.inputs.values()}:
+        for guarded in {*case.outs, *case.inputs.values()}:
             self._guest.read(self._copy_of(guarded), guarded.memory.data)
             if guarded not in weights:
                 self._guest.free(self._copies.pop(guarded))
@@ -68,9 +76,18 @@ class EmulatedCandidate(Candidate):
     def _frame(self, case: Case) -> array[int]:
         signature = self._signature
         batch = Batch(signature, case.arrays, {name: values.shape for name, values in case.arrays.items()})
-        names = [*(argument.name for argument in signature.inputs), *signature.offsets]
-        addresses = [self._copy_of(each) + each.start for each in (case.out, *(case.inputs[name] for name in names))]
-        frame = array("q", [self._threads, batch.segments, *[0] * (ARGUMENTS - 2), *addresses, *batch.sizes.values()])
+
+        def addresses(arrays: Iterable[Guarded]) -> list[int]:
+            return [self._copy_of(each) + each.start for each in arrays]
+
+        frame = make_frame(
+            threads=self._threads,
+            segments=batch.segments,
+            outputs=addresses(case.outs),
+            inputs=addresses(case.inputs[argument.name] for argument in signature.inputs),
+            offsets=addresses(case.inputs[name] for name in signature.offsets),
+            sizes=batch.sizes.values(),
+        )
         if weights := tuple(case.inputs[name] for name in self._library.packs):
             if weights not in self._packed:
                 self._packed[weights] = self._enter(self._pack, frame, (0, 0))[0]

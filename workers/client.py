@@ -1,4 +1,4 @@
-"""A registered board's line to the service. Each call tells of its load and throttling, and is a heartbeat."""
+"""A registered board's calls to the service. Each tells of its load and throttling, and is a heartbeat."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import threading
 import time
 from typing import Any
 
+from measure.throttling import Throttling
 from ragtune.connection import Connection
-from tuner.throttling import Throttling
 from wire import lifetime
 from wire.messages import LOAD_HEADER, THROTTLING_HEADER
 
@@ -34,7 +34,7 @@ class Load:
             return self._busy_weight / self._weight if self._weight else 0.0
 
 
-class Line:
+class BoardClient:
     def __init__(self, connection: Connection, device_id: int, throttling: Throttling | None = None) -> None:
         self._throttling = throttling
         self._connection, self._path = connection, f"/v1/boards/{device_id}"

@@ -8,7 +8,7 @@ from gpus import SIMULATOR, bundle, target
 
 from ragtune import Workload
 from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
-from ragtune.runtime.gpu.plan import Image
+from ragtune.runtime.executors.gpu.plan import GpuImage
 from tuner.trial import Measurement
 from workers.measuring import Measurer, Task
 
@@ -19,7 +19,7 @@ WORKLOAD = Workload.parse({"operator": OPERATOR.canonical(), "shapes": {"batch_s
 def rewritten(built, old, new):
     opened = read_bundle(built)
     (library,) = opened.manifest.libraries
-    image = Image.from_bytes(opened.binaries[library.digest])
+    image = GpuImage.from_bytes(opened.binaries[library.digest])
     assert old in image.source
     binary = dataclasses.replace(image, source=image.source.replace(old, new)).to_bytes()
     libraries = (library.model_copy(update={"digest": digest_of(binary)}),)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import ClassVar
 
+from measure.rates import host_rates
+from measure.throttling import Throttling
 from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.target import (
     INSTRUCTION_SETS,
@@ -19,26 +22,41 @@ from ragtune.runtime.target import (
     usable_cpus,
 )
 from tuner.backends.cpu.linker import c_compiler
-from workers import emulation
-from workers.probe import Device, memory_bytes
-
-if TYPE_CHECKING:
-    from workers.measuring.messages import Task
-    from workers.measuring.runner import Candidate
-
-
-def probe(name: str) -> Device:
-    if host_arch() not in INSTRUCTION_SETS:
-        raise InputError(f"a board needs a 64-bit x86 or ARM system, and this one is {host_arch()}")
-    hardware = describe(allowed_cpus())
-    return Device(name, host_target(), usable_cpus(), memory_bytes(), hardware=hardware, builds_for=linkable())
+from tuner.trial import Rates
+from workers.board import Board, memory_bytes
+from workers.devices.base import BoardDevice
+from workers.measuring.candidate import Candidate
+from workers.options import Options
 
 
-def candidate(task: Task, bundle: bytes) -> Candidate:
-    from workers.emulation.candidate import EmulatedCandidate
-    from workers.measuring.native import NativeCandidate
+class CpuCandidate(Candidate):
+    def rates(self) -> Rates:
+        return host_rates()
 
-    return (EmulatedCandidate if emulation.core_of(task.target) else NativeCandidate)(task, bundle)
+
+class Cpu(BoardDevice):
+    options = ("--build-only", "--no-build", "--emulate")
+    candidate: ClassVar[type[Candidate]] = CpuCandidate
+
+    def probe(self, options: Options) -> Board:
+        board = self._board(options)
+        if options.no_build:
+            return replace(board, role="measure")
+        builds_for = linkable()
+        if not (options.build_only and builds_for):
+            c_compiler(board.target.arch)  # It says what to install now, and not when a job fails.
+        return replace(board, role="build" if options.build_only else "both", builds_for=builds_for)
+
+    def name_suffix(self, options: Options) -> str:
+        return "-builder" if options.build_only else ""
+
+    def throttling(self) -> Throttling:
+        return Throttling()
+
+    def _board(self, options: Options) -> Board:
+        if host_arch() not in INSTRUCTION_SETS:
+            raise InputError(f"a board needs a 64-bit x86 or ARM system, and this one is {host_arch()}")
+        return Board(host_target(), usable_cpus(), memory_bytes(), hardware=describe(allowed_cpus()))
 
 
 def linkable() -> tuple[str, ...]:

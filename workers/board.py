@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,12 +10,10 @@ import psutil
 
 from ragtune.runtime.control_groups import within_memory_limit
 from ragtune.runtime.target import ROOT, Target
-from workers.backends import equipment
 
 
 @dataclass(frozen=True)
-class Device:
-    name: str
+class Board:
     target: Target
     """Its `backend` and `device_class` are the board's."""
     cpus: int
@@ -26,11 +23,6 @@ class Device:
     """What it is, in a line for people."""
     role: Literal["both", "measure", "build"] = "both"
     builds_for: tuple[str, ...] = ()
-
-
-def probe(backend: str = "cpu", name: str | None = None) -> Device:
-    """Describe this machine. The name defaults to the host's."""
-    return equipment(backend).probe(name or socket.gethostname())
 
 
 def memory_bytes(root: Path = ROOT) -> int:

@@ -12,10 +12,10 @@ import subprocess
 import tempfile
 import weakref
 from pathlib import Path
-from typing import IO, Any, NoReturn, Self
+from typing import IO, Any, NoReturn
 
-from ragtune.errors import RagtuneError
-from ragtune.runtime.arm import Core
+from ragtune.errors import InputError, RagtuneError
+from ragtune.runtime.arm import CORES, Core
 from ragtune.runtime.native import memory_file
 from tuner.backends.cpu.linker import c_compiler
 
@@ -23,6 +23,13 @@ _ALLOCATE, _FREE, _WRITE, _READ, _LOAD, _CALL = range(6)
 _QEMU_NAMES = ("qemu-aarch64", "qemu-aarch64-static")
 _STAND_INS = {(): "cortex-a57", ("asimddp",): "neoverse-n1"}
 """For a core that qemu has no model of, one with the same instructions."""
+
+
+def core_named(name: str) -> Core:
+    cores = {core.name: core for core in CORES.values()}
+    if name not in cores:
+        raise InputError(f"there is no core {name!r} to emulate: the choices are {', '.join(sorted(cores))}")
+    return cores[name]
 
 
 class Guest:
@@ -70,12 +77,6 @@ class Guest:
         with contextlib.suppress(OSError):
             for thread in os.listdir(f"/proc/{self._process.pid}/task"):
                 os.sched_setaffinity(int(thread), os.sched_getaffinity(0))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _file(self, content: bytes) -> str:
         """A path to it in memory, so that nothing is left behind when this process is killed."""

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from measure.plan import plan_for, sample_of
 from ragtune import Workload
 from ragtune.errors import InputError
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.fpga.simulator import MEMORY_BYTES
+from ragtune.runtime.executors.fpga.simulator import MEMORY_BYTES
 from tuner.backends.fpga.chains import chain_of
-from workers.measuring.plan import plan_for
-from workers.probe import memory_bytes
+from workers.board import memory_bytes
 
 _SAMPLE_WORK = 1.5e8
 """Multiply-adds for all batch sizes together: a second or two of simulation."""
@@ -23,7 +23,7 @@ MOST_WORK = 1e11
 
 
 @dataclass(frozen=True)
-class Batch:
+class SimulatedBatch:
     size: int
     lengths: Array
     stands_for: float
@@ -35,7 +35,7 @@ def row_work(workload: Workload) -> int:
 
 
 @functools.lru_cache(maxsize=8)
-def batches_of(workload: Workload, whole: bool) -> list[Batch]:
+def batches_of(workload: Workload, whole: bool) -> list[SimulatedBatch]:
     """One for each batch size. Whole ones are held out from the search. Raises InputError if they are too much."""
     chain, plan = chain_of(workload.operator), plan_for(workload, True, memory_bytes(), brief=True)
     drawn = [(size, lengths) for size, batch in plan.batches for lengths in batch.values()]
@@ -47,25 +47,14 @@ def batches_of(workload: Workload, whole: bool) -> list[Batch]:
     if weights + max(rows) * (chain.links[0].inputs + 2 * chain.links[-1].outputs) > MEMORY_BYTES:
         raise InputError(f"the weights and a batch do not fit the simulated FPGA's {MEMORY_BYTES >> 20} MiB")
     if whole:
-        return [Batch(size, lengths, 1.0) for size, lengths in drawn]
-    batches: list[Batch] = []
+        return [SimulatedBatch(size, lengths, 1.0) for size, lengths in drawn]
+    batches: list[SimulatedBatch] = []
     for size, _ in drawn:
         (lengths,) = max(workload.draw(size, 2, 0), key=lambda batch: sum(map(np.sum, batch.values()))).values()
         sample = sample_of(lengths, affordable_rows(workload) // len(drawn) + 1)
-        batches.append(Batch(size, sample, max(rows[len(batches)], 1) / max(int(sample.sum()), 1)))
+        batches.append(SimulatedBatch(size, sample, max(rows[len(batches)], 1) / max(int(sample.sum()), 1)))
     return batches
 
 
 def affordable_rows(workload: Workload) -> int:
     return min(max(int(_SAMPLE_WORK / row_work(workload)), _FEWEST_ROWS), _MOST_ROWS)
-
-
-def sample_of(lengths: Array, rows: int) -> Array:
-    """Some segments, from across the range of lengths. The others are empty, so a group keeps its number."""
-    if lengths.sum() <= rows:
-        return lengths
-    ranked = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths == 0) :]
-    count = max(int(len(ranked) * rows / lengths.sum()), 1)
-    kept, sample = ranked[((np.arange(count) + 0.5) * len(ranked) / count).astype(int)], np.zeros_like(lengths)
-    sample[kept] = np.minimum(lengths[kept], rows)
-    return sample

@@ -8,12 +8,12 @@ from cpus import bundle, operator
 from ragtune import RagtuneError, Workload
 from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
 from tuner.backends.cpu.linker import c_compiler
-from workers import emulation
-from workers.emulation import guest
+from workers.devices import device_asked_for
+from workers.devices.emulated import guest, target_of
 from workers.measuring import Measurer, Task
-from workers.probe import probe
+from workers.options import Options
 
-A72, A76 = map(emulation.target_of, ("cortex-a72", "cortex-a76"))
+A72, A76 = map(target_of, ("cortex-a72", "cortex-a76"))
 SUM = operator("segment_reduce", features=4, reduce="sum")
 
 
@@ -49,10 +49,13 @@ def test_the_emulated_core_lacks_what_the_real_one_lacks():
 
 
 def test_an_unknown_core_and_a_missing_emulator_are_named(monkeypatch):
-    host = probe()
+    def probe(core):
+        options = Options.parse(["--server=unused", f"--emulate={core}"])
+        return device_asked_for(options).probe(options)
+
     with pytest.raises(RagtuneError, match=r"no core 'z80'.*cortex-a76"):
-        emulation.emulated(host, "z80")
+        probe("z80")
     monkeypatch.setenv("PATH", "")
     guest._command.cache_clear()
     with pytest.raises(RagtuneError, match="apt install qemu-user"):
-        emulation.emulated(host, "cortex-a76")
+        probe("cortex-a76")
