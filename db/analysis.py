@@ -8,11 +8,11 @@ from typing import Any, Literal
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session, joinedload
 
-from db.models import Device, Json, Task, Trial
+from db.models import Device, Job, Json, Task, Trial
 
 Order = Literal["fastest", "newest", "failed"]
 
-_WHOLE = select(Trial).options(joinedload(Trial.device), joinedload(Trial.task))
+_LOADED = select(Trial).options(joinedload(Trial.device), joinedload(Trial.task))
 _FAILED = Trial.status.not_in(("ok", "pending"))
 
 
@@ -48,18 +48,18 @@ def failures(session: Session, task: Task, shown: int) -> list[tuple[str, int, S
 
 def with_ids(session: Session, trial_ids: Collection[int]) -> Sequence[Trial]:
     """Newest first."""
-    return session.scalars(_WHOLE.where(Trial.id.in_(trial_ids)).order_by(Trial.id.desc())).all()
+    return session.scalars(_LOADED.where(Trial.id.in_(trial_ids)).order_by(Trial.id.desc())).all()
 
 
 def finalists(session: Session, job_id: str) -> Sequence[Trial]:
-    uncounted = _WHOLE.where(Trial.job_id == job_id, Trial.number.is_(None), Trial.status != "pending")
-    own = uncounted.where(Trial.task.has(Task.kernel.is_(None)))
+    uncounted = _LOADED.where(Trial.job_id == job_id, Trial.number.is_(None), Trial.status != "pending")
+    own = uncounted.where(Trial.task.has(Task.job.has(Job.workload_hash == Task.workload_hash)))
     return session.scalars(own.where(Trial.role.in_(("finalist", "rival"))).order_by(Trial.id)).all()
 
 
 def final_round(session: Session, task: Task) -> Sequence[Trial]:
     """Newest first."""
-    query = _WHOLE.where(Trial.job_id == task.job_id, Trial.number.is_(None), Trial.task_id == task.id)
+    query = _LOADED.where(Trial.job_id == task.job_id, Trial.number.is_(None), Trial.task_id == task.id)
     return session.scalars(query.where(Trial.role.in_(("finalist", "rival"))).order_by(Trial.id.desc())).all()
 
 

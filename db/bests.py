@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any, cast
+from typing import Any
 
 from sqlalchemy import ColumnElement, Select, bindparam, func, select
 from sqlalchemy.orm import Session, joinedload
@@ -18,7 +18,7 @@ def served_ids(condition: ColumnElement[bool]) -> Select[Any]:
 
 
 # Building these statements costs more than running them, so those that answer `best` are built once.
-_WHOLE = (
+_LOADED = (
     select(Best)
     .options(
         joinedload(Best.trial).options(
@@ -27,8 +27,8 @@ _WHOLE = (
     )
     .order_by(Best.id.desc())
 )
-_OF_WORKLOAD = _WHOLE.where(Best.id.in_(served_ids(Best.workload_hash == bindparam("workload_hash"))))
-_WITH_IDS = _WHOLE.where(Best.id.in_(bindparam("ids", expanding=True)))
+_OF_WORKLOAD = _LOADED.where(Best.id.in_(served_ids(Best.workload_hash == bindparam("workload_hash"))))
+_WITH_IDS = _LOADED.where(Best.id.in_(bindparam("ids", expanding=True)))
 
 
 def lock(session: Session, workload_hash: str) -> None:
@@ -108,9 +108,10 @@ def of_its_kind(session: Session, task: Task, limit: int) -> list[Best]:
     served = (
         served_ids(place & Best.workload_hash.in_(alike)).order_by(func.max(Best.id).desc()).limit(neighbours.LIMIT)
     )
-    rows = session.execute(select(Best.id, Workload.profile).join(Best.workload).where(Best.id.in_(served))).all()
-    ranked = sorted(rows, key=lambda row: (workloads.distance(own, cast(Workload, row)), -row.id))
-    return _in_order(session, [row.id for row in ranked[:limit]])
+    query = select(Best.id, Workload.profile).join(Best.workload).where(Best.id.in_(served))
+    rows = session.execute(query.order_by(Best.id.desc())).all()
+    order = workloads.nearest_first(own, [row.profile for row in rows])
+    return _in_order(session, [rows[at].id for at in order[:limit]])
 
 
 def nearest_of_each_class(session: Session, workload: Workload, threads: int | None) -> Sequence[Best]:
@@ -130,4 +131,4 @@ def _same_place(place: Task | Best) -> ColumnElement[bool]:
 
 
 def _load(session: Session, condition: ColumnElement[bool], limit: int | None = None) -> Sequence[Best]:
-    return session.scalars(_WHOLE.where(condition).limit(limit)).all()
+    return session.scalars(_LOADED.where(condition).limit(limit)).all()

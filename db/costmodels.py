@@ -48,7 +48,7 @@ def places(session: Session, backend: str, generator_version: int, fewest_trials
     return session.scalars(select(Task).where(Task.id.in_(latest)).order_by(Task.id.desc()).limit(limit)).all()
 
 
-def lessons(session: Session, task: Task, limit: int) -> Sequence[Any]:
+def training_trials(session: Session, task: Task, limit: int) -> Sequence[Any]:
     """Schedules and relative times, null for a failure, from real boards at the task's place. Oldest first."""
     alike = select(Task.id).where(same_search(task))
     query = select(Trial.schedule, Trial.relative).join(Device, Device.id == Trial.device_id)

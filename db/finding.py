@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import ColumnElement, SQLColumnExpression, Text, cast, false, func, or_, select, true
-from sqlalchemy.orm import Session, contains_eager, selectinload
+from sqlalchemy.orm import Session, contains_eager
 
 from db.bests import served_ids
-from db.jobs import linked
+from db.jobs import newest
 from db.models import Best, Device, Job, Task, Trial, Upload, Workload
 
 SHORT_ID = 8
@@ -31,18 +31,13 @@ def keys_starting(session: Session, key: SQLColumnExpression[str], start: str) -
 
 def jobs(session: Session, text: str, state: str | None, before: int | None, limit: int) -> Sequence[Job]:
     """Newest first."""
-    query = select(Job).join(Job.workload).order_by(Job.number.desc()).limit(limit)
+    query = select(Job).join(Job.workload).options(contains_eager(Job.workload))
     for word in _words(text):
         on_class = Job.tasks.any(_has(Task.device_class, word))
         named = _has(cast(Job.devices, Text), json.dumps(word)[1:-1]) | _has(Job.submitted_by, word)
         own = _starts(Job.id, word) | (Job.state == word.lower())
         query = query.where(or_(_describes(word), own, named, on_class, _ran_on(session, word)))
-    if before is not None:
-        query = query.where(Job.number < before)
-    if state:
-        query = query.where(Job.state == state)
-    results = selectinload(Job.tasks).selectinload(Task.best_trial).selectinload(Trial.device)
-    return linked(session.scalars(query.options(contains_eager(Job.workload), results)).all())
+    return newest(session, query, before, limit, state)
 
 
 def workloads(session: Session, text: str, offset: int, limit: int) -> Sequence[Workload]:
@@ -65,7 +60,7 @@ def job_counts(session: Session, hashes: Collection[str]) -> dict[str, int]:
 
 def model_names(session: Session, found: Iterable[Workload]) -> dict[str, str]:
     """By the workload's hash, for those of models that are here."""
-    digests = {one.hash: one.operator["digest"] for one in found if one.kind == "model"}
+    digests = {one.hash: one.upload_digest for one in found if one.upload_digest}
     if not digests:
         return {}
     rows = session.execute(select(Upload.digest, Upload.name).where(Upload.digest.in_(digests.values())))

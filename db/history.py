@@ -54,12 +54,6 @@ def workloads_of(job: Job) -> list[Workload]:
     return sorted({job.workload, *(task.workload for task in job.tasks)}, key=lambda workload: workload.hash)
 
 
-def any_is_a_model(session: Session, job_ids: Sequence[str]) -> bool:
-    return not set(job_ids).isdisjoint(
-        session.scalars(select(Job.id).join(Job.workload).where(Workload.kind == "model"))
-    )
-
-
 def results_of(session: Session, job: Job) -> dict[int, str | None]:
     """The job's trials that are or were a best or a job's result, and their baselines, each with its binary."""
     hashes = [workload.hash for workload in workloads_of(job)]

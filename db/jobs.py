@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, func, select
+from sqlalchemy import Connection, Row, Select, func, select
 from sqlalchemy.orm import Session, selectinload
 from sqlalchemy.orm.attributes import set_committed_value
 
 from db import clock
 from db.clock import Now
 from db.models import Event, Job, Task, Trial
+from db.models.jobs import OPEN_TASK_STATES
 
 LIVE = Job.state.in_(("queued", "running"))
 
@@ -41,20 +42,22 @@ def by_idempotency_key(session: Session, key: str | None) -> Job:
 def page(
     session: Session, before: int | None, limit: int, state: str | None = None, workload_hash: str | None = None
 ) -> Sequence[Job]:
-    """Newest first."""
-    query = select(Job).order_by(Job.number.desc()).limit(limit)
+    query = select(Job).options(selectinload(Job.workload))
+    if workload_hash:
+        query = query.where(Job.workload_hash == workload_hash)
+    return newest(session, query, before, limit, state)
+
+
+def newest(session: Session, query: Select[Job], before: int | None, limit: int, state: str | None) -> Sequence[Job]:
+    """A page of the query's jobs, with their tasks and results."""
+    query = query.order_by(Job.number.desc()).limit(limit)
     if before is not None:
         query = query.where(Job.number < before)
     if state:
         query = query.where(Job.state == state)
-    if workload_hash:
-        query = query.where(Job.workload_hash == workload_hash)
     results = selectinload(Job.tasks).joinedload(Task.best_trial).joinedload(Trial.device)
-    return linked(session.scalars(query.options(selectinload(Job.workload), results)).all())
-
-
-def linked(found: Sequence[Job]) -> Sequence[Job]:
-    """Point their tasks back at them. A task names its job by id, not by primary key, so each would cost a query."""
+    found = session.scalars(query.options(results)).all()
+    # A task names its job by id, not by primary key, so each would cost a query to find it.
     for job in found:
         for task in job.tasks:
             set_committed_value(task, "job", job)
@@ -83,6 +86,16 @@ def task_ids_needing_a_step(session: Session, patience: float) -> Sequence[int]:
 def add_event(session: Session, job: Job, kind: str, data: dict[str, Any]) -> None:
     job.event_count += 1
     session.add(Event(job_id=job.id, number=job.event_count, kind=kind, data=data, created_at=clock.now(session)))
+
+
+def add_state_event(session: Session, job: Job) -> None:
+    add_event(session, job, "state", {"state": job.state, "trials_done": job.trials_done, "error": job.error})
+
+
+def any_task_is_bound_to(session: Session, device_id: int) -> bool:
+    """Whether a job that named this board alone still needs it."""
+    query = select(Task.id).where(Task.state.in_(OPEN_TASK_STATES), Task.device_id == device_id)
+    return session.scalar(query.limit(1)) is not None
 
 
 def live_event_counts(connection: Connection, job_ids: Sequence[str]) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""What earlier jobs did for the kernels of a model."""
+"""Models' jobs, and what earlier ones did for a kernel."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
-from db.models import Job, Task, Trial
+from db.models import Job, Task, Trial, Workload
 from db.trials import same_search
 
 
@@ -48,3 +48,8 @@ def models_resting_on_withdrawn(session: Session) -> Sequence[int]:
     touched = select(Task.workload_hash).join(Trial, Trial.task_id == Task.id).where(Trial.withdrawn)
     job_ids = select(Task.job_id).where(Task.kernel.is_not(None), Task.workload_hash.in_(touched))
     return session.scalars(select(Task.id).where(Task.kernel.is_(None), Task.job_id.in_(job_ids))).all()
+
+
+def any_is_a_model(session: Session, job_ids: Sequence[str]) -> bool:
+    models = session.scalars(select(Job.id).join(Job.workload).where(Workload.kind == "model"))
+    return not set(job_ids).isdisjoint(models)

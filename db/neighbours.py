@@ -52,10 +52,7 @@ _kept: dict[tuple[Any, ...], _Candidates] = {}
 def ranked(session: Session, workload: Workload, device_class: str | None = None) -> list[Neighbour]:
     """Nearest first; of two as near, the newer."""
     found = _candidates(session, workload.operator_hash, device_class)
-    if not found.neighbours:
-        return []
-    order = np.argsort(workloads.distances(workload, found.profiles), kind="stable")
-    return [found.neighbours[index] for index in order.tolist()]
+    return [found.neighbours[at] for at in workloads.nearest_first(workload, found.profiles)]
 
 
 def _candidates(session: Session, operator_hash: str, device_class: str | None) -> _Candidates:

@@ -11,6 +11,7 @@ from db import clock
 from db.clock import Now
 from db.models import Device, Job, Round, Task
 
+_OPEN = Round.state.in_(("queued", "leased"))
 _OWN = and_(
     Round.device_class == bindparam("device_class"),
     Round.stage != bindparam("skipped_stage"),
@@ -44,7 +45,7 @@ _JOB_OF_ROUND = select(Task.job_id).join(Round).where(Round.id == bindparam("rou
 _LOCK = (
     select(Job).where(Job.id == _JOB_OF_ROUND).with_for_update(key_share=True).execution_options(populate_existing=True)
 )
-_WHOLE = (
+_LOADED = (
     select(Round, Now())
     .where(Round.id == bindparam("round"))
     .options(joinedload(Round.task), joinedload(Round.trials))
@@ -70,7 +71,7 @@ def any_for(session: Session, device: Device) -> bool:
 def lock(session: Session, round_id: int) -> Round | None:
     """Lock the round's job as `db.jobs.lock` does, and then read the round, its task and its trials."""
     job = session.scalar(_LOCK, {"round": round_id})
-    found = job and session.execute(_WHOLE, {"round": round_id}).unique().first()
+    found = job and session.execute(_LOADED, {"round": round_id}).unique().first()
     if not found:
         return None
     session.info["locked"] = job  # The session holds rows weakly, and would read this one again.
@@ -80,12 +81,12 @@ def lock(session: Session, round_id: int) -> Round | None:
 
 
 def open_of(session: Session, task: Task) -> Sequence[Round]:
-    return session.scalars(select(Round).where(Round.task_id == task.id, Round.state.in_(("queued", "leased")))).all()
+    return session.scalars(select(Round).where(Round.task_id == task.id, _OPEN)).all()
 
 
 def open_states(session: Session) -> set[tuple[int, str]]:
     """Each task's id with the states of its open rounds."""
-    query = select(Round.task_id, Round.state).where(Round.state.in_(("queued", "leased"))).distinct()
+    query = select(Round.task_id, Round.state).where(_OPEN).distinct()
     return {(task_id, state) for task_id, state in session.execute(query)}
 
 

@@ -44,9 +44,9 @@ def is_whole(session: Session, digest: str) -> bool:
 
 def unused(session: Session, before: float) -> Sequence[str]:
     """Those that no running job needs, and from which no bundle is or was served."""
-    needing = LIVE | Job.tasks.any(Task.kernel.is_(None) & Task.best_trial_id.is_not(None))
-    operators = select(Workload.operator).join(Job).where(Workload.kind == "model", needing)
-    used = {operator["digest"] for operator in session.scalars(operators)}
+    has_a_result = Job.tasks.any((Task.workload_hash == Job.workload_hash) & Task.best_trial_id.is_not(None))
+    named = Workload.operator["digest"].as_string()
+    used = set(session.scalars(select(named).join(Job).where(named.is_not(None), LIVE | has_a_result)))
     old = session.scalars(select(Upload.digest).where(Upload.created_at < before))
     return [digest for digest in old if digest not in used]
 

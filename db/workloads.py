@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from sqlalchemy.orm import Session
 
 import ragtune
@@ -33,16 +34,16 @@ def to_json(stored: Workload) -> dict[str, Any]:
     return {"operator": stored.operator, "shapes": stored.shapes}
 
 
-def distance(one: Workload, other: Workload) -> float:
-    """Within one operator: the mean log ratio of their quantiles, plus a quarter of their batch sizes'."""
-    sizes, *lengths = map(abs, map(operator.sub, one.profile, other.profile))
-    return float(sizes / 4 + sum(lengths) / len(lengths))
+def parsed(stored: Workload) -> ragtune.Workload:
+    return ragtune.Workload.parse(to_json(stored))
 
 
-def distances(one: Workload, profiles: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """`distance` to each row, for workloads of the same operator."""
-    apart = np.abs(profiles - one.profile)
-    return np.asarray(apart[:, 0] / 4 + apart[:, 1:].mean(axis=1))
+def nearest_first(one: Workload, profiles: Sequence[Sequence[float]] | NDArray[np.float64]) -> list[int]:
+    """The places of the profiles, by the mean log ratio of their quantiles plus a quarter of their batch sizes'."""
+    if not len(profiles):
+        return []
+    apart = np.abs(np.asarray(profiles) - one.profile)
+    return list(np.argsort(apart[:, 0] / 4 + apart[:, 1:].mean(axis=1), kind="stable").tolist())
 
 
 def _profile(workload: ragtune.Workload) -> list[float]:

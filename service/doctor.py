@@ -18,6 +18,7 @@ from sqlalchemy import func, inspect, select, text
 from db import migrations
 from db.clock import now
 from db.models import Task
+from measure import throttling
 from ragtune import Client, Workload
 from ragtune.connection import Connection
 from ragtune.errors import RagtuneError, ServiceError
@@ -26,7 +27,6 @@ from ragtune.version import VERSION
 from service.context import Service
 from service.network import is_loopback
 from service.settings import Settings
-from tuner import throttling
 from tuner.backends import get_backend
 from wire import broker
 

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from ragtune import Workload, sampling
 from ragtune.summary import summarise
 
-_POINTS = 4096
 _BARS = 48
 _SHIFT = 0.1
 """The least distance that counts as drift."""
@@ -24,7 +23,7 @@ _BATCH_RATIO = 1.5
 
 
 @dataclass(frozen=True)
-class Lengths:
+class LengthDistribution:
     """Those of one offsets argument."""
 
     values: NDArray[np.int64]
@@ -34,10 +33,7 @@ class Lengths:
 
     @classmethod
     def by_argument(cls, workload: Workload) -> dict[str, Self]:
-        if workload.shapes.distribution:
-            rows, counts = sampling.rows_at(workload.shapes, (np.arange(_POINTS) + 0.5) / _POINTS), np.ones(_POINTS)
-        else:
-            rows, counts = sampling.counted_rows(workload.shapes)
+        rows, counts = sampling.counted_rows(workload.shapes)
         count = None if workload.shapes.distribution else int(counts.sum())
         found = {}
         for column, name in enumerate(sorted(workload.operator.offsets_arguments)):
@@ -75,7 +71,7 @@ class Lengths:
 
 
 def describe(workload: Workload) -> dict[str, Any]:
-    arguments = Lengths.by_argument(workload).items()
+    arguments = LengthDistribution.by_argument(workload).items()
     return {
         "arguments": [{"name": name, **lengths.figures(), **lengths.bars()} for name, lengths in arguments],
         "batch_sizes": {str(size): weight for size, weight in workload.batch_sizes().items()},
@@ -85,7 +81,7 @@ def describe(workload: Workload) -> dict[str, Any]:
 
 def compare(tuned: Workload, seen: Workload) -> dict[str, Any]:
     """`distance` is the largest gap between the two cumulative distributions: 0 if alike, 1 if wholly apart."""
-    before, after = Lengths.by_argument(tuned), Lengths.by_argument(seen)
+    before, after = LengthDistribution.by_argument(tuned), LengthDistribution.by_argument(seen)
     arguments = {name: _compare_lengths(before[name], after[name]) for name in before}
     old, new = (_typical_batch_size(workload) for workload in (tuned, seen))
     batch_size = {"tuned": old, "seen": new, "drifted": max(old / new, new / old) >= _BATCH_RATIO}
@@ -97,7 +93,7 @@ def compare(tuned: Workload, seen: Workload) -> dict[str, Any]:
     }
 
 
-def _compare_lengths(tuned: Lengths, seen: Lengths) -> dict[str, Any]:
+def _compare_lengths(tuned: LengthDistribution, seen: LengthDistribution) -> dict[str, Any]:
     points = np.union1d(tuned.values, seen.values)
     distance = min(float(np.abs(tuned.share_up_to(points) - seen.share_up_to(points)).max()), 1.0)
     chance = _CHANCE / math.sqrt(seen.count or math.inf)

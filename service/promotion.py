@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 from sqlalchemy.orm import Session
@@ -17,8 +17,8 @@ from ragtune.validation import Counted
 from service import results
 from service.errors import Conflict, NotFound
 from service.lookup import find_job
-from service.views import board_of, moment
-from tuner.space import Value
+from service.views import board_of, copied
+from tuner.space import KnobValue
 from wire.messages import DeviceName
 
 
@@ -62,7 +62,7 @@ class ChangeView(BaseModel):
     withdrawn: bool
     device_class: str
     threads: int
-    schedule: dict[str, Value]
+    schedule: dict[str, KnobValue]
     seconds: float | None
     speedup: float | None
     device: str | None
@@ -74,10 +74,8 @@ class ChangeView(BaseModel):
     @classmethod
     def of(cls, best: Best) -> Self:
         trial = best.trial
-        fields: dict[str, Any] = {name: getattr(best, name) for name in cls.model_fields if hasattr(best, name)}
-        fields |= {"schedule": trial.schedule, "seconds": trial.seconds, "job_id": trial.job_id, **board_of(trial)}
-        fields |= {"speedup": trial.relative and 1 / trial.relative, "created_at": moment(best.created_at)}
-        return cls(**fields)
+        of_trial = {name: getattr(trial, name) for name in ("schedule", "seconds", "speedup", "job_id")}
+        return cls(**copied(best, cls, **of_trial, **board_of(trial)))
 
 
 def promote(session: Session, workload: Workload, choice: Choice, actor: str, pinned: bool = False) -> Best:

@@ -7,15 +7,13 @@ from typing import Any, Literal
 
 from sqlalchemy.orm import Session
 
-from db import bests, blobs, devices, workloads
+from db import bests, blobs, devices
 from db.models import Best, Job, Trial, Workload
 from ragtune.errors import InputError
-from ragtune.runtime.bundle import merge_bundles
 from ragtune.runtime.target import Target
-from service.costmodels.prediction import predict
 from service.errors import NotFound
 from service.jobs.spaces import whole_space
-from service.models import bundles as model_bundles
+from service.policies import job_policy
 from service.views import BestView, board_of, moment
 from tuner.backends import get_backend
 
@@ -25,8 +23,9 @@ def best_of(
 ) -> BestView:
     """With `predicted`, the cost model's choice takes the place of a `nearest` or `default` match."""
     found = _found(session, workload, [device] if device else [], threads)
-    if workload.kind == "model" and not found:
-        raise NotFound("this model has no checked result yet: tune it, with 0 trials for the default schedules")
+    policy = job_policy(workload.operator)
+    if not found:
+        policy.require_default()
     names = list(found) or ([class_of(session, device)] if device else list(devices.classes(session)))
     if len(names) > 1:
         raise InputError(f"several device classes could answer: name one as the device, from {', '.join(names)}")
@@ -37,7 +36,7 @@ def best_of(
         return _view(workload, best, threads)
     target = Target.model_validate(best.trial.task.target if best else devices.named(session, names[0])[0].target)
     place: dict[str, Any] = {"workload_hash": workload.hash, "device_class": names[0], "threads": threads or 1}
-    if predicted and (guess := predict(session, workload, target, threads or 1)):
+    if predicted and (guess := policy.predict(session, workload, target, threads or 1)):
         return BestView(match="predicted", schedule=dict(guess.schedule), predicted_speedup=guess.predicted, **place)
     if best:
         return _view(workload, best, threads)
@@ -114,9 +113,7 @@ def _view(workload: Workload, best: Best, threads: int | None) -> BestView:
 
 
 def _times(trial: Trial) -> dict[str, Any]:
-    if trial.seconds is None or trial.relative is None:
-        return {}
-    return {"seconds": trial.seconds, "default_seconds": trial.seconds / trial.relative}
+    return {"seconds": trial.seconds, "default_seconds": trial.control_seconds} if trial.control_seconds else {}
 
 
 def _bundle(session: Session, workload: Workload, pairs: Sequence[tuple[Trial, Trial]]) -> bytes:
@@ -124,9 +121,7 @@ def _bundle(session: Session, workload: Workload, pairs: Sequence[tuple[Trial, T
     baselines = {baseline.task.target["arch"]: baseline for _, baseline in pairs}
     chosen = [*(tuned for tuned, _ in pairs), *baselines.values()]
     parts = [(blobs.get(session, trial.bundle_digest), _provenance(trial)) for trial in chosen]
-    if workload.kind == "model":
-        return model_bundles.bundle_of(session, workload, parts)
-    return merge_bundles(parts, workloads.to_json(workload))
+    return job_policy(workload.operator).bundle(session, workload, parts)
 
 
 def _provenance(trial: Trial) -> dict[str, Any]:

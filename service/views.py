@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections import Counter
 from datetime import UTC, datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from db.models import ControlTiming, Device, Job, Task, Token, Trial
-from service.jobs.request import Budget
-from tuner.space import Value
+from ragtune.limits import MAX_JOB_SECONDS, MAX_TRIALS
+from ragtune.validation import Counted
+from tuner.space import KnobValue
 
 
 def moment(seconds: float | None) -> datetime | None:
     return None if seconds is None else datetime.fromtimestamp(round(seconds, 3), UTC)
 
 
-def _copied(row: object, view: type[BaseModel], **derived: Any) -> dict[str, Any]:
+def copied(row: object, view: type[BaseModel], **derived: Any) -> dict[str, Any]:
     """The view's fields: those given, and the rest from the row's columns of the same names."""
     fields = {name: getattr(row, name) for name in view.model_fields if name not in derived}
     return {name: moment(value) if name.endswith("_at") else value for name, value in fields.items()} | derived
@@ -26,7 +27,7 @@ def _copied(row: object, view: type[BaseModel], **derived: Any) -> dict[str, Any
 class TrialView(BaseModel):
     id: int
     number: int
-    schedule: dict[str, Value]
+    schedule: dict[str, KnobValue]
     status: str
     detail: str | None
     seconds: float | None
@@ -46,7 +47,30 @@ class TrialView(BaseModel):
     @classmethod
     def of(cls, trial: Trial) -> Self:
         place = {"device_class": trial.device and trial.task.device_class, "kernel": trial.task.kernel}
-        return cls(**_copied(trial, cls, **board_of(trial), **place))
+        return cls(**copied(trial, cls, **board_of(trial), **place))
+
+
+# A trial of any role, as something that could be served.
+class TrialBrief(BaseModel):
+    id: int
+    job_id: str
+    role: str
+    number: int | None
+    status: str
+    detail: str | None
+    schedule: dict[str, KnobValue]
+    seconds: float | None
+    relative: float | None
+    noise: float | None
+    device_class: str
+    threads: int
+    device: str | None
+    timing: str | None
+
+    @classmethod
+    def of(cls, trial: Trial) -> Self:
+        place = {"device_class": trial.task.device_class, "threads": trial.task.threads}
+        return cls(**copied(trial, cls, **board_of(trial), **place))
 
 
 def board_of(trial: Trial) -> dict[str, Any]:
@@ -62,7 +86,7 @@ class ResultView(BaseModel):
 
     device_class: str
     threads: int
-    schedule: dict[str, Value]
+    schedule: dict[str, KnobValue]
     best_seconds: float
     default_seconds: float
     speedup: float
@@ -77,12 +101,24 @@ class ResultView(BaseModel):
         best = task.best_trial
         if best is None or best.seconds is None or best.relative is None:
             return None
-        times = {"error": best.error, "best_seconds": best.seconds, "default_seconds": best.seconds / best.relative}
+        times = {"error": best.error, "best_seconds": best.seconds, "default_seconds": best.control_seconds}
         if task.default_seconds and not task.ended:
             times |= {"best_seconds": task.default_seconds * best.relative, "default_seconds": task.default_seconds}
-        derived = {"schedule": best.schedule, "speedup": 1 / best.relative, "confirmed": task.state == "succeeded"}
+        derived = {"schedule": best.schedule, "speedup": best.speedup, "confirmed": task.state == "succeeded"}
         derived["trials_done"] = sum(one.trials_done for one in (task, *task.kernel_tasks))
-        return cls(**_copied(task, cls, **times, **derived, **board_of(best)))
+        return cls(**copied(task, cls, **times, **derived, **board_of(best)))
+
+
+class Budget(Counted):
+    """For each device class. The search ends with whichever runs out first; with neither, after 64 trials.
+
+    Without `trials`, it also ends when no gain is left. A model's kernels share one budget, which is 192 by default.
+    """
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    trials: Annotated[int, Field(strict=True, ge=0, le=MAX_TRIALS)] | None = None
+    seconds: Annotated[float, Field(strict=True, gt=0, le=MAX_JOB_SECONDS)] | None = None
 
 
 class JobView(BaseModel):
@@ -101,8 +137,8 @@ class JobView(BaseModel):
     seed: int
     priority: int
     submitted_by: str | None
-    fix: dict[str, Value]
-    schedule: dict[str, Value] | None
+    fix: dict[str, KnobValue]
+    schedule: dict[str, KnobValue] | None
     trials_done: int
     results: list[ResultView]
     phases: dict[str, float]
@@ -119,7 +155,7 @@ class JobView(BaseModel):
             "results": [result for task in job.own_tasks if (result := ResultView.of(task))],
             "phases": sum((Counter(task.phases) for task in job.tasks), Counter[str]()),
         }
-        return cls(**_copied(job, cls, **derived))
+        return cls(**copied(job, cls, **derived))
 
 
 class DeviceView(BaseModel):
@@ -149,7 +185,7 @@ class DeviceView(BaseModel):
     def of(cls, device: Device, busy: bool) -> Self:
         load = device.load if device.state == "online" else 0.0
         standing = {"state": state_of(device, busy), "hold": hold_of(device), "reason": device.hold_reason}
-        return cls(**_copied(device, cls, **standing, busy=busy, load=load))
+        return cls(**copied(device, cls, **standing, busy=busy, load=load))
 
 
 def hold_of(device: Device) -> str | None:
@@ -169,7 +205,7 @@ class ControlTimingView(BaseModel):
 
     @classmethod
     def of(cls, timing: ControlTiming) -> Self:
-        return cls(**_copied(timing, cls))
+        return cls(**copied(timing, cls))
 
 
 class TokenView(BaseModel):
@@ -182,7 +218,7 @@ class TokenView(BaseModel):
 
     @classmethod
     def of(cls, token: Token) -> Self:
-        return cls(**_copied(token, cls))
+        return cls(**copied(token, cls))
 
 
 class BestView(BaseModel):
@@ -190,7 +226,7 @@ class BestView(BaseModel):
 
     workload_hash: str
     match: Literal["exact", "stale", "nearest", "predicted", "default"]
-    schedule: dict[str, Value]
+    schedule: dict[str, KnobValue]
     device_class: str
     threads: int
     seconds: float | None = None

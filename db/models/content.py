@@ -41,3 +41,8 @@ class Workload(Base):
     """The shapes in a few numbers, to find the nearest workload by."""
     created_at: Mapped[float] = mapped_column(default=Now())
     shapes: Mapped[Json] = mapped_column(deferred=True)
+
+    @property
+    def upload_digest(self) -> str | None:
+        """Of the upload that its operator names."""
+        return self.operator.get("digest")

@@ -10,6 +10,8 @@ from db.models.base import NEVER_REUSE_IDS, Base, Json
 from db.models.content import Workload
 from db.models.fleet import Device
 
+OPEN_TASK_STATES = ("opening", "searching", "finishing")
+
 
 class Job(Base):
     __tablename__ = "jobs"
@@ -55,7 +57,7 @@ class Job(Base):
     @property
     def own_tasks(self) -> list[Task]:
         """One for each device class: those for the job's workload, and not for a model's kernels."""
-        return [task for task in self.tasks if task.kernel is None]
+        return [task for task in self.tasks if task.workload_hash == self.workload_hash]
 
     @property
     def unconstrained(self) -> bool:
@@ -120,7 +122,7 @@ class Task(Base):
 
     @property
     def ended(self) -> bool:
-        return self.state not in ("opening", "searching", "finishing")
+        return self.state not in OPEN_TASK_STATES
 
     @property
     def whole(self) -> Task:
@@ -131,7 +133,7 @@ class Task(Base):
     @property
     def kernel_tasks(self) -> list[Task]:
         """In the kernels' order."""
-        return [task for task in self.job.tasks if task.kernel is not None and task.whole is self]
+        return [task for task in self.job.tasks if task.workload_hash != self.workload_hash and task.whole is self]
 
     @property
     def weight(self) -> float:
@@ -140,7 +142,7 @@ class Task(Base):
 
     @property
     def budget_trials(self) -> int | None:
-        return self.job.budget_trials if self.kernel is None else self.allotted
+        return self.job.budget_trials if self.allotted is None else self.allotted
 
     @property
     def fix(self) -> Json:
@@ -219,6 +221,15 @@ class Trial(Base):
 
     device: Mapped[Device | None] = relationship()
     task: Mapped[Task] = relationship(foreign_keys=[task_id], viewonly=True)
+
+    @property
+    def control_seconds(self) -> float | None:
+        """The time of the default schedule, which was timed in turns with it."""
+        return self.seconds / self.relative if self.seconds and self.relative else None
+
+    @property
+    def speedup(self) -> float | None:
+        return self.relative and 1 / self.relative
 
 
 class Event(Base):

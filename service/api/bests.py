@@ -1,7 +1,6 @@
 """Changing what is served for a workload, and the record of it."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from fastapi import APIRouter
@@ -15,7 +14,7 @@ from service.api.parameters import Key, TheService
 from service.context import Service
 from service.lookup import find_job, find_workload
 from service.promotion import Change, ChangeView, Choice, Rollback
-from service.trial_briefs import TrialBrief
+from service.views import TrialBrief
 
 router = APIRouter(prefix="/v1", tags=["bests"])
 
@@ -29,8 +28,8 @@ def _apply(service: Service, workload_hash: str, act: Callable[..., Best], chang
 def list_bests(service: TheService, hash: Key, window: Window) -> Page[ChangeView]:
     """Every schedule that has been served, why, and by whose doing. Newest first."""
     with service.read() as session:
-        fetch = partial(bests.page, session, find_workload(session, hash).hash)
-        return window.page(fetch, lambda best: best.id, ChangeView.of)
+        found = bests.page(session, find_workload(session, hash).hash, window.cursor, window.rows)
+        return window.page(found, lambda best: best.id, ChangeView.of)
 
 
 @router.post("/workloads/{hash}/promote")

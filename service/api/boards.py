@@ -18,8 +18,8 @@ from service.api.access import Board
 from service.api.parameters import Key, RowId
 from service.context import Service, queue_round, request_step
 from service.errors import Forbidden, NotFound
-from service.fleet import attaching, health
-from service.jobs import ending, leases, reports, setbacks
+from service.fleet import attaching, health, retries
+from service.jobs import ending, leases, placement, reports
 from wire.messages import (
     LOAD_HEADER,
     THROTTLING_HEADER,
@@ -123,7 +123,7 @@ def _choosing(waiting: Sequence[int]) -> Iterator[int]:
 def _lease(call: _Call, session: Session, device: Device, round_: Round) -> Assignment:
     lease_seconds = call.service.settings.lease_seconds
     with session.no_autoflush:
-        boards = len(setbacks.suited_boards(session, round_.task))
+        boards = len(placement.suited_boards(session, round_.task))
     leases.grant(session, device, round_, lease_seconds)
     if boards > 1 and (round_.kind, round_.attempt) == ("search", 1):
         request_step(session, round_.task)  # The next board to come free should find a round waiting.
@@ -133,9 +133,9 @@ def _lease(call: _Call, session: Session, device: Device, round_: Round) -> Assi
 @router.get(f"{_LEASE}/blobs/{{digest}}")
 def download(call: Call, round_id: RowId, attempt: RowId, digest: Key) -> Response:
     with call.holding(round_id, attempt) as (session, _, round_):
-        model = round_.task.workload.operator.get("digest")
+        upload = round_.task.workload.upload_digest
         is_named = digest in (round_.task.control_digest, *(trial.bundle_digest for trial in round_.trials))
-        if not is_named and not (model and uploads.has_piece(session, model, digest)):
+        if not is_named and not (upload and uploads.has_piece(session, upload, digest)):
             raise NotFound(f"round {round_id} has no bundle {digest}")
         try:
             return Response(blobs.get(session, digest), media_type="application/octet-stream")
@@ -177,7 +177,7 @@ def release(call: Call, round_id: RowId, attempt: RowId, found: Reports, go_on: 
 def refuse(call: Call, round_id: RowId, attempt: RowId, refusal: Refusal) -> None:
     with call.holding(round_id, attempt) as (session, device, round_):
         reason = reports.storable(refusal.reason)
-        if refusal.bad_input or not setbacks.try_elsewhere(session, device, round_, reason):
+        if refusal.bad_input or not retries.try_elsewhere(session, device, round_, reason):
             ending.fail(session, round_.task, reason, refusal.bad_input, keep=not refusal.bad_input)
 
 
@@ -187,6 +187,6 @@ def _record(session: Session, device: Device, round_: Round, found: list[TrialRe
     is_vital = round_.kind == "opening" or (round_.kind == "final" and len(failed) == len(round_.trials))
     if is_vital and failed and (failure := failed[0].failure):
         reports.record(session, device, round_, [one for one in found if not one.failure])
-        if setbacks.try_elsewhere(session, device, round_, reports.storable(f"{failure.status}: {failure.detail}")):
+        if retries.try_elsewhere(session, device, round_, reports.storable(f"{failure.status}: {failure.detail}")):
             return
     reports.record(session, device, round_, found)

@@ -1,6 +1,5 @@
 """/v1/devices"""
 
-from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query
@@ -38,16 +37,16 @@ def _view(session: Session, device: Device) -> DeviceView:
 def list_devices(service: TheService, window: Window) -> Page[DeviceView]:
     with service.read() as session:
         busy = devices.busy_ids(session)
-        fetch = partial(devices.page, session)
-        return window.page(fetch, lambda board: board.id, lambda board: DeviceView.of(board, board.id in busy))
+        found = devices.page(session, window.cursor, window.rows)
+        return window.page(found, lambda board: board.id, lambda board: DeviceView.of(board, board.id in busy))
 
 
 @router.get("/{name:path}/controls")
 def list_control_timings(service: TheService, name: Key, window: Window) -> Page[ControlTimingView]:
     """What the default schedule took on this board in each search round, newest first."""
     with service.read() as session:
-        fetch = partial(devices.control_page, session, _find(session, name).id)
-        return window.page(fetch, lambda timing: timing.id, ControlTimingView.of)
+        found = devices.control_page(session, _find(session, name).id, window.cursor, window.rows)
+        return window.page(found, lambda timing: timing.id, ControlTimingView.of)
 
 
 @router.post("/{name:path}/drain")

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Request
 from fastapi.responses import StreamingResponse
 
-from service.api.news import News, NewsDesk, read_news
+from service.api.event_polling import EventBatch, EventPoller, read_events
 from service.api.parameters import Key, TheService
 from service.lookup import find_job
 
@@ -24,13 +24,13 @@ def stream_events(
     """Server-sent `state`, `trial` and `best` events, from the start or after `Last-Event-ID`, until the job ends."""
     with service.read() as session:
         job_id = find_job(session, id).id
-    events = _stream(request.app.state.news, job_id, read_news(service, job_id, last_event_id))
+    events = _stream(request.app.state.event_poller, job_id, read_events(service, job_id, last_event_id))
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(events, media_type="text/event-stream", headers=headers)
 
 
-async def _stream(desk: NewsDesk, job_id: str, news: News) -> AsyncIterator[str]:
-    yield news.text
-    while not news.is_last:
-        news = await desk.wait(job_id, news.number, _KEEP_ALIVE_SECONDS)
-        yield news.text or ": waiting\n\n"
+async def _stream(poller: EventPoller, job_id: str, batch: EventBatch) -> AsyncIterator[str]:
+    yield batch.text
+    while not batch.is_last:
+        batch = await poller.wait(job_id, batch.number, _KEEP_ALIVE_SECONDS)
+        yield batch.text or ": waiting\n\n"

@@ -15,10 +15,9 @@ from service.api.parameters import PRINTABLE, Key, TheService
 from service.api.responses import BUNDLE_ROUTE, bundle_file
 from service.jobs import ending
 from service.jobs.request import JobRequest
-from service.jobs.submit import submit
+from service.jobs.submit import prepare, submit
 from service.jobs.waiting import waiting_for
 from service.lookup import find_job
-from service.models.importing import prepare
 from service.views import JobView, TrialView
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
@@ -56,8 +55,8 @@ def list_jobs(
 ) -> Page[JobView]:
     """Newest first."""
     with service.read() as session:
-        fetch = partial(jobs.page, session, state=state, workload_hash=workload_hash)
-        return window.page(fetch, lambda job: job.number, partial(job_view, session))
+        found = jobs.page(session, window.cursor, window.rows, state, workload_hash)
+        return window.page(found, lambda job: job.number, partial(job_view, session))
 
 
 @router.get("/{id}")
@@ -70,8 +69,8 @@ def get_job(service: TheService, id: Key) -> JobView:
 def list_trials(service: TheService, id: Key, window: Window) -> Page[TrialView]:
     """The schedules tried, in the order in which they finished."""
     with service.read() as session:
-        fetch = partial(trials.page, session, find_job(session, id).id)
-        return window.page(fetch, lambda trial: trial.number, TrialView.of)
+        found = trials.page(session, find_job(session, id).id, window.cursor, window.rows)
+        return window.page(found, lambda trial: trial.number, TrialView.of)
 
 
 @router.post("/{id}/cancel")

@@ -98,7 +98,7 @@ def _of_boards(session: Session) -> Iterator[GaugeMetricFamily]:
     yield _gauge("control_drift", "The largest drift of an online board", ["device_class"], drifts)
 
 
-class Timing:
+class RequestTimer:
     """Middleware. A request is labelled by its route's pattern, so callers cannot add labels."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:

@@ -20,7 +20,8 @@ from service.errors import NotFound
 from service.lookup import find_job
 from service.models.importing import IMPORTS, add_variant, import_upload
 from service.models.variants import find_upload, graph_of
-from service.models.views import CalibrationView, ModelView, ProfileView, profile_of
+from service.models.views import CalibrationView, ModelView, ProfileView
+from service.policies import job_policy
 
 router = APIRouter(prefix="/v1", tags=["models"])
 
@@ -68,7 +69,7 @@ def list_models(service: TheService, window: Window) -> Page[ModelView]:
     """Newest first."""
     with service.read() as session:
         start = window.cursor or 0
-        found = uploads.page(session, start, window.limit + 1)
+        found = uploads.page(session, start, window.rows)
         following = str(start + window.limit) if len(found) > window.limit else None
         return Page(items=[ModelView.of(upload) for upload in found[: window.limit]], next=following)
 
@@ -105,6 +106,4 @@ def list_kernels(service: TheService, id: Key) -> Page[ProfileView]:
     """For each device class of a model's job: its time by kernel, and how it compares with the original."""
     with service.read() as session:
         job = find_job(session, id)
-        if job.workload.kind != "model":
-            raise NotFound(f"job {job.id} tunes one operator, and only a model's job has kernels")
-        return Page(items=[profile_of(session, whole) for whole in job.own_tasks], next=None)
+        return Page(items=job_policy(job.workload.operator).profiles(session, job), next=None)

@@ -27,14 +27,10 @@ class _Window:
     ) -> None:
         self.cursor = int(cursor) if cursor else None
         self.limit = limit
+        self.rows = limit + 1
+        """How many to fetch. The last tells whether there is a next page."""
 
-    def page(
-        self,
-        fetch: Callable[[int | None, int], Sequence[Row]],
-        key: Callable[[Row], int | None],
-        view: Callable[[Row], Item],
-    ) -> Page[Item]:
-        rows = fetch(self.cursor, self.limit + 1)
+    def page(self, rows: Sequence[Row], key: Callable[[Row], int | None], view: Callable[[Row], Item]) -> Page[Item]:
         following = str(key(rows[self.limit - 1])) if len(rows) > self.limit else None
         return Page(items=[view(row) for row in rows[: self.limit]], next=following)
 

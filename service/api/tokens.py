@@ -1,7 +1,6 @@
 """/v1/tokens and /v1/whoami"""
 
 import logging
-from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter
@@ -61,7 +60,7 @@ def create_token(service: TheService, caller: Admin, request: TokenRequest) -> N
 @router.get("/tokens")
 def list_tokens(service: TheService, caller: Admin, window: Window) -> Page[TokenView]:
     with service.read() as session:
-        return window.page(partial(tokens.page, session), lambda token: token.id, TokenView.of)
+        return window.page(tokens.page(session, window.cursor, window.rows), lambda token: token.id, TokenView.of)
 
 
 @router.post("/tokens/{id}/revoke")

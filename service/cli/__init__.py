@@ -18,7 +18,7 @@ COMMANDS = {
     "candidates": "service.cli.candidates",
     "hash": "service.cli.workloads",
     "lengths": "service.cli.workloads",
-    "bench": "service.bench.command",
+    "bench": "service.cli.bench",
     "serve": "service.cli.serve",
     "search": "service.cli.serve",
     "token": "service.cli.tokens",

@@ -5,18 +5,16 @@ from __future__ import annotations
 import click
 
 from ragtune.errors import InputError
-from ragtune.runtime.gpu.device import open_device
-from ragtune.runtime.manifest import Manifest
+from ragtune.runtime.bundle import Bundle
+from ragtune.runtime.executors import usual_backend
+from ragtune.runtime.executors.base import get_executor
 from service.cli.bundle_workload import threads_of
-from tuner.backends.fpga.parts import part_in
-from tuner.backends.fpga.tools import require_for
+from tuner.backends import backend_of
 
 
 def _present(_: click.Context, __: click.Parameter, backend: str | None) -> str | None:
-    if backend and (part := part_in(backend)):
-        require_for(part)
-    elif backend not in (None, "cpu"):
-        open_device(backend)
+    if backend is not None:
+        backend_of(backend).local_target(backend)
     return backend
 
 
@@ -28,19 +26,15 @@ backend_option = click.option(
 )
 
 
-def usual_device(manifest: Manifest) -> str:
-    """The CPU, or if the bundle has nothing for one, its kind of GPU."""
-    return min((library.target.backend for library in manifest.libraries), key=lambda name: name != "cpu")
-
-
-def device_and_threads(manifest: Manifest, backend: str | None, threads: int | None) -> tuple[str, int]:
-    device = backend or usual_device(manifest)
-    if device == "cpu":
-        return device, threads_of(manifest, threads)
-    if part_in(device):
-        raise InputError(
-            "this times a real device, and an FPGA is simulated: `ragtune export --source` describes its design"
-        )
+def device_and_threads(bundle: Bundle, backend: str | None, threads: int | None) -> tuple[str, int]:
+    """For a command that times the bundle."""
+    device = backend or usual_backend(bundle.manifest.backends)
+    executor = get_executor(device)
+    if executor.is_simulated:
+        advice = "`ragtune export --source` describes its design"
+        raise InputError(f"this times a real device, and {executor.title} is simulated: {advice}")
+    if executor.takes_threads:
+        return device, threads_of(bundle.kernels, threads, device)
     if threads not in (None, 1):
         raise InputError(f"--threads is for the CPU: leave it out for {device}")
     return device, 1

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import click
 
+from ragtune import Client
 from ragtune.errors import InputError
 from ragtune.limits import MAX_THREADS
-from service.cli.connect import connected, server_options
-from service.cli.output import duration, json_option, knobs, out_option, print_json, print_table
+from service.cli.connect import with_client
+from service.cli.output import duration, knobs, out_option, print_json, print_table
 from service.models.knobs import of_kernel
 
 
@@ -19,25 +20,22 @@ from service.models.knobs import of_kernel
 @click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="The fewest that were tuned for, if not given.")
 @click.option("--predict", is_flag=True, help="If it was never tuned, show the cost model's choice.")
 @out_option
-@server_options
-@json_option
+@with_client
 def best(
+    client: Client,
     workload_hash: str,
     device: str | None,
     threads: int | None,
     predict: bool,
     out: Path | None,
-    server: str | None,
-    token: str | None,
     as_json: bool,
 ) -> None:
     """Show a workload's best schedule, and save its bundle."""
-    with connected(server, token) as (client, _):
-        found = client.best(workload_hash, device, threads, predict)
-        if out and found.match == "predicted":
-            raise InputError("a predicted schedule is not built: save it with --json, and give it to `tune --schedule`")
-        if out:
-            client.download(workload_hash, out, device, threads)
+    found = client.best(workload_hash, device, threads, predict)
+    if out and found.match == "predicted":
+        raise InputError("a predicted schedule is not built: save it with --json, and give it to `tune --schedule`")
+    if out:
+        client.download(workload_hash, out, device, threads)
     if as_json:
         print_json(found)
         return

@@ -6,32 +6,32 @@ from typing import Any
 
 import click
 
+from ragtune import Client
 from ragtune.limits import MAX_PAGE, MAX_THREADS
-from service.cli.connect import Command, connected, server_options
-from service.cli.output import duration, json_option, knobs, print_json, print_table
+from service.cli.connect import with_client
+from service.cli.options import together
+from service.cli.output import duration, knobs, print_json, print_table
 
 _hash_argument = click.argument("workload_hash", metavar="HASH")
-
-
-def _change_options(command: Command) -> Command:
-    device = click.option("--device", metavar="NAME", help="A board or a class; needed if several have a best.")
-    threads = click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Needed if several were tuned for.")
-    note = click.option("--note", metavar="TEXT", help="Why, for the record.")
-    expected = click.option(
+_change_options = together(
+    _hash_argument,
+    click.option("--device", metavar="NAME", help="A board or a class; needed if several have a best."),
+    click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Needed if several were tuned for."),
+    click.option("--note", metavar="TEXT", help="Why, for the record."),
+    click.option(
         "--expected-change", type=click.IntRange(min=0), metavar="ID", help="Refuse unless this is the latest change."
-    )
-    return _hash_argument(device(threads(note(expected(server_options(json_option(command)))))))
+    ),
+    with_client,
+)
+_choice_options = together(
+    click.option("--trial", type=click.IntRange(min=1), metavar="ID", help="A trial, by its id."),
+    click.option("--job", metavar="JOB", help="A job, for its result."),
+)
 
 
-def _choice_options(command: Command) -> Command:
-    trial = click.option("--trial", type=click.IntRange(min=1), metavar="ID", help="A trial, by its id.")
-    return trial(click.option("--job", metavar="JOB", help="A job, for its result.")(command))
-
-
-def _change(verb: str, workload_hash: str, server: str | None, token: str | None, as_json: bool, **body: Any) -> None:
+def _change(client: Client, verb: str, workload_hash: str, as_json: bool, **body: Any) -> None:
     body = {name: value for name, value in body.items() if value is not None}
-    with connected(server, token) as (client, _):
-        served = client._connection.json("POST", f"{client._path_of(workload_hash)}/{verb}", json=body)
+    served = client._connection.json("POST", f"{client._path_of(workload_hash)}/{verb}", json=body)
     if as_json:
         print_json(served)
         return
@@ -45,43 +45,41 @@ def _change(verb: str, workload_hash: str, server: str | None, token: str | None
 @click.command()
 @_choice_options
 @_change_options
-def promote(**given: Any) -> None:
+def promote(client: Client, **given: Any) -> None:
     """Serve a trial's schedule, or a job's result, until a job finds a faster one."""
-    _change("promote", **given)
+    _change(client, "promote", **given)
 
 
 @click.command()
 @_choice_options
 @_change_options
-def pin(**given: Any) -> None:
+def pin(client: Client, **given: Any) -> None:
     """Keep the served schedule, or the one named, whatever jobs and imports find."""
-    _change("pin", **given)
+    _change(client, "pin", **given)
 
 
 @click.command()
 @_change_options
-def unpin(**given: Any) -> None:
+def unpin(client: Client, **given: Any) -> None:
     """Let jobs replace the served schedule again."""
-    _change("unpin", **given)
+    _change(client, "unpin", **given)
 
 
 @click.command()
 @click.option("--pin", is_flag=True, help="Pin it too, so that no job undoes this.")
 @_change_options
-def rollback(**given: Any) -> None:
+def rollback(client: Client, **given: Any) -> None:
     """Serve the schedule that was served before this one. Each call goes one further back."""
-    _change("rollback", **given)
+    _change(client, "rollback", **given)
 
 
 @click.command("bests")
 @_hash_argument
 @click.option("--limit", type=click.IntRange(1, MAX_PAGE), default=20, show_default=True, help="Changes to list.")
-@server_options
-@json_option
-def list_bests(workload_hash: str, limit: int, server: str | None, token: str | None, as_json: bool) -> None:
+@with_client
+def list_bests(client: Client, workload_hash: str, limit: int, as_json: bool) -> None:
     """List what has been served for a workload, and who changed it, newest first."""
-    with connected(server, token) as (client, _):
-        changes = client._connection.json("GET", f"{client._path_of(workload_hash)}/bests", params={"limit": limit})
+    changes = client._connection.json("GET", f"{client._path_of(workload_hash)}/bests", params={"limit": limit})
     if as_json:
         print_json(changes["items"])
         return

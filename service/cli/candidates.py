@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -21,26 +21,15 @@ from service.cli.workload_options import load_workload, workload_options
 @click.option("--seed", type=int, default=0, help="Seeds the choice of schedules.")
 @fix_option
 @json_option
-def candidates(
-    path: str,
-    lengths: str | None,
-    columns: Sequence[str],
-    batch_size: str | None,
-    out: Path,
-    arch: str,
-    count: int,
-    seed: int,
-    fix: dict[str, str] | None,
-    as_json: bool,
-) -> None:
+def candidates(out: Path, arch: str, count: int, seed: int, fix: dict[str, str], as_json: bool, **source: Any) -> None:
     """Compile CUDA bundles of a workload, with no GPU and no service.
 
     On a machine with a GPU, CuPy and PyTorch, `python FOLDER` then checks and times them.
     """
-    from service.candidates.writing import cuda_target, write_folder
+    from measure.candidates.writing import cuda_target, write_folder
 
-    workload = load_workload(path, lengths, columns, batch_size)
-    written = write_folder(out, workload, cuda_target(arch), fix or {}, count, seed, note)
+    workload = load_workload(**source)
+    written = write_folder(out, workload, cuda_target(arch), fix, count, seed, note)
     if as_json:
         print_json({"path": str(out), "arch": arch, "candidates": written})
     else:

@@ -6,21 +6,19 @@ import json
 import math
 import subprocess
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from ragtune import Workload
 from ragtune.errors import InputError, RagtuneError
-from ragtune.runtime.cpu import pick_library
-from ragtune.runtime.gpu.kernel import gpu_target, pick_gpu_library
+from ragtune.runtime.executors.base import get_executor
 from ragtune.runtime.manifest import Library
-from ragtune.runtime.target import Target, host_target
+from ragtune.runtime.target import Target
 from service.cli.backends import backend_option, device_and_threads
 from service.cli.bundle_workload import bundle_options, read_kernel_bundle, workload_of
+from service.cli.options import parse_percent
 from service.cli.output import duration, json_option, note, print_json, print_table
-from service.cli.percent import parse_percent
 
 _LEEWAY = 2.0
 """A shared machine's speed varies. Where the default schedule has slowed too, up to this much is put down to that."""
@@ -43,12 +41,10 @@ def check(
     threshold: float,
     against: str | None,
     strict: bool,
-    lengths: str | None,
-    columns: Sequence[str],
-    batch_size: str | None,
     threads: int | None,
     backend: str | None,
     as_json: bool,
+    **shapes: Any,
 ) -> None:
     """Verify BUNDLE and time it again. Fail if it is wrong, or has slowed.
 
@@ -56,10 +52,11 @@ def check(
     Elsewhere it is held to the default schedule, built here and timed in turns with it. No service is needed.
     """
     opened = read_kernel_bundle(bundle, "check")
-    workload = workload_of(opened.manifest, lengths, columns, batch_size)
-    device, threads = device_and_threads(opened.manifest, backend, threads)
-    here = host_target() if device == "cpu" else gpu_target(device)
-    library = pick_library(opened.manifest.libraries, threads) if device == "cpu" else pick_gpu_library(opened, here)
+    workload = workload_of(opened.manifest, **shapes)
+    device, threads = device_and_threads(opened, backend, threads)
+    executor = get_executor(device)
+    here = executor.target(device)
+    library = executor.pick(opened, here, threads)
     objection = _objection(library, workload, threads, None if against == "speedup" else here)
     if objection and against in ("recorded", "speedup"):
         raise InputError(f"--against {against} cannot be used, since {objection}: use --against default")

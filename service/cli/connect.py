@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from ragtune import Client
 from ragtune.errors import InputError
+from service.cli.options import together
+from service.cli.output import json_option
 from service.embedded.stack import Stack, running
 from service.settings import Settings
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def _trust(_: click.Context, __: click.Parameter, path: str | None) -> None:
@@ -24,13 +25,26 @@ def _trust(_: click.Context, __: click.Parameter, path: str | None) -> None:
         os.environ["RAGTUNE_CA_FILE"] = os.path.abspath(path)
 
 
-def server_options(command: Command) -> Command:
-    server = click.option("--server", metavar="URL", envvar="RAGTUNE_SERVER", help="A service to use. [RAGTUNE_SERVER]")
-    token = click.option("--token", metavar="TOKEN", envvar="RAGTUNE_TOKEN", help="Its token. [RAGTUNE_TOKEN]")
-    ca_file = click.option(
+server_options = together(
+    click.option("--server", metavar="URL", envvar="RAGTUNE_SERVER", help="A service to use. [RAGTUNE_SERVER]"),
+    click.option("--token", metavar="TOKEN", envvar="RAGTUNE_TOKEN", help="Its token. [RAGTUNE_TOKEN]"),
+    click.option(
         "--ca-file", metavar="FILE", expose_value=False, callback=_trust, help="Its private CA. [RAGTUNE_CA_FILE]"
-    )
-    return server(token(ca_file(command)))
+    ),
+)
+
+
+def with_client(command: Callable[..., None]) -> Callable[..., None]:
+    """For a command that only calls the API. It gets a `client` first, and `as_json`."""
+
+    @server_options
+    @json_option
+    @functools.wraps(command)
+    def run(server: str | None, token: str | None, **options: Any) -> None:
+        with connected(server, token) as (client, _):
+            command(client, **options)
+
+    return run
 
 
 @contextmanager

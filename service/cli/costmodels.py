@@ -10,8 +10,9 @@ import click
 
 from db import costmodels
 from db.models import CostModel
+from ragtune import Client
 from ragtune.records import Record
-from service.cli.connect import connected, server_options
+from service.cli.connect import with_client
 from service.cli.output import json_option, print_json, print_table
 from service.context import Service
 from service.costmodels import learning
@@ -28,15 +29,13 @@ def costmodel() -> None:
 
 
 @costmodel.command("report")
-@server_options
-@json_option
-def show_report(server: str | None, token: str | None, as_json: bool) -> None:
+@with_client
+def show_report(client: Client, as_json: bool) -> None:
     """Show rank correlation and top-k regret on workloads that the model never saw.
 
     A regret is how much longer than the workload's fastest trial the best of the model's top k takes.
     """
-    with connected(server, token) as (client, _):
-        models = client.cost_models()
+    models = client.cost_models()
     if as_json:
         print_json(models)
         return

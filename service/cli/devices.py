@@ -6,20 +6,19 @@ import time
 
 import click
 
+from ragtune import Client
 from ragtune.records import Record
-from service.cli.connect import connected, server_options
-from service.cli.output import json_option, print_json, print_table
+from service.cli.connect import with_client
+from service.cli.output import print_json, print_table
 
 withdraw_option = click.option("--withdraw", is_flag=True, help="Also withdraw what the board built or timed.")
 
 
 @click.command()
-@server_options
-@json_option
-def devices(server: str | None, token: str | None, as_json: bool) -> None:
+@with_client
+def devices(client: Client, as_json: bool) -> None:
     """List the boards that have attached."""
-    with connected(server, token) as (client, _):
-        boards = client.devices()
+    boards = client.devices()
     if as_json:
         print_json(boards)
         return
@@ -45,37 +44,31 @@ def device() -> None:
 @device.command()
 @click.argument("name")
 @click.option("--wait", is_flag=True, help="Return only when the board is idle.")
-@server_options
-@json_option
-def drain(name: str, wait: bool, server: str | None, token: str | None, as_json: bool) -> None:
+@with_client
+def drain(client: Client, name: str, wait: bool, as_json: bool) -> None:
     """Let a board finish what it holds, and give it no more."""
-    with connected(server, token) as (client, _):
-        board = client.drain(name)
-        while wait and board.state == "draining":
-            time.sleep(0.5)
-            board = next(one for one in client.devices() if one.name == name)
+    board = client.drain(name)
+    while wait and board.state == "draining":
+        time.sleep(0.5)
+        board = next(one for one in client.devices() if one.name == name)
     _show(board, as_json)
 
 
 @device.command()
 @click.argument("name")
-@server_options
-@json_option
-def resume(name: str, server: str | None, token: str | None, as_json: bool) -> None:
+@with_client
+def resume(client: Client, name: str, as_json: bool) -> None:
     """End a board's drain or quarantine."""
-    with connected(server, token) as (client, _):
-        _show(client.resume(name), as_json)
+    _show(client.resume(name), as_json)
 
 
 @device.command()
 @click.argument("name")
 @withdraw_option
-@server_options
-@json_option
-def revoke(name: str, withdraw: bool, server: str | None, token: str | None, as_json: bool) -> None:
+@with_client
+def revoke(client: Client, name: str, withdraw: bool, as_json: bool) -> None:
     """Cut off a board, by revoking its token. Other boards that share the token are cut off too."""
-    with connected(server, token) as (client, _):
-        board = client.revoke_device(name, withdraw)
+    board = client.revoke_device(name, withdraw)
     _show(board, as_json, f", and {board.trials_withdrawn} trials are withdrawn" if withdraw else "")
 
 

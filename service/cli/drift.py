@@ -15,19 +15,18 @@ import click
 from ragtune import Client, Job, Workload
 from ragtune.errors import InputError, JobError, RequestError
 from ragtune.limits import MAX_TRIALS
-from ragtune.runtime.bundle import read_bundle
+from ragtune.runtime.loading import read_any_bundle
 from ragtune.runtime.manifest import Library, Manifest
-from ragtune.runtime.model_bundle import ModelManifest, is_model_bundle, read_model_manifest
 from ragtune.runtime.target import host_target
 from service import lengths as distributions
 from service.cli.bundle_workload import bundle_options, workload_of
 from service.cli.connect import connected, server_options
 from service.cli.following import follow, require_boards
+from service.cli.kinds import kind_of
+from service.cli.options import parse_percent
 from service.cli.output import duration, json_option, knobs, note, out_option, print_json, print_table
-from service.cli.percent import parse_percent
 from service.cli.signals import StopRequest
 from service.embedded.stack import Stack
-from service.models.knobs import joined
 from tuner.backends import get_backend
 from tuner.trial import TIE
 
@@ -104,7 +103,8 @@ def drift(
         # Only when it is needed, so that faulty files are refused, and lengths compared, without a service.
         connect = functools.cache(lambda: cleanup.enter_context(connected(server, token, tuning=measures)))
         source = _served(connect()[0], bundle, device, threads) if is_hash else bundle
-        manifest = read_model_manifest(source) if is_model_bundle(source) else read_bundle(source).manifest
+        opened = read_any_bundle(source)
+        manifest, kernels = opened.manifest, [kernel.manifest for kernel in opened.kernels]
         if manifest.workload is None:
             raise InputError(f"{bundle} does not say which lengths it was tuned for")
         tuned, seen = Workload.parse(manifest.workload), workload_of(manifest, lengths, columns, batch_size)
@@ -114,15 +114,13 @@ def drift(
             _print_lengths(report)
         if measures:
             client, stack = connect()
-            kernels = manifest.kernels if isinstance(manifest, ModelManifest) else (manifest,)
             libraries = [_library_in_use(client, kernel, device, threads) for kernel in kernels]
             in_use = libraries[0]
             jobs = _Jobs(client, stack, seen, device or in_use.target.device_class, threads or in_use.threads, stop)
             schedules = [
                 _schedule_at(one, kernel, jobs.threads) for one, kernel in zip(libraries, kernels, strict=True)
             ]
-            schedule = joined(schedules) if isinstance(manifest, ModelManifest) else schedules[0]
-            report["probe"] = _probe(jobs, schedule, probe) if probe else None
+            report["probe"] = _probe(jobs, kind_of(seen).schedule_of(schedules), probe) if probe else None
             if retune and (min_gain is None or report["probe"]["gain"] >= min_gain):
                 report["job"] = _retune(jobs, trials, out)
     print_json(report) if as_json else print_table(_outcome(report, retune))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from typing import Any
 
 import click
 
@@ -15,21 +16,13 @@ from service.cli.output import duration, json_option, print_json, print_table
 @bundle_options
 @backend_option
 @json_option
-def explain(
-    bundle: str,
-    lengths: str | None,
-    columns: tuple[str, ...],
-    batch_size: str | None,
-    threads: int | None,
-    backend: str | None,
-    as_json: bool,
-) -> None:
+def explain(bundle: str, threads: int | None, backend: str | None, as_json: bool, **shapes: Any) -> None:
     """Show BUNDLE's schedule, loop nest and padding, and measure its share of this core's peak."""
-    from tuner.explain import explain as explain_bundle
+    from measure.explain import explain as explain_bundle
 
     opened = read_kernel_bundle(bundle, "explain")
-    workload = workload_of(opened.manifest, lengths, columns, batch_size)
-    found = explain_bundle(opened, workload, *device_and_threads(opened.manifest, backend, threads))
+    workload = workload_of(opened.manifest, **shapes)
+    found = explain_bundle(opened, workload, *device_and_threads(opened, backend, threads))
     if as_json:
         print_json(found.model_dump())
         return

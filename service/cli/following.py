@@ -10,12 +10,13 @@ from typing import Any
 from ragtune import Client, Job, Workload
 from ragtune.connection import is_transient
 from ragtune.errors import InputError, JobError, RagtuneError, ServiceError
-from ragtune.runtime.gpu.kernel import gpu_target
+from ragtune.runtime.executors import EXECUTORS, usual_backend
+from service.cli.kinds import kind_of
 from service.cli.output import note, print_json
 from service.cli.progress import JobProgress
 from service.cli.signals import StopRequest
 from service.embedded.stack import Stack
-from tuner.backends.fpga.parts import part_in
+from tuner.backends import backend_of
 
 _POLL_SECONDS = 0.25
 _RESTART_SECONDS = 60.0
@@ -32,9 +33,13 @@ def run_job(
     out: Path | None,
     as_json: bool,
     **more: Any,
-) -> Job:
-    """Submit it, follow it to its end, and save its bundle. `request` is from `job_options`; `more` joins the JSON."""
-    if stack and backend not in (None, "cpu") and not request["devices"]:
+) -> None:
+    """Submit it, follow it, save its bundle and print the result.
+
+    `request` is from `job_options`, and `more` joins the JSON.
+    """
+    # Naming the usual back end is the same as naming none: the service then picks a board.
+    if stack and backend not in (None, usual_backend(EXECUTORS)) and not request["devices"]:
         request = request | {"devices": [_attached_class(client, stack, backend, stop)]}
     if stack and request["devices"]:
         require_boards(client, stack, request["devices"], stop)
@@ -55,12 +60,13 @@ def run_job(
         except RagtuneError as error:
             advice = f"the result is stored, and `ragtune best {job.workload_hash} --out FILE` saves the best"
             raise RagtuneError(f"{error}; {advice}") from None
-    return job
+    if not as_json:
+        kind_of(job).print_job(job, out)
 
 
 def _attached_class(client: Client, stack: Stack, backend: str, stop: StopRequest) -> str:
     """Another command's board may share this home, and must not take the job."""
-    wanted = (part.target if (part := part_in(backend)) else gpu_target(backend)).device_class
+    wanted = backend_of(backend).local_target(backend).device_class
     while not stop and not any(each.device_class == wanted and each.state != "offline" for each in client.devices()):
         stack.keep_alive()
         time.sleep(_POLL_SECONDS)

@@ -10,7 +10,7 @@ import click
 from ragtune import files
 from ragtune.errors import InputError
 from ragtune.limits import MAX_JOB_SECONDS, MAX_PRIORITY, MAX_THREADS, MAX_TRIALS
-from service.cli.connect import Command
+from service.cli.options import together
 
 
 def _parse_fix(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[str, str]:
@@ -33,22 +33,16 @@ def _read_schedule(_: click.Context, __: click.Parameter, path: str | None) -> d
 fix_option = click.option("--fix", metavar="KNOB=VALUE", multiple=True, callback=_parse_fix, help="Hold a knob still.")
 
 
-def job_options(command: Command) -> Command:
-    """The command gets the keyword arguments of `Client.submit`."""
-    seconds = click.FloatRange(0, MAX_JOB_SECONDS, min_open=True)
-    options = [
-        click.option("--trials", type=click.IntRange(0, MAX_TRIALS), help="Schedules to try; 64, or 192 for a model."),
-        click.option("--seconds", type=seconds, help="End the search after this long."),
-        click.option("--threads", type=click.IntRange(1, MAX_THREADS), default=1, help="Threads to tune for."),
-        click.option("--device", "devices", metavar="NAME", multiple=True, help="A board or a class. It repeats."),
-        click.option("--strategy", type=click.Choice(["model", "random"]), default="model", show_default=True),
-        click.option("--seed", type=int, default=0, help="Seeds the search."),
-        click.option(
-            "--priority", type=click.IntRange(-MAX_PRIORITY, MAX_PRIORITY), default=0, help="Higher goes first."
-        ),
-        fix_option,
-        click.option("--schedule", metavar="FILE", callback=_read_schedule, help="Time this one schedule."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+_SECONDS = click.FloatRange(0, MAX_JOB_SECONDS, min_open=True)
+job_options = together(
+    click.option("--trials", type=click.IntRange(0, MAX_TRIALS), help="Schedules to try; 64, or 192 for a model."),
+    click.option("--seconds", type=_SECONDS, help="End the search after this long."),
+    click.option("--threads", type=click.IntRange(1, MAX_THREADS), default=1, help="Threads to tune for."),
+    click.option("--device", "devices", metavar="NAME", multiple=True, help="A board or a class. It repeats."),
+    click.option("--strategy", type=click.Choice(["model", "random"]), default="model", show_default=True),
+    click.option("--seed", type=int, default=0, help="Seeds the search."),
+    click.option("--priority", type=click.IntRange(-MAX_PRIORITY, MAX_PRIORITY), default=0, help="Higher goes first."),
+    fix_option,
+    click.option("--schedule", metavar="FILE", callback=_read_schedule, help="Time this one schedule."),
+)
+"""The command gets the keyword arguments of `Client.submit`."""

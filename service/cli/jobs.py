@@ -6,18 +6,17 @@ import itertools
 
 import click
 
-from service.cli.connect import connected, server_options
-from service.cli.output import json_option, print_json, print_table
+from ragtune import Client
+from service.cli.connect import with_client
+from service.cli.output import print_json, print_table
 
 
 @click.command()
 @click.option("--limit", type=click.IntRange(1, 1_000_000), default=20, show_default=True, help="Jobs to list.")
-@server_options
-@json_option
-def jobs(limit: int, server: str | None, token: str | None, as_json: bool) -> None:
+@with_client
+def jobs(client: Client, limit: int, as_json: bool) -> None:
     """List jobs, newest first."""
-    with connected(server, token) as (client, _):
-        found = list(itertools.islice(client.jobs(), limit))
+    found = list(itertools.islice(client.jobs(), limit))
     if as_json:
         print_json(found)
         return
@@ -30,12 +29,10 @@ def jobs(limit: int, server: str | None, token: str | None, as_json: bool) -> No
 
 @click.command()
 @click.argument("job_id", metavar="JOB")
-@server_options
-@json_option
-def cancel(job_id: str, server: str | None, token: str | None, as_json: bool) -> None:
+@with_client
+def cancel(client: Client, job_id: str, as_json: bool) -> None:
     """Stop a job, and keep its best so far."""
-    with connected(server, token) as (client, _):
-        job = client.job(job_id).cancel()
+    job = client.job(job_id).cancel()
     if as_json:
         print_json(job)
     else:

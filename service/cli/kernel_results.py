@@ -9,10 +9,10 @@ import click
 
 from ragtune import Job
 from ragtune.runtime.bundle import read_bundle
-from service.cli.backends import usual_device
+from ragtune.runtime.executors import usual_backend
+from ragtune.runtime.executors.base import get_executor
 from service.cli.output import duration, knobs, print_table
-from service.cli.progress import phases
-from tuner.backends.fpga.parts import Resources
+from tuner.backends import get_backend
 
 
 def print_kernel_job(job: Job, out: Path | None) -> None:
@@ -50,19 +50,24 @@ def speedup_row(result: Any, what: str) -> tuple[str, str]:
     return "speed-up", f"{result.speedup:.2f}x over the default {what} ({standing})"
 
 
+def phases(job: Job) -> str:
+    """Where the job's time went, longest first. Builds that ran side by side each count in full."""
+    spent = sorted(job.phases.items(), key=lambda phase: -phase[1])
+    return ", ".join(f"{name} {seconds:.1f} s" for name, seconds in spent if seconds >= 0.05) or "under 0.1 s"
+
+
 def _print_usage(job: Job, out: Path | None) -> None:
     if out is None:
         click.echo(f"\nSave the best bundle with: ragtune best {job.workload_hash} --out {job.operator.kind}.ragtune")
     elif out.is_file():
         manifest = read_bundle(out).manifest
-        signature, device = manifest.signature, usual_device(manifest)
-        where = "" if device in ("cpu", "fpga") else f", device='{device}:0'"
+        signature, device = manifest.signature, get_executor(usual_backend(manifest.backends)).device_hint
+        where = f", device={device!r}" if device else ""
         constants = ", ".join(f"{name}={name}" for name in signature.constants)
         names = [*(one.name for one in signature.inputs if not one.constant), *signature.offsets]
         for library in manifest.libraries:
-            if used := library.provenance.get("resources"):
-                clock = f"{library.provenance['clock_mhz']:g} MHz ({library.provenance['clock']})"
-                click.echo(f"\nOn the {library.target.isa}: {Resources(**used)}, at {clock}.")
+            if described := get_backend(library.target.backend).describe_library(library):
+                click.echo(f"\n{described}")
         click.echo("\nimport ragtune")
         click.echo(f"kernel = ragtune.load({str(out)!r}{where})" + (f".bind({constants})" if constants else ""))
         click.echo(f"out = kernel({', '.join(f'{name}={name}' for name in names)})")

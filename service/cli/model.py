@@ -16,12 +16,11 @@ from service.cli.backends import backend_option
 from service.cli.connect import connected, server_options
 from service.cli.following import run_job
 from service.cli.job_options import job_options
-from service.cli.model_results import print_model_job
 from service.cli.output import json_option, note, out_option
 from service.cli.signals import StopRequest
 from service.cli.workload_options import check_columns, load_lengths, parse_columns, shape_options, with_batch_size
 from service.models.importer import compile_model
-from tuner.backends.fpga.parts import part_in
+from tuner.backends import backend_of, model_devices
 from tuner.graph.compiler import PRECISIONS
 from tuner.graph.drawing import as_dot, as_text
 from tuner.graph.frontends import import_model
@@ -70,28 +69,34 @@ def model(
     """
     if calibration and precision != "int8":
         raise InputError("--calibration picks scales for int8: add --precision int8")
-    part = part_in(backend or "cpu")
-    if backend not in (None, "cpu") and not part:
-        raise InputError(f"whole models run on CPUs and FPGAs, not on {backend}")
-    if part and precision != "int8":
-        raise InputError("an FPGA computes in int8: add --precision int8")
+    accelerator = _accelerator(backend, precision)
     data = files.read_bytes(calibration) if calibration else b""
     samples = parse_samples(data, files.display_name(calibration)) if calibration else None
     operator = {"kind": "model", "digest": "0" * 64, "precision": precision, "calibration": samples and samples.digest}
-    operator["accelerator"] = "fpga" if part else None
+    operator["accelerator"] = accelerator
     shapes = Workload(operator=operator, shapes=_shapes(lengths, columns, batch_size)).shapes.to_json()
     source = gather_source(name)
     if dump_passes:
         _dump(source, operator, samples, dump_passes, as_json)
-    with connected(server, token, tuning=True, backend=backend, cpu_too=bool(part)) as (client, stack):
+    with connected(server, token, tuning=True, backend=backend, cpu_too=bool(accelerator)) as (client, stack):
         note(f"importing {name}")
         uploaded = client.upload_model(source, name=Path(name).resolve().name if Path(name).exists() else name)
         del source
         more = {"calibration": client.calibrate(uploaded.digest, data).layers} if samples else {}
         workload = Workload(operator=operator | {"digest": uploaded.digest}, shapes=shapes)
-        job = run_job(client, stack, StopRequest(), workload, request, backend, uploaded.name, out, as_json, **more)
-        if not as_json:
-            print_model_job(job, out)
+        run_job(client, stack, StopRequest(), workload, request, backend, uploaded.name, out, as_json, **more)
+
+
+def _accelerator(device: str | None, precision: str) -> str | None:
+    """The back end that takes some of the layers. None for a device that runs them all."""
+    if device is None or (backend := backend_of(device)).hosts_models:
+        return None
+    if (accelerator := backend.accelerator) is None:
+        raise InputError(f"whole models run on {model_devices()}, not on {device}")
+    if precision != accelerator.precision:
+        needed = accelerator.precision
+        raise InputError(f"{accelerator.noun} computes in {needed}: add --precision {needed}")
+    return backend.local_target(device).backend
 
 
 def _shapes(lengths: str | None, columns: Sequence[str], batch_size: str | None) -> dict[str, Any]:

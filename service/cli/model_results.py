@@ -10,9 +10,8 @@ import click
 
 from ragtune import Job
 from ragtune.runtime.model_bundle import open_model
-from service.cli.kernel_results import device_row, print_ending, speedup_row, time_rows
+from service.cli.kernel_results import device_row, phases, print_ending, speedup_row, time_rows
 from service.cli.output import duration, print_table
-from service.cli.progress import phases
 
 _LONGEST_LABEL = 44
 

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from ragtune import Job
+from service.cli.kinds import kind_of
 from service.cli.output import duration, note
 
 _LINE_SECONDS = 2.0
@@ -42,12 +43,6 @@ class JobProgress:
             note(line)
 
 
-def phases(job: Job) -> str:
-    """Where the job's time went, longest first. Builds that ran side by side each count in full."""
-    spent = sorted(job.phases.items(), key=lambda phase: -phase[1])
-    return ", ".join(f"{name} {seconds:.1f} s" for name, seconds in spent if seconds >= 0.05) or "under 0.1 s"
-
-
 def _describe(job: Job, total: int | None) -> str:
     parts = [f"{job.trials_done}/{total} trials" if total else f"{job.trials_done} trials"]
     for result in job.results:
@@ -55,10 +50,8 @@ def _describe(job: Job, total: int | None) -> str:
         parts.append(figures if result.confirmed else f"{figures} (unconfirmed)")
     if job.waiting_for:
         parts.append(f"waiting for {job.waiting_for}")
-    elif not job.results and job.operator.kind == "model":
-        parts.append("building each kernel's default schedule, and checking the whole model")
     elif not job.results:
-        parts.append("building and checking the default schedule")
+        parts.append(kind_of(job).opening)
     elif total and job.trials_done >= total:
         parts.append("timing the finalists")
     return "; ".join(parts)

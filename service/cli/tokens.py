@@ -6,9 +6,9 @@ import click
 
 from ragtune import Client
 from ragtune.errors import InputError
-from service.cli.connect import connected, server_options
+from service.cli.connect import with_client
 from service.cli.devices import withdraw_option
-from service.cli.output import json_option, print_json, print_table
+from service.cli.output import print_json, print_table
 
 
 @click.group()
@@ -22,12 +22,10 @@ def token() -> None:
 @token.command()
 @click.option("--role", type=click.Choice(["admin", "user", "reader", "device"]), required=True)
 @click.option("--name", required=True, help="Whose it is, as jobs and records will show.")
-@server_options
-@json_option
-def create(role: str, name: str, server: str | None, token: str | None, as_json: bool) -> None:
+@with_client
+def create(client: Client, role: str, name: str, as_json: bool) -> None:
     """Print a new token. It is not stored, and cannot be shown again."""
-    with connected(server, token) as (client, _):
-        made = client.create_token(name, role)
+    made = client.create_token(name, role)
     if as_json:
         print_json(made)
     else:
@@ -35,12 +33,10 @@ def create(role: str, name: str, server: str | None, token: str | None, as_json:
 
 
 @token.command("list")
-@server_options
-@json_option
-def list_tokens(server: str | None, token: str | None, as_json: bool) -> None:
+@with_client
+def list_tokens(client: Client, as_json: bool) -> None:
     """List the tokens' names and roles."""
-    with connected(server, token) as (client, _):
-        found = client.tokens()
+    found = client.tokens()
     if as_json:
         print_json(found)
         return
@@ -51,12 +47,10 @@ def list_tokens(server: str | None, token: str | None, as_json: bool) -> None:
 @token.command()
 @click.argument("name", metavar="NAME_OR_ID")
 @withdraw_option
-@server_options
-@json_option
-def revoke(name: str, withdraw: bool, server: str | None, token: str | None, as_json: bool) -> None:
+@with_client
+def revoke(client: Client, name: str, withdraw: bool, as_json: bool) -> None:
     """Stop a token from working, and cut off its boards."""
-    with connected(server, token) as (client, _):
-        revoked = client.revoke_token(_id_of(client, name), withdraw)
+    revoked = client.revoke_token(_id_of(client, name), withdraw)
     if as_json:
         print_json(revoked)
     else:

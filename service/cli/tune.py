@@ -12,8 +12,7 @@ from service.cli.backends import backend_option
 from service.cli.connect import connected, server_options
 from service.cli.following import run_job
 from service.cli.job_options import job_options
-from service.cli.kernel_results import print_kernel_job
-from service.cli.model_results import print_model_job
+from service.cli.kinds import kind_of
 from service.cli.output import json_option, out_option
 from service.cli.signals import StopRequest
 from service.cli.workload_options import load_workload, workload_options
@@ -43,10 +42,6 @@ def tune(
     Ctrl-C stops the search and keeps the best so far. A later job starts from what is stored.
     """
     workload = load_workload(path, lengths, columns, batch_size)
-    stop, cpu_too = StopRequest(), workload.operator.kind == "model" and backend not in (None, "cpu")
+    stop, cpu_too = StopRequest(), kind_of(workload).needs_cpu_too(backend)
     with connected(server, token, tuning=True, backend=backend, cpu_too=cpu_too) as (client, stack):
-        job = run_job(client, stack, stop, workload, request, backend, workload.operator.kind, out, as_json)
-        if not as_json and workload.operator.kind == "model":
-            print_model_job(job, out)
-        elif not as_json:
-            print_kernel_job(job, out)
+        run_job(client, stack, stop, workload, request, backend, workload.operator.kind, out, as_json)

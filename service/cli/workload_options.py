@@ -10,25 +10,21 @@ import click
 from ragtune import Workload, files
 from ragtune.errors import InputError
 from ragtune.lengths import Column, Found, find_lengths
-from service.cli.connect import Command
+from service.cli.options import together
 from service.cli.output import note
 
 batch_size_option = click.option(
     "--batch-size", metavar="N", help="32 (the default), several as 1,8,64, or with weights as 1:90,64:10."
 )
-
-
-def workload_options(command: Command) -> Command:
-    """The command gets `path`, `lengths`, `columns` and `batch_size`, which are `load_workload`'s arguments."""
-    return click.argument("path", metavar="WORKLOAD.json")(shape_options(command))
-
-
-def shape_options(command: Command) -> Command:
-    lengths = click.option("--lengths", metavar="FILE", help="Lengths that supply or replace the workload's shapes.")
-    column = click.option(
+shape_options = together(
+    click.option("--lengths", metavar="FILE", help="Lengths that supply or replace the workload's shapes."),
+    click.option(
         "--column", "columns", metavar="NAME", multiple=True, help="Its column; or ARGUMENT=COLUMN, repeated."
-    )
-    return lengths(column(batch_size_option(command)))
+    ),
+    batch_size_option,
+)
+workload_options = together(click.argument("path", metavar="WORKLOAD.json"), shape_options)
+"""The command gets `path`, `lengths`, `columns` and `batch_size`, which are `load_workload`'s arguments."""
 
 
 def load_workload(path: str, lengths: str | None, columns: Sequence[str], batch_size: str | None) -> Workload:

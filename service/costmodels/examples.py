@@ -13,6 +13,7 @@ from db.models import Task
 from ragtune import Workload
 from ragtune.runtime.target import Target
 from service.costmodels.current import rates_of
+from service.policies import task_policy
 from tuner.backends import get_backend
 from tuner.costmodel import Examples, beside_default
 from tuner.search import features_of
@@ -26,7 +27,7 @@ _MOST_TRIALS = 256
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingData:
     """What the database knows of one workload on one class. Its features are worked out outside the transaction."""
 
     workload: Workload
@@ -43,13 +44,13 @@ class Lesson:
         return Examples(self.workload.hash, label, rows, np.array(list(self.speeds.values())))
 
 
-def lesson_of(session: Session, task: Task) -> Lesson | None:
+def training_data_of(session: Session, task: Task) -> TrainingData | None:
     """None if too few of its trials can be learnt from. Of very many, the fastest and an even sample are kept."""
-    if task.workload.kind == "model":  # Its kernels have tasks of their own.
+    if not task_policy(task).searches:
         return None
-    workload, target = Workload.parse(workloads.to_json(task.workload)), Target.model_validate(task.target)
+    workload, target = workloads.parsed(task.workload), Target.model_validate(task.target)
     space = get_backend(target.backend).space(workload.operator, target, task.threads)
-    rows = costmodels.lessons(session, task, _MOST_READ)
+    rows = costmodels.training_trials(session, task, _MOST_READ)
     speeds = {Schedule(schedule): 1 / relative if relative else 0.0 for schedule, relative in rows}
     chosen = list(speeds)
     if len(chosen) > _MOST_TRIALS:
@@ -58,4 +59,4 @@ def lesson_of(session: Session, task: Task) -> Lesson | None:
     speeds = {schedule: speeds[schedule] for schedule in chosen if schedule in space}
     if len(speeds) < FEWEST_TRIALS or not any(speeds.values()):
         return None
-    return Lesson(workload, target, task.threads, rates_of(session, task.device_class), speeds)
+    return TrainingData(workload, target, task.threads, rates_of(session, task.device_class), speeds)

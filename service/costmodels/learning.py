@@ -14,10 +14,10 @@ from dataclasses import asdict
 from db import costmodels
 from db.engine import AWAY, insert_if_absent
 from db.models import CostModel
+from measure import cores
 from service.context import Service
 from service.costmodels.current import lineage_of, ranker_of, version_in_use
-from service.costmodels.examples import FEWEST_TRIALS, lesson_of
-from tuner import cores
+from service.costmodels.examples import FEWEST_TRIALS, training_data_of
 from tuner.backends import get_backend
 from tuner.costmodel import Examples
 from tuner.costmodel.grading import Grade, grade, is_better
@@ -84,22 +84,22 @@ def learn(service: Service, backend: str) -> int | None:
         tasks = costmodels.places(session, backend, generator_version, FEWEST_TRIALS, _MOST_PLACES)
         if len({task.workload_hash for task in tasks} - seen) < FEWEST_NEW_WORKLOADS:
             return None
-        lessons = [lesson for task in tasks if (lesson := lesson_of(session, task))]
+        datasets = [data for task in tasks if (data := training_data_of(session, task))]
         version = costmodels.last_version(session, backend) + 1
         state = {
             "trials_done": costmodels.trials_done(session, backend, generator_version),
             "last_trial_id": last_id,
             "withdrawn_trials": costmodels.withdrawn_trials(session, last_id),
         }
-    hashes = list(dict.fromkeys(lesson.workload.hash for lesson in lessons))
+    hashes = list(dict.fromkeys(data.workload.hash for data in datasets))
     held_out = [key for key in hashes if key not in seen][:_MOST_GRADED]
     if len(held_out) < FEWEST_NEW_WORKLOADS:
         return None
     history = []
-    for lesson in lessons:
+    for data in datasets:
         with cores.spare():  # Taken anew each time, so that a board on this host never waits long to time.
-            history.append(lesson.examples())
-    new, old = _contest(history, held_out, backend, incumbent)
+            history.append(data.examples())
+    new, old = _cross_validate(history, held_out, backend, incumbent)
     promoted = is_better(new, old)
     model = _train(history, backend).saved if promoted else None
     with service.write() as session:
@@ -121,7 +121,7 @@ def learn(service: Service, backend: str) -> int | None:
     return version
 
 
-def _contest(
+def _cross_validate(
     history: Sequence[Examples], held_out: Sequence[str], backend: str, incumbent: Ranker | None
 ) -> tuple[list[Grade], list[Grade]]:
     new, old = [], []

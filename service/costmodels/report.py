@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Literal, Self
 
 from pydantic import BaseModel
@@ -11,15 +11,16 @@ from sqlalchemy.orm import Session
 
 from db import costmodels
 from db.models import CostModel, Task
+from service.cache import LruCache
 from service.costmodels.current import lineage_of, ranker_of, version_in_use
-from service.costmodels.examples import FEWEST_TRIALS, lesson_of
-from tuner.backends import get_backend
+from service.costmodels.examples import FEWEST_TRIALS, training_data_of
+from service.views import copied
+from tuner.backends import BACKENDS, get_backend
 from tuner.costmodel.grading import Grade, grade
-from tuner.costmodel.ranker import Ranker
+from tuner.costmodel.ranker import Ranker, prior
 
 _MOST_LISTED = 20
-_MOST_REMEMBERED = 1000
-_graded: dict[object, Grade] = {}
+_grades = LruCache[Grade](1000)
 
 
 class VersionView(BaseModel):
@@ -39,15 +40,9 @@ class VersionView(BaseModel):
             statistics.mean(each["rank_correlation"] for each in row.scores[side])
             for side in ("challenger", "incumbent")
         )
-        return cls(
-            version=row.version,
-            state="retired" if row.retired else "promoted" if row.promoted else "rejected",
-            workloads=len(row.workloads),
-            trials=row.trials,
-            rank_correlation=new,
-            incumbent_rank_correlation=old,
-            created_at=datetime.fromtimestamp(round(row.created_at, 3), UTC),
-        )
+        state = "retired" if row.retired else "promoted" if row.promoted else "rejected"
+        scores = {"rank_correlation": new, "incumbent_rank_correlation": old}
+        return cls(**copied(row, cls, state=state, workloads=len(row.workloads), **scores))
 
 
 class CostModelView(BaseModel):
@@ -62,7 +57,8 @@ class CostModelView(BaseModel):
 
 
 def report(session: Session) -> list[CostModelView]:
-    return [_view(session, backend) for backend in sorted({"cpu", *costmodels.backends(session)})]
+    backends = {*costmodels.backends(session), *(name for name in BACKENDS if prior(name))}
+    return [_view(session, backend) for backend in sorted(backends)]
 
 
 def _view(session: Session, backend: str) -> CostModelView:
@@ -81,11 +77,7 @@ def _view(session: Session, backend: str) -> CostModelView:
 
 
 def _grade(session: Session, task: Task, ranker: Ranker) -> Grade | None:
-    if (lesson := lesson_of(session, task)) is None:
+    if (data := training_data_of(session, task)) is None:
         return None
-    key = ranker.digest, task.workload_hash, task.device_class, task.threads, hash(tuple(lesson.speeds.items()))
-    found = _graded.get(key) or grade(ranker, lesson.examples())
-    if len(_graded) >= _MOST_REMEMBERED:
-        _graded.clear()
-    _graded[key] = found
-    return found
+    key = ranker.digest, task.workload_hash, task.device_class, task.threads, hash(tuple(data.speeds.items()))
+    return _grades.get(key, lambda: grade(ranker, data.examples()))

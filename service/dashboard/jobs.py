@@ -1,6 +1,5 @@
 """What the pages of jobs show."""
 
-from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,20 +8,18 @@ from numpy.typing import NDArray
 from sqlalchemy.orm import Session
 
 from db import analysis, finding
-from db.models import Job, Task, Trial, Upload
+from db.models import Job, Task, Trial
 from service.api.paging import Page, Window
 from service.api.parameters import Key, TheService
-from service.dashboard.graph import drawing
 from service.dashboard.importance import importance
-from service.dashboard.knobs import default_and_help
 from service.dashboard.parameters import Limit, Offset, Words
 from service.dashboard.usage import call_of
 from service.errors import NotFound
 from service.jobs.waiting import waiting_for
 from service.lookup import find_job
-from service.models.views import profile_of, steps_of, times_by_call
-from service.trial_briefs import TrialBrief
-from service.views import JobView, TrialView
+from service.policies import task_policy
+from service.views import JobView, TrialBrief, TrialView
+from tuner.costmodel.grading import rank_correlation
 
 router = APIRouter(prefix="/jobs")
 
@@ -39,12 +36,13 @@ class JobRow(JobView):
 @router.get("")
 def find_jobs(service: TheService, window: Window, q: Words = "", state: Words = "") -> Page[JobRow]:
     with service.read() as session:
+        found = finding.jobs(session, q, state, window.cursor, window.rows)
+        names = finding.model_names(session, [job.workload for job in found])
 
         def row(job: Job) -> JobRow:
-            name = finding.model_names(session, [job.workload]).get(job.workload_hash)
-            return JobRow(**dict(JobView.of(job, waiting_for(session, job))), model_name=name)
+            return JobRow(**dict(JobView.of(job, waiting_for(session, job))), model_name=names.get(job.workload_hash))
 
-        return window.page(partial(finding.jobs, session, q, state), lambda job: job.number, row)
+        return window.page(found, lambda job: job.number, row)
 
 
 @router.get("/{id}")
@@ -53,10 +51,10 @@ def analyse_job(
 ) -> dict[str, Any]:
     """One task of the job: that of the device class named, or else the first. Of a model, that of one kernel."""
     with service.read() as session:
-        job, model = find_job(session, id), None
+        job = find_job(session, id)
         task = _task_on(job, device) if job.tasks else None
-        if task and job.workload.kind == "model":
-            model = _describe_model(session, task, fold=calls != "all")
+        model = task_policy(task).overview(session, task, fold=calls != "all") if task else None
+        if model:
             heaviest = max(model["kernels"], key=lambda one: one["seconds"] or 0)["kernel"]
             task = _task_on(job, device, heaviest if kernel is None else kernel)
         classes = [one.device_class for one in job.own_tasks]
@@ -88,13 +86,6 @@ def _task_on(job: Job, device_class: str, kernel: int | None = None) -> Task:
     raise NotFound(f"job {job.id} has not run{what} on {device_class or 'any device'}")
 
 
-def _describe_model(session: Session, whole: Task, fold: bool) -> dict[str, Any]:
-    upload = session.get(Upload, whole.workload.operator["digest"])
-    graph = drawing(steps_of(session, whole), times_by_call(session, whole)[0], fold)
-    facts = {"name": upload and upload.name, "state": whole.state, "graph": graph}
-    return profile_of(session, whole).model_dump() | facts
-
-
 def _analyse(session: Session, task: Task) -> dict[str, Any]:
     table = np.array(analysis.timed(session, task), np.float64).reshape(-1, 6)
     ids, numbers, finished, relative, predicted, boards = table[np.argsort(table[:, 1])].T
@@ -109,7 +100,7 @@ def _analyse(session: Session, task: Task) -> dict[str, Any]:
             for number, seconds, time, guess in zip(*columns, strict=True)
         ]
 
-    default, helps = default_and_help(task)
+    default, helps = task_policy(task).default_and_help(task)
     knobs = importance(analysis.schedules(session, ids[sample].astype(int).tolist()))
     unreal = set(analysis.timings(session, np.unique(boards[np.isfinite(boards)]).astype(int).tolist())) - {"measured"}
     return {
@@ -149,19 +140,13 @@ def _lost_final(session: Session, task: Task, leader_id: int) -> dict[str, Any] 
 
 def _default_seconds(session: Session, task: Task, leader_ids: list[int]) -> float | None:
     """As timed beside the job's result, so that the chart agrees with the figures above it."""
-    if task.kernel is None and task.default_seconds and not task.ended:
+    if task_policy(task).scales_results and task.default_seconds and not task.ended:
         return task.default_seconds
     trials = [task.best_trial] if task.best_trial else analysis.with_ids(session, leader_ids[-1:])
-    return next((trial.seconds / trial.relative for trial in trials if trial.seconds and trial.relative), None)
+    return next((trial.control_seconds for trial in trials), None)
 
 
 def _rank_correlation(one: NDArray[np.float64], other: NDArray[np.float64]) -> float | None:
     """Spearman's, over the pairs that are whole. None for too few, or if either side never varies."""
     whole = np.isfinite(one)
-    ranks = []
-    for values in (one[whole], other[whole]):
-        _, places, ties = np.unique(values, return_inverse=True, return_counts=True)
-        if len(values) < 3 or len(ties) < 2:
-            return None
-        ranks.append((np.cumsum(ties) - ties / 2)[places])
-    return float(np.corrcoef(ranks[0], ranks[1])[0, 1])
+    return rank_correlation(one[whole], other[whole]) if whole.sum() >= 3 else None

@@ -6,19 +6,18 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 from sqlalchemy.orm import Session
 
-import ragtune
 from db import analysis, bests, finding, workloads
 from db.models import Best, Trial
 from ragtune.errors import InputError
 from service import lengths, promotion, results
 from service.api.parameters import Key, TheService
-from service.dashboard.knobs import default_and_help, loop_nest, mark_differences
+from service.dashboard.differences import mark_differences
 from service.dashboard.parameters import Limit, Offset, Words
 from service.dashboard.usage import call_of
 from service.lookup import find_workload
+from service.policies import task_policy
 from service.promotion import ChangeView
-from service.trial_briefs import TrialBrief
-from service.views import board_of, moment
+from service.views import TrialBrief, board_of, moment
 
 router = APIRouter(prefix="/workloads")
 
@@ -54,14 +53,13 @@ def describe_workload(service: TheService, hash: Key) -> dict[str, Any]:
         stored = find_workload(session, hash)
         served = _by_place(bests.of_workload(session, stored.hash))
         changes = bests.page(session, stored.hash, None, _CHANGES)
-        choices = {best.trial_id for best in (*served, *changes)} | {
-            *analysis.results_of(session, stored.hash, _RESULTS)
-        }
+        choices = {best.trial_id for best in (*served, *changes)}
+        choices.update(analysis.results_of(session, stored.hash, _RESULTS))
         return {
             "hash": stored.hash,
             "operator": stored.operator,
             "model_name": finding.model_names(session, [stored]).get(stored.hash),
-            "lengths": lengths.describe(ragtune.Workload.parse(workloads.to_json(stored))),
+            "lengths": lengths.describe(workloads.parsed(stored)),
             "served": [_served(session, best) for best in served],
             "changes": [ChangeView.of(best) for best in changes],
             "choices": [TrialBrief.of(trial) for trial in analysis.with_ids(session, choices)],
@@ -77,10 +75,11 @@ def compare_schedules(service: TheService, hash: Key, a: _Side, b: _Side) -> dic
         trials = [None if side == "default" else promotion.trial_of(session, workload, int(side)) for side in (a, b)]
         if not (known := trials[0] or trials[1]):
             raise InputError("at least one of the two schedules must be a trial's")
-        default, helps = default_and_help(known.task)
+        policy = task_policy(known.task)
+        default, helps = policy.default_and_help(known.task)
         one, other = (trial.schedule if trial else default for trial in trials)
         tasks = [(trial or known).task for trial in trials]
-        nests = mark_differences(loop_nest(tasks[0], one), loop_nest(tasks[1], other))
+        nests = mark_differences(policy.loop_nest(tasks[0], one), policy.loop_nest(tasks[1], other))
         names = sorted({*one, *other}, key=lambda name: (one.get(name) == other.get(name), name))
         return {
             "a": _side(trials[0], known) | {"nest": nests[0]},
@@ -102,12 +101,6 @@ def _served(session: Session, best: Best) -> dict[str, Any]:
 
 def _side(trial: Trial | None, known: Trial) -> dict[str, Any]:
     if trial is None:
-        seconds = known.seconds / known.relative if known.seconds and known.relative else None
-        return {"trial": None, "seconds": seconds, "speedup": 1.0, **board_of(known)}
+        return {"trial": None, "seconds": known.control_seconds, "speedup": 1.0, **board_of(known)}
     brief = TrialBrief.of(trial).model_dump() | {"objection": promotion.objection_to(trial)}
-    return {
-        "trial": brief,
-        "seconds": trial.seconds,
-        "speedup": trial.relative and 1 / trial.relative,
-        **board_of(trial),
-    }
+    return {"trial": brief, "seconds": trial.seconds, "speedup": trial.speedup, **board_of(trial)}

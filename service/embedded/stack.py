@@ -9,7 +9,6 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ragtune.runtime.target import host_arch
 from service import network
 from service.embedded.children import Child
 from service.settings import Settings
@@ -78,21 +77,20 @@ def running(
         inner = cleanup.enter_context(network.listen()) if worker and (exposed or tls) else listener
         admin_token, board_token = secrets.token_hex(32), secrets.token_hex(32)
         cleanup.callback(stop_children)
-        if worker:
-            arguments = ["--server", network.url_of(inner), f"--backend={backend or 'cpu'}"]
-            children.append(Child("worker", "workers", arguments, settings, board_token))
-        if worker and cpu_too:
-            children.append(Child("cpu-worker", "workers", ["--server", network.url_of(inner)], settings, board_token))
+        boards = {"worker": backend or "cpu", **({"cpu-worker": "cpu"} if cpu_too else {})} if worker else {}
+        for name, device in boards.items():
+            arguments = ["--server", network.url_of(inner), f"--backend={device}"]
+            children.append(Child(name, "workers", arguments, settings, board_token))
         # Imported only now, so that the worker loads the compiler while this process loads FastAPI.
         from db.tokens import digest_of
-        from service.api.app import create_app
+        from service.app import create_app
         from service.context import Service
         from service.embedded.server import serving
         from service.embedded.watched import Watch
-        from tuner.backends.cpu.linker import c_compiler
+        from tuner.backends import backend_of
 
-        if worker and (cpu_too or backend in (None, "cpu")):
-            c_compiler(host_arch())  # The board looks for it too, but would tell only after a job has been stored.
+        for device in boards.values():  # A board looks for it too, but would tell only after a job has been stored.
+            backend_of(device).require_compiler()
         service = cleanup.enter_context(closing(Service(settings)))
         service.own_tokens.update({digest_of(admin_token): "admin", digest_of(board_token): "device"})
         service.migrate()

@@ -55,7 +55,9 @@ def _admit(service: Service, fields: Mapping[str, Any]) -> Registration:
         board = Registration.model_validate(fields)
     except ValidationError as error:
         raise InputError(explain(error.errors())) from None
-    if board.generator_version != get_backend(board.target.backend).generator_version:
+    backend = get_backend(board.target.backend)
+    backend.check_target(board.target)
+    if board.generator_version != backend.generator_version:
         raise InputError(f"this board's code generator is not the service's: {advice}")
     if not broker.is_redis(service.broker_url) and board.host != socket.gethostname():
         raise InputError(

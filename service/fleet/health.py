@@ -5,10 +5,9 @@ from __future__ import annotations
 import logging
 import statistics
 
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from db import devices
+from db import devices, jobs
 from db.clock import now
 from db.models import ControlTiming, Device, Round, Task
 from service.context import Service, wake_board
@@ -20,7 +19,7 @@ MOST_FAILURES = 5
 """Different rounds failed in a row."""
 REFERENCE_ROUNDS = 3
 DRIFTED_ROUNDS = 3
-_WHOLESALE = 4
+_FEWEST_TO_BLAME = 4
 """A round of this many trials, of which none passed, counts as the board's failure."""
 
 
@@ -59,10 +58,10 @@ def note_failure(session: Session, device: Device, round_: Round, reason: str) -
 def note_measured(session: Session, device: Device, round_: Round, max_drift: float) -> None:
     """The board has finished timing a round."""
     own = [trial for trial in round_.trials if trial.device_id == device.id]
-    controls = [trial.seconds / trial.relative for trial in own if trial.seconds and trial.relative]
+    controls = [trial.control_seconds for trial in own if trial.control_seconds]
     if controls:
         device.failures = 0
-    elif len(own) >= _WHOLESALE and _has_a_stand_in(session, device):
+    elif len(own) >= _FEWEST_TO_BLAME and _has_a_stand_in(session, device):
         note_failure(session, device, round_, f"no trial passed ({own[-1].status}: {own[-1].detail})")
     if controls and round_.kind == "search":  # A final round times other batches.
         _note_control(session, device, round_.task, statistics.median(controls), max_drift)
@@ -83,9 +82,8 @@ def _note_control(session: Session, device: Device, task: Task, seconds: float, 
 
 def _has_a_stand_in(session: Session, device: Device) -> bool:
     """Trials rank by their ratio to a control timed beside them, so a drifting board is better than none."""
-    named = select(Task.id).where(Task.state.in_(("opening", "searching", "finishing")), Task.device_id == device.id)
     others = devices.usable_ids(session, device.device_class) - {device.id}
-    return bool(others) and session.scalar(named.limit(1)) is None
+    return bool(others) and not jobs.any_task_is_bound_to(session, device.id)
 
 
 def end_quarantines(service: Service) -> None:

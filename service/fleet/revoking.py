@@ -11,6 +11,7 @@ from service.context import Service, request_step
 from service.fleet import health, logins
 from service.jobs import ending, leases
 from service.models import withdrawal as models
+from service.policies import task_policy
 
 
 def revoke_token(service: Service, token_id: int, by: str) -> list[int]:
@@ -82,7 +83,7 @@ def _reopen(session: Session, task: Task) -> None:
     """Its baseline and its control are built again, and its search goes on with the budget that is left."""
     ending.drop_open_rounds(session, task)
     task.state, task.control_digest, task.baseline_trial = "opening", None, None
-    if task.kernel is None:
+    if task_policy(task).scales_results:
         task.default_seconds = None
     task.round_count += 1  # A step that is planning from what was withdrawn then starts over.
     request_step(session, task)

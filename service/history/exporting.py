@@ -11,17 +11,17 @@ from typing import Any
 from pydantic import BaseModel
 from sqlalchemy.orm import Session
 
-from db import blobs, history, jobs
+from db import blobs, history, jobs, kernels
 from db.models import Job, Task
 from ragtune.version import VERSION as RELEASE
 from service.history import records
 
 
 def lines(session: Session, job_ids: Sequence[str]) -> Iterator[str]:
-    version = records.VERSION if history.any_is_a_model(session, job_ids) else 1
+    version = records.VERSION if kernels.any_is_a_model(session, job_ids) else 1
     yield _line({"format": records.FORMAT, "version": version, "release": RELEASE})
     count = 0
-    for fields in _Export(session).records(job_ids):
+    for fields in _Exporter(session).records(job_ids):
         count += 1
         yield _line(fields)
     yield _line({"type": "end", "records": count})
@@ -41,7 +41,7 @@ def _copy(row: object, record: type[BaseModel], **given: Any) -> dict[str, Any]:
     return fields
 
 
-class _Export:
+class _Exporter:
     """It remembers what it has written, so that each thing is written once, before whatever names it."""
 
     def __init__(self, session: Session) -> None:
@@ -89,5 +89,5 @@ class _Export:
         """A cancelled task may keep another job's trial as its result, and that job may not be in this export."""
         names = ("best_trial_id", "baseline_trial_id")
         absent = {name: None for name in names if getattr(task, name) not in self._results}
-        part = None if task.kernel is None else _copy(task, records.KernelRecord)
+        part = None if task in task.job.own_tasks else _copy(task, records.KernelRecord)
         return _copy(task, records.TaskRecord, part=part, **absent)

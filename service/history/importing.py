@@ -46,15 +46,15 @@ def import_history(service: Service, data: bytes, name: str, actor: str) -> Impo
     for export, job in read(text, name):
         if job:
             with service.write() as session:
-                _Import(session, export, added).add_job(job)
+                _Importer(session, export, added).add_job(job)
             continue
         for lineage in export.lineages():
             with service.write() as session:
-                _Import(session, export, added).add_bests(lineage, actor)
+                _Importer(session, export, added).add_bests(lineage, actor)
     return added
 
 
-class _Import:
+class _Importer:
     def __init__(self, session: Session, export: Export, added: Imported) -> None:
         self._session, self._export, self._added = session, export, added
 
@@ -77,11 +77,9 @@ class _Import:
         session.flush()
         self._add_trials(job, whole)
         for stored, task in zip(job.tasks, record.tasks, strict=True):
-            stored.best_trial, stored.baseline_trial = (
-                self._find(task.best_trial_id),
-                self._find(task.baseline_trial_id),
-            )
-        jobs.add_event(session, job, "state", {"state": job.state, "trials_done": job.trials_done, "error": job.error})
+            stored.best_trial = self._find(task.best_trial_id)
+            stored.baseline_trial = self._find(task.baseline_trial_id)
+        jobs.add_state_event(session, job)
         self._added.jobs += 1
         self._added.trials += len(whole.trials)
 
@@ -116,9 +114,8 @@ class _Import:
         theirs = [(row.created_at, row.reason, trial.id) for row, trial, _ in rows]
         if [(best.created_at, best.reason, best.trial_id) for best in here] == theirs[: len(here)]:
             for row, trial, base in rows[len(here) :]:
-                bests.append(
-                    session, trial, base.id, **row.model_dump(exclude={"type", "trial_id", "baseline_trial_id"})
-                )
+                fields = row.model_dump(exclude={"type", "trial_id", "baseline_trial_id"})
+                bests.append(session, trial, base.id, **fields)
                 self._added.bests += 1
         elif all(best.trial_id != latest.id for best in here) and _displaces(latest, here[-1]):
             bests.append(session, latest, baseline.id, "import", actor=actor)
@@ -168,11 +165,7 @@ class _Import:
         if not record or not job or record.task >= len(job.tasks):
             return None
         for trial in history.trials_like(self._session, job.tasks[record.task], record.role, record.number):
-            if (trial.schedule, trial.status, trial.finished_at) == (
-                record.schedule,
-                record.status,
-                record.finished_at,
-            ):
+            if all(getattr(trial, name) == getattr(record, name) for name in ("schedule", "status", "finished_at")):
                 if trial.bundle_digest in (None, record.bundle_digest):
                     self._put_binary(record.bundle_digest)
                     trial.bundle_digest = record.bundle_digest

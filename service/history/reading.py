@@ -27,11 +27,14 @@ from service.history.records import (
     TrialRecord,
     WorkloadRecord,
 )
+from service.policies import job_policy
+from service.policies.base import JobPolicy
 from tuner.backends import get_backend
 from wire.assembly import check_assembly, is_assembly
 
 _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="type")])
 _ANY_MODEL = {"kind": "model"}
+"""An assembly does not record which upload it is from."""
 _GAP = re.compile(r"(?:[\s,\[\]]+|(?:#|//).*)*+")
 """So that records which a tool has indented, or put in a list, read as well."""
 
@@ -112,10 +115,9 @@ class Export:
         by_task = [_named(self.workloads, _place(job, at)[0], "workload") for at in range(len(job.tasks))]
         own = [task.target.device_class for task in job.tasks if not task.part]
         numbers = [task.part.kernel for task in job.tasks if task.part]
-        count = max(len(numbers) // max(len(own), 1), 1) if workload.operator.kind == "model" else 0
-        if numbers != [*range(count)] * len(own):
+        if numbers != _policy(workload).kernel_numbers(len(numbers) // max(len(own), 1)) * len(own):
             raise InputError(f"the tasks of job {job.id} do not match its workload's kernels")
-        if any(task.part and one.operator.kind == "model" for task, one in zip(job.tasks, by_task, strict=True)):
+        if any(task.part and not _policy(one).can_be_a_kernel for task, one in zip(job.tasks, by_task, strict=True)):
             raise InputError(f"job {job.id} has a model for a kernel")
         return WholeJob(job, workload, by_task)
 
@@ -151,7 +153,7 @@ class Export:
         job.trials.append(trial)
 
     def _check_binary(self, digest: str, workload: Workload) -> None:
-        wanted = _ANY_MODEL if workload.operator.kind == "model" else workload.operator.canonical()
+        wanted = _policy(workload).built_for(workload.operator.canonical())
         if _named(self._operators, digest, "binary") != wanted:
             raise InputError(f"the binary {digest} is built for another operator")
 
@@ -214,6 +216,10 @@ def _cause(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"this is damaged, cut off or not JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
     return "this is nested too deeply" if isinstance(error, RecursionError) else str(error)
+
+
+def _policy(workload: Workload) -> JobPolicy:
+    return job_policy(workload.operator.canonical())
 
 
 def _named(known: dict[Any, Any], key: object, what: str) -> Any:

@@ -9,8 +9,8 @@ from sqlalchemy.orm import Session
 from db import bests, jobs, rounds
 from db.clock import now
 from db.models import Job, Task, Trial
-from service.context import request_step
 from service.jobs.spaces import trial_of
+from service.policies import task_policy
 from tuner.space import Schedule
 from tuner.trial import winner
 
@@ -19,29 +19,29 @@ def set_state(session: Session, job: Job, state: str) -> None:
     job.state = state
     if job.ended:
         job.finished_at = now(session)
-    jobs.add_event(session, job, "state", {"state": state, "trials_done": job.trials_done, "error": job.error})
+    jobs.add_state_event(session, job)
 
 
 def conclude(session: Session, task: Task, finals: Sequence[Trial]) -> None:
     """End a task from its final round, in which its finalists met the default and the stored best."""
     default = next(trial for trial in finals if trial.bundle_digest == task.control_digest)
     incumbent = bests.incumbent(session, task)
-    holder = incumbent.trial.schedule if incumbent else default.schedule
-    if not any(trial.schedule == holder and (trial.relative or 2) <= 1 for trial in finals):
-        holder = default.schedule
+    to_beat = incumbent.trial.schedule if incumbent else default.schedule
+    if not any(trial.schedule == to_beat and (trial.relative or 2) <= 1 for trial in finals):
+        to_beat = default.schedule
     finalists = [trial for trial in finals if trial.role == "finalist"]
-    champion = _winner(finals, Schedule(holder))
-    result = champion if champion in finalists else _winner(finalists, Schedule(holder))
-    if champion is None or result is None or default.seconds is None:
+    chosen = _winner(finals, Schedule(to_beat))
+    result = chosen if chosen in finalists else _winner(finalists, Schedule(to_beat))
+    if chosen is None or result is None or default.seconds is None:
         fail_on(session, task, default if default.seconds is None else finalists[0], "in the final round, a schedule")
         return
-    bests.add(session, task, champion, "final")
+    bests.add(session, task, chosen, "final")
     task.best_trial = result
     _end_task(session, task, "succeeded")
 
 
 def settle(session: Session, task: Task, result: Trial) -> None:
-    """End a kernel's task without a final round, as it has nothing to choose from."""
+    """End a task without a final round, as it has nothing to choose from."""
     task.best_trial = result
     _end_task(session, task, "succeeded")
 
@@ -55,22 +55,19 @@ def cancel(session: Session, job: Job) -> None:
 
 
 def fail(session: Session, task: Task, reason: str, bad_input: bool = False, keep: bool = False) -> None:
-    """The job's other tasks go on, and it fails when they have ended. With `keep`, the best so far is served."""
+    """Other device classes go on, and the job fails when they end. With `keep`, the best so far is served."""
     if task.job.error is None:
-        reason = reason if task.kernel is None else f"in kernel {task.kernel}, {reason}"
+        reason = task_policy(task).locate(task, reason)
         task.job.error = f"on {task.device_class}: {reason}" if len(task.job.own_tasks) > 1 else reason
         task.job.bad_input = bad_input
-    for other in _open_tasks(task.job):  # A model needs all of its kernels. What they have found so far is sound.
+    for other in _open_tasks(task.job):
         if other is not task and other.whole is task.whole:
-            is_kernel = other.kernel is not None
-            _stop(session, other, "cancelled" if is_kernel else "failed", keep or is_kernel)
+            _stop(session, other, *task_policy(other).end_beside_failure(keep))
     _end_task(session, task, "failed", keep)
 
 
 def fail_on(session: Session, task: Task, trial: Trial, what: str) -> None:
-    if task.workload.kind == "model":
-        what = "the check of the whole model"
-    fail(session, task, f"{what} failed with {trial.status}: {trial.detail}")
+    fail(session, task, f"{task_policy(task).name_of_failed(what)} failed with {trial.status}: {trial.detail}")
 
 
 def fail_unplanned(session: Session, job: Job, reason: str) -> None:
@@ -94,8 +91,8 @@ def _end_task(session: Session, task: Task, state: str, keep: bool = False) -> N
     _stop(session, task, state, keep)
     if all(task.ended for task in task.job.tasks):
         set_state(session, task.job, "failed" if task.job.error else "succeeded")
-    elif task.kernel is not None and state == "succeeded":
-        request_step(session, task.whole)
+    elif state == "succeeded":
+        task_policy(task).on_success(session, task)
 
 
 def _stop(session: Session, task: Task, state: str, keep: bool) -> None:
@@ -105,11 +102,11 @@ def _stop(session: Session, task: Task, state: str, keep: bool) -> None:
         return
     incumbent = bests.incumbent(session, task)
     held = incumbent.trial if incumbent else task.best_trial
-    champion = _winner([task.best_trial, held], Schedule(held.schedule))
-    if champion and keep and (incumbent is None or champion is not held):
-        bests.add(session, task, champion, "partial")
+    chosen = _winner([task.best_trial, held], Schedule(held.schedule))
+    if chosen and keep and (incumbent is None or chosen is not held):
+        bests.add(session, task, chosen, "partial")
     if task.job.unconstrained:
-        task.best_trial = champion
+        task.best_trial = chosen
 
 
 def _winner(trials: Sequence[Trial], incumbent: Schedule) -> Trial | None:

@@ -1,26 +1,27 @@
-"""What a task's next round holds."""
+"""What the next round of a search holds."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 from sqlalchemy.orm import Session
 
 from db import bests, devices, jobs, rounds, trials, workloads
 from db.clock import now
 from db.models import Task, Trial
-from ragtune import Workload
+from measure import cores
 from ragtune.errors import RagtuneError
 from ragtune.limits import MAX_TRIALS
 from ragtune.runtime.target import Target
+from service.cache import LruCache
 from service.costmodels.current import ranker_of, rates_of
-from service.jobs.features import remembered_features
-from service.jobs.setbacks import suited_boards
+from service.jobs.placement import suited_boards
 from service.jobs.spaces import spaces_of, trial_of
+from service.policies.base import RoundPlan
 from tuner.backends import get_backend
-from tuner.search import get_strategy
+from tuner.search import Features, features_of, get_strategy
 from tuner.space import Schedule
 from tuner.trial import fastest
 
@@ -34,12 +35,8 @@ _SMALLEST_ROUND = 4
 _BOARDS_FOR_A_SPARE_ROUND = 2
 ROUNDS_AT_ONCE = 8
 """The most that one step proposes."""
-
-
-@dataclass(frozen=True)
-class RoundPlan:
-    kind: Literal["opening", "search", "final"]
-    trials: list[Trial]
+_features = LruCache[Mapping[str, float]](30_000)
+"""Each step trains on all of a task's trials, and working out their features again would be most of its time."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +60,8 @@ def demand_for(session: Session, task: Task) -> Demand | None:
         return Demand(0, 1, boards) if task.state == "opening" and not open_rounds else None
     wanted = 0 if open_rounds else 1
     if boards > 1:
-        ahead = math.ceil(
-            boards
-            / _BOARDS_FOR_A_SPARE_ROUND
-            / max(1, jobs.count_searching(session, task.device_class, task.job.priority))
-        )
+        searches = max(1, jobs.count_searching(session, task.device_class, task.job.priority))
+        ahead = math.ceil(boards / _BOARDS_FOR_A_SPARE_ROUND / searches)
         idle = len(suited - devices.busy_ids(session))
         queued = sum(round_.state == "queued" for round_ in open_rounds)
         if queued < idle + math.ceil(ahead / 2):  # Waiting until half are gone makes steps fewer and larger.
@@ -79,18 +73,16 @@ def demand_for(session: Session, task: Task) -> Demand | None:
 class Planner:
     """It reads all that it needs when made, so that `next_rounds` runs outside any transaction."""
 
-    def __init__(self, session: Session, task: Task, demand: Demand) -> None:
+    def __init__(self, session: Session, task: Task, demand: Demand, trials_so_far: float) -> None:
         self._task, self._job = task, task.job
-        self._workload = Workload.parse(workloads.to_json(task.workload))
+        self._workload = workloads.parsed(task.workload)
         self._target = Target.model_validate(task.target)
         self._spaces = spaces_of(task.job, self._target, task)
         self._rows = trials.history(session, task)
         self._history = [trial_of(row) for row in self._rows]
         self._demand = demand
         self._seconds_left = task.deadline - now(session) if task.deadline else math.inf
-        self._trials_so_far: float = task.trials_done
-        if task.kernel is not None:  # The kernels of a model share its time, which began with two trials for each.
-            self._trials_so_far = (task.job.trials_done + 2 * len(task.job.tasks)) / len(task.job.own_tasks)
+        self._trials_so_far = trials_so_far
         incumbent = bests.incumbent(session, task)
         self._incumbent = incumbent.trial if incumbent else None
         neighbours = bests.nearest(session, task.workload, task.device_class, HINTS)
@@ -127,11 +119,18 @@ class Planner:
             return []
         if self._job.schedule is not None:
             return [_trial("search", self._spaces.allowed.default)]
-        features = remembered_features(self._workload, self._target, self._task.threads, self._rates)
+        features = self._cached_features()
         may_stop = self._job.until_no_gain and self._task.trials_done >= _TRIALS_BEFORE_STOPPING
         strategy = get_strategy(self._job.strategy, features, self._job.seed, self._hints, self._ranker, may_stop)
-        proposals = strategy.propose(self._spaces.allowed, self._history, count)
+        with cores.spare():
+            proposals = strategy.propose(self._spaces.allowed, self._history, count)
         return [Trial(role="search", schedule=dict(one.schedule), predicted=one.predicted) for one in proposals]
+
+    def _cached_features(self) -> Features:
+        workload, target, threads, rates = self._workload, self._target, self._task.threads, self._rates
+        subject = f"{workload.hash}/{target!r}/{threads}/{rates}"
+        work_out = features_of(workload, target, threads, rates)
+        return lambda schedule: _features.get((subject, schedule), lambda: work_out(schedule))
 
     def _trials_left(self) -> int:
         task, budget = self._task, self._task.budget_trials

@@ -13,7 +13,9 @@ from db.clock import now
 from db.models import Device, Round, Task, Trial
 from ragtune.errors import InputError
 from service.jobs import ending, leases
+from service.policies import task_policy
 from service.views import TrialView
+from tuner.backends import get_backend
 from tuner.portfolio import is_portfolio
 from wire.messages import TrialReport
 
@@ -68,8 +70,8 @@ def record_one(session: Session, device: Device, round_: Round, trial: Trial, re
     elif timed := report.measurement:
         trial.status, trial.seconds, trial.relative = "ok", timed.seconds, timed.relative
         trial.noise, trial.error = timed.noise, timed.error
-        if report.bundle and round_.kind == "final" and device.backend == "fpga":
-            built, trial.bundle_digest = trial.bundle_digest, _put(session, device, report.bundle)  # Synthesis adds.
+        if report.bundle and round_.kind == "final" and get_backend(device.backend).final_round_rebuilds:
+            built, trial.bundle_digest = trial.bundle_digest, _put(session, device, report.bundle)
             if built == task.control_digest:
                 task.control_digest = trial.bundle_digest
         trial.by_batch_size = {str(size): seconds for size, seconds in timed.by_batch_size.items()}
@@ -100,10 +102,10 @@ def _count(session: Session, task: Task, trial: Trial) -> None:
 def _lead(session: Session, task: Task, trial: Trial) -> None:
     if is_portfolio(trial.schedule) and task.best_trial and not is_portfolio(task.best_trial.schedule):
         return  # A cancelled job keeps its leader, and a portfolio is kept only for a win on held-out batches.
-    if task.kernel is None and task.default_seconds is None and trial.seconds and trial.relative:
-        task.default_seconds = trial.seconds / trial.relative
+    if task.default_seconds is None and trial.control_seconds and task_policy(task).scales_results:
+        task.default_seconds = trial.control_seconds
     leading = task.best_trial.relative if task.best_trial else None
     if trial.relative is not None and trial.relative < (leading or math.inf):
         task.best_trial = trial
-        best = {"device_class": task.device_class, "schedule": trial.schedule, "speedup": 1 / trial.relative}
+        best = {"device_class": task.device_class, "schedule": trial.schedule, "speedup": trial.speedup}
         jobs.add_event(session, task.job, "best", best | {"kernel": task.kernel})

@@ -9,28 +9,14 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field, StrictBool, StrictInt, model_validator
 
 from ragtune import Workload
-from ragtune.limits import MAX_JOB_DEVICES, MAX_JOB_SECONDS, MAX_KNOBS, MAX_PRIORITY, MAX_THREADS, MAX_TRIALS
+from ragtune.limits import MAX_JOB_DEVICES, MAX_KNOBS, MAX_PRIORITY, MAX_THREADS
 from ragtune.validation import AtMost, Counted
+from service.policies import job_policy
+from service.views import Budget
 from wire.messages import DeviceName
-
-DEFAULT_TRIALS = 64
-DEFAULT_MODEL_TRIALS = 192
-DEFAULT_ACCELERATOR_TRIALS = 48
 
 _Word = Annotated[str, Field(strict=True, max_length=100, pattern=r"^[ -~]*$")]
 Knobs = Annotated[dict[_Word, StrictBool | StrictInt | _Word], AtMost(MAX_KNOBS)]
-
-
-class Budget(Counted):
-    """For each device class. The search ends with whichever runs out first; with neither, after 64 trials.
-
-    Without `trials`, it also ends when no gain is left. A model's kernels share one budget, which is 192 by default.
-    """
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    trials: Annotated[int, Field(strict=True, ge=0, le=MAX_TRIALS)] | None = None
-    seconds: Annotated[float, Field(strict=True, gt=0, le=MAX_JOB_SECONDS)] | None = None
 
 
 class JobRequest(Counted):
@@ -64,9 +50,7 @@ class JobRequest(Counted):
             return 1
         if self.budget != Budget():
             return self.budget.trials
-        if self.workload.operator.kind == "model":
-            return DEFAULT_ACCELERATOR_TRIALS if self.workload.operator.accelerator else DEFAULT_MODEL_TRIALS
-        return DEFAULT_TRIALS
+        return job_policy(self.workload.operator.canonical()).default_trials
 
     def digest(self) -> str:
         fields = {**self.model_dump(mode="json", exclude={"workload"}, exclude_defaults=True), "": self.workload.hash}

@@ -26,8 +26,17 @@ class Spaces:
     baseline: Schedule
 
 
+def operator_of(fields: dict[str, Any]) -> Operator:
+    return _OPERATOR.validate_python(fields)
+
+
 def whole_space(operator: dict[str, Any], target: Target, threads: int) -> Space:
-    return get_backend(target.backend).space(_OPERATOR.validate_python(operator), target, threads)
+    return get_backend(target.backend).space(operator_of(operator), target, threads)
+
+
+def space_of(task: models.Task) -> Space:
+    """With no knob held."""
+    return whole_space(task.workload.operator, Target.model_validate(task.target), task.threads)
 
 
 def spaces_of(job: models.Job, target: Target, task: models.Task | None = None) -> Spaces:

@@ -18,9 +18,10 @@ from db.models import Round, Task
 from ragtune.errors import InputError, RagtuneError
 from service.context import Service, queue_round, request_step
 from service.jobs import ending
-from service.jobs.planning import ROUNDS_AT_ONCE, Planner, RoundPlan, demand_for
+from service.jobs.planning import ROUNDS_AT_ONCE
 from service.jobs.reports import add_phases
-from service.models.step import amend
+from service.policies import task_policy
+from service.policies.base import RoundPlan
 
 log = logging.getLogger(__name__)
 
@@ -55,14 +56,14 @@ def _step_once(service: Service, task_id: int) -> bool:
         if task is None or task.step_due_at is None:
             return False
         seen = _Seen(task.round_count, task.step_requests)
-        demand = None if task.workload.kind == "model" else demand_for(session, task)
-        planner = demand and Planner(session, task, demand)
-    plans = planner.next_rounds() if planner else []
+        policy = task_policy(task)
+        propose = policy.proposer(session, task)
+    proposed = propose() if propose else []
     with service.write() as session:
         task = jobs.lock_task(session, task_id)
         if task.ended or task.round_count != seen.round_count:
             return not task.ended
-        plans = amend(session, task, plans, is_current=task.step_requests == seen.step_requests)
+        plans = policy.next_rounds(session, task, proposed, is_current=task.step_requests == seen.step_requests)
         for plan in plans:
             _add_round(session, task, plan)
         if plans:

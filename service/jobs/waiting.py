@@ -7,7 +7,8 @@ from sqlalchemy.orm import Session
 from db import devices, rounds
 from db.clock import now
 from db.models import Device, Job, Task
-from service.jobs.submit import missing_boards
+from service.jobs.placement import missing_boards
+from service.policies import job_policy
 from service.views import hold_of, state_of
 
 SLOW_STEP_SECONDS = 30.0
@@ -41,9 +42,9 @@ def waiting_for(session: Session, job: Job) -> str | None:
         if builders := [one.name for one in fleet.boards.get(devices.BUILDERS, []) if one.name in fleet.missing[asked]]:
             return f"a board named {builders[0]}: the worker of that name only builds"
         names = " and ".join(fleet.missing[asked])
-        if job.workload.operator.get("accelerator") and not (asked and names):
-            return "an FPGA board, and a CPU board for the rest of the model, to attach"
-        return f"a board or class named {names} to attach" if names else "a board to attach"
+        if names:
+            return f"a board or class named {names} to attach"
+        return job_policy(job.workload.operator).awaited_boards(job)
     working = {task.device_class for task in job.tasks if (task.id, "leased") in fleet.open_states}
     idle = (task for task in job.tasks if not task.ended and task.device_class not in working)
     waits = [*(fleet.waits.get(task.id) for task in job.tasks), *(_task_waits_for(fleet, task) for task in idle)]

@@ -2,16 +2,18 @@
 
 importing   reads an upload in a child process, `importer`, and stores its graph and weights
 variants    the graphs of an upload, by precision and calibration
+job         the job's policy
 tasks       gives a job its tasks
 lengths     cuts lengths to the model's positions, and batches to the runtime's chunks
 knobs       a model's schedule is its kernels' schedules, side by side
 budget      shares the job's trials among the kernels
-step        the step of a model's own task
+step        the policies of the model's own task, and of a kernel's
 sharing     feeds the kernels' searches with their shares
 checks      has their results checked and timed together
 kept        what a kernel has already, and need not search for
-accelerator has the layers that run on an FPGA share one design
+accelerator the policies of a model whose layers share one accelerator's design
 bundles     from checked assemblies to the file that users get
 withdrawal  follows a kernel that is no longer trusted into the models that hold it
+drawing     its calls as a graph
 views       a model and its time by kernel, as the API shows them
 """

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 from sqlalchemy.orm import Session
 
 from db import blobs, workloads
@@ -13,10 +10,11 @@ from ragtune.runtime.bundle import merge_bundles
 from ragtune.runtime.model_bundle import write_model_bundle
 from service.errors import NotFound
 from service.models.variants import graph_of
+from service.policies.base import Binaries
 from wire.assembly import read_assembly
 
 
-def bundle_of(session: Session, workload: Workload, parts: Sequence[tuple[bytes, Mapping[str, Any]]]) -> bytes:
+def bundle_of(session: Session, workload: Workload, parts: Binaries) -> bytes:
     """`parts` are assemblies, each with its provenance. The tokenizer is the upload's, which may be a later one."""
     uploaded = graph_of(session, workload.operator)  # A result from a history needs its model uploaded again.
     assemblies = [read_assembly(assembly) for assembly, _ in parts]

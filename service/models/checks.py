@@ -15,12 +15,12 @@ from sqlalchemy.orm import Session
 from db import bests, blobs, kernels
 from db.clock import now
 from db.models import Task, Trial
-from ragtune.runtime.target import Target
-from service.jobs.planning import RoundPlan
-from service.jobs.spaces import whole_space
-from service.models import accelerator, knobs
+from service.jobs.spaces import space_of
+from service.models import knobs
 from service.models.kept import stored_best
+from service.models.tasks import is_offloaded
 from service.models.variants import graph_of
+from service.policies.base import RoundPlan
 from wire.assembly import Assembly, read_assembly, write_assembly
 
 CHECK_SECONDS = 45.0
@@ -32,13 +32,12 @@ _Choice = tuple[dict[str, Any], str | None]
 """A kernel's schedule and its binary."""
 
 
-def next_checks(session: Session, whole: Task, tasks: Sequence[Task]) -> list[RoundPlan]:
+def next_checks(session: Session, whole: Task, tasks: Sequence[Task], keeps_up: bool) -> list[RoundPlan]:
+    """With `keeps_up`, the kernels' leaders are checked together while their searches run."""
     is_over = all(task.ended for task in tasks)
-    # Until they have ended, an accelerator's kernels do not lead with one design.
-    keeps_up = whole.job.unconstrained and not accelerator.is_offloaded(whole)
     if whole.state == "opening":
         baselines = [
-            (base.schedule, base.bundle_digest) if not accelerator.is_offloaded(task) else default
+            default if is_offloaded(task) else (base.schedule, base.bundle_digest)
             for task, default in zip(tasks, _defaults(tasks), strict=True)
             if (base := task.baseline_trial)
         ]
@@ -60,14 +59,13 @@ def next_checks(session: Session, whole: Task, tasks: Sequence[Task]) -> list[Ro
 
 
 def _defaults(tasks: Sequence[Task]) -> list[_Choice]:
-    spaces = (whole_space(task.workload.operator, Target.model_validate(task.target), task.threads) for task in tasks)
-    return [(dict(space.default), task.control_digest) for task, space in zip(tasks, spaces, strict=True)]
+    return [(dict(space_of(task).default), task.control_digest) for task in tasks]
 
 
 def _leaders(session: Session, tasks: Sequence[Task]) -> list[_Choice]:
     chosen = []
     for task, default in zip(tasks, _defaults(tasks), strict=True):
-        leader, stored = task.best_trial, None if accelerator.is_offloaded(task) else stored_best(session, task)
+        leader, stored = task.best_trial, None if is_offloaded(task) else stored_best(session, task)
         if stored and (leader is None or stored.pinned or (not task.ended and _is_faster(stored.trial, leader))):
             leader = stored.trial
         chosen.append((leader.schedule, leader.bundle_digest) if leader else default)

@@ -2,7 +2,7 @@
 
 It reads the file `upload` there, and compiles it for each precision; or for the one operator in `variant.json`, with
 the file `samples` if that is calibrated. It writes each piece under its digest, and last `answer.json`, which
-holds an `Answer` or a `refusal`.
+holds an `ImportResult` or a `refusal`.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ragtune.calibration import Samples, parse_samples
 from ragtune.errors import InputError
 from ragtune.runtime.archive import digest_of
 from ragtune.runtime.model_bundle import pack_parameters
-from service.models.variants import Answer, variant_name
+from service.models.variants import ImportResult, variant_name
 from tuner.graph.calibration_batch import calibration_batch
 from tuner.graph.check import make_probes
 from tuner.graph.compiler import PRECISIONS, Compiled, compile_graph
@@ -44,7 +44,7 @@ def compile_model(
     return compiled
 
 
-def compile_upload(folder: Path) -> Answer:
+def compile_upload(folder: Path) -> ImportResult:
     imported = import_model(folder / "upload")
     variant = json.loads((folder / "variant.json").read_bytes()) if (folder / "variant.json").exists() else None
     data = (folder / "samples").read_bytes() if variant and variant.get("calibration") else b""
@@ -62,9 +62,9 @@ def compile_upload(folder: Path) -> Answer:
             samples=_cut(folder, data),
         )
     if variant:
-        return Answer(graphs=graphs)
+        return ImportResult(graphs=graphs)
     probes = _cut(folder, make_probes(folder / "upload", imported))
-    return Answer(graphs=graphs, probes=probes, source=_cut(folder, (folder / "upload").read_bytes()))
+    return ImportResult(graphs=graphs, probes=probes, source=_cut(folder, (folder / "upload").read_bytes()))
 
 
 def _cut(folder: Path, content: bytes) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,8 +23,8 @@ from ragtune import Workload
 from ragtune.errors import InputError
 from ragtune.limits import MAX_IMPORT_SECONDS
 from service.context import Service
-from service.jobs.request import JobRequest
-from service.models.variants import Answer, find_upload, graph_of, is_current
+from service.models.variants import ImportResult, find_upload, graph_of, is_current
+from tuner.backends import get_backend
 from wire.lifetime import LIFELINE
 
 log = logging.getLogger(__name__)
@@ -68,25 +68,22 @@ def add_variant(service: Service, operator: dict[str, Any], samples: bytes | Non
             find_upload(session, digest)  # It may have been pruned meanwhile.
 
 
-def prepare(service: Service, request: JobRequest) -> JobRequest:
-    """Compile a job's model, if need be. An int8 model's job that names an FPGA is for that accelerator."""
-    operator = request.workload.operator.canonical()
-    if operator["kind"] != "model":
-        return request
+def compile_for(service: Service, workload: Workload, names: Sequence[str]) -> Workload:
+    """Compile a job's model, if need be. A job that names an accelerator, in its precision, is for that accelerator."""
+    operator = workload.operator.canonical()
     with service.read() as session:
-        boards = (board for name in request.devices for board in devices.named(session, name))
-        if operator.get("precision") == "int8" and any(board.backend == "fpga" for board in boards):
-            operator["accelerator"] = "fpga"
+        for board in (board for name in names for board in devices.named(session, name)):
+            accelerator = get_backend(board.backend).accelerator
+            if accelerator and accelerator.precision == operator.get("precision"):
+                operator["accelerator"] = board.backend
         is_ready = is_current(find_upload(session, operator["digest"]), operator)
     if not is_ready:
         IMPORTS.submit(add_variant, service, operator).result()
-    return request.model_copy(
-        update={"workload": Workload(operator=operator, shapes=request.workload.shapes.to_json())}
-    )
+    return Workload(operator=operator, shapes=workload.shapes.to_json())
 
 
 @contextmanager
-def _storing(service: Service, folder: Path, digest: str, answer: Answer) -> Iterator[Session]:
+def _storing(service: Service, folder: Path, digest: str, answer: ImportResult) -> Iterator[Session]:
     """Store the answer's pieces, then its graphs. The block shares their transaction, and sees to the upload's row."""
     graphs = {name: graph.model_copy(update={"probes": answer.probes}) for name, graph in answer.graphs.items()}
     named = {*answer.source, *(piece for graph in graphs.values() for piece in graph.pieces)}
@@ -101,7 +98,7 @@ def _storing(service: Service, folder: Path, digest: str, answer: Answer) -> Ite
         uploads.add_graphs(session, digest, {name: one.model_dump(mode="json") for name, one in graphs.items()}, pieces)
 
 
-def _in_a_child(folder: Path) -> Answer:
+def _in_a_child(folder: Path) -> ImportResult:
     command = [sys.executable, "-P", "-m", "service.models.importer", str(folder)]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAGTUNE_")}
     with (
@@ -125,4 +122,4 @@ def _in_a_child(folder: Path) -> Answer:
     answer: dict[str, Any] = json.loads((folder / "answer.json").read_bytes())
     if "refusal" in answer:
         raise InputError(answer["refusal"])
-    return Answer.model_validate(answer)
+    return ImportResult.model_validate(answer)

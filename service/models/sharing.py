@@ -12,30 +12,27 @@ from ragtune.limits import MAX_TRIALS
 from service.context import request_step
 from service.jobs import ending
 from service.jobs.planning import ROUND_SIZE
-from service.models import accelerator, budget
+from service.models import budget
 from service.models.kept import has_a_result, stored_best
 
 
-def share_out(session: Session, whole: Task, tasks: Sequence[Task]) -> None:
-    """Give each kernel its share and the job's deadline. On an accelerator, all but one wait for their hardware."""
-    job, leader = whole.job, accelerator.leader_of(tasks)
-    searched = [task for task in tasks if task.device_class == whole.device_class]
+def searched_kernels(whole: Task) -> list[Task]:
+    """Those that an accelerator leaves to its host get no share."""
+    return [task for task in whole.kernel_tasks if task.device_class == whole.device_class]
+
+
+def share_out(session: Session, whole: Task, waiting: Sequence[Task] = ()) -> None:
+    """Give each kernel the job's deadline, and each but those `waiting` its share."""
+    trials, tasks, searched = whole.job.budget_trials, whole.kernel_tasks, searched_kernels(whole)
     shares = dict.fromkeys(searched, MAX_TRIALS)
-    if job.budget_trials is not None:
-        shares = dict(zip(searched, budget.shares(job.budget_trials, [one.weight for one in searched]), strict=True))
-    followers = [task for task in searched if leader and task is not leader and task.most_trials is None]
-    if leader and leader.ended and followers:
-        accelerator.pass_on_hardware(session, leader, followers)
-        followers = []
+    if trials is not None:
+        shares = dict(zip(searched, budget.shares(trials, [one.weight for one in searched]), strict=True))
     for task in tasks:
-        if task.most_trials is None and task not in followers:
+        if task.most_trials is None and task not in waiting:
             _grant(session, task, shares.get(task, 0))
     whole.deadline = whole.deadline or min((task.deadline for task in tasks if task.deadline), default=None)
     for task in tasks:
         task.deadline = whole.deadline
-    if leader and whole.deadline and job.budget_seconds:
-        left_to_others = 1 - leader.weight / sum(task.weight for task in searched)
-        leader.deadline = whole.deadline - job.budget_seconds * left_to_others
 
 
 def _grant(session: Session, task: Task, share: int) -> None:
@@ -49,7 +46,10 @@ def _grant(session: Session, task: Task, share: int) -> None:
     # An earlier search may have needed fewer trials than its share, or they may have been pruned.
     had = max([task.stored_trials, *((one.stored_trials or 0) + one.most_trials for one in earlier if one.most_trials)])
     is_settled = kept[0] is not None and ((best is not None and best.pinned) or not budget.pays(share, had))
-    task.most_trials = 1 if task.job.schedule is not None else 0 if is_settled else max(0, share - task.stored_trials)
+    if task.job.schedule is not None:
+        task.most_trials = 1
+    else:
+        task.most_trials = 0 if is_settled else max(0, share - task.stored_trials)
     if task.ended:
         return
     if kept[0] and task.most_trials == 0:

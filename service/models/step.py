@@ -1,4 +1,4 @@
-"""The search step, where a model is concerned. Every function here needs the job's lock.
+"""The policies of a model's tasks.
 
 The model's own task has the kernels' defaults timed, shares the budget by those times, and hands it out a round at a
 time. Its own rounds check and time the whole model.
@@ -6,60 +6,106 @@ time. Its own rounds check and time the whole model.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from sqlalchemy.orm import Session
 
 from db import bests, kernels, rounds
 from db.clock import now
-from db.models import Task
+from db.models import Task, Upload
 from service.context import request_step
 from service.jobs import ending
-from service.jobs.planning import RoundPlan
-from service.jobs.setbacks import suited_boards
-from service.models import accelerator
+from service.jobs.placement import suited_boards
+from service.models import knobs, sharing
 from service.models.checks import next_checks
+from service.models.drawing import drawing
 from service.models.kept import has_a_result, stored_best
-from service.models.sharing import allot, share_out
+from service.models.views import profile_of, steps_of, times_by_call
+from service.operators import OperatorTask
+from service.policies import task_policy
+from service.policies.base import RoundPlan, TaskPolicy
+from tuner.backends import get_backend
 
 
-def amend(session: Session, task: Task, plans: list[RoundPlan], is_current: bool) -> list[RoundPlan]:
-    """The rounds to add in place of `plans`. `is_current` is whether nothing has happened since they were made."""
-    if task.kernel is not None:
-        return _pace(session, task, plans, is_current)
-    return _advance(session, task) if task.job.workload.kind == "model" else plans
+class KernelTask(OperatorTask):
+    """A search as for one operator, with the trials that its model allots to it."""
 
+    scales_results = False  # Its `default_seconds` weighs it among the model's kernels.
 
-def _pace(session: Session, task: Task, plans: list[RoundPlan], is_current: bool) -> list[RoundPlan]:
-    """A kernel's final round waits while more trials may come, and is spared if there is nothing to choose from."""
-    request_step(session, task.whole)
-    if not plans or plans[0].kind != "final":
-        return plans
-    is_late = task.most_trials is not None and task.deadline is not None and task.deadline <= now(session)
-    if not is_current or (task.trials_done == task.allotted != task.most_trials and not is_late):
+    def trials_so_far(self, task: Task) -> float:
+        """The kernels share the model's time, which began with two trials for each."""
+        return (task.job.trials_done + 2 * len(task.job.tasks)) / len(task.job.own_tasks)
+
+    def next_rounds(self, session: Session, task: Task, proposed: list[RoundPlan], is_current: bool) -> list[RoundPlan]:
+        """Its final round waits while more trials may come, and is spared if there is nothing to choose from."""
+        request_step(session, task.whole)
+        if not proposed or proposed[0].kind != "final":
+            return proposed
+        is_late = task.most_trials is not None and task.deadline is not None and task.deadline <= now(session)
+        awaits_more = task.trials_done == task.allotted and task.allotted != task.most_trials
+        if not is_current or (awaits_more and not is_late):
+            return []
+        was_searched = task.job.budget_trials != 0 and (task.trials_done or task.stored_trials)
+        if was_searched or task.knobs or get_backend(task.target["backend"]).final_round_rebuilds:
+            return proposed
+        if not (stored := stored_best(session, task)):
+            bests.add(session, task, kernels.timed_default(session, task), "partial")
+        ending.settle(session, task, stored.trial if stored else kernels.timed_default(session, task))
         return []
-    was_searched = task.job.budget_trials != 0 and (task.trials_done or task.stored_trials)
-    if was_searched or task.knobs or accelerator.is_offloaded(task):  # A design is synthesised in its final round.
-        return plans
-    if not (stored := stored_best(session, task)):
-        bests.add(session, task, kernels.timed_default(session, task), "partial")
-    ending.settle(session, task, stored.trial if stored else kernels.timed_default(session, task))
-    return []
+
+    def on_success(self, session: Session, task: Task) -> None:
+        request_step(session, task.whole)
+
+    def end_beside_failure(self, keep: bool) -> tuple[str, bool]:
+        """A model needs all of its kernels. What this one has found so far is sound."""
+        return "cancelled", True
+
+    def locate(self, task: Task, reason: str) -> str:
+        return f"in kernel {task.kernel}, {reason}"
 
 
-def _advance(session: Session, whole: Task) -> list[RoundPlan]:
-    tasks = whole.kernel_tasks
-    for task in tasks:
-        if task.ended and not has_a_result(task):
-            task.state, task.control_digest, task.best_trial, task.baseline_trial = "opening", None, None, None
-            request_step(session, task)
-    if any(task.default_seconds is None for task in tasks) and not _weigh(session, tasks):
-        return []
-    share_out(session, whole, tasks)
-    allot(session, [task for task in tasks if not task.ended], max(1, len(suited_boards(session, whole))))
-    if whole.state == "finishing" or rounds.open_of(session, whole) or any(one.state == "opening" for one in tasks):
-        return []
-    return next_checks(session, whole, tasks)
+class ModelTask(TaskPolicy):
+    searches = False
+    checks_leaders = True
+    """Whether the kernels' best so far make a model."""
+
+    def next_rounds(self, session: Session, task: Task, proposed: list[RoundPlan], is_current: bool) -> list[RoundPlan]:
+        parts = task.kernel_tasks
+        for part in parts:
+            if part.ended and not has_a_result(part):
+                part.state, part.control_digest, part.best_trial, part.baseline_trial = "opening", None, None, None
+                request_step(session, part)
+        if any(part.default_seconds is None for part in parts) and not _weigh(session, parts):
+            return []
+        self.share_out(session, task)
+        sharing.allot(session, [part for part in parts if not part.ended], max(1, len(suited_boards(session, task))))
+        if task.state == "finishing" or rounds.open_of(session, task) or any(one.state == "opening" for one in parts):
+            return []
+        return next_checks(session, task, parts, self.checks_leaders and task.job.unconstrained)
+
+    def share_out(self, session: Session, whole: Task) -> None:
+        sharing.share_out(session, whole)
+
+    def name_of_failed(self, what: str) -> str:
+        return "the check of the whole model"
+
+    def default_and_help(self, task: Task) -> tuple[dict[str, Any], dict[str, str]]:
+        defaults, helps = zip(*(task_policy(one).default_and_help(one) for one in task.kernel_tasks), strict=True)
+        return knobs.joined(defaults), knobs.joined(helps)
+
+    def loop_nest(self, task: Task, schedule: Mapping[str, Any]) -> list[str]:
+        lines = []
+        for at, kernel in enumerate(task.kernel_tasks):
+            nest = task_policy(kernel).loop_nest(kernel, knobs.of_kernel(schedule, at))
+            lines += [f"kernel {at}:", *(f"  {line}" for line in nest)]
+        return lines
+
+    def overview(self, session: Session, task: Task, fold: bool) -> dict[str, Any]:
+        upload = session.get(Upload, task.workload.upload_digest)
+        graph = drawing(steps_of(session, task), times_by_call(session, task)[0], fold)
+        facts = {"name": upload and upload.name, "state": task.state, "graph": graph}
+        return profile_of(session, task).model_dump() | facts
 
 
 def _weigh(session: Session, tasks: Sequence[Task]) -> bool:

@@ -13,38 +13,51 @@ from db.models import Device, Job, Task
 from ragtune import Workload
 from ragtune.errors import InputError
 from ragtune.runtime.target import Target
-from service.errors import NotFound
-from service.models import accelerator, knobs
+from service.models import knobs
 from service.models.lengths import chunked, fitted
 from service.models.variants import graph_of
-from tuner.backends import get_backend
+from tuner.backends import get_backend, model_devices
 
 
-def admit(session: Session, workload: Workload) -> str | None:
-    """Refuse a model that is not here. Returns the job's note."""
-    try:
-        graph = graph_of(session, workload.operator.canonical())
-    except NotFound as error:
-        raise InputError(str(error)) from None
-    return fitted(workload, graph.steps.max_length)[1]
+def is_offloaded(task: Task) -> bool:
+    return get_backend(task.target["backend"]).accelerator is not None
 
 
-def objection_to(board: Device) -> str | None:
-    if board.backend == "fpga":
-        return f"{board.name} is an FPGA, which takes a model whose precision is int8 and whose accelerator is fpga"
-    if board.backend != "cpu":
-        return f"whole models run on CPUs and FPGAs, and {board.name} is a {board.backend} device"
+def can_host(board: Device) -> bool:
+    return _objection_to(board) is None
+
+
+def require_host(board: Device) -> None:
+    if objection := _objection_to(board):
+        raise InputError(objection)
+
+
+def _objection_to(board: Device) -> str | None:
+    backend = get_backend(board.backend)
+    if not backend.hosts_models and (accelerator := backend.accelerator):
+        return (
+            f"{board.name} is {accelerator.noun}, which takes a model whose precision is {accelerator.precision} "
+            f"and whose accelerator is {board.backend}"
+        )
+    if not backend.hosts_models:
+        return f"whole models run on {model_devices()}, and {board.name} is a {board.backend} device"
     if board.timing != "measured":
         return f"a whole model is checked and timed on real hardware, and {board.name} is {board.timing}"
     return None
 
 
-def kernel_tasks(session: Session, job: Job, whole: Task, host: Device | None) -> list[Task]:
-    """They wait for the step of `whole`. `host` takes those that an accelerator does not."""
-    if host and (objection := objection_to(host)):
-        raise InputError(objection)
+def with_kernels(session: Session, job: Job, wholes: list[Task], host: Device | None = None) -> list[Task]:
+    """The model's own tasks, and then their kernels'. `host` takes the kernels that an accelerator does not."""
+    kernels = [kernel for whole in wholes for kernel in _kernel_tasks(session, job, whole, host)]
+    if wholes and job.schedule is not None:
+        job.budget_trials = len(kernels) // len(wholes)
+    return [*wholes, *kernels]
+
+
+def _kernel_tasks(session: Session, job: Job, whole: Task, host: Device | None) -> list[Task]:
+    """They wait for the step of `whole`."""
     graph = graph_of(session, job.workload.operator)
-    shapes, _ = fitted(Workload.parse(workloads.to_json(job.workload)), graph.steps.max_length)
+    shapes, _ = fitted(workloads.parsed(job.workload), graph.steps.max_length)
     chunks = chunked(Workload(operator=job.workload.operator, shapes=shapes), job.threads)
     calls, offloaded = Counter(call.kernel for call in graph.steps.calls), graph.steps.offloaded
     tasks, spaces = [], []
@@ -75,7 +88,6 @@ def kernel_tasks(session: Session, job: Job, whole: Task, host: Device | None) -
             held = part if job.schedule is None else dict(space.parse(part))
             space.fix(held)
         task.knobs = held if held or job.fix else None
-    accelerator.require_one_design(tasks)
     return tasks
 
 

@@ -14,7 +14,7 @@ from wire.assembly import TOKENIZER_VERSION, ModelGraph
 from wire.messages import Digest
 
 
-class Answer(BaseModel):
+class ImportResult(BaseModel):
     """The importer's. Every variant has the same probes, so only a first import makes them."""
 
     graphs: dict[str, ModelGraph]

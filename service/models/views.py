@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Any, Self
+from typing import Self
 
 from pydantic import BaseModel
 from sqlalchemy.orm import Session
@@ -13,8 +13,8 @@ from db.models import Task, Upload
 from ragtune.runtime.steps import LayerError, Steps
 from service.models import knobs
 from service.models.variants import graph_of
-from service.views import moment
-from tuner.space import Value
+from service.views import copied, moment
+from tuner.space import KnobValue
 from wire.assembly import ModelGraph, read_assembly
 
 
@@ -65,7 +65,7 @@ class KernelView(BaseModel):
     state: str
     trials_done: int
     stored_trials: int | None
-    schedule: dict[str, Value] | None
+    schedule: dict[str, KnobValue] | None
     seconds: float | None
     default_seconds: float | None
     timing: str
@@ -111,8 +111,7 @@ def profile_of(session: Session, whole: Task) -> ProfileView:
     views = []
     for kernel, task in enumerate(whole.kernel_tasks):
         places = [at for at, call in enumerate(steps.calls) if call.kernel == kernel]
-        own: dict[str, Any] = {name: getattr(task, name) for name in KernelView.model_fields if hasattr(task, name)}
-        own |= {
+        derived = {
             "label": steps.calls[places[0]].label,
             "shape": shape_of(steps, steps.calls[places[0]].output),
             "timing": "simulated" if steps.calls[places[0]].accelerator else "measured",
@@ -120,7 +119,7 @@ def profile_of(session: Session, whole: Task) -> ProfileView:
             "seconds": sum(seconds[at] for at in places) if seconds else None,
             "default_seconds": sum(defaults[at] for at in places) if defaults else None,
         }
-        views.append(KernelView(**own))
+        views.append(KernelView(**copied(task, KernelView, **derived)))
     check = CheckView(error=best.error, **best.findings) if best and best.findings else None
     between = max(best.seconds - sum(seconds), 0.0) if best and best.seconds and seconds else None
     return ProfileView(

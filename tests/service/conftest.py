@@ -14,8 +14,8 @@ from db.models import Round, Task
 from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
 from ragtune.runtime.target import Target, host_target
 from ragtune.version import VERSION
+from service import reaper
 from service.embedded.stack import running
-from service.jobs import reaper
 from service.jobs.step import run_step
 from service.settings import Settings
 from tuner.backends import get_backend

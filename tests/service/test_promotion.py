@@ -1,8 +1,11 @@
 import pytest
 from sqlalchemy import update
+from stacks import fleet_in_full
 
 from db.models import Best, Trial
 from ragtune.runtime.bundle import read_bundle
+
+pytestmark = fleet_in_full
 
 
 class Served:

@@ -1,8 +1,11 @@
 import pytest
 from sqlalchemy import update
+from stacks import fleet_in_full
 
 import ragtune
 from db.models import Best
+
+pytestmark = fleet_in_full
 
 
 def test_best_says_how_well_it_matches(rig, tmp_path):

@@ -10,6 +10,7 @@ import { Workloads } from "./pages/workloads.js";
 import { Code, Field, Pending, Problem, submitting, useWork } from "./parts.js";
 import { html, render, useEffect, useState, useTitle } from "./view.js";
 
+const root = document.getElementById("app");
 const [section, key] = location.pathname.split("/").slice(1);
 const SECTIONS = { jobs: Jobs, workloads: Workloads, devices: Devices, history: History };
 const Page = key ? { jobs: Job, workloads: Workload }[section] : { ...SECTIONS, new: NewJob }[section || "jobs"];
@@ -43,6 +44,13 @@ async function whoIsCalling() {
   return needs_token && !localStorage.getItem("token") ? {} : get("/v1/whoami");
 }
 
+/** The page goes first: until the reload, it would go on asking without a token. */
+function signOut() {
+  render(null, root);
+  localStorage.removeItem("token");
+  location.reload();
+}
+
 function switchTheme() {
   localStorage.setItem("theme", document.documentElement.dataset.theme === "dark" ? "light" : "dark");
   dispatchEvent(new Event("themechoice"));
@@ -51,7 +59,6 @@ function switchTheme() {
 function App() {
   const [caller, setCaller] = useState();
   const [error, setError] = useState();
-  const signOut = () => (localStorage.removeItem("token"), location.reload());
   useEffect(() => {
     addEventListener("signedout", () => {
       const why = localStorage.getItem("token") ? "Your token has been revoked, or is unknown here. Sign in with another." : "This service now needs a token.";
@@ -94,4 +101,4 @@ addEventListener("keydown", (event) => {
   target.matches("input") ? target.focus() : target.click();
 });
 
-render(html`<${App} />`, document.getElementById("app"));
+render(html`<${App} />`, root);

@@ -10,7 +10,7 @@ import ragtune
 from db.models import Token
 from service import network
 from service.api import rates
-from service.api.app import create_app
+from service.app import create_app
 from service.embedded.server import serving
 from wire import messages
 

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 from fastapi import FastAPI
+from stacks import fleet_only, one_stack
 
 from service.api import boards
-from service.api.app import create_app
+from service.app import create_app
 from service.dashboard import form, jobs, pages, workloads
 
 HIDDEN = [(boards, ""), (pages, ""), *((topic, "/v1/dashboard") for topic in (form, jobs, workloads))]
@@ -113,13 +114,13 @@ def fuzz(rig, folder, examples, phases, uploads=False):
     assert f"Tested: {sum(map(len, schema['paths'].values()))}\n" in report, report
 
 
-@pytest.mark.parametrize("stack_urls", ["embedded"], indirect=True)
+@one_stack
 def test_no_route_fails_on_a_few_made_up_requests(rig, tmp_path):
     fuzz(rig, tmp_path, 2, "fuzzing")
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("stack_urls", ["fleet"], indirect=True)
+@fleet_only
 @pytest.mark.parametrize("phase", ["coverage", "fuzzing"])
 def test_no_route_fails_on_boundary_values_or_many_made_up_requests(rig, tmp_path, phase):
     """PostgreSQL refuses more values than SQLite does."""
@@ -127,6 +128,6 @@ def test_no_route_fails_on_boundary_values_or_many_made_up_requests(rig, tmp_pat
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("stack_urls", ["embedded"], indirect=True)
+@one_stack
 def test_no_made_up_model_fails_the_upload(rig, tmp_path):
     fuzz(rig, tmp_path, 6, "fuzzing", uploads=True)

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 from sqlalchemy import event, update
+from stacks import one_stack
 
 from db.models import Trial
 from service.api import spooling
@@ -60,7 +61,7 @@ def test_exports_that_are_not_read_hold_no_connection_and_leave_nothing(rig, lar
     until(lambda: open_temporary_files() == before, 10)
 
 
-@pytest.mark.parametrize("stack_urls", [{}], ids=["embedded"])
+@one_stack
 def test_a_client_that_stays_and_reads_nothing_is_dropped(rig, large_history, until, monkeypatch):
     monkeypatch.setattr(spooling, "STALL_SECONDS", 0.3)
     before = open_temporary_files()
@@ -98,7 +99,7 @@ def swollen(body, path=()):
             yield from ((where, body | {name: large}) for where, large in swollen(value, (*path, name)))
 
 
-@pytest.mark.parametrize("stack_urls", [{}], ids=["embedded"])
+@one_stack
 def test_every_list_is_counted_before_it_is_checked(rig):
     board, job = rig.board(), rig.submit()
     dims, inputs = {"i": "offsets", "n": {"typical": 9}}, {"x": ["n"], "at": {"dims": ["i"], "index_into": "n"}}

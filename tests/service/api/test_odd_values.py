@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from stacks import fleet_only, one_stack
 
 from ragtune.limits import MAX_BODY_BYTES
 
@@ -23,7 +24,7 @@ def spoilt(value):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("stack_urls", ["fleet"], indirect=True)
+@fleet_only
 def test_no_odd_value_fails_a_route(rig):
     http, board, failed = rig.http_with(rig.stack.token), rig.board(), []
     job = rig.tune(board, 1)
@@ -83,7 +84,7 @@ REPORT = {
 }
 
 
-@pytest.mark.parametrize("stack_urls", ["embedded"], indirect=True)
+@one_stack
 def test_the_real_limit_on_a_body_reaches_a_client_that_is_still_sending(rig):
     answer = rig.http.post("/v1/workloads", content=b" " * (MAX_BODY_BYTES + 1), headers=JSON)
     assert (answer.status_code, answer.json()["detail"]) == (413, "the body is larger than the limit of 64 MiB")

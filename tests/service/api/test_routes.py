@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from sqlalchemy import event
+from stacks import one_stack
 
 from service.api import guard, models
 
@@ -29,7 +30,7 @@ def test_lists_come_in_pages(rig):
     assert ([job["id"] for job in first["items"] + second["items"]], second["next"]) == (ids[::-1], None)
 
 
-@pytest.mark.parametrize("stack_urls", ["embedded"], indirect=True)
+@one_stack
 def test_a_longer_page_of_jobs_takes_no_more_queries(rig):
     board, statements = rig.board(), []
     for length in (3, 4, 5):
@@ -115,16 +116,20 @@ def test_the_api_describes_its_public_routes(rig):
 
 def test_the_api_process_loads_neither_the_compiler_nor_the_cost_model():
     program = """
-import sys, service.api.app
+import pkgutil, sys, service.app
 from ragtune.runtime.target import host_target
 from service.jobs.spaces import whole_space
+from service.policies import JOB_POLICIES, TASK_POLICIES
+from tuner.backends import BACKENDS
+for name in (*JOB_POLICIES.values(), *TASK_POLICIES.values(), *BACKENDS.values()):
+    pkgutil.resolve_name(name)()
 whole_space({"kind": "attention", "heads": 2, "head_dim": 8}, host_target(), 1)
 print(sorted({"tvm", "xgboost"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 
 
-@pytest.mark.parametrize("stack_urls", ["embedded"], indirect=True)
+@one_stack
 def test_a_full_disk_is_named_and_reading_goes_on(rig, monkeypatch):
     job, engine = rig.submit(), rig.service.database.engine
     event.listen(engine, "checkout", lambda connection, *_: connection.execute("PRAGMA max_page_count=1"))

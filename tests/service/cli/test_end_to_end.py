@@ -53,6 +53,7 @@ def test_ctrl_c_keeps_the_best_so_far(cli):
     assert_right(cli.folder / "a.ragtune")
 
 
+@pytest.mark.full
 def test_a_killed_command_leaves_no_process_and_loses_no_trial(cli, until):
     process = cli.start("tune", cli.write("w.json", WORKLOAD), "--seconds", 3000)
     read_until_trials_are_done(process)

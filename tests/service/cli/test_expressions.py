@@ -7,8 +7,6 @@ from expressions import OTHERS
 
 import ragtune
 from ragtune.runtime.bundle import merge_bundles
-from tuner.backends.cpu.accounting import work_of
-from tuner.backends.cpu.plan import Plan
 
 LATE = OTHERS["late interaction"]
 
@@ -39,7 +37,7 @@ def test_explain_prints_the_nest_and_the_padding(cli):
     (cli.folder / "k").write_bytes(merge_bundles([(built, {})], {"shapes": {"lengths": [10]}}))
     text = cli.run("explain", "k").stdout
     assert "loop_vectors" in text
-    assert "for segment b:" in text
+    assert "for segment b, d by " in text
     assert "7,680 elements" in text
 
 
@@ -54,7 +52,7 @@ def test_padding_is_counted_exactly():
         operator("attention", heads=1, head_dim=24, causal=True),
         HOST.model_copy(update={"arch": "x86_64", "isa": "avx512"}),
     )
-    plan = Plan(op, BACKEND.space(op, target, 1).parse({"tile_vectors": 1}), target)
-    (work,) = work_of(plan, {"offsets": np.array([20])})
+    schedule = BACKEND.space(op, target, 1).parse({"tile_vectors": 1})
+    (work,) = BACKEND.work(op, schedule, target, [{"offsets": np.array([20])}])
     assert work.useful == 2 * 210 * 24
     assert work.computed == (16 * 16 + 16 * 20) * 24 + 210 * 32

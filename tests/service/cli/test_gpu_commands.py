@@ -13,12 +13,13 @@ from cpus import assert_matches, inputs, operator
 from gpus import SIMULATOR
 
 import ragtune
-from service.candidates.writing import cuda_target, write_folder
+from measure.candidates.writing import cuda_target, write_folder
 
 SHAPES = {"batch_size": 3, "lengths": [5, 20, 33]}
 GROUPED = {"kind": "grouped_matmul", "groups": 3, "in_features": 16, "out_features": 16}
 
 
+@pytest.mark.full
 def test_opencl_is_tuned_through_the_service_then_loaded_explained_and_exported(cli):
     cli.write("w.json", {"operator": GROUPED, "shapes": SHAPES})
     job = cli.json("tune", "w.json", "--backend", "opencl", "--trials", 2, "--out", "k.ragtune")
@@ -56,7 +57,7 @@ def test_cuda_with_no_gpu_fails_clearly(cli, command):
     assert "there is no cuda device here" in said
 
 
-def contest(folder, tmp_path):
+def run_kit(folder, tmp_path):
     """In a new environment that has only NumPy and the simulated CuPy. Its times mean nothing."""
     venv.create(tmp_path / "bare", symlinks=True)
     for place in Path(np.__path__[0]).parent.glob("numpy*"):
@@ -78,13 +79,13 @@ def test_candidates_are_built_with_no_gpu_and_checked_with_no_ragtune(cli, tmp_p
     write_folder(tmp_path / "other", mean, cuda_target("sm_80"), {}, 1, 0, print)
     shutil.copy(tmp_path / "other" / "000.ragtune", folder / "001.ragtune")
 
-    done = contest(folder, tmp_path)
+    done = run_kit(folder, tmp_path)
     assert done.returncode == 1, done.stderr
     found = json.loads(done.stdout)
     right, wrong = found["candidates"]
     assert (found["device"], found["best"]) == ("simulated GPU", "000.ragtune")
     assert right["schedule"] == written[0]["schedule"] and right["seconds"] > 0 and right["kernel_seconds"] > 0
-    assert "its error is" in wrong["problem"] and "seconds" not in wrong
+    assert "where the reference has" in wrong["problem"] and "seconds" not in wrong
     with pytest.raises(ragtune.InputError, match="is not empty"):
         write_folder(folder, mean, cuda_target("sm_80"), {}, 1, 0, print)
     with pytest.raises(ragtune.InputError, match="does not compile for 'sm_9'"):
@@ -93,12 +94,12 @@ def test_candidates_are_built_with_no_gpu_and_checked_with_no_ragtune(cli, tmp_p
 
 _PEERS = """
 import json, pathlib, sys, torch
-from service.candidates.cases import read_cases
-from service.candidates.contest import _peers
+from measure.candidates.cases import read_cases
+from measure.candidates.benchmark import peer_entries
 found = {}
 for folder in sorted(pathlib.Path(sys.argv[1]).iterdir()):
     cases = [case for case in read_cases(folder) if case.timed]
-    found[folder.name] = {entry.name: entry.problem for entry in _peers(cases, "cpu")}
+    found[folder.name] = {entry.name: entry.problem for entry in peer_entries(cases, "cpu")}
 print(json.dumps(found))
 """
 

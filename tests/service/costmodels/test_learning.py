@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from stacks import fleet_in_full, one_stack
 
 import ragtune
 from db.models import CostModel, DeviceRates
@@ -28,7 +29,7 @@ def cpu_model(rig):
     return next(model for model in rig.client.cost_models() if model.backend == "cpu")
 
 
-@pytest.mark.parametrize("stack_urls", ["embedded", pytest.param("fleet", marks=pytest.mark.full)], indirect=True)
+@fleet_in_full
 def test_the_service_learns_from_its_history_and_forgets_what_is_withdrawn(rig):
     board, new = rig.board(), rig.workload([40, 120])
     board.relative = quirk
@@ -65,7 +66,7 @@ def test_the_service_learns_from_its_history_and_forgets_what_is_withdrawn(rig):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("stack_urls", [{}])
+@one_stack
 def test_a_version_that_ranks_no_better_is_not_promoted(rig):
     board = rig.board()
     board.relative = quirk
@@ -80,7 +81,7 @@ def test_a_version_that_ranks_no_better_is_not_promoted(rig):
     assert len(model.tuned_since) == 3
 
 
-@pytest.mark.parametrize("stack_urls", [{}])
+@one_stack
 def test_times_that_are_not_real_teach_nothing(rig):
     board = rig.board(model="emulated cortex-a76", arch="aarch64", timing="emulated")
     board.relative = quirk
@@ -102,7 +103,7 @@ def test_best_predicts_only_when_asked_and_only_what_was_never_tuned(rig):
         rig.client.best(workload, "nowhere", predict=True)
 
 
-@pytest.mark.parametrize("stack_urls", [{}])
+@one_stack
 def test_a_job_ends_when_no_gain_is_left_unless_its_trials_were_asked_for(rig):
     board = rig.board()
     board.relative = lambda order: 1.5
@@ -137,7 +138,7 @@ def test_the_commands_work_on_a_fresh_install(cli):
 
 def test_the_api_and_a_search_step_load_no_xgboost():
     code = (
-        "import sys, service.api.app, service.jobs.step, tuner.costmodel.ranker as ranker;"
+        "import sys, service.app, service.jobs.step, tuner.costmodel.ranker as ranker;"
         "ranker.prior('cpu').scores([{}]); sys.exit('xgboost' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -6,9 +6,12 @@ import model_jobs as models
 import pytest
 from scipy import stats
 from sqlalchemy import delete, update
+from stacks import fleet_in_full
 
 from db.models import Event, Job, Trial
 from service.dashboard import jobs as job_routes
+
+pytestmark = fleet_in_full
 
 
 def get(rig, path, **query):
@@ -65,7 +68,7 @@ def test_a_comparison_marks_what_differs(rig):
         other.schedule,
     ]
     differing = [line["text"] for line in found["b"]["nest"] if line["differs"]]
-    assert any(f"by {other.schedule['tile_rows']}:" in line for line in differing)
+    assert any(f"# {other.schedule['tile_rows']} x " in line for line in differing)
     assert len(differing) < len(found["b"]["nest"])
 
 

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from sqlalchemy import update
 
 from db.models import Trial
-from service.dashboard.graph import drawing
+from service.models.drawing import drawing
 from tuner.graph.compiler import compile_graph
 
 MARKUP = "<img src=x>model"
@@ -63,6 +63,7 @@ def test_a_models_job_from_the_form_to_its_graph_and_its_time_by_kernel(page, ri
     expect(page.get_by_role("region", name="Error by layer").locator(".bar")).to_have_count(len(calibration.layers))
 
 
+@pytest.mark.full
 def test_the_time_between_kernels_is_shown_and_the_pages_fit_a_phone(page, rig):
     model = models.upload(rig, "sentence_transformers_paraphrase_multilingual_MiniLM_L12_v2")
     job = models.tune(rig, models.board(rig), model, precision="int8", calibration=models.calibrate(rig, model).digest)

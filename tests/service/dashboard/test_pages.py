@@ -1,6 +1,7 @@
 """The dashboard in Chromium."""
 
 import re
+import time
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ def drawn(canvas):
     return dict(canvas.page.wait_for_function(script, arg=canvas.element_handle()).json_value())
 
 
+@pytest.mark.full
 def test_a_real_job_from_the_form_to_its_bundle(page, cli):
     _, url = cli.serve()
     page.goto(url)
@@ -155,6 +157,21 @@ def test_signing_in_and_roles(page, rig):
     expect(page.get_by_text("auditor · reader")).to_be_visible()
     button(page, "Sign out").click()
     expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
+
+
+def test_a_page_that_is_still_loading_asks_nothing_after_signing_out(page, rig):
+    token, asked = rig.token("reader", "auditor"), []
+    page.goto(rig.stack.url)
+    page.get_by_label("Token").fill(token)
+    page.on("request", lambda request: "/v1/" in request.url and asked.append(request.headers.get("authorization")))
+    # The button is pressed as it appears, and the old page lives on while the reload waits for its answer.
+    page.evaluate("""new MutationObserver(() => document.querySelector(".who + button")?.click())
+        .observe(document.querySelector(".actions"), { childList: true })""")
+    page.route(lambda url: url.rstrip("/") == rig.stack.url, lambda route: (time.sleep(1), route.continue_()))
+    with page.expect_event("load"):
+        page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
+    assert set(asked) == {f"Bearer {token}"}
 
 
 def test_links_keys_themes_and_a_narrow_screen(page, rig):

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import ragtune
-from tuner import cores
+from measure import cores
 
 OPERATOR = {"kind": "linear", "in_features": 24, "out_features": 40}
 WORKLOAD = {"operator": OPERATOR, "shapes": {"batch_size": 4, "lengths": [0, 3, 17, 30]}}

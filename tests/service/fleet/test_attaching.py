@@ -1,11 +1,10 @@
 import pytest
 import redis
+from stacks import fleet_only
 
 from ragtune.version import VERSION
 from service.fleet import logins
 from wire import broker
-
-on_redis = pytest.mark.parametrize("stack_urls", ["fleet"], indirect=True)
 
 
 def test_another_release_is_told_what_to_install_whatever_its_fields(rig):
@@ -18,7 +17,7 @@ def test_a_board_on_another_machine_needs_redis(rig):
     assert answer.is_success if broker.is_redis(rig.service.broker_url) else "needs Redis" in answer.json()["detail"]
 
 
-@on_redis
+@fleet_only
 def test_a_login_takes_from_its_own_queue_and_does_nothing_else(rig, redis_server):
     url = rig.board().welcome["broker_url"]
     assert redis_server.password not in url
@@ -41,7 +40,7 @@ def test_a_login_takes_from_its_own_queue_and_does_nothing_else(rig, redis_serve
                 board.execute_command(*command)
 
 
-@on_redis
+@fleet_only
 def test_a_login_outlives_redis_forgetting_it_but_not_its_token(rig):
     url = rig.board(token=rig.token("device")).welcome["broker_url"]
     rig.service.redis.acl_deluser(*set(rig.service.redis.acl_users()) - {"default"})

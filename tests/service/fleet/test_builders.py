@@ -2,9 +2,12 @@
 
 import httpx
 import pytest
+from stacks import fleet_in_full
 
 from wire import broker
 from wire.messages import THROTTLING_HEADER
+
+pytestmark = fleet_in_full
 
 
 def small_board(rig):

@@ -1,8 +1,11 @@
 import pytest
 from sqlalchemy import update
+from stacks import fleet_in_full
 
 from db.models import Device, Round
-from service.jobs import reaper
+from service import reaper
+
+pytestmark = fleet_in_full
 
 
 def states(rig):

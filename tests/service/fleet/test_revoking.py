@@ -1,7 +1,10 @@
 import pytest
+from stacks import fleet_in_full
 
 import ragtune
 from ragtune.runtime.bundle import read_bundle
+
+pytestmark = fleet_in_full
 
 
 @pytest.fixture

@@ -4,14 +4,13 @@ import json
 
 import model_jobs as models
 import pytest
+from stacks import fleet_in_full
 
 import ragtune
 
 LINES = {"Content-Type": "application/x-ndjson"}
 
-pytestmark = pytest.mark.parametrize(
-    "stack_urls", ["embedded", pytest.param("fleet", marks=pytest.mark.full)], indirect=True
-)
+pytestmark = fleet_in_full
 
 
 @pytest.mark.full

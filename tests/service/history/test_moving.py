@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 from sqlalchemy import update
+from stacks import fleet_in_full
 
 from db.models import Device, Trial
 
+pytestmark = fleet_in_full
 VERSION_1 = Path(__file__).with_name("version_1.jsonl")
 
 

@@ -1,7 +1,10 @@
 import model_jobs as models
 from sqlalchemy import func, select, update
+from stacks import fleet_in_full
 
 from db.models import Blob, Job
+
+pytestmark = fleet_in_full
 
 
 def prune(rig, days=0, **request):

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from sqlalchemy import update
 
 from db.models import Device
-from service.jobs import reaper
+from service import reaper
 from service.jobs.step import run_step
 from wire import broker
 from wire.messages import Assignment

@@ -1,10 +1,13 @@
 import pytest
 from sqlalchemy import update
+from stacks import fleet_in_full
 
 import ragtune
 from db.models import Task
 from ragtune.runtime.bundle import read_bundle
-from service.jobs import reaper
+from service import reaper
+
+pytestmark = fleet_in_full
 
 
 def fastest(job):

@@ -8,9 +8,10 @@ from graphs import encoder
 
 import ragtune
 from ragtune.runtime.model_bundle import read_model_manifest
-from service.jobs import reaper
-from tuner.backends.fpga import FpgaBackend, hardware_knobs
+from service import reaper
+from tuner.backends.fpga.backend import FpgaBackend
 from tuner.backends.fpga.parts import PARTS
+from tuner.backends.fpga.space import hardware_knobs
 from tuner.graph.compiler import compile_graph
 from workers.measuring.simulated_model import first_probes
 

@@ -3,19 +3,15 @@
 import model_jobs as models
 import pytest
 from sqlalchemy import update
+from stacks import fleet_in_full, one_stack
 
 import ragtune
 from db.models import Task
 from ragtune.runtime.model_bundle import open_model, pack_parameters, read_model_manifest
-from service.jobs import reaper
+from service import reaper
 from service.models import checks
 from service.models.knobs import of_kernel
 from service.models.variants import graph_of
-
-one_stack = pytest.mark.parametrize("stack_urls", ["embedded"], indirect=True)
-fleet_in_full = pytest.mark.parametrize(
-    "stack_urls", ["embedded", pytest.param("fleet", marks=pytest.mark.full)], indirect=True
-)
 
 
 def kernels(job):

@@ -77,5 +77,5 @@ def test_a_folder_goes_without_hidden_files_and_other_forms_of_its_weights(tmp_p
 
 def test_the_api_loads_no_compiler_and_no_front_end():
     names = "{'tvm', 'xgboost', 'torch', 'onnx', 'onnxruntime', 'tuner.graph.frontends'}"
-    code = f"import sys, service.api.app; sys.exit(str({names} & set(sys.modules)).replace('set()', '') or 0)"
+    code = f"import sys, service.app; sys.exit(str({names} & set(sys.modules)).replace('set()', '') or 0)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 from db import devices, rounds
 from db.clock import now
-from db.models import Device, Round, Task
+from db.models import Device, Round
 from service.context import request_step
 from service.fleet import health
 from service.jobs import ending, leases, reports
@@ -23,11 +23,6 @@ log = logging.getLogger(__name__)
 MOST_LAPSES = 3
 MOST_SET_ASIDE = 3
 """Rounds of one task, after which the task fails."""
-
-
-def suited_boards(session: Session, task: Task) -> set[int]:
-    suited = devices.usable_ids(session, task.device_class, task.threads)
-    return suited & {task.device_id} if task.device_id else suited
 
 
 def others_can_run(session: Session, round_: Round, device_id: int) -> bool:

@@ -29,7 +29,8 @@ def drawing(steps: Steps, seconds: Sequence[float], fold: bool) -> dict[str, Any
             node = nodes[places[call.output]]
             node["seconds"] = node.get("seconds", 0.0) + seconds[at]
     for name, value in steps.outputs.items():
-        edges |= {(places[value], len(nodes))} if value in places else set()
+        if value in places:
+            edges.add((places[value], len(nodes)))
         nodes.append({"label": name, "shape": shape_of(steps, value)})
     layer = {"start": first + start, "size": size, "times": times} if times > 1 else None
     return {"nodes": nodes, "edges": sorted(edges), "layer": layer}

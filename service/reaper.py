@@ -14,8 +14,7 @@ from db import devices, jobs, rounds
 from db.clock import now
 from db.engine import AWAY
 from service.context import Service, queue_round, request_step
-from service.fleet import health, logins
-from service.jobs import setbacks
+from service.fleet import health, logins, retries
 from service.jobs.submit import plan_waiting
 
 log = logging.getLogger(__name__)
@@ -88,13 +87,13 @@ def _take_back(service: Service, round_id: int, device_id: int) -> None:
         round_ = rounds.lock(session, round_id)
         is_held = round_ is not None and (round_.state, round_.device_id) == ("leased", device_id)
         if round_ and is_held and (round_.lease_expires_at or 0) < now(session):
-            setbacks.lapse(session, device, round_)
+            retries.lapse(session, device, round_)
 
 
 def _offer_again(service: Service, round_id: int) -> None:
     with service.write() as session:
         round_ = rounds.lock(session, round_id)
         if round_ and round_.state == "queued":
-            if round_.shunned_id and not setbacks.others_can_run(session, round_, round_.shunned_id):
+            if round_.shunned_id and not retries.others_can_run(session, round_, round_.shunned_id):
                 round_.shunned_id = None
             queue_round(session, round_)

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from fastapi import Depends, FastAPI
 
 from ragtune.version import VERSION
-from service import dashboard
+from service import dashboard, reaper
 from service.api import (
     access,
     bests,
@@ -26,10 +26,9 @@ from service.api import (
     tokens,
     workloads,
 )
+from service.api.event_polling import EventPoller
 from service.api.guard import Guard
-from service.api.news import NewsDesk
 from service.context import Service
-from service.jobs import reaper
 
 _TOPICS = (tokens, metrics, jobs, events, models, workloads, devices, health, bests, history, costmodels, dashboard)
 
@@ -46,9 +45,9 @@ def create_app(service: Service, reap: bool = True, exposed: bool = False) -> Fa
 
     app = FastAPI(title="ragtune", version=VERSION, redoc_url=None, lifespan=lifespan if reap else None)
     app.state.service, app.state.exposed, app.state.metrics = service, exposed, metrics.Metrics(service)
-    app.state.news = NewsDesk(service)
+    app.state.event_poller = EventPoller(service)
     app.add_middleware(Guard, service=service, exposed=exposed)
-    app.add_middleware(metrics.Timing, metrics=app.state.metrics)
+    app.add_middleware(metrics.RequestTimer, metrics=app.state.metrics)
     problems.install(app)
     for topic in _TOPICS:
         app.include_router(topic.router, responses=problems.RESPONSES, dependencies=[Depends(access.by_method)])

@@ -1,0 +1,64 @@
+"""The policy of a job that tunes a whole model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlalchemy.orm import Session
+
+import ragtune
+from db.models import Job, Task, Workload
+from ragtune.errors import InputError
+from service.context import Service
+from service.errors import NotFound
+from service.jobs import placement
+from service.models import bundles, importing, tasks
+from service.models.lengths import fitted
+from service.models.variants import graph_of
+from service.models.views import ProfileView, profile_of
+from service.policies.base import Binaries, JobPolicy
+from wire.assembly import read_assembly
+
+
+class ModelJob(JobPolicy):
+    default_trials = 192
+    can_be_a_kernel = False
+
+    def prepare(self, service: Service, workload: ragtune.Workload, devices: Sequence[str]) -> ragtune.Workload:
+        return importing.compile_for(service, workload, devices)
+
+    def admit(self, session: Session, workload: ragtune.Workload) -> str | None:
+        try:
+            graph = graph_of(session, workload.operator.canonical())
+        except NotFound as error:
+            raise InputError(str(error)) from None
+        return fitted(workload, graph.steps.max_length)[1]
+
+    def opening_tasks(self, session: Session, job: Job) -> list[Task]:
+        named = placement.boards_for(session, job.devices, tasks.can_host)
+        return tasks.with_kernels(session, job, placement.tasks_on(job, named, tasks.require_host))
+
+    def bundle(self, session: Session, workload: Workload, binaries: Binaries) -> bytes:
+        return bundles.bundle_of(session, workload, binaries)
+
+    def usage(self, binary: bytes) -> dict[str, Any]:
+        graph, method = read_assembly(binary).graph, None
+        if graph.text and graph.text.score:
+            method = "score"
+        elif graph.text and graph.text.embedding:
+            method = "embed"
+        arguments = [*(one.name for one in graph.steps.inputs if not one.optional), "offsets"]
+        return {"constants": [], "arguments": arguments, "text_method": method}
+
+    def require_default(self) -> None:
+        raise NotFound("this model has no checked result yet: tune it, with 0 trials for the default schedules")
+
+    def profiles(self, session: Session, job: Job) -> list[ProfileView]:
+        return [profile_of(session, whole) for whole in job.own_tasks]
+
+    def kernel_numbers(self, count: int) -> list[int]:
+        return list(range(max(count, 1)))
+
+    def built_for(self, operator: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {"kind": operator["kind"]}

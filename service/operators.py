@@ -1,0 +1,80 @@
+"""The policies of a job that tunes one operator: a task for each device class, which searches the back end's space."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy.orm import Session
+
+import ragtune
+from db import workloads
+from db.models import Job, Task, Workload
+from ragtune.errors import InputError
+from ragtune.runtime.bundle import merge_bundles, read_bundle
+from ragtune.runtime.executors.base import get_executor
+from ragtune.runtime.target import Target
+from service.costmodels.prediction import predict
+from service.jobs import placement
+from service.jobs.planning import Planner, demand_for
+from service.jobs.spaces import operator_of, space_of, spaces_of
+from service.policies.base import Binaries, JobPolicy, Proposer, TaskPolicy
+from tuner.backends import get_backend
+from tuner.ops import program_of
+from tuner.search import Proposal
+
+_NO_NEST = "This schedule is from another release's code generator, so its loops cannot be shown."
+
+
+class OperatorJob(JobPolicy):
+    default_trials = 64
+    can_be_a_kernel = True
+
+    def admit(self, session: Session, workload: ragtune.Workload) -> None:
+        program_of(workload.operator)
+
+    def opening_tasks(self, session: Session, job: Job) -> list[Task]:
+        named = placement.boards_for(session, job.devices)
+        return placement.tasks_on(job, named, lambda board: spaces_of(job, Target.model_validate(board.target)))
+
+    def bundle(self, session: Session, workload: Workload, binaries: Binaries) -> bytes:
+        return merge_bundles(binaries, workloads.to_json(workload))
+
+    def usage(self, binary: bytes) -> dict[str, Any]:
+        manifest = read_bundle(binary).manifest
+        signature, backend = manifest.signature, manifest.libraries[0].target.backend
+        offsets = () if signature.one_matrix else signature.offsets
+        return {
+            "constants": signature.constants,
+            "arguments": [*(argument.name for argument in signature.inputs if not argument.constant), *offsets],
+            "device": get_executor(backend).device_hint,
+        }
+
+    def predict(self, session: Session, workload: Workload, target: Target, threads: int) -> Proposal | None:
+        return predict(session, workload, target, threads)
+
+
+class OperatorTask(TaskPolicy):
+    searches = True
+
+    def proposer(self, session: Session, task: Task) -> Proposer | None:
+        demand = demand_for(session, task)
+        return Planner(session, task, demand, self.trials_so_far(task)).next_rounds if demand else None
+
+    def trials_so_far(self, task: Task) -> float:
+        """Those that have used up its time. They tell how many more will fit."""
+        return task.trials_done
+
+    def default_and_help(self, task: Task) -> tuple[dict[str, Any], dict[str, str]]:
+        space = space_of(task)
+        return dict(space.default), {knob.name: knob.help for knob in space.knobs}
+
+    def loop_nest(self, task: Task, schedule: Mapping[str, Any]) -> list[str]:
+        target = Target.model_validate(task.target)
+        backend, operator = get_backend(target.backend), operator_of(task.workload.operator)
+        if task.generator_version != backend.generator_version:
+            return [_NO_NEST]
+        try:
+            return backend.describe(operator, space_of(task).parse(schedule), target).splitlines()
+        except InputError:
+            return [_NO_NEST]
