@@ -5,7 +5,7 @@ BIN := .venv/bin
 TEST_PROGRAMS := cc:gcc chromium:chromium qemu-aarch64:qemu-user aarch64-linux-gnu-gcc:gcc-aarch64-linux-gnu \
 	g++:g++ llvm-mca-19:llvm-19 $(if $(wildcard /etc/OpenCL/vendors/pocl.icd),,pocl:pocl-opencl-icd) \
 	verilator:verilator yosys:yosys nextpnr-ice40:nextpnr-ice40 icepack:fpga-icestorm \
-	redis-server:redis-server docker-compose:docker-compose \
+	redis-server:redis-server docker-compose:docker-compose curl:curl jq:jq \
 	$(lastword initdb $(wildcard /usr/lib/postgresql/*/bin/initdb)):postgresql
 MISSING = $(foreach pair,$(TEST_PROGRAMS),\
 	$(if $(shell command -v $(firstword $(subst :, ,$(pair)))),,$(lastword $(subst :, ,$(pair)))))

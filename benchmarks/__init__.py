@@ -1,1 +1,1 @@
-"""Run each from the repository's root, as in `python -m benchmarks.suite`. docs/benchmarks.md has the method."""
+"""Run each from the repository's root, as in `python -m benchmarks.suite`. docs/method.md has the method."""

@@ -62,8 +62,6 @@ def _prompts(trace: Path, seed: int) -> Shapes:
 @dataclass(frozen=True)
 class Case:
     operator: dict[str, Any]
-    goal: float | None
-    """The speed-up over the best float32 peer to reach, in geometric mean."""
     shapes: Callable[[Path, int], Shapes] = _sequences
     """From a length file, or a name in `sources`, and a seed."""
     sources: Sequence[str] = ()
@@ -76,21 +74,19 @@ class Case:
 _LINEAR = {"kind": "linear", "in_features": 512, "out_features": 2048, "bias": True, "activation": "gelu"}
 _GRAPH = example("neighbour_sum")
 CASES = {
-    "attention": Case(ATTENTION, 1.35),
-    "causal": Case({**ATTENTION, "causal": True}, 1.5),
-    "linear": Case(_LINEAR, 1.0),
-    "grouped_matmul": Case(
-        {"kind": "grouped_matmul", "groups": 16, "in_features": 512, "out_features": 1024}, 1.1, _routed
-    ),
-    "attention_bfloat16": Case({**ATTENTION, "dtype": "bfloat16"}, 2.0),
-    "linear_bfloat16": Case({**_LINEAR, "precision": "bfloat16"}, None),
-    "linear_int8": Case({**_LINEAR, "precision": "int8"}, None),
-    "causal_prompts": Case({**ATTENTION, "causal": True}, 1.2, _prompts, ["azure"]),
-    "projected_attention": Case(example("projected_attention")["operator"], None),
-    "segment_reduce": Case({"kind": "segment_reduce", "features": 384, "reduce": "mean"}, 1.5),
-    "segment_softmax": Case({"kind": "segment_softmax", "features": 64}, 1.5),
-    "late_interaction": Case(example("late_interaction")["operator"], 1.3, _queries_and_documents),
-    "neighbour_sum": Case(_GRAPH["operator"], 1.2, lambda name, seed: _GRAPH["shapes"], ["power-law"]),
-    "vgemm": Case({"kind": "vgemm"}, 1.1, _matrices, ["16-512"]),
-    "trmm": Case({"kind": "trmm"}, 0.9, lambda size, seed: {"lengths": [int(size.stem)]}, ["512", "1024", "2048"]),
+    "attention": Case(ATTENTION),
+    "causal": Case({**ATTENTION, "causal": True}),
+    "linear": Case(_LINEAR),
+    "grouped_matmul": Case({"kind": "grouped_matmul", "groups": 16, "in_features": 512, "out_features": 1024}, _routed),
+    "attention_bfloat16": Case({**ATTENTION, "dtype": "bfloat16"}),
+    "linear_bfloat16": Case({**_LINEAR, "precision": "bfloat16"}),
+    "linear_int8": Case({**_LINEAR, "precision": "int8"}),
+    "causal_prompts": Case({**ATTENTION, "causal": True}, _prompts, ["azure"]),
+    "projected_attention": Case(example("projected_attention")["operator"]),
+    "segment_reduce": Case({"kind": "segment_reduce", "features": 384, "reduce": "mean"}),
+    "segment_softmax": Case({"kind": "segment_softmax", "features": 64}),
+    "late_interaction": Case(example("late_interaction")["operator"], _queries_and_documents),
+    "neighbour_sum": Case(_GRAPH["operator"], lambda name, seed: _GRAPH["shapes"], ["power-law"]),
+    "vgemm": Case({"kind": "vgemm"}, _matrices, ["16-512"]),
+    "trmm": Case({"kind": "trmm"}, lambda size, seed: {"lengths": [int(size.stem)]}, ["512", "1024", "2048"]),
 }

@@ -18,6 +18,7 @@ from playwright.sync_api import sync_playwright
 
 import ragtune
 from benchmarks.server import Server, serve
+from measure.timing import Effort, SelfTimed, time_in_turns
 
 WORKLOAD = ragtune.Workload(
     operator={"kind": "attention", "heads": 2, "head_dim": 16}, shapes={"batch_size": 8, "lengths": [4, 9, 30]}
@@ -87,10 +88,11 @@ def _call_seconds(bundle: bytes, size: int) -> tuple[float, float]:
     arrays = dict.fromkeys("qkv", np.ones((offsets[-1], 2, 16), np.float32)) | {"offsets": offsets}
     calls = 4 * 8192 // (size + 16)
     turns = [
-        [timeit.timeit(lambda kernel=kernel: kernel(**arrays), number=calls) / calls for kernel in (plain, recording)]
-        for _ in range(31)
+        [SelfTimed(lambda kernel=kernel: timeit.timeit(lambda: kernel(**arrays), number=calls) / calls)]
+        for kernel in (plain, recording)
     ]
-    return statistics.median(one for one, _ in turns), statistics.median(other - one for one, other in turns)
+    without, with_it = time_in_turns(turns, Effort(0.0, 31))
+    return without.seconds, with_it.seconds - without.seconds
 
 
 if __name__ == "__main__":

@@ -13,12 +13,13 @@ import numpy as np
 
 from ragtune import Workload
 from ragtune.runtime.bundle import read_bundle
-from ragtune.runtime.fpga.kernel import pick_fpga_library
-from tuner.backends.fpga import FpgaBackend, chain_operator
+from ragtune.runtime.loading import load_kernel
+from tuner.backends.fpga.backend import FpgaBackend
 from tuner.backends.fpga.build import implement
+from tuner.backends.fpga.chains import chain_operator
 from tuner.backends.fpga.parts import DEFAULT_PART, Resources, part_named
-from workers.fpga_batches import row_work
-from workers.fpga_runner import Bench
+from workers.devices.fpga.batches import row_work
+from workers.devices.fpga.runner import Testbench
 from workers.measuring import Task
 
 ARRAYS = ((8, 4), (8, 8), (16, 8), (16, 12))
@@ -37,11 +38,11 @@ def task_of(operator, target, lengths) -> Task:
 
 
 def against_padding(bundle: bytes, batches: list[np.ndarray]) -> None:
-    manifest = read_bundle(bundle).manifest
-    library = pick_fpga_library(manifest.libraries)
+    kernel = load_kernel(bundle, device="fpga")
+    manifest, library = kernel.manifest, kernel.library
     task = task_of(manifest.operator, library.target, batches[0])
-    bench = Bench(task, bundle)
-    multipliers, totals = bench.kernel.design.hardware.multipliers, np.zeros(3)
+    bench = Testbench(task, bundle)
+    multipliers, totals = bench.design.hardware.multipliers, np.zeros(3)
     print(f"{library.schedule}\n{multipliers} multipliers on the {library.target.isa}\n")
     print("| Tokens | Longest | Simulated cycles | Multipliers on real tokens | Padded | Padded over ragged |")
     print("|---|---|---|---|---|---|")
@@ -83,10 +84,10 @@ def table(lengths: np.ndarray, widths: list[int], part_name: str, most: int) -> 
         for operator in operators:
             task = task_of(operator, target, lengths)
             bundle = backend.build(operator, backend.space(operator, target, 1).parse(knobs), target, 1)
-            bench = Bench(task, bundle)
+            bench = Testbench(task, bundle)
             cycles, work = cycles + bench.run(lengths)[0], work + lengths.sum() * row_work(task.workload)
         found = read_bundle(implement(bundle)).manifest.libraries[0].provenance
-        used, multipliers = Resources(**found["resources"]), bench.kernel.design.hardware.multipliers
+        used, multipliers = Resources(**found["resources"]), bench.design.hardware.multipliers
         cells = [name, multipliers, f"{cycles:,}", f"{work / cycles / multipliers:.1%}", f"{used.luts:,}"]
         cells += [
             f"{used.flip_flops:,}",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import statistics
 import subprocess
 import sys
-import timeit
 from pathlib import Path
 
 import click
@@ -14,9 +13,12 @@ import numpy as np
 import ragtune
 from benchmarks.cases import CASES
 from benchmarks.server import serve
+from measure.inputs import bound_calls
+from measure.timing import seconds_of
 from tuner.ops import program_of
 from tuner.ops.samples import sample_inputs
 
+_PASSES = 200
 _LOAD = """
 import sys, time
 start = time.perf_counter()
@@ -39,7 +41,7 @@ def main(lengths: Path, cases: list[str], trials: int) -> None:
             done = tuned.job["trials_done"]
             command = [sys.executable, "-c", _LOAD, str(tuned.bundle)]
             cold = statistics.median(float(subprocess.check_output(command)) for _ in range(5))
-            warm = statistics.median(timeit.repeat(lambda path=tuned.bundle: ragtune.load(path), number=1, repeat=9))
+            warm = seconds_of(lambda path=tuned.bundle: ragtune.load(path), passes=9)
             whole, native = _call_seconds(tuned.bundle)
             figures = f"{cold * 1e3:.0f} | {warm * 1e3:.1f} | {whole * 1e6:.1f} | {native * 1e6:.1f}"
             click.echo(f"| {case} | {done} | {tuned.wall_seconds / done:.2f} | {figures} |")
@@ -50,23 +52,18 @@ def _call_seconds(bundle: Path) -> tuple[float, float]:
     kernel = ragtune.load(bundle)
     program = program_of(kernel.manifest.operator)
     arrays = sample_inputs(program, {"offsets": np.eye(program.segments or 1, dtype=np.int64)[0]})
-    constants = {name: arrays.pop(name) for name in kernel.manifest.signature.constants}
-    kernel = kernel.bind(**constants)
-
-    def median(call) -> float:
-        return statistics.median(timeit.repeat(call, number=200, repeat=25)) / 200
-
-    whole, native = median(lambda: kernel(**arrays)), []
-    runner = kernel._runner
+    (call,) = bound_calls(kernel, [arrays])
+    whole, native = seconds_of(call, _PASSES), []
+    runner = kernel.executable.runner
     entry = runner._run
 
     def timed_entry(frame: int) -> int:
         # The frame points at memory that lives only as long as this call.
-        native.append(median(lambda: entry(frame)))
+        native.append(seconds_of(lambda: entry(frame), _PASSES))
         return entry(frame)
 
     runner._run = timed_entry
-    kernel(**arrays)
+    call()
     return whole, native[-1]
 
 

@@ -15,9 +15,9 @@ import click
 
 from benchmarks.cases import CASES
 from benchmarks.server import serve
+from measure.bench.results import Entry
+from measure.bench.session import BenchSession
 from ragtune.files import write_bytes
-from service.bench.arena import Arena
-from service.bench.results import Entry
 
 Cell = dict[str, Any]
 
@@ -58,13 +58,13 @@ def main(
 
     with serve() if todo else contextlib.nullcontext() as server:
         for threads, keys in itertools.groupby(todo, key=lambda key: key[0]):
-            with Arena(threads) as arena:
+            with BenchSession(threads) as session:
                 for _, case, name in keys:
                     workload = CASES[case].workload(folder / f"{name}.txt")
                     tuned = server.tune(workload, trials=trials, seconds=tune_seconds, threads=threads)
                     start = time.perf_counter()
                     unseen = CASES[case].workload(folder / f"{name}.txt", seed=1)
-                    report = arena.bench(tuned.bundle.read_bytes(), unseen, bench_seconds, "quick")
+                    report = session.bench(tuned.bundle.read_bytes(), unseen, bench_seconds, "quick")
                     cell = cells[threads, case, name] = {
                         "case": case,
                         "file": name,
@@ -81,28 +81,27 @@ def main(
 
 def table(cells: Sequence[Cell], files: Sequence[str]) -> Iterator[str]:
     """Speed-ups over the best float32 peer: a row for each case and thread count, and a column for each file."""
-    yield f"| Case | Threads | Over | {' | '.join(files)} | Mean | Goal | Tuning gained |"
-    yield f"|---|--:|---|{'--:|' * (len(files) + 3)}"
+    yield f"| Case | Threads | Over | {' | '.join(files)} | Mean | Tuning gained |"
+    yield f"|---|--:|---|{'--:|' * (len(files) + 2)}"
     rows: dict[tuple[str, str, int], dict[str, Cell]] = {}
     for cell in sorted(cells, key=lambda cell: list(CASES).index(cell["case"])):
         shapes = f", {cell['file']}" if CASES[cell["case"]].sources else ""
         rows.setdefault((cell["case"], shapes, cell["threads"]), {})[cell["file"]] = cell["contests"][0]
-    for (case, shapes, threads), contests in rows.items():
-        speedups = {file: each["float32_speedup"] for file, each in contests.items() if each["float32_speedup"]}
+    for (case, shapes, threads), comparisons in rows.items():
+        speedups = {file: each["float32_speedup"] for file, each in comparisons.items() if each["float32_speedup"]}
         if not speedups:
             yield f"| `{case}`{shapes} | {threads} | no peer is installed |"
             continue
-        mean, goal = statistics.geometric_mean(speedups.values()), CASES[case].goal
-        gains = [each["default_seconds"] / each["seconds"] for each in contests.values() if each["default_seconds"]]
+        mean = statistics.geometric_mean(speedups.values())
+        gains = [each["default_seconds"] / each["seconds"] for each in comparisons.values() if each["default_seconds"]]
         columns = [f"{speedups[file]:.2f}" if file in speedups else "" for file in files]
-        columns += [f"**{mean:.2f}**", f"{goal:g}{', missed' * (mean < goal)}" if goal else ""]
-        columns += [f"{statistics.geometric_mean(gains):.2f}" if gains else ""]
-        peer = statistics.mode(_best_float32(contests[file]) for file in speedups)
+        columns += [f"**{mean:.2f}**", f"{statistics.geometric_mean(gains):.2f}" if gains else ""]
+        peer = statistics.mode(_best_float32(comparisons[file]) for file in speedups)
         yield f"| `{case}`{shapes} | {threads} | {peer} | {' | '.join(columns)} |"
 
 
-def _best_float32(contest: Cell) -> str:
-    timed = (Entry.model_validate(peer) for peer in contest["peers"] if peer["timing"] == "interleaved")
+def _best_float32(comparison: Cell) -> str:
+    timed = (Entry.model_validate(peer) for peer in comparison["peers"] if peer["timing"] == "interleaved")
     return min((peer for peer in timed if peer.is_float32), key=lambda peer: peer.seconds or 0).library
 
 
@@ -111,13 +110,13 @@ def _key(cell: Cell) -> tuple[int, str, str]:
 
 
 def _row(cell: Cell) -> str:
-    contest = cell["contests"][0]
-    speedup = contest["speedup"]
-    times = [contest["seconds"], contest["default_seconds"], speedup and speedup * contest["seconds"]]
+    comparison = cell["contests"][0]
+    speedup = comparison["speedup"]
+    times = [comparison["seconds"], comparison["default_seconds"], speedup and speedup * comparison["seconds"]]
     columns = [cell["case"], cell["threads"], cell["file"], *(f"{t * 1e3:.2f}" if t else "–" for t in times)]
-    columns += [f"{speedup:.2f}×" if speedup else "–", contest["best_peer"] or "none installed"]
-    if contest["float32_speedup"] not in (None, speedup):
-        columns[-1] += f"; {contest['float32_speedup']:.2f}× the best in float32"
+    columns += [f"{speedup:.2f}×" if speedup else "–", comparison["best_peer"] or "none installed"]
+    if comparison["float32_speedup"] not in (None, speedup):
+        columns[-1] += f"; {comparison['float32_speedup']:.2f}× the best in float32"
     return f"| {' | '.join(map(str, columns))} |"
 
 

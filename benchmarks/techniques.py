@@ -17,17 +17,18 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from benchmarks.cases import ATTENTION, CASES, example
+from measure import cores, timing
+from measure.check import Reference, WrongResult
+from measure.inputs import bound_calls
 from ragtune import Workload, load
 from ragtune.lengths import read_lengths
 from ragtune.runtime.target import host_target
-from tuner import cores
 from tuner.backends import get_backend
 from tuner.ops import program_of
 from tuner.ops.reference import reference_rows
 from tuner.ops.samples import Sampler, bytes_of
-from workers.measuring import timing
 
-_EFFORT = timing.Effort(seconds=0.8, fewest_passes=7, enough_noise=0.003, drops_losers=False)
+_EFFORT = timing.Effort(seconds=0.8, fewest_passes=7, enough_noise=0.003)
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,14 @@ def _calls(side: Side, shapes: Mapping[str, Any]) -> list[functools.partial[Any]
     batches = workload.draw(size, 4, 0)
     small = bytes_of(program, program.inputs[0], batches[0]) < 4 << 20
     sampler, calls = Sampler(program), []
-    for seed, lengths in enumerate(batches if small else batches[:1]):
-        arrays = sampler.inputs(lengths, seed)
-        expected = reference_rows(program, arrays, 2e8)
-        weights = {name: arrays.pop(name) for name in kernel.manifest.signature.constants}
-        out = (bound := kernel.bind(**weights))(**arrays)
-        if (
-            not np.abs(out[expected.positions] - expected.values).max()
-            <= program.tolerance * np.abs(expected.values).max()
-        ):
-            raise click.ClickException(f"wrong result from {side}")
-        calls.append(functools.partial(bound, **arrays, out=out))
+    inputs = [sampler.inputs(lengths, seed) for seed, lengths in enumerate(batches if small else batches[:1])]
+    for arrays, call in zip(inputs, bound_calls(kernel, inputs), strict=True):
+        expected, out = reference_rows(program, arrays, 2e8), call()
+        try:
+            Reference(expected.positions, expected.values).check(out, program.tolerance)
+        except WrongResult as error:
+            raise click.ClickException(f"wrong result from {side}: {error}") from None
+        calls.append(functools.partial(call, out=out))
     return calls
 
 
@@ -67,9 +65,7 @@ def gain(before: Side, after: Side, shapes: Mapping[str, Any]) -> float:
     calls = [_calls(before, shapes), _calls(after, shapes)]
     count = min(map(len, calls))
     with cores.reserve(after.threads):
-        times = timing.time_in_turns(
-            [c[:count] for c in calls], [1] * count, {1: 1.0}, _EFFORT, lambda _: cores.settle()
-        )
+        times = timing.time_in_turns([c[:count] for c in calls], _EFFORT, lambda _: cores.settle())
     return 1 / times[1].relative
 
 
@@ -79,7 +75,7 @@ def bandwidth_share(side: Side, shapes: Mapping[str, Any]) -> float:
     inputs = [call.keywords["x"].reshape(-1) for call in calls]
     readers = [[x.max for x in inputs], [functools.partial(np.dot, x, x) for x in inputs]]
     with cores.reserve(1), threadpool_limits(1):
-        times = timing.time_in_turns([calls, *readers], [1] * len(calls), {1: 1.0}, _EFFORT, lambda _: None)
+        times = timing.time_in_turns([calls, *readers], _EFFORT)
     return min(each.relative for each in times[1:])
 
 

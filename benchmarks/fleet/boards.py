@@ -40,9 +40,15 @@ def measure(boards: int, jobs: int, strategy: str, trial_seconds: float, warm_up
         with ragtune.Client(api.url) as first:
             client = fleet.cleanup.enter_context(ragtune.Client(api.url, first.create_token("bench", "admin").token))
         _load_what_boards_need(fleet.redis.url)
-        diaries, processes = [fleet.folder / f"board-{number}" for number in range(boards)], []
-        for diary in diaries:
-            arguments = api.url, client.create_token(diary.name, "device").token, diary.name, trial_seconds, diary
+        logs, processes = [fleet.folder / f"board-{number}" for number in range(boards)], []
+        for log in logs:
+            arguments = (
+                api.url,
+                client.create_token(log.name, "device").token,
+                log.name,
+                trial_seconds,
+                log,
+            )
             processes.append(multiprocessing.get_context("fork").Process(target=replay.run_board, args=arguments))
             processes[-1].start()
             fleet.cleanup.callback(processes[-1].join)
@@ -67,7 +73,7 @@ def measure(boards: int, jobs: int, strategy: str, trial_seconds: float, warm_up
         start, trials_before, cpu_before = sample()
         time.sleep(seconds)
         end, trials, cpu = sample()
-        shares = [replay.busy_seconds(diary, start, end) / (end - start) for diary in diaries]
+        shares = [replay.busy_seconds(log, start, end) / (end - start) for log in logs]
         return Busy(
             share=sum(shares) / boards,
             least_share=min(shares),

@@ -24,8 +24,9 @@ from tuner.space import Schedule
 from tuner.trial import Measurement
 from wire import lifetime
 from workers.agent import Agent
+from workers.board import Board
+from workers.devices.base import BoardDevice
 from workers.measuring import Built, Checked, Interrupted
-from workers.probe import Device
 
 RECORDING = Path(__file__).with_name("recording.json")
 TARGET = Target(arch="x86_64", isa="avx2", model="simulated replay")
@@ -34,13 +35,13 @@ _RECORDED_JOB = Path(__file__).parents[2] / "examples" / "linear.json"
 
 
 class Replay:
-    """It stands in for a `Crew` and its one `Measurer`, and writes down when it was at work."""
+    """It stands in for a `WorkerPool` and its one `Measurer`, and writes down when it was at work."""
 
-    def __init__(self, trial_seconds: float, diary: Path) -> None:
+    def __init__(self, trial_seconds: float, work_log: Path) -> None:
         recording = json.loads(RECORDING.read_text())
         self._trials, self._bundle_bytes = recording["trials"], recording["bundle_bytes"]
         self._scale = trial_seconds / statistics.mean(trial["build"] + trial["measure"] for trial in self._trials)
-        self._diary = diary.open("a", buffering=1)
+        self._work_log = work_log.open("a", buffering=1)
         self._interrupted = threading.Event()
         self.measurer = self
 
@@ -81,21 +82,23 @@ class Replay:
     def _spend(self, recorded_seconds: float) -> float:
         """Only the time asked for counts as work: waking late on a loaded machine does not."""
         seconds, started = recorded_seconds * self._scale, time.time()
-        self._diary.write(f"{started} {started + seconds}\n")
+        self._work_log.write(f"{started} {started + seconds}\n")
         if self._interrupted.wait(seconds):
             raise Interrupted("measuring was interrupted")
         return seconds
 
 
-def run_board(url: str, token: str, name: str, trial_seconds: float, diary: Path) -> None:
-    device = Device(name, TARGET, cpus=1, memory_bytes=1 << 30, timing="simulated")
-    agent = Agent(Connection(url, token), device, Replay(trial_seconds, diary), patience=60)
+def run_board(url: str, token: str, name: str, trial_seconds: float, work_log: Path) -> None:
+    board = Board(TARGET, cpus=1, memory_bytes=1 << 30, timing="simulated")
+    agent = Agent(
+        Connection(url, token), name, BoardDevice(TARGET.backend), board, Replay(trial_seconds, work_log), patience=60
+    )
     lifetime.exit_when_told()
     agent.serve(on_shut_out=lambda _: os._exit(1))
 
 
-def busy_seconds(diary: Path, start: float, end: float) -> float:
-    spans = [map(float, line.split()) for line in diary.read_text().splitlines()]
+def busy_seconds(work_log: Path, start: float, end: float) -> float:
+    spans = [map(float, line.split()) for line in work_log.read_text().splitlines()]
     return sum(max(0.0, min(until, end) - max(since, start)) for since, until in spans)
 
 

@@ -11,8 +11,8 @@ import numpy as np
 
 import ragtune
 from benchmarks.models.cases import CASES, MINILM, minilm_onnx
-from service.bench.models.peers import optimised_file
-from service.bench.peers.onnx_graph import open_session
+from measure.bench.peers.models import optimised_file
+from measure.bench.peers.onnx_graph import open_session
 
 
 def real_sentences(count: int) -> list[str]:

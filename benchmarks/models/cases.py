@@ -26,8 +26,7 @@ transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained(sys.arg
 @dataclass(frozen=True)
 class Case:
     model: str
-    goals: dict[str, float]
-    """The speed-up to reach over each peer."""
+    peers: tuple[str, ...]
     precision: str = "float32"
     batch_size: int = 32
 
@@ -39,9 +38,8 @@ class Case:
         return str(work / self.model)
 
     def originals(self, work: Path) -> list[str]:
-        """What the peers that have a goal run."""
-        wanted = {name.split()[0].removesuffix("_int8") for name in self.goals}
-        return [self.source(work)] * ("pytorch" in wanted) + ([minilm_onnx()] if "onnxruntime" in wanted else [])
+        """What the peers run."""
+        return [self.source(work) if peer == "pytorch" else minilm_onnx() for peer in self.peers]
 
     def bundle(self, folder: Path, work: Path, trials: int | None) -> Path:
         """Tuned from an empty database, unless `work` has it already. Its job is beside it, with the wall time."""
@@ -60,12 +58,11 @@ def minilm_onnx() -> str:
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 
 
-_CORA_GOALS = {"pytorch padded": 1.6, "pytorch": 1.2}
 CASES = {
-    "minilm": Case(MINILM, {"onnxruntime": 1.25, "pytorch padded": 3}),
-    "minilm_bfloat16": Case(MINILM, {"onnxruntime": 1.8}, "bfloat16"),
-    "minilm_int8": Case(MINILM, {"onnxruntime_int8": 1.2}, "int8"),
-    "minilm_single": Case(MINILM, {"onnxruntime": 1}, batch_size=1),
-    "cora_32": Case("cora", _CORA_GOALS),
-    "cora_128": Case("cora", _CORA_GOALS, batch_size=128),
+    "minilm": Case(MINILM, ("pytorch", "onnxruntime")),
+    "minilm_bfloat16": Case(MINILM, ("onnxruntime",), "bfloat16"),
+    "minilm_int8": Case(MINILM, ("onnxruntime",), "int8"),
+    "minilm_single": Case(MINILM, ("onnxruntime",), batch_size=1),
+    "cora_32": Case("cora", ("pytorch",)),
+    "cora_128": Case("cora", ("pytorch",), batch_size=128),
 }

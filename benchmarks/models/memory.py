@@ -11,7 +11,7 @@ import click
 import numpy as np
 
 from benchmarks.models.cases import CASES, minilm_onnx
-from service.bench.models.peers import optimised_file
+from measure.bench.peers.models import optimised_file
 
 _START = """
 import json, sys, numpy as np

@@ -12,10 +12,10 @@ from typing import Any
 import click
 
 from benchmarks.models.cases import CASES
+from measure.bench.session import BenchSession
 from ragtune import Workload, read_lengths
 from ragtune.files import write_bytes
 from ragtune.runtime.model_bundle import read_model_manifest
-from service.bench.arena import Arena
 
 Cell = dict[str, Any]
 
@@ -41,13 +41,13 @@ def main(
     work.mkdir(parents=True, exist_ok=True)
     out, names = work / "speed.json", files or [path.stem for path in sorted(folder.glob("*.txt"))]
     cells: dict[str, Cell] = json.loads(out.read_text()) if out.exists() else {}
-    # Cases that differ only in precision meet the peers together.
-    meetings: dict[tuple[str, int], list[str]] = {}
+    # Cases that differ only in precision are timed together, beside the same peers.
+    groups: dict[tuple[str, int], list[str]] = {}
     for name in cases or CASES:
-        meetings.setdefault((CASES[name].model, CASES[name].batch_size), []).append(name)
+        groups.setdefault((CASES[name].model, CASES[name].batch_size), []).append(name)
     for threads in thread_counts:
-        with Arena(threads) as arena:
-            for ((_, size), members), file in itertools.product(meetings.items(), names):
+        with BenchSession(threads) as session:
+            for ((_, size), members), file in itertools.product(groups.items(), names):
                 keys = [f"{name} {threads} {file}" for name in members]
                 if cells.keys() >= set(keys):
                     continue
@@ -55,35 +55,32 @@ def main(
                 originals = sorted({original for name in members for original in CASES[name].originals(work)})
                 shapes = read_lengths(folder / f"{file}.txt") | {"batch_size": size}
                 workload = Workload.parse({"operator": read_model_manifest(bundles[0]).operator, "shapes": shapes})
-                reports = arena.bench_model(bundles, originals, workload, seconds)
+                reports = session.bench_model(bundles, originals, workload, seconds)
                 cells |= {key: report.model_dump(mode="json") for key, report in zip(keys, reports, strict=True)}
                 write_bytes(out, json.dumps(cells, indent=1).encode())
                 click.echo(f"{file}: {reports[0].text()}\n", err=True)
-    click.echo(
-        f"| Case | Threads | Over | {' | '.join(names)} | Mean | Goal |\n|---|--:|---|{'--:|' * (len(names) + 2)}"
-    )
+    click.echo(f"| Case | Threads | Over | {' | '.join(names)} | Mean |\n|---|--:|---|{'--:|' * (len(names) + 1)}")
     for name, threads in itertools.product(cases or CASES, thread_counts):
-        for row in _rows(name, [cells[f"{name} {threads} {file}"]["contests"][0] for file in names]):
+        for row in _rows([cells[f"{name} {threads} {file}"]["contests"][0] for file in names]):
             click.echo(f"| `{name}` | {threads} | {row} |")
 
 
-def _rows(name: str, contests: Sequence[Cell]) -> Iterator[str]:
-    yield f"(the bundle, ms) | {' | '.join(format(contest['seconds'] * 1e3, '.1f') for contest in contests)} | |"
-    speedups = [_speedups(contest) for contest in contests]
+def _rows(comparisons: Sequence[Cell]) -> Iterator[str]:
+    yield f"(the bundle, ms) | {' | '.join(format(comparison['seconds'] * 1e3, '.1f') for comparison in comparisons)} |"
+    speedups = [_speedups(comparison) for comparison in comparisons]
     for peer in sorted(speedups[0]):
-        ratios, goal = [each[peer] for each in speedups], CASES[name].goals.get(peer)
+        ratios = [each[peer] for each in speedups]
         mean = statistics.geometric_mean(ratios)
-        verdict = "" if goal is None else f"{goal}{'' if mean >= goal else ', missed'}"
-        yield f"{peer} | {' | '.join(f'{ratio:.2f}' for ratio in ratios)} | **{mean:.2f}** | {verdict}"
+        yield f"{peer} | {' | '.join(f'{ratio:.2f}' for ratio in ratios)} | **{mean:.2f}**"
 
 
-def _speedups(contest: Cell) -> dict[str, float]:
+def _speedups(comparison: Cell) -> dict[str, float]:
     """Over each library in its best layout, and over padded PyTorch."""
     found: dict[str, float] = {}
-    for peer in contest["peers"]:
-        found.setdefault(peer["library"], peer["seconds"] / contest["seconds"])
+    for peer in comparison["peers"]:
+        found.setdefault(peer["library"], peer["seconds"] / comparison["seconds"])
         if (peer["library"], peer["layout"]) == ("pytorch", "padded"):
-            found["pytorch padded"] = peer["seconds"] / contest["seconds"]
+            found["pytorch padded"] = peer["seconds"] / comparison["seconds"]
     return found
 
 

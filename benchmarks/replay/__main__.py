@@ -8,12 +8,14 @@ from pathlib import Path
 
 import click
 
-from benchmarks.replay import recording, standings
+from benchmarks.replay import recording, report
 from benchmarks.replay.binaries import build_all
 from benchmarks.replay.priors import held_out_models, write_prior
 from benchmarks.replay.subjects import SUBJECTS
 from benchmarks.replay.sweeps import time_all
-from workers.measuring.rates import host_rates
+from measure.rates import host_rates
+from ragtune import RagtuneError
+from tuner.backends import get_backend
 
 
 @click.group(help=__doc__)
@@ -24,29 +26,21 @@ def main() -> None:
 @main.command()
 @click.argument("work", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--seconds", type=click.FloatRange(min=0), default=math.inf, help="Stop after this long.")
-@click.option(
-    "--only",
-    multiple=True,
-    type=click.Choice(list(SUBJECTS)),
-    help="Repeats. The others are kept as this generator's, which is right only if their code is as it was.",
-)
+@click.option("--only", multiple=True, type=click.Choice(list(SUBJECTS)), help="Repeats. The others stay as they are.")
 def record(work: Path, seconds: float, only: tuple[str, ...]) -> None:
     """Make the recordings and the prior again. WORK holds binaries and timings, so that a second run goes on."""
     deadline, names = time.monotonic() + seconds, only or tuple(SUBJECTS)
     if not (build_all(work, deadline, names) and time_all(work, deadline, names)):
         raise click.ClickException("the time is up: run it again to go on")
-    for name in SUBJECTS:
-        if name in names:
-            recording.write(name, work, host_rates())
-        else:
-            recording.carry_over(name)
-    write_prior([recording.read(name) for name in SUBJECTS])
+    for name in names:
+        recording.write(name, work, host_rates())
+    write_prior(_recordings())
 
 
 @main.command()
 def prior() -> None:
     """Train the prior again from the recordings, as after a change to the features."""
-    write_prior([recording.read(name) for name in SUBJECTS])
+    write_prior(_recordings())
 
 
 @main.command()
@@ -54,12 +48,25 @@ def prior() -> None:
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Save the curves.")
 def run(seeds: int, plot: Path | None) -> None:
     """Replay each strategy. The model that transfers to a workload has seen no workload of its operator."""
-    recordings = [recording.read(name) for name in SUBJECTS]
+    recordings = _recordings()
     models = held_out_models(recordings)
-    found = [standings.standing_of(each, models[each.name], seeds) for each in recordings]
-    click.echo("\n".join(standings.lines_of(found)))
+    found = [report.result_of(each, models[each.name], seeds) for each in recordings]
+    click.echo("\n".join(report.lines_of(found)))
     if plot:
-        standings.plot(found, plot)
+        report.plot(found, plot)
+
+
+def _recordings() -> list[recording.Recording]:
+    try:
+        recordings = [recording.read(name, recording.RECORDINGS) for name in SUBJECTS]
+    except RagtuneError as error:
+        raise click.ClickException(str(error)) from None
+    now = get_backend("cpu").generator_version
+    for each in recordings:
+        if each.generator_version != now:
+            cause = f"the recording {each.name} has the times of generator {each.generator_version}, and this is {now}"
+            click.echo(f"Warning: {cause}: {recording.RECORD_AGAIN}", err=True)
+    return recordings
 
 
 if __name__ == "__main__":

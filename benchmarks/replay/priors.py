@@ -20,7 +20,7 @@ def held_out_models(recordings: Sequence[Recording]) -> dict[str, Ranker]:
 def write_prior(recordings: Sequence[Recording]) -> None:
     models = held_out_models(recordings)
     notes = {
-        "generator_version": recordings[0].generator_version,
+        "generator_version": min(each.generator_version for each in recordings),
         "held_out": [asdict(grade(models[each.name], each.examples())) for each in recordings],
     }
     (PRIORS / "cpu.json.gz").write_bytes(train([each.examples() for each in recordings], notes=notes).saved)

@@ -7,34 +7,34 @@ import json
 import statistics
 import zlib
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from benchmarks.replay.binaries import path_of
 from benchmarks.replay.subjects import SUBJECTS
 from benchmarks.replay.sweeps import visits_of
-from ragtune import Workload
+from ragtune import RagtuneError, Workload
 from ragtune.runtime.bundle import read_bundle
 from ragtune.runtime.target import Target
 from tuner.backends import get_backend
-from tuner.costmodel import Examples, beside_default
-from tuner.search import Features, features_of
-from tuner.space import Schedule
+from tuner.costmodel import Examples, Features, beside_default
+from tuner.search import features_of
+from tuner.space import Schedule, Space
 from tuner.trial import Failure, Measurement, Outcome, Rates
 
 RECORDINGS = Path(__file__).parent / "recordings"
 _KEPT_VISITS = 4
+RECORD_AGAIN = "`python -m benchmarks.replay record FOLDER` records it again"
 
 
 @dataclass(frozen=True)
 class Recording:
     name: str
     workload: Workload
-    target: Target
-    threads: int
+    space: Space
     generator_version: int
     seconds: float
     """The default schedule's, for a batch."""
@@ -59,20 +59,34 @@ class Recording:
 
 
 def read(name: str, folder: Path = RECORDINGS) -> Recording:
-    stored = _load(name, folder)
+    """Raises RagtuneError if today's space cannot stand for it. That of another generator is the caller's to tell."""
+    stored = json.loads(gzip.decompress((folder / f"{name}.json.gz").read_bytes()))
     workload, target = Workload.parse(stored["workload"]), Target(**stored["target"])
     rows = {Schedule(dict(zip(stored["knobs"], values, strict=True))): rest for values, *rest in stored["trials"]}
+    space = get_backend("cpu").space(workload.operator, target, stored["threads"])
+    if difference := _difference(list(rows), space):
+        raise RagtuneError(f"the recording {name} is of another space, as {difference}: {RECORD_AGAIN}")
     return Recording(
         name,
         workload,
-        target,
-        stored["threads"],
+        space,
         stored["generator_version"],
         stored["seconds"],
         features_of(workload, target, stored["threads"], Rates(**stored["rates"])),
         {schedule: time or np.inf for schedule, (time, _) in rows.items()},
         {schedule: visits for schedule, (_, visits) in rows.items()},
     )
+
+
+def _difference(recorded: Sequence[Schedule], space: Space) -> str | None:
+    then, now = recorded[0], space.default
+    changes = [f"{knob} is new" for knob in now if knob not in then]
+    changes += [f"{knob} is gone" for knob in then if knob not in now]
+    changes += [f"{knob} has another default" for knob in now if then.get(knob, now[knob]) != now[knob]]
+    if changes:
+        return "the knob " + " and the knob ".join(changes)
+    illegal = sum(schedule not in space for schedule in recorded)
+    return f"{illegal} of its schedules are no longer legal" if illegal else None
 
 
 def write(name: str, work: Path, rates: Rates, folder: Path = RECORDINGS) -> None:
@@ -102,18 +116,5 @@ def write(name: str, work: Path, rates: Rates, folder: Path = RECORDINGS) -> Non
             for schedule, each in visits.items()
         ],
     }
-    _save(name, folder, stored)
-
-
-def carry_over(name: str, folder: Path = RECORDINGS) -> None:
-    """Keep a recording for a new generator that compiles its schedules as the last one did."""
-    _save(name, folder, _load(name, folder) | {"generator_version": get_backend("cpu").generator_version})
-
-
-def _load(name: str, folder: Path) -> dict[str, Any]:
-    return dict(json.loads(gzip.decompress((folder / f"{name}.json.gz").read_bytes())))
-
-
-def _save(name: str, folder: Path, stored: dict[str, Any]) -> None:
     folder.mkdir(exist_ok=True)
     (folder / f"{name}.json.gz").write_bytes(gzip.compress(json.dumps(stored).encode(), mtime=0))

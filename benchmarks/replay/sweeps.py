@@ -19,17 +19,17 @@ import numpy as np
 from benchmarks.jobs import arguments_of, calls_of
 from benchmarks.replay.binaries import path_of
 from benchmarks.replay.subjects import SUBJECTS, Subject
-from tuner import cores
+from measure import cores
+from measure.plan import plan_for
+from measure.timing import Effort, time_in_turns
 from tuner.backends import get_backend
 from tuner.ops import program_of
-from workers.measuring.plan import plan_for
 
 SWEEPS = (*[500] * 2, *[200] * 2, *[80] * 4, *[30] * 10, *[12] * 12)
 """How many of the fastest so far each one takes."""
 _GROUP = 8
-_PASSES = (3, 9)
-_VISIT_SECONDS = 0.08
-"""For a group, within the fewest and the most passes."""
+_VISIT = Effort(seconds=0.08, fewest_passes=3)
+"""For a group."""
 
 Visits = dict[str, list[float] | str]
 """By the name of a schedule's binary: its time over the default's at each visit, or how it failed."""
@@ -46,11 +46,11 @@ def visits_of(folder: Path, name: str) -> Visits:
 
 def time_all(folder: Path, deadline: float, names: Sequence[str] = tuple(SUBJECTS)) -> bool:
     """Whether every sweep is done. `deadline` is by `time.monotonic`."""
-    benches = {name: _Bench(folder, name, SUBJECTS[name]) for name in names}
-    return all(bench.sweep(number, deadline) for number in range(len(SWEEPS)) for bench in benches.values())
+    sweepers = {name: _Sweeper(folder, name, SUBJECTS[name]) for name in names}
+    return all(each.sweep(number, deadline) for number in range(len(SWEEPS)) for each in sweepers.values())
 
 
-class _Bench:
+class _Sweeper:
     def __init__(self, folder: Path, name: str, subject: Subject) -> None:
         self._file, self._subject, self._visits = _file_of(folder, name), subject, visits_of(folder, name)
         self._default, *self._others = (path_of(folder, subject, schedule) for schedule in subject.schedules())
@@ -101,29 +101,8 @@ class _Bench:
             if not self._visits[path.stem] and not self._is_right(calls[path][0]):
                 self._visits[path.stem] = "wrong_result"
                 del calls[path]
-        # The default has two turns in a pass, since its noise falls on the whole group.
-        order, passes = list(calls), []
-        order.insert((len(order) + 1) // 2, self._default)
-        for call in (call for each in calls.values() for call in each[:-1]):
-            call()
-        ends = time.perf_counter() + _VISIT_SECONDS
-        while len(passes) < _PASSES[0] or (len(passes) < _PASSES[1] and time.perf_counter() < ends):
-            shift = 3 * len(passes)
-            turns = [self._turn(calls[order[at]]) for at in np.roll(range(len(order)), shift)]
-            passes.append(np.roll(turns, -shift))
-        seconds = np.array(passes)
-        control = seconds[:, [path == self._default for path in order]]
-        relative = np.median(seconds[:, :, None] / control[:, None, :], axis=(0, 2))
-        for path, each in zip(order, relative, strict=True):
-            if path != self._default:
-                self._visits[path.stem].append(round(float(each), 4))
-        self._visits.setdefault("seconds", []).append(float(np.median(control)) / len(self._batches))
-
-    def _turn(self, calls: Sequence[Callable[[], np.ndarray]]) -> float:
-        if self._subject.threads > 1:
-            cores.settle()
-        calls[-1]()  # Its weights and scratch are then in cache, as they are when it serves.
-        started = time.perf_counter()
-        for call in calls:
-            call()
-        return time.perf_counter() - started
+        before_turn = (lambda _: cores.settle()) if self._subject.threads > 1 else (lambda _: None)
+        default, *others = time_in_turns(list(calls.values()), _VISIT, before_turn)
+        for path, timing in zip(list(calls)[1:], others, strict=True):
+            self._visits[path.stem].append(round(timing.relative, 4))
+        self._visits.setdefault("seconds", []).append(default.seconds)

@@ -1,61 +1,119 @@
-"""The committed recordings and prior. Replays read no clock, so these give the same answer on any machine."""
+"""The replay's machinery, on recordings that are made here. The committed ones may be of an older generator."""
 
-import functools
+import math
+import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
-from benchmarks.replay import contest, recording, standings, subjects, sweeps
+from benchmarks.replay import priors, recording, report, runs, subjects, sweeps
+from benchmarks.replay.__main__ import main
 from benchmarks.replay.binaries import build_all
 from benchmarks.replay.subjects import SUBJECTS
 from tuner.backends import get_backend
-from tuner.costmodel.ranker import prior
-from tuner.costmodel.training import train
+from tuner.costmodel.ranker import Ranker
+from tuner.search.random_search import draw_new
+from tuner.space import Knob, Space
 from tuner.trial import Rates
 
-read = functools.cache(recording.read)
-AGAIN = "run `python -m benchmarks.replay record`"
+BACKEND = get_backend("cpu")
+SPACE = Space(tuple(Knob(name, (1, 2, 4, 8, 16, 32), 4, "") for name in "abcd"), lambda schedule: None)
 
 
-@pytest.mark.parametrize("name", SUBJECTS)
-def test_a_recording_is_of_this_space(name):
-    recorded, backend = read(name), get_backend("cpu")
-    space = backend.space(recorded.workload.operator, recorded.target, recorded.threads)
-    assert recorded.workload == SUBJECTS[name].workload, AGAIN
-    assert next(iter(recorded.times)) == space.default, AGAIN
-    assert sum(schedule in space for schedule in recorded.times) >= 500, AGAIN
+def made_up(name):
+    """Each workload has its own best schedule, and the same features say how far from it another is."""
+    rng = random.Random(name)
+    ideal = SPACE.sample(rng)
+
+    def features(schedule):
+        return {f"misfit_{knob}": abs(math.log2(schedule[knob] / ideal[knob])) for knob in schedule}
+
+    schedules = [SPACE.default, *draw_new(SPACE, [SPACE.default], 299, rng)]
+    costs = {schedule: 1 + 0.05 * sum(features(schedule).values()) for schedule in schedules}
+    times = {schedule: cost / costs[SPACE.default] for schedule, cost in costs.items()}
+    visits = {schedule: [time * rng.gauss(1, 0.02) for _ in range(3)] for schedule, time in times.items()}
+    return recording.Recording(name, SUBJECTS[name].workload, SPACE, 1, 1e-3, features, times, visits)
 
 
-def test_the_prior_is_of_the_recordings_and_these_features():
-    assert {read(name).generator_version for name in SUBJECTS} == {prior("cpu").notes["generator_version"]}
-    names = {name for each in map(read, SUBJECTS) for name in each.features(next(iter(each.times)))}
-    assert {*names, *(f"change.{name}" for name in names)} == set(prior("cpu").names), "train the prior again"
+@pytest.fixture(scope="module")
+def recordings():
+    return [made_up(name) for name in ("attention_long", "linear", "experts")]
 
 
-def test_transfer_from_other_operators_beats_random_search(tmp_path):
-    unseen = read("attention_long")
-    ranker = train([read(name).examples() for name in ("window_bfloat16", "linear", "late_interaction")])
-    standing = standings.standing_of(unseen, ranker, 2)
-    assert all(np.all(np.diff(each) <= 0) for each in standing.regrets.values())
-    assert standing.regrets["random"][:, -1].max() == 0
-    chance = [contest.regrets(unseen, [trial.schedule for trial in run])[31] for run in contest.random_runs(unseen, 20)]
-    assert standing.at("transfer", 32) < np.median(chance)
-    assert "`attention_long`" in "".join(standings.lines_of([standing]))
-    standings.plot([standing], tmp_path / "curves.png")
+def test_transfer_from_other_operators_beats_random_search(recordings, tmp_path):
+    unseen = recordings[0]
+    result = report.result_of(unseen, priors.held_out_models(recordings)[unseen.name], 2)
+    assert all(np.all(np.diff(each) <= 0) for each in result.regrets.values())
+    assert result.regrets["random"][:, -1].max() == 0
+    chance = [runs.regrets(unseen, [trial.schedule for trial in run])[31] for run in runs.random_runs(unseen, 20)]
+    assert result.at("transfer", 9) < np.median(chance)
+    assert result.at("cold", 32) < np.median(chance)
+    assert "`attention_long`" in "".join(report.lines_of([result]))
+    report.plot([result], tmp_path / "curves.png")
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_recording_stops_at_its_deadline_and_goes_on_later(tmp_path, monkeypatch):
-    for name in set(SUBJECTS) - {"layer_norm"}:
-        monkeypatch.delitem(SUBJECTS, name)
-    monkeypatch.setattr(subjects, "UNIFORM", 2)
-    monkeypatch.setattr(subjects, "NEAR_THE_DEFAULT", 2)
-    monkeypatch.setattr(sweeps, "SWEEPS", (4, 4, 1))
-    assert not build_all(tmp_path, 0)
-    assert build_all(tmp_path, np.inf)
-    assert not sweeps.time_all(tmp_path, 0, ["layer_norm"])
-    assert sweeps.time_all(tmp_path, np.inf, ["layer_norm"])
-    recording.write("layer_norm", tmp_path, Rates(1e10, 1e10), tmp_path)
-    made = recording.read("layer_norm", tmp_path)
+def test_a_prior_carries_its_grades_on_held_out_operators(recordings, tmp_path, monkeypatch):
+    monkeypatch.setattr(priors, "PRIORS", tmp_path)
+    priors.write_prior(recordings)
+    grades = Ranker((tmp_path / "cpu.json.gz").read_bytes()).notes["held_out"]
+    assert [grade["label"] for grade in grades] == [each.name for each in recordings]
+    assert all(grade["rank_correlation"] > 0.8 for grade in grades)
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    """A folder in which four schedules of one workload were built, timed and recorded, each in two goes."""
+    folder = tmp_path_factory.mktemp("work")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(subjects, "UNIFORM", 2)
+        patch.setattr(subjects, "NEAR_THE_DEFAULT", 2)
+        patch.setattr(sweeps, "SWEEPS", (4, 4, 1))
+        for step in (build_all, sweeps.time_all):
+            assert not step(folder, 0, ["layer_norm"])
+            assert step(folder, np.inf, ["layer_norm"])
+        recording.write("layer_norm", folder, Rates(1e10, 1e10), folder)
+        yield folder
+
+
+def test_recording_stops_at_its_deadline_and_goes_on_later(work):
+    made = recording.read("layer_norm", work)
     assert list(made.times) == SUBJECTS["layer_norm"].schedules()
     assert sorted(map(len, made.visits.values())) == [1, 2, 2, 3]
+
+
+@pytest.fixture
+def train_prior(work, monkeypatch):
+    """The command, on that recording alone. No prior is written."""
+    monkeypatch.setattr(recording, "RECORDINGS", work)
+    monkeypatch.setattr("benchmarks.replay.__main__.SUBJECTS", ["layer_norm"])
+    monkeypatch.setattr("benchmarks.replay.__main__.write_prior", lambda recordings: None)
+    return lambda: CliRunner().invoke(main, ["prior"])
+
+
+def test_a_recording_of_another_generator_is_used_with_a_warning(train_prior, monkeypatch):
+    assert train_prior().output == ""
+    then = BACKEND.generator_version
+    monkeypatch.setattr(type(BACKEND), "generator_version", then + 1)
+    done = train_prior()
+    assert done.exit_code == 0
+    assert f"layer_norm has the times of generator {then}, and this is {then + 1}" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda space: {"knobs": (*space.knobs, Knob("novel", (1, 2), 1, ""))}, "the knob novel is new"),
+        (lambda space: {"knobs": space.knobs[1:]}, " is gone"),
+        (lambda space: {"knobs": tuple(replace(knob, default=0) for knob in space.knobs)}, " has another default"),
+        (lambda space: {"objection": lambda each: None if each == space.default else "no"}, "3 of its schedules"),
+    ],
+)
+def test_a_recording_of_another_space_is_refused_with_the_difference(work, train_prior, monkeypatch, change, cause):
+    space = recording.read("layer_norm", work).space
+    monkeypatch.setattr(type(BACKEND), "space", lambda *_: replace(space, **change(space)))
+    done = train_prior()
+    assert done.exit_code == 1
+    assert cause in done.stderr and "benchmarks.replay record" in done.stderr

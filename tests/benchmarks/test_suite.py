@@ -1,5 +1,5 @@
 from benchmarks.suite import table
-from service.bench.results import Contest, Entry
+from measure.bench.results import Comparison, Entry
 
 
 def cell(case, file, peer_seconds):
@@ -7,13 +7,13 @@ def cell(case, file, peer_seconds):
         Entry(library="pytorch_bfloat16", layout="loop", seconds=0.5, timing="interleaved"),
         Entry(library="onnxruntime", layout="loop", seconds=peer_seconds, timing="interleaved"),
     ]
-    contest = Contest(batch_size=32, batches=2, passes=3, seconds=1.0, default_seconds=1.25, peers=peers)
-    return {"case": case, "file": file, "threads": 1, "contests": [contest.model_dump(mode="json")]}
+    comparison = Comparison(batch_size=32, batches=2, passes=3, seconds=1.0, default_seconds=1.25, peers=peers)
+    return {"case": case, "file": file, "threads": 1, "contests": [comparison.model_dump(mode="json")]}
 
 
-def test_the_table_has_geometric_means_over_float32_peers_and_says_what_is_missed():
+def test_the_table_has_geometric_means_over_float32_peers():
     cells = [cell("trmm", "512", 0.8), cell("attention", "short", 4.0), cell("attention", "long", 1.0)]
     assert list(table(cells, ["short", "long"]))[2:] == [
-        "| `attention` | 1 | onnxruntime | 4.00 | 1.00 | **2.00** | 1.35 | 1.25 |",
-        "| `trmm`, 512 | 1 | onnxruntime |  |  | **0.80** | 0.9, missed | 1.25 |",
+        "| `attention` | 1 | onnxruntime | 4.00 | 1.00 | **2.00** | 1.25 |",
+        "| `trmm`, 512 | 1 | onnxruntime |  |  | **0.80** | 1.25 |",
     ]

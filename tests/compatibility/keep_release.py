@@ -16,7 +16,7 @@ import httpx
 import numpy as np
 
 import ragtune
-from ragtune.runtime.gpu.kernel import gpu_target
+from ragtune.runtime.executors.base import get_executor
 from tests.compatibility import surface
 from tests.support.commands import command_line
 from tests.support.models import upload_of, write_model
@@ -92,7 +92,7 @@ def keep_stored(folder):
             database.execute("VACUUM INTO ?", [f"{root}/copy.db"])
         (folder / "ragtune.db.gz").write_bytes(gzip.compress(Path(root, "copy.db").read_bytes()))
     operator, backend = ragtune.Workload(operator=_LINEAR, shapes=_SAMPLE).operator, get_backend("opencl")
-    target = gpu_target("opencl").baseline()
+    target = get_executor("opencl").target("opencl").baseline()
     (folder / "gpu.ragtune").write_bytes(backend.build(operator, backend.space(operator, target, 1).default, target, 1))
     _keep_calls(folder, jobs)
 

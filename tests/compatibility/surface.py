@@ -16,7 +16,7 @@ import click
 
 import ragtune
 from ragtune.runtime.recorder import LengthRecord
-from service.api.app import create_app
+from service.app import create_app
 from service.cli import main
 from service.context import Service
 from service.settings import Settings

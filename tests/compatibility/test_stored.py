@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ragtune
-from ragtune.runtime import cpu
+from ragtune.runtime.executors import cpu
 from service.embedded.stack import running
 from service.settings import Settings
 from tuner.backends import get_backend

@@ -33,7 +33,7 @@ def check_ragtune(words):
 def check_python(words):
     """A benchmark takes minutes or hours, and may load PyTorch, so it is only read."""
     if words == ["candidates"]:
-        assert "__main__.py" in (ROOT / "service/candidates/writing.py").read_text()
+        assert "__main__.py" in (ROOT / "measure/candidates/writing.py").read_text()
         return
     assert words[0] == "-m"
     path = words[1].replace(".", "/")
@@ -150,8 +150,8 @@ def test_an_option_that_is_named_alone_belongs_to_a_command():
         names = command.list_commands(None) if isinstance(command, click.Group) else ()
         return own.union(*(options(command.get_command(None, name)) for name in names))
 
-    known = options(main) | set(re.findall(r"--[a-z]+", (ROOT / "service/candidates/contest.py").read_text()))
-    spans = [span for page in PAGES.keys() - {"benchmarks"} for span in code_spans(page) if span.startswith("--")]
+    known = options(main) | set(re.findall(r"--[a-z]+", (ROOT / "measure/candidates/benchmark.py").read_text()))
+    spans = [span for page in PAGES.keys() - {"method"} for span in code_spans(page) if span.startswith("--")]
     assert {name for span in spans for name in re.findall(r"--[a-z-]+", span)} <= known
 
 

@@ -12,6 +12,7 @@ from benchmarks.fleet.servers import Postgres, Redis
 
 FIRST_SCREEN = [step for step in steps("README") if step.is_run and not step.section]
 REST = {page: [step for step in steps(page) if step.is_run and step not in FIRST_SCREEN] for page in PAGES}
+del REST["compiler"]  # test_trace.py runs it.
 
 
 @pytest.fixture(scope="module")

@@ -13,12 +13,12 @@ import ragtune
 from ragtune import limits
 from ragtune.client import Job
 from ragtune.operators import Operator
-from service.api.app import create_app
+from service.app import create_app
 from service.jobs.request import JobRequest
 from service.settings import Settings
 from tuner.ops import program_of
 
-PACKAGES = ("sdk/ragtune", "db", "service", "tuner", "wire", "workers")
+PACKAGES = ("sdk/ragtune", "db", "measure", "service", "tuner", "wire", "workers")
 UNITS = {"": 1, "MiB": 1 << 20, "GiB": 1 << 30, "minutes": 60, "days": 24 * 3600}
 
 
@@ -105,7 +105,7 @@ def test_the_table_of_routes_is_the_apis():
 def test_the_table_of_settings_is_the_codes(tmp_path):
     source = "".join(file.read_text() for folder in PACKAGES for file in (ROOT / folder).rglob("*.py"))
     read = {*re.findall(r"RAGTUNE_[A-Z_]+", source), *Settings(tmp_path).to_environment()}
-    for_children_only = {"RAGTUNE_GPU", "RAGTUNE_LIFELINE"}
+    for_children_only = {"RAGTUNE_LIFELINE"}
     stated = {name for row in table_after("Settings") for name in re.findall(r"\w+", row[0])}
     assert stated == read - for_children_only
 

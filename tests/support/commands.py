@@ -16,7 +16,7 @@ class CommandLine:
     def __init__(self, root):
         self.folder, self.home = root / "my work", root / "ragtune home"
         self.folder.mkdir()
-        for name in ("db", "service", "tuner", "wire", "workers"):
+        for name in ("db", "measure", "service", "tuner", "wire", "workers"):
             (self.folder / f"{name}.py").write_text("raise SystemExit('a file of the user was imported')")
         self.program = [Path(sys.executable).with_name("ragtune")]
         self.started = []

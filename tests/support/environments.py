@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-PACKAGES = ("db", "sdk/ragtune", "service", "tuner", "wire", "workers")
+PACKAGES = ("db", "measure", "sdk/ragtune", "service", "tuner", "wire", "workers")
 
 
 def wheel_of(project, folder):

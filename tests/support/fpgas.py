@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from pydantic import TypeAdapter
 
+from ragtune import load
 from ragtune.operators import Operator
-from ragtune.runtime.bundle import read_bundle
-from ragtune.runtime.fpga.kernel import FpgaKernel
-from tuner.backends.fpga import FpgaBackend, chain_operator
+from tuner.backends.fpga.backend import FpgaBackend
+from tuner.backends.fpga.chains import chain_operator
 from tuner.backends.fpga.parts import PARTS
 from tuner.ops import program_of
 from tuner.ops.reference import reference
@@ -45,7 +45,7 @@ def build(operator, target=SMALL, **knobs):
 
 
 def kernel_of(operator, target=SMALL, **knobs):
-    return FpgaKernel(read_bundle(build(operator, target, **knobs)))
+    return load(build(operator, target, **knobs), device="fpga")
 
 
 def arguments(operator, lengths, seed=0):

@@ -10,7 +10,8 @@ import numpy as np
 from cpus import assert_matches, inputs, operator
 
 from ragtune import load
-from ragtune.runtime.gpu.kernel import gpu_target
+from ragtune.runtime.arguments import Parameter
+from ragtune.runtime.executors.base import get_executor
 from tuner.backends import get_backend
 
 BACKEND = get_backend("opencl")
@@ -42,17 +43,17 @@ def simulated_cupy():
 def target(backend):
     if backend == "cuda":
         simulated_cupy()
-    return gpu_target(backend)
+    return get_executor(backend).target(backend)
 
 
 def schedule_for(op, backend, seed=None, **knobs):
-    space = BACKEND.space(op, target(backend), 1).fix(knobs)
+    space = get_backend(backend).space(op, target(backend), 1).fix(knobs)
     return space.default if seed is None else space.sample(random.Random(seed))
 
 
 @functools.cache
 def bundle(op, backend, seed=None, **knobs):
-    return BACKEND.build(op, schedule_for(op, backend, seed, **knobs), target(backend), 1)
+    return get_backend(backend).build(op, schedule_for(op, backend, seed, **knobs), target(backend), 1)
 
 
 @functools.cache
@@ -62,14 +63,16 @@ def kernel(op, backend, seed=None, **knobs):
 
 def run(loaded, arrays):
     """Into device memory that is full of NaN and has guard zones, so that a skipped or a stray store shows."""
-    with loaded.device.queue() as queue:
-        tensors = {each.name: queue.upload(arrays[each.name]) for each in loaded.manifest.signature.inputs}
-        offsets = {name: arrays[name] for name in loaded.manifest.signature.offsets}
-        batch = loaded.runner.batch(offsets, {name: tensor.shape for name, tensor in tensors.items()})
-        shape, dtype = loaded._result.shape(batch), loaded._result.dtype
+    signature, runner = loaded.manifest.signature, loaded.executable.runner
+    with loaded.executable.device.queue() as queue:
+        tensors = {each.name: queue.upload(arrays[each.name]) for each in signature.inputs}
+        offsets = {name: arrays[name] for name in signature.offsets}
+        batch = runner.batch(offsets, {name: tensor.shape for name, tensor in tensors.items()})
+        result = Parameter(signature.outputs[0], signature)
+        shape, dtype = result.shape(batch), result.dtype
         memory = np.full(int(np.prod(shape)) * dtype.itemsize + 8192, 0xFF, np.uint8)
         block = queue.upload(memory)
-        loaded.runner.prepare(queue, batch, tensors, offsets, queue.window(block, 4096, shape, dtype.name)).enqueue()
+        runner.prepare(queue, batch, tensors, offsets, queue.window(block, 4096, shape, dtype.name)).enqueue()
         queue.download(block, memory)
     assert (memory[:4096] == 0xFF).all() and (memory[-4096:] == 0xFF).all()
     return memory[4096:-4096].view(dtype).reshape(shape)

@@ -5,7 +5,7 @@ import numpy as np
 
 from ragtune import load
 from ragtune.runtime.model_bundle import pack_parameters, write_model_bundle
-from tuner.backends.fpga import FpgaBackend
+from tuner.backends.fpga.backend import FpgaBackend
 from tuner.backends.fpga.parts import part_in
 from tuner.graph.builder import Builder
 from tuner.graph.compiler import compile_graph

@@ -3,7 +3,7 @@
 import functools
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -27,6 +27,8 @@ class Step:
     text: str
     section: str
     """The heading above it, or "" for the top of the page."""
+    shown: str = ""
+    """Its output, if the page shows that in a text block right after it."""
 
     @property
     def is_run(self):
@@ -52,6 +54,8 @@ def steps(page):
         elif token.info == "sh":
             lines = token.content.replace("\\\n", "").splitlines()
             found += [Step("sh", re.sub(r"\s+# .*", "", line), section) for line in lines if line.strip()]
+        elif token.info == "text" and tokens[at - 1].info in ("sh", "python"):
+            found[-1] = replace(found[-1], shown=token.content)
         elif token.type in ("fence", "code_block"):
             found.append(Step(token.info, token.content, section))
     return found
@@ -81,12 +85,19 @@ def simple_commands(line):
 
 
 def patched(diff):
-    """The new text of each file in a diff. Each hunk follows `--- PATH`, and must match that file in one place."""
+    """The new text of each file in a diff. Each hunk follows `--- PATH`, and must match that file in one place.
+
+    A hunk that only adds lines makes a new file.
+    """
     texts = {}
     for path, hunk in re.findall(r"^--- (\S+)\n((?:[ +].*\n|-(?!-- ).*\n)+)", diff, re.MULTILINE):
         old, new = (
             "\n" + "".join(line[1:] for line in hunk.splitlines(keepends=True) if line[0] != other) for other in "+-"
         )
+        if old == "\n":
+            assert not (ROOT / path).exists(), f"{path} is there already"
+            texts[path] = new.removeprefix("\n")
+            continue
         text = texts.get(path) or (ROOT / path).read_text()
         assert text.count(old) == 1, f"{path} does not hold this once:{old}"
         texts[path] = text.replace(old, new)

@@ -79,6 +79,7 @@ class Reader(ExitStack):
             "--port 8443": f"--port {secure_port}",
             "--host 0.0.0.0": "--host 127.0.0.1",
             "trials=64": "trials=0",
+            "., budget: {trials: 16}": "(.shapes.batch_size = 2), budget: {trials: 1}",
         }
 
     def follow(self, step):
@@ -87,7 +88,10 @@ class Reader(ExitStack):
             text = text.replace(written, ours)
         for address in re.findall(r"\w+://[^\s\"']+", text):
             assert address in self.stand_ins.values(), f"the test has no server of its own for {address}"
-        {"sh": self._shell, "python": self._execute, "diff": self._patch}[step.language](text)
+        output = {"sh": self._shell, "python": self._execute, "diff": self._patch}[step.language](text)
+        # Numbers, ids and names of devices differ from run to run. Quoted words, such as JSON's fields, do not.
+        for words in re.findall(r'"[A-Za-z_][A-Za-z_ .:]*"', step.shown):
+            assert words in output, f"{text} did not print {words}:\n{output}"
         for process, log in self._servers:
             assert process.poll() is None, log.read_text()
 
@@ -101,13 +105,14 @@ class Reader(ExitStack):
         if (found := re.match(r"ragtune (\w+)", line)) and found[1] in _READY:
             port = f" --port {self._usual_port}" if found[1] == "serve" and "--port" not in line else ""
             self._leave_running(line + port, _READY[found[1]])
-            return
+            return ""
         saved = self.folder / ".environment"
-        script = f'set -aeu\n{line}\nenv -0 > "$0"'
+        script = f'set -aeu -o pipefail\n{line}\nenv -0 > "$0"'
         process = self._start("bash", "-c", script, saved, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         output = process.communicate(timeout=_SECONDS)[0]
         assert process.returncode == 0 and "Traceback" not in output, f"{line}\n{output}"
         self.environment = dict(pair.split("=", 1) for pair in saved.read_text().split("\0") if pair)
+        return output
 
     def _leave_running(self, line, ready):
         log = self.folder / f".server-{len(self._servers)}.log"
@@ -126,14 +131,15 @@ class Reader(ExitStack):
         output = ""
         for line in self._python.stdout:
             if line == "the block is done\n":
-                return
+                return output
             output += line
         raise AssertionError(f"{block}\n{output}")
 
     def _patch(self, diff):
-        """Later commands then run from a changed copy of the source."""
+        """Later commands then run from a copy of the source that has this change and no other."""
         source = self.folder / "source"
-        for package in ("sdk/ragtune", "db", "service", "tuner", "wire", "workers"):
+        shutil.rmtree(source, ignore_errors=True)
+        for package in ("sdk/ragtune", "db", "measure", "service", "tuner", "wire", "workers"):
             shutil.copytree(ROOT / package, source / package)
         for path, text in patched(diff).items():
             (source / path).write_text(text)

@@ -11,7 +11,6 @@ import numpy as np
 from benchmarks.replay.recording import Recording
 from benchmarks.rounds import run_rounds
 from service.jobs.planning import ROUND_SIZE
-from tuner.backends import get_backend
 from tuner.costmodel.ranker import Ranker
 from tuner.search import Strategy, get_strategy
 from tuner.space import Schedule, Space
@@ -41,7 +40,7 @@ class RecordedSpace(Space):
 
 
 def space_of(recording: Recording) -> RecordedSpace:
-    whole = get_backend("cpu").space(recording.workload.operator, recording.target, recording.threads)
+    whole = recording.space
     codes: dict[object, int] = {}
     numbers = {schedule: codes.setdefault(whole.code_key(schedule), len(codes)) for schedule in recording.times}
     return RecordedSpace(
