@@ -14,7 +14,7 @@ TOTAL = Read("@total", ())
 def scales_its_terms(reduction: Reduce) -> bool:
     """A mean's terms are scaled down by a power of two as they are added, so that their sum cannot overflow.
 
-    That costs nothing, but for a product, whose multiply-add is taken.
+    A fused multiply-add makes that free. A product needs its own, so is not scaled.
     """
     return reduction.op == "mean" and not is_product(reduction.term)
 
