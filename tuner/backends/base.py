@@ -97,6 +97,10 @@ class Backend(ABC):
         """The loop nest, as text for people."""
         return "\n".join(f"{name} = {value}" for name, value in schedule.items())
 
+    def rewrites(self, operator: Operator, schedule: Schedule, target: Target) -> list[str]:
+        """A line for people on each rewrite that the schedule applies. With none, it computes as the operator reads."""
+        return []
+
     def work(self, operator: Operator, schedule: Schedule, target: Target, batches: Sequence[Lengths]) -> list[Work]:
         """What the kernel computes on all of these batches, in any number of parts."""
         raise InputError(f"the {target.backend} back end does not count a kernel's work")
