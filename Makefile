@@ -29,7 +29,7 @@ $(BIN)/python:
 	touch $@ .venv/installed
 
 demo: .venv/installed
-	$(BIN)/ragtune tune examples/attention.json --trials 48 --seconds 120 --out attention.ragtune
+	$(BIN)/ragtune tune examples/attention.json --trials 48 --seconds 120 --compare --out attention.ragtune
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

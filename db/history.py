@@ -30,6 +30,12 @@ def job_ids(session: Session, workload_hashes: Collection[str], job_id: str | No
     return session.scalars(query if live_too else query.where(~LIVE)).all()
 
 
+def any_has_gains(session: Session, job_ids: Collection[str]) -> bool:
+    """Whether any of these jobs measured its winner's gains, or was to compare it with other libraries."""
+    measured = select(Trial.job_id).where(Trial.gains.is_not(None))
+    return not set(job_ids).isdisjoint(session.scalars(select(Job.id).where(Job.compare | Job.id.in_(measured))))
+
+
 def finished_trials(session: Session, job_id: str) -> Iterator[Row[Any]]:
     query = select(Trial.__table__).where(Trial.job_id == job_id, Trial.status != "pending").order_by(Trial.id)
     yield from session.connection().execute(query.execution_options(yield_per=_AT_ONCE))

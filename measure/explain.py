@@ -1,13 +1,15 @@
-"""What a bundle does: its schedule, its loop nest, its padding, and how near the core's peak it runs."""
+"""What a bundle does: its schedule, rewrites, loop nest and padding, and how near the roofline it runs."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 from pydantic import BaseModel
 
 from measure import cores
 from measure.inputs import bound_calls
+from measure.roofline import has_roofline, roofline_of
 from measure.timing import Call, Effort, SelfTimed, time_in_turns
 from ragtune import Workload
 from ragtune.errors import InputError
@@ -15,7 +17,6 @@ from ragtune.runtime.bundle import Bundle
 from ragtune.runtime.executors.base import get_executor
 from ragtune.runtime.kernel import Kernel
 from tuner.backends import get_backend
-from tuner.backends.base import PeakLoop
 from tuner.ops import program_of
 from tuner.ops.samples import Lengths, Sampler, segment_count, total_bytes
 from tuner.space import Schedule
@@ -30,6 +31,8 @@ class Explanation(BaseModel):
     schedule: dict[str, bool | int | str]
     knobs: dict[str, str]
     """What each knob means."""
+    rewrites: list[str]
+    """A line for each change of algorithm that the schedule makes."""
     loop_nest: str
     batch_size: int
     unit: str
@@ -44,7 +47,9 @@ class Explanation(BaseModel):
     peak_flops: dict[str, float]
     """Of one core, measured, for each arithmetic in use."""
     peak_share: float | None
-    """The time that the useful multiply-adds would take at the peak of every thread, over the time taken."""
+    """The roofline's time over the time taken."""
+    bound: Literal["arithmetic", "memory"] | None
+    """Which of the two sets the roofline."""
 
 
 def explain(bundle: Bundle, workload: Workload, device: str, threads: int) -> Explanation:
@@ -67,19 +72,15 @@ def explain(bundle: Bundle, workload: Workload, device: str, threads: int) -> Ex
     counted = [work for work in works if work.arithmetic] or works
     useful, computed = sum(work.useful for work in counted), sum(work.computed for work in counted)
     arithmetics = {work.arithmetic for work in counted if work.arithmetic}
-    seconds, rates, peak_share = None, dict[str, float](), None
-    if kernel:
-        loops = {name: loop for name in arithmetics if (loop := backend.peak_loop(operator, schedule, target, name))}
-        seconds, rates = _time(kernel, batches, loops)
-        if rates:
-            at_peak = sum(work.useful / rates[str(work.arithmetic)] for work in counted) / len(batches)
-            peak_share = at_peak / kernel.threads / seconds
+    seconds = _time(kernel, batches) if kernel else None
+    roof = roofline_of(kernel, batches) if kernel and has_roofline(target) else None
     mean_bytes = sum(total_bytes(program_of(operator), batch) for batch in batches) / len(batches)
     return Explanation(
         device_class=target.device_class,
         threads=kernel.threads if kernel else 1,
         schedule=dict(schedule),
         knobs={knob.name: knob.help for knob in space.knobs},
+        rewrites=backend.rewrites(operator, schedule, target),
         loop_nest=backend.describe(operator, schedule, target),
         batch_size=segment_count(batches[0]),
         unit="multiply-adds" if arithmetics else "elements",
@@ -87,8 +88,9 @@ def explain(bundle: Bundle, workload: Workload, device: str, threads: int) -> Ex
         padding=max(1 - useful / computed, 0.0) if computed else 0.0,
         seconds=seconds,
         bytes_per_second=mean_bytes / seconds if seconds else None,
-        peak_flops={name: 2 * rate for name, rate in rates.items()},
-        peak_share=peak_share,
+        peak_flops={name: 2 * rate for name, rate in roof.peaks.items()} if roof else {},
+        peak_share=roof.share_of(seconds) if roof and seconds else None,
+        bound=roof.bound if roof else None,
     )
 
 
@@ -99,12 +101,10 @@ def _batches(workload: Workload) -> Sequence[Lengths]:
     return batches[: max(1, _BATCH_BYTES // largest)]
 
 
-def _time(kernel: Kernel, batches: Sequence[Lengths], loops: dict[str, PeakLoop]) -> tuple[float, dict[str, float]]:
-    """The seconds of a batch, and each peak loop's multiply-adds a second, timed in turns."""
+def _time(kernel: Kernel, batches: Sequence[Lengths]) -> float:
     sampler = Sampler(program_of(kernel.manifest.operator))
     inputs = [sampler.inputs(lengths, seed) for seed, lengths in enumerate(batches)]
     calls: Sequence[Call] = [SelfTimed(timer) for arrays in inputs if (timer := kernel.executable.timer(arrays))]
     calls = calls or bound_calls(kernel, inputs)
     with cores.reserve(kernel.threads):
-        own, *peaks = time_in_turns([calls, *([call] * len(calls) for call, _ in loops.values())], _EFFORT)
-    return own.seconds, {name: loops[name][1] / peak.seconds for name, peak in zip(loops, peaks, strict=True)}
+        return time_in_turns([calls], _EFFORT)[0].seconds

@@ -1,7 +1,7 @@
 """The least time that a kernel's batches could take on this machine, by its arithmetic or by its memory.
 
     roof = roofline_of(ragtune.load("linear.ragtune", threads=2), workload.draw(32, 8, 0))
-    peak_share = roof.seconds / measured_seconds
+    peak_share = roof.share_of(measured_seconds)
 
 It loads the compiler, so call it in a process without PyTorch. It reserves its own cores, so hold none.
 """
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -19,13 +20,14 @@ import numpy as np
 from measure import cores
 from measure.bandwidth import bandwidth
 from measure.timing import seconds_of
-from measure.traffic import moved_bytes
+from measure.traffic import moved_bytes, weight_bytes
 from ragtune.operators import Operator
+from ragtune.runtime.arrays import Array
 from ragtune.runtime.kernel import Kernel
 from ragtune.runtime.manifest import Library
 from ragtune.runtime.target import Target
 from tuner.backends import get_backend
-from tuner.backends.base import PeakLoop
+from tuner.backends.base import Backend, PeakLoop
 from tuner.ops import program_of
 from tuner.ops.samples import Lengths
 from tuner.space import Schedule
@@ -52,6 +54,24 @@ class Roofline:
     def bound(self) -> Literal["arithmetic", "memory"]:
         return "arithmetic" if self.arithmetic_seconds > self.memory_seconds else "memory"
 
+    def share_of(self, seconds: float) -> float:
+        """At most 1: a kernel that beats the measured rates shows that the device can do better than they say."""
+        return min(self.seconds / seconds, 1.0)
+
+
+@dataclass(frozen=True)
+class Calls:
+    """A kernel, and how often a batch calls it."""
+
+    operator: Operator
+    library: Library
+    count: int = 1
+
+
+def has_roofline(target: Target) -> bool:
+    """Whether its back end measures a peak. Those that do run on the host's cores, whose bandwidth is measured here."""
+    return type(get_backend(target.backend)).peak_loop is not Backend.peak_loop
+
 
 def roofline_of(kernel: Kernel, batches: Sequence[Lengths]) -> Roofline:
     """Of a kernel that is loaded on this machine's CPU."""
@@ -64,20 +84,44 @@ def roofline(
     threads: int,
     batches: Sequence[Lengths],
     weights: Sequence[float] | None = None,
-    float32_peak: float | None = None,
 ) -> Roofline:
-    """`weights` has each batch's part in the mean. With `float32_peak` for every arithmetic, nothing is compiled."""
-    backend, target, program = get_backend(library.target.backend), library.target, program_of(operator)
-    schedule = backend.space(operator, target, library.threads).parse(Schedule(library.schedule))
-    works = [backend.work(operator, schedule, target, [batch]) for batch in batches]
-    names = sorted({work.arithmetic for each in works for work in each if work.arithmetic})
-    loops = {} if float32_peak else {name: _peak_loop(operator, schedule, target, name) for name in names}
-    footprints = [moved_bytes(program, batch) for batch in batches]
+    """`weights` has each batch's part in the mean."""
+    footprints = [moved_bytes(program_of(operator), batch) for batch in batches]
+    return _measure([Calls(operator, library)], footprints, threads, batches, weights)
+
+
+def model_roofline(
+    kernels: Sequence[Calls], threads: int, batches: Sequence[Lengths], weights: Sequence[float] | None = None
+) -> Roofline:
+    """Only a model's weights must move, since what passes between its kernels can stay in cache."""
+    footprints = [
+        sum(each.count * weight_bytes(program_of(each.operator), batch) for each in kernels) for batch in batches
+    ]
+    return _measure(kernels, footprints, threads, batches, weights)
+
+
+def _measure(
+    kernels: Sequence[Calls],
+    footprints: Sequence[float],
+    threads: int,
+    batches: Sequence[Lengths],
+    weights: Sequence[float] | None,
+) -> Roofline:
+    loops: dict[str, PeakLoop] = {}
+    multiply_adds: dict[str, Array] = defaultdict(lambda: np.zeros(len(batches)))
+    for each in kernels:
+        operator, target, backend = each.operator, each.library.target, get_backend(each.library.target.backend)
+        schedule = backend.space(operator, target, each.library.threads).parse(Schedule(each.library.schedule))
+        for number, batch in enumerate(batches):
+            for work in backend.work(operator, schedule, target, [batch]):
+                if work.arithmetic:
+                    multiply_adds[work.arithmetic][number] += each.count * work.useful
+                    loops[work.arithmetic] = _peak_loop(operator, schedule, target, work.arithmetic)
     with cores.reserve(threads) as cpus:
-        peaks = dict.fromkeys(names, float32_peak) if float32_peak else _peaks(loops)
+        peaks = _peaks(loops)
         rate_at = functools.cache(functools.partial(bandwidth, cpus=cpus))
-        memory = [footprint / rate_at(_rounded_down(footprint)) for footprint in footprints]
-    arithmetic = [sum(w.useful / peaks[w.arithmetic] for w in each if w.arithmetic) / threads for each in works]
+        memory = np.array([footprint / rate_at(_rounded_down(footprint)) for footprint in footprints])
+    arithmetic = sum((multiply_adds[name] / peak / threads for name, peak in peaks.items()), np.zeros(len(batches)))
     means = np.average([np.maximum(arithmetic, memory), arithmetic, memory], axis=1, weights=weights)
     return Roofline(float(means[0]), float(means[1]), float(means[2]), peaks)
 

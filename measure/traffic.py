@@ -17,6 +17,11 @@ def moved_bytes(program: Program, lengths: Lengths) -> float:
     return read + sum(bytes_of(program, result, lengths) for result in program.results)
 
 
+def weight_bytes(program: Program, lengths: Lengths) -> float:
+    """Of the weights alone."""
+    return sum(_bytes_read(program, tensor, lengths) for tensor in program.inputs if program.is_constant(tensor.name))
+
+
 def _bytes_read(program: Program, tensor: Tensor, lengths: Lengths) -> float:
     nodes = (node for statement in program.statements for node in ir.walk(statement.value))
     reads = [node for node in nodes if isinstance(node, ir.Read) and node.tensor == tensor.name]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from sqlalchemy.orm import Session
 
@@ -11,6 +11,7 @@ import ragtune
 from db import workloads
 from db.models import Job, Task, Workload
 from ragtune.errors import InputError
+from ragtune.operators import Operator
 from ragtune.runtime.bundle import merge_bundles, read_bundle
 from ragtune.runtime.executors.base import get_executor
 from ragtune.runtime.target import Target
@@ -22,7 +23,9 @@ from service.policies.base import Binaries, JobPolicy, Proposer, TaskPolicy
 from tuner.backends import get_backend
 from tuner.ops import program_of
 from tuner.search import Proposal
+from tuner.space import Schedule
 
+_Answer = TypeVar("_Answer")
 _NO_NEST = "This schedule is from another release's code generator, so its loops cannot be shown."
 
 
@@ -70,11 +73,21 @@ class OperatorTask(TaskPolicy):
         return dict(space.default), {knob.name: knob.help for knob in space.knobs}
 
     def loop_nest(self, task: Task, schedule: Mapping[str, Any]) -> list[str]:
-        target = Target.model_validate(task.target)
-        backend, operator = get_backend(target.backend), operator_of(task.workload.operator)
-        if task.generator_version != backend.generator_version:
-            return [_NO_NEST]
-        try:
-            return backend.describe(operator, space_of(task).parse(schedule), target).splitlines()
-        except InputError:
-            return [_NO_NEST]
+        nest = _ask(get_backend(task.target["backend"]).describe, task, schedule)
+        return [_NO_NEST] if nest is None else nest.splitlines()
+
+    def rewrites(self, task: Task, schedule: Mapping[str, Any]) -> list[str]:
+        return _ask(get_backend(task.target["backend"]).rewrites, task, schedule) or []
+
+
+def _ask(
+    question: Callable[[Operator, Schedule, Target], _Answer], task: Task, schedule: Mapping[str, Any]
+) -> _Answer | None:
+    """The back end's answer about a stored schedule. None if that is from another release's code generator."""
+    target = Target.model_validate(task.target)
+    if task.generator_version != get_backend(target.backend).generator_version:
+        return None
+    try:
+        return question(operator_of(task.workload.operator), space_of(task).parse(schedule), target)
+    except InputError:
+        return None

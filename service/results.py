@@ -14,7 +14,7 @@ from ragtune.runtime.target import Target
 from service.errors import NotFound
 from service.jobs.spaces import whole_space
 from service.policies import job_policy
-from service.views import BestView, board_of, moment
+from service.views import BestView, board_of, gains_of, moment
 from tuner.backends import get_backend
 
 
@@ -108,7 +108,7 @@ def _view(workload: Workload, best: Best, threads: int | None) -> BestView:
         pinned=best.pinned and is_own,
         tuned_at=moment(best.created_at),
         **board_of(best.trial),
-        **(_times(best.trial) if is_own else {}),
+        **(_times(best.trial) | gains_of(best.trial) if is_own else {}),
     )
 
 

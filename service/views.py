@@ -77,7 +77,27 @@ def board_of(trial: Trial) -> dict[str, Any]:
     return {"device": trial.device and trial.device.name, "timing": trial.device and trial.device.timing}
 
 
-class ResultView(BaseModel):
+_Baselines = Annotated[
+    dict[str, float],
+    Field(description="Seconds for a batch: `padded`, and with `compare` also `onnxruntime` and `pytorch`."),
+]
+_PeakShare = Annotated[float | None, Field(description="The roofline's time on this device, over this schedule's.")]
+_NotMeasured = Annotated[dict[str, str], Field(description="Why a baseline, or `peak_share`, is missing.")]
+
+
+class GainsView(BaseModel):
+    """Only the winner of a final round has these."""
+
+    baselines: _Baselines = {}
+    peak_share: _PeakShare = None
+    not_measured: _NotMeasured = {}
+
+
+def gains_of(trial: Trial) -> dict[str, Any]:
+    return dict(GainsView(**trial.gains or {}))
+
+
+class ResultView(GainsView):
     """The best so far of one task. Both times come from one session of timing in turns.
 
     A board's speed varies, so while the task runs they are scaled to its first timing of the default, and compare.
@@ -106,7 +126,7 @@ class ResultView(BaseModel):
             times |= {"best_seconds": task.default_seconds * best.relative, "default_seconds": task.default_seconds}
         derived = {"schedule": best.schedule, "speedup": best.speedup, "confirmed": task.state == "succeeded"}
         derived["trials_done"] = sum(one.trials_done for one in (task, *task.kernel_tasks))
-        return cls(**copied(task, cls, **times, **derived, **board_of(best)))
+        return cls(**copied(task, cls, **times, **derived, **board_of(best), **gains_of(best)))
 
 
 class Budget(Counted):
@@ -139,6 +159,7 @@ class JobView(BaseModel):
     submitted_by: str | None
     fix: dict[str, KnobValue]
     schedule: dict[str, KnobValue] | None
+    compare: bool
     trials_done: int
     results: list[ResultView]
     phases: dict[str, float]
@@ -221,7 +242,7 @@ class TokenView(BaseModel):
         return cls(**copied(token, cls))
 
 
-class BestView(BaseModel):
+class BestView(GainsView):
     """`seconds` is null where the schedule was not timed on this workload: a `nearest` or `default` match."""
 
     workload_hash: str

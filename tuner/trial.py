@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -94,3 +94,18 @@ def winner(finals: Iterable[Trial], incumbent: Schedule) -> Trial | None:
     if incumbent in timed and not timed[best].beats(timed[incumbent]):
         best = incumbent
     return Trial(best, timed[best])
+
+
+def winners(
+    finals: Sequence[Trial], rivals: Collection[Schedule], default: Schedule, stored: Schedule | None
+) -> tuple[Schedule, Schedule] | None:
+    """The schedule to serve after a final round, and the job's own result, which is never one of the `rivals`.
+
+    The `stored` best is the one to beat, unless it was slower than the default. None if the job has no result.
+    """
+    timed = {trial.schedule: trial.outcome for trial in finals if isinstance(trial.outcome, Measurement)}
+    to_beat = stored if stored is not None and stored in timed and timed[stored].relative <= 1 else default
+    served = winner(finals, to_beat)
+    own = [trial for trial in finals if trial.schedule not in rivals]
+    result = winner(own, to_beat) if served and served.schedule in rivals else served
+    return (served.schedule, result.schedule) if served and result else None

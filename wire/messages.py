@@ -79,6 +79,17 @@ class TrialOrder(_Message):
     baseline: bool
     """Build it for the baseline of the target's architecture, and check it without timing it."""
     bundle: Digest | None
+    rival: bool = False
+    """In a final round, it may be served, but cannot be the job's result."""
+
+
+class GainsOrder(_Message):
+    """Measure the `Gains` of a final round's winners."""
+
+    stored: dict[str, KnobValue] | None
+    """The schedule that is served now. With it, the board finds the same winners as the service."""
+    compare: bool
+    """Time the peers too."""
 
 
 class Assignment(_Message):
@@ -96,6 +107,7 @@ class Assignment(_Message):
     """The default schedule's bundle, once it is built."""
     trials: list[TrialOrder]
     renew_seconds: float
+    gains: GainsOrder | None = None
 
 
 class Findings(_Message):
@@ -106,6 +118,21 @@ class Findings(_Message):
     least_cosine: float
     by_call: Annotated[list[Annotated[float, Field(ge=0)]], Field(fail_fast=True), AtMost(100_000)] = []
     """The mean seconds of each of its calls."""
+
+
+Baseline = Literal["padded", "onnxruntime", "pytorch"]
+Figure = Literal[Baseline, "peak_share"]
+PEERS: tuple[Baseline, ...] = ("onnxruntime", "pytorch")
+
+
+class Gains(_Message):
+    """How a final round's winner compares with other ways to run its workload, and with the device's roofline."""
+
+    baselines: Annotated[dict[Baseline, Annotated[float, Field(ge=1e-30, le=1e30)]], AtMost(8)] = {}
+    """Seconds for a batch: the winner's, times the ratio that timing the two in turns gave."""
+    peak_share: Annotated[float, Field(ge=0, le=1)] | None = None
+    not_measured: Annotated[dict[Figure, Note], AtMost(8)] = {}
+    """Why a figure that was asked for is missing."""
 
 
 class TrialReport(_Message):
@@ -120,6 +147,7 @@ class TrialReport(_Message):
     failure: Annotated[Failure, FEW_FIELDS] | None = None
     phases: Phases = {}
     findings: Findings | None = None
+    gains: Gains | None = None
 
     @model_validator(mode="after")
     def _is_within_limits(self) -> Self:

@@ -21,11 +21,11 @@ class WorkerPool:
         count = max(1, min(_MOST_BUILDERS, board.cpus, board.memory_bytes // _BYTES_FOR_A_BUILDER))
         self._measurers = [Measurer(limits) for _ in range(count)]
         self.measurer = self._measurers[0]
-        self._builds = board.role != "measure"
+        self.builds = board.role != "measure"
 
     def start(self) -> None:
         """The others start when there is a build for them. A board that does not build never loads the compiler."""
-        self.measurer.start(builder=self._builds)
+        self.measurer.start(builder=self.builds)
 
     def share(self, items: Sequence[Item], work: Callable[[Measurer, Item], None]) -> None:
         """Give each item to the next free measurer. An error from any is raised when all have stopped."""

@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 
+from measure.padding import NotMeasured
 from ragtune import Workload
 from tuner.space import Schedule
 from tuner.trial import Failure, Outcome
-from wire.messages import TrialOrder, TrialReport
+from wire.messages import PEERS, Baseline, Gains, TrialOrder, TrialReport
 from workers import model_check
 from workers.devices.base import BoardDevice
+from workers.gains import NO_COMPILER, gains_from, with_gains
 from workers.lease import Lease
 from workers.measuring import Built, Checked, Measurer, Task
 from workers.pool import WorkerPool
+
+_NO_PEERS = NotMeasured("other libraries are timed only beside a kernel that runs on a real CPU")
+_NO_ROOFLINE = NotMeasured("the peak is measured only on a real CPU")
 
 
 def run_stage(lease: Lease, device: BoardDevice, pool: WorkerPool) -> None:
     assignment, measurer = lease.assignment, pool.measurer
     task = Task(Workload.parse(assignment.workload), assignment.target, assignment.threads, device.name)
     if task.workload.operator.kind == "model":
-        model_check.run_stage(lease, measurer, task)
+        model_check.run_stage(lease, pool, task)
         return
     device.admit(task)
     if assignment.stage == "build":
         pool.share(assignment.trials, lambda builder, order: lease.report([_build(builder, task, order)]))
     elif assignment.final:
-        lease.report(_final(lease, device, measurer, task))
+        reports = _final(lease, device, measurer, task)
+        lease.report(with_gains(assignment, reports, functools.partial(_gains, lease, device, pool, task)))
     else:
         control = lease.download(assignment.control)
         for order in assignment.trials:
@@ -55,6 +62,20 @@ def _final(lease: Lease, device: BoardDevice, measurer: Measurer, task: Task) ->
         else:
             reports.append(_report(order, outcome))
     return reports
+
+
+def _gains(
+    lease: Lease, device: BoardDevice, pool: WorkerPool, task: Task, report: TrialReport, order: TrialOrder
+) -> Gains:
+    measurer, timed, asked = pool.measurer, report.measurement, lease.assignment.gains
+    assert timed and asked
+    bundle = report.bundle or lease.download(order.bundle)
+    ratios: dict[Baseline, float | NotMeasured] = {"padded": measurer.padding(task, bundle, timed)}
+    for library in PEERS if asked.compare else ():
+        ratios[library] = measurer.peer(task, bundle, library) if device.is_host_cpu else _NO_PEERS
+    if not device.is_host_cpu:
+        return gains_from(task, timed, ratios, _NO_ROOFLINE)
+    return gains_from(task, timed, ratios, measurer.roofline(task, bundle) if pool.builds else NO_COMPILER)
 
 
 def _build(measurer: Measurer, task: Task, order: TrialOrder) -> TrialReport:

@@ -33,6 +33,8 @@ class Job(Base):
     seed: Mapped[int]
     fix: Mapped[Json]
     schedule: Mapped[Json | None]
+    compare: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Whether its winners are timed beside other libraries."""
     priority: Mapped[int] = mapped_column(default=0)
     submitted_by: Mapped[str | None]
     state: Mapped[str] = mapped_column(default="queued")
@@ -212,6 +214,8 @@ class Trial(Base):
     by_batch_size: Mapped[Json | None]
     findings: Mapped[Json | None]
     """Of a whole model: its time by call, and how it compares with the original."""
+    gains: Mapped[Json | None]
+    """Of a final round's winner: its baselines, and its share of the peak."""
     phases: Mapped[Json] = mapped_column(default=dict)
     finished_at: Mapped[float | None]
     builder_id: Mapped[int | None] = mapped_column(index=True)

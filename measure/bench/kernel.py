@@ -34,22 +34,32 @@ def run_bench(
     libraries = peers.installed()
     missing = [name for name in peers.LIBRARIES if name not in libraries and name != peers.BFLOAT16]
     if "pytorch" in libraries:
-        import torch
-
-        torch.set_num_threads(threads)
-        torch.set_grad_enabled(False)
-    comparisons = [_comparison(kernels, workload, size, seconds, thoroughness) for size in workload.batch_sizes()]
+        set_up_pytorch(threads)
+    sizes = workload.batch_sizes()
+    comparisons = [comparison(kernels, workload, size, seconds, thoroughness, libraries) for size in sizes]
     notes = [f"Not installed: {', '.join(missing)}. pip install 'ragtune[bench]' adds them."] if missing else []
     notes += [] if comparisons[0].peers else ["No installed peer computes this operator."]
     packages = {library: peers.LIBRARIES[library][0] for library in libraries}
     return report_of(workload.operator.canonical(), threads, kernels[0].library.schedule, packages, notes, comparisons)
 
 
-def _comparison(
-    kernels: Sequence[Kernel], workload: Workload, size: int, seconds: float, thoroughness: Thoroughness
+def set_up_pytorch(threads: int) -> None:
+    import torch
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+
+
+def comparison(
+    kernels: Sequence[Kernel],
+    workload: Workload,
+    size: int,
+    seconds: float,
+    thoroughness: Thoroughness,
+    libraries: Sequence[str],
 ) -> Comparison:
     threads, tolerance = kernels[0].threads, program_of(workload.operator).tolerance
-    batches, constants = _draw(kernels[0], workload, size)
+    batches, constants = draw_batches(kernels[0], workload, size)
     ours = [of_kernel(kernel.bind(**constants) if constants else kernel) for kernel in kernels]
     weights = {name: as_float32(values) for name, values in constants.items()}
     with cores.reserve(threads):
@@ -57,7 +67,7 @@ def _comparison(
         screening = Screening(batches, expected, tolerance, thoroughness)
         screened = [
             each
-            for library in peers.installed()
+            for library in libraries
             for each in screening.run(library, peers.engines(library, workload.operator, weights, threads))
         ]
         screened.sort(key=lambda each: each.seconds)
@@ -66,7 +76,7 @@ def _comparison(
             raise RagtuneError(f"no peer agrees with the bundle: {wrong[0].entry.label} was {wrong[0].entry.note}")
         finalists = _finalists(timed, thoroughness)
         implementations = [*ours, *(each.implementation for each in finalists if each.implementation)]
-        times, gaps = _in_turns(implementations, batches, seconds)
+        times, gaps = time_and_compare(implementations, batches, seconds)
 
     if not max(gaps) <= allowed_difference(tolerance):
         raise RagtuneError(
@@ -99,11 +109,13 @@ def _finalists(fastest_first: list[Screened], thoroughness: Thoroughness) -> lis
     return close + [each for each in best_of_precision.values() if each not in close]
 
 
-def _draw(kernel: Kernel, workload: Workload, size: int) -> tuple[list[RaggedBatch], dict[str, Any]]:
+def draw_batches(
+    kernel: Kernel, workload: Workload, size: int, most: int = _MOST_BATCHES
+) -> tuple[list[RaggedBatch], dict[str, Any]]:
     """Batches that the search never saw, the most typical first, and the weights."""
     program = program_of(workload.operator)
     work = np.mean([work_of(program, lengths).sum() for lengths in workload.draw(size, 4, SEED, held_out=True)])
-    count = min(max(int(_PASS_WORK / work), 2), _MOST_BATCHES)
+    count = min(max(int(_PASS_WORK / work), 2), most)
     first = program.offsets[0]
     drawn = [lengths for lengths in workload.draw(size, count, SEED, held_out=True) if lengths[first].any()]
     if not drawn:
@@ -122,7 +134,7 @@ def _draw(kernel: Kernel, workload: Workload, size: int) -> tuple[list[RaggedBat
     return batches, constants
 
 
-def _in_turns(
+def time_and_compare(
     implementations: Sequence[Implementation], batches: Sequence[RaggedBatch], seconds: float
 ) -> tuple[list[timing.Timing], list[float]]:
     """Each one's time, and its largest difference from the first's output."""

@@ -17,12 +17,23 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from measure.bench.results import Report, Thoroughness
-from ragtune import Workload
+from measure.bench.results import Report, SideBySide, Thoroughness
+from measure.roofline import Roofline, roofline_of
+from ragtune import Workload, load_kernel
 from ragtune.errors import RagtuneError
 from ragtune.operators import Operator
 from ragtune.runtime.target import host_target
 from tuner.backends import get_backend
+from tuner.ops.samples import Lengths
+
+
+def timing_environment(threads: int) -> dict[str, str]:
+    """For a process that times peers."""
+    # These two force slower kernels on NumPy's BLAS.
+    environment = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+    environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+    # Freed memory is kept, as under jemalloc, so that nobody's result pays for page faults.
+    return environment | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
 
 
 class BenchSession:
@@ -31,26 +42,36 @@ class BenchSession:
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._defaults: dict[Operator, bytes] = {}
-        # These two force slower kernels on NumPy's BLAS.
-        environment = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
-        environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
-        # Freed memory is kept, as under jemalloc, so that nobody's result pays for page faults.
-        environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
-        self._timer, self._builder = _Process(environment), _Process(os.environ)
+        self._timer, self._builder = _Process(timing_environment(threads)), _Process(os.environ)
 
     def bench(
         self, bundle: bytes, workload: Workload, seconds: float = 2.0, thoroughness: Thoroughness = "normal"
     ) -> Report:
         operator, notes = workload.operator, []
-        if operator not in self._defaults:
-            try:
-                self._defaults[operator] = self._builder.call(_build_default, operator, self._threads)
-            except RagtuneError as error:
-                notes.append(f"The default schedule could not be built here: {error}")
-        default = self._defaults.get(operator)
+        try:
+            default = self.default_bundle(operator)
+        except RagtuneError as error:
+            default = None
+            notes.append(f"The default schedule could not be built here: {error}")
         report: Report = self._timer.call(_bench, bundle, default, workload, self._threads, seconds, thoroughness)
         report.notes += notes
         return report
+
+    def default_bundle(self, operator: Operator) -> bytes:
+        if operator not in self._defaults:
+            self._defaults[operator] = self._builder.call(_build_default, operator, self._threads)
+        return self._defaults[operator]
+
+    def side_by_side(
+        self, bundles: Mapping[str, tuple[bytes, int]], workload: Workload, seconds: float, shortlist: Sequence[str]
+    ) -> SideBySide:
+        """Each bundle comes with the threads to run it on. An empty `shortlist` has all peers screened."""
+        found: SideBySide = self._timer.call(_side_by_side, bundles, workload, self._threads, seconds, shortlist)
+        return found
+
+    def roofline(self, bundle: bytes, batches: Sequence[Lengths]) -> Roofline:
+        roof: Roofline = self._builder.call(_roofline, bundle, self._threads, batches)
+        return roof
 
     def bench_model(
         self, paths: Sequence[str], originals: Sequence[str], workload: Workload, seconds: float
@@ -74,6 +95,16 @@ def _bench(*arguments: Any) -> Report:
     from measure.bench.kernel import run_bench
 
     return run_bench(*arguments)
+
+
+def _side_by_side(*arguments: Any) -> SideBySide:
+    from measure.bench.side_by_side import run_side_by_side
+
+    return run_side_by_side(*arguments)
+
+
+def _roofline(bundle: bytes, threads: int, batches: Sequence[Lengths]) -> Roofline:
+    return roofline_of(load_kernel(bundle, threads), batches)
 
 
 def _bench_model(*arguments: Any) -> list[Report]:

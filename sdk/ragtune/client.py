@@ -58,10 +58,12 @@ class Client:
         fix: Mapping[str, Any] | None = None,
         schedule: Mapping[str, Any] | None = None,
         idempotency_key: str | None = None,
+        compare: bool = False,
     ) -> Job:
         """Start a job. It ends after `trials` or `seconds`, whichever comes first; with neither, after 64 trials.
 
-        A model's kernels share the budget, which is 192 trials by default.
+        A model's kernels share the budget, which is 192 trials by default. With `compare`, the winner is also timed
+        beside ONNX Runtime and PyTorch.
         """
         parsed = Workload.parse(workload)
         request = {
@@ -74,6 +76,7 @@ class Client:
             "priority": priority,
             "fix": fix or {},
             "schedule": schedule,
+            **_given(compare=compare or None),  # A service of release 0.1.0 refuses the field.
         }
         key = quote(idempotency_key or uuid.uuid4().hex, safe=":/@=+")
         headers = {"Idempotency-Key": key, "Content-Type": "application/json"}

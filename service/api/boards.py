@@ -127,7 +127,7 @@ def _lease(call: _Call, session: Session, device: Device, round_: Round) -> Assi
     leases.grant(session, device, round_, lease_seconds)
     if boards > 1 and (round_.kind, round_.attempt) == ("search", 1):
         request_step(session, round_.task)  # The next board to come free should find a round waiting.
-    return leases.assignment_of(round_, min(max(1, boards / _REPORTS_A_SECOND), lease_seconds / 3))
+    return leases.assignment_of(session, round_, min(max(1, boards / _REPORTS_A_SECOND), lease_seconds / 3))
 
 
 @router.get(f"{_LEASE}/blobs/{{digest}}")

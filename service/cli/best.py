@@ -10,6 +10,7 @@ from ragtune import Client
 from ragtune.errors import InputError
 from ragtune.limits import MAX_THREADS
 from service.cli.connect import with_client
+from service.cli.gains import gain_rows
 from service.cli.output import duration, knobs, out_option, print_json, print_table
 from service.models.knobs import of_kernel
 
@@ -51,6 +52,7 @@ def best(
     if found.seconds:
         rows.append(("default", f"{duration(found.default_seconds, found.timing)} a batch"))
         rows.append(("best", f"{duration(found.seconds, found.timing)} a batch, on {found.device}"))
+        rows += gain_rows(found, found.seconds)
     elif found.match == "predicted":
         rows.append(("speed-up", f"{found.predicted_speedup:.2f}x over the default schedule (predicted, not measured)"))
     elif found.tuned_workload_hash:

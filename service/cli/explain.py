@@ -17,7 +17,7 @@ from service.cli.output import duration, json_option, print_json, print_table
 @backend_option
 @json_option
 def explain(bundle: str, threads: int | None, backend: str | None, as_json: bool, **shapes: Any) -> None:
-    """Show BUNDLE's schedule, loop nest and padding, and measure its share of this core's peak."""
+    """Show BUNDLE's schedule, rewrites, loop nest and padding, and measure its share of this device's peak."""
     from measure.explain import explain as explain_bundle
 
     opened = read_kernel_bundle(bundle, "explain")
@@ -28,6 +28,8 @@ def explain(bundle: str, threads: int | None, backend: str | None, as_json: bool
         return
     click.echo(f"{workload.operator.kind} for {found.device_class}, threads={found.threads}\n\nSchedule")
     print_table(("", name, str(value).lower(), found.knobs.get(name, "")) for name, value in found.schedule.items())
+    if found.rewrites:
+        click.echo("\nRewrites\n" + "\n".join(f"  {line}" for line in found.rewrites))
     click.echo(f"\nLoop nest\n{textwrap.indent(found.loop_nest, '  ')}\n\nA batch of {found.batch_size}")
     rows = [
         ("", "work", f"{found.useful:,.0f} {found.unit}"),
@@ -40,5 +42,6 @@ def explain(bundle: str, threads: int | None, backend: str | None, as_json: bool
         rows.append(("", "time", f"{duration(found.seconds)}, {moving}"))
     if found.peak_share is not None:
         peaks = ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {name}" for name, rate in found.peak_flops.items())
-        rows.append(("", "peak", f"{found.peak_share:.0%} of the measured peak ({peaks} a core)"))
+        limit = f"{peaks} a core" if found.bound == "arithmetic" else "it is bound by memory"
+        rows.append(("", "peak", f"{found.peak_share:.0%} of the measured peak ({limit})"))
     print_table(rows)

@@ -44,5 +44,6 @@ job_options = together(
     click.option("--priority", type=click.IntRange(-MAX_PRIORITY, MAX_PRIORITY), default=0, help="Higher goes first."),
     fix_option,
     click.option("--schedule", metavar="FILE", callback=_read_schedule, help="Time this one schedule."),
+    click.option("--compare", is_flag=True, help="Time the winner beside ONNX Runtime and PyTorch."),
 )
 """The command gets the keyword arguments of `Client.submit`."""

@@ -11,21 +11,17 @@ from ragtune import Job
 from ragtune.runtime.bundle import read_bundle
 from ragtune.runtime.executors import usual_backend
 from ragtune.runtime.executors.base import get_executor
+from service.cli.gains import gain_rows
 from service.cli.output import duration, knobs, print_table
 from tuner.backends import get_backend
 
 
 def print_kernel_job(job: Job, out: Path | None) -> None:
     print_ending(job)
-    rows = [("workload", job.workload_hash)]
+    rows = []
     for result in job.results:
-        rows += [
-            device_row(result),
-            ("schedule", knobs(result.schedule)),
-            *time_rows(result),
-            speedup_row(result, "schedule"),
-        ]
-    print_table([*rows, ("time spent", phases(job))])
+        rows += [*result_rows(result, "schedule"), ("schedule", knobs(result.schedule))]
+    print_table([*rows, ("workload", job.workload_hash), ("time spent", phases(job))])
     _print_usage(job, out)
 
 
@@ -34,20 +30,16 @@ def print_ending(job: Job) -> None:
     click.echo(f"{ending} after {job.trials_done} trial{'' if job.trials_done == 1 else 's'}.")
 
 
-def device_row(result: Any) -> tuple[str, str]:
-    return "device", f"{result.device_class}, {result.threads} thread{'' if result.threads == 1 else 's'}"
-
-
-def time_rows(result: Any) -> list[tuple[str, str]]:
-    return [
-        ("default", f"{duration(result.default_seconds, result.timing)} a batch"),
-        ("best", f"{duration(result.best_seconds, result.timing)} a batch"),
-    ]
-
-
-def speedup_row(result: Any, what: str) -> tuple[str, str]:
+def result_rows(result: Any, what: str) -> list[tuple[str, str]]:
+    """What the user gained comes first. `what` names the default: a schedule, or a model's schedules."""
     standing = "confirmed on held-out batches" if result.confirmed else "unconfirmed: no final round timed it"
-    return "speed-up", f"{result.speedup:.2f}x over the default {what} ({standing})"
+    return [
+        ("device", f"{result.device_class}, {result.threads} thread{'' if result.threads == 1 else 's'}"),
+        *gain_rows(result, result.best_seconds),
+        ("best", f"{duration(result.best_seconds, result.timing)} a batch"),
+        ("default", f"{duration(result.default_seconds, result.timing)} a batch"),
+        ("speed-up", f"{result.speedup:.2f}x over the default {what} ({standing})"),
+    ]
 
 
 def phases(job: Job) -> str:

@@ -10,7 +10,7 @@ import click
 
 from ragtune import Job
 from ragtune.runtime.model_bundle import open_model
-from service.cli.kernel_results import device_row, phases, print_ending, speedup_row, time_rows
+from service.cli.kernel_results import phases, print_ending, result_rows
 from service.cli.output import duration, print_table
 
 _LONGEST_LABEL = 44
@@ -24,11 +24,9 @@ def print_model_job(job: Job, out: Path | None) -> None:
         check = profile.check
         print_table(
             [
-                ("workload", job.workload_hash),
-                device_row(result),
-                *time_rows(result),
-                speedup_row(result, "schedules"),
+                *result_rows(result, "schedules"),
                 ("checked", f"against {check.reference}: error {check.error:.1e}, cosine {check.least_cosine:.6f}"),
+                ("workload", job.workload_hash),
                 ("time spent", phases(job)),
             ]
         )

@@ -109,6 +109,7 @@ def _analyse(session: Session, task: Task) -> dict[str, Any]:
         "kernel": task.kernel,
         "state": task.state,
         "best_trial_id": task.best_trial_id,
+        "rewrites": task_policy(task).rewrites(task, task.best_trial.schedule) if task.best_trial else [],
         "call": task.whole.best_trial and call_of(session, task.whole.best_trial),
         "default_schedule": default,
         "default_seconds": _default_seconds(session, task, ids[leaders].astype(int).tolist()),

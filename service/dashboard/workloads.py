@@ -17,7 +17,7 @@ from service.dashboard.usage import call_of
 from service.lookup import find_workload
 from service.policies import task_policy
 from service.promotion import ChangeView
-from service.views import TrialBrief, board_of, moment
+from service.views import TrialBrief, board_of, gains_of, moment
 
 router = APIRouter(prefix="/workloads")
 
@@ -96,7 +96,9 @@ def _by_place(served: Sequence[Best]) -> list[Best]:
 
 def _served(session: Session, best: Best) -> dict[str, Any]:
     can_roll_back = not best.pinned and promotion.predecessor(session, best) is not None
-    return ChangeView.of(best).model_dump() | {"stale": results.is_stale(best), "can_roll_back": can_roll_back}
+    rewrites = task_policy(best.trial.task).rewrites(best.trial.task, best.trial.schedule)
+    standing = {"stale": results.is_stale(best), "can_roll_back": can_roll_back, "rewrites": rewrites}
+    return ChangeView.of(best).model_dump() | standing | gains_of(best.trial)
 
 
 def _side(trial: Trial | None, known: Trial) -> dict[str, Any]:

@@ -18,13 +18,18 @@ from service.history import records
 
 
 def lines(session: Session, job_ids: Sequence[str]) -> Iterator[str]:
-    version = records.VERSION if kernels.any_is_a_model(session, job_ids) else 1
-    yield _line({"format": records.FORMAT, "version": version, "release": RELEASE})
+    yield _line({"format": records.FORMAT, "version": _oldest_version(session, job_ids), "release": RELEASE})
     count = 0
     for fields in _Exporter(session).records(job_ids):
         count += 1
         yield _line(fields)
     yield _line({"type": "end", "records": count})
+
+
+def _oldest_version(session: Session, job_ids: Sequence[str]) -> int:
+    if history.any_has_gains(session, job_ids):
+        return 3
+    return 2 if kernels.any_is_a_model(session, job_ids) else 1
 
 
 def _line(fields: dict[str, Any]) -> str:
@@ -77,7 +82,7 @@ class _Exporter:
                 self._binaries.add(digest)
                 content = base64.b64encode(blobs.get(self._session, digest)).decode()
                 yield {"type": "binary", "digest": digest, "base64": content}
-        yield _copy(job, records.JobRecord, tasks=[self._task(task) for task in job.tasks])
+        yield _copy(job, records.JobRecord, compare=job.compare or None, tasks=[self._task(task) for task in job.tasks])
         places = {task.id: at for at, task in enumerate(job.tasks)}
         for trial in history.finished_trials(self._session, job.id):
             board = self._boards.get(trial.device_id)

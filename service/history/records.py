@@ -1,6 +1,7 @@
-"""The lines of an export, format version 2. A change here needs a new version, and the old ones must still be read.
+"""The lines of an export, format version 3. A change here needs a new version, and the old ones must still be read.
 
-Version 2 added whole models, so an export without one is still written as version 1. A model's weights are left out.
+Version 2 added whole models, and version 3 a job's `compare` and a trial's `gains`. An export is written in the oldest
+version that can hold it. A model's weights are left out.
 
 A record comes after those that it names. Trials' ids mean something only within their file. Times are seconds, and
 moments are seconds since 1970.
@@ -14,10 +15,10 @@ from pydantic import ConfigDict, Field, StrictBool, StrictInt
 
 from ragtune.runtime.target import Target
 from ragtune.validation import AtMost, Counted
-from wire.messages import DeviceName, Digest, Findings
+from wire.messages import DeviceName, Digest, Findings, Gains
 
 FORMAT = "ragtune-history"
-VERSION = 2
+VERSION = 3
 _MOST = 50_000
 """Items in any list or map of a record."""
 
@@ -100,6 +101,7 @@ class JobRecord(_Record):
     seed: Signed
     fix: Knobs
     schedule: Knobs | None = None
+    compare: bool = False
     priority: Signed
     submitted_by: Text | None = None
     state: Ending
@@ -132,6 +134,7 @@ class TrialRecord(_Record):
     error: Amount | None = None
     by_batch_size: Amounts | None = None
     findings: Findings | None = None
+    gains: Gains | None = None
     phases: Amounts
     withdrawn: bool
     bundle_digest: Digest | None = None

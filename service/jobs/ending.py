@@ -12,7 +12,7 @@ from db.models import Job, Task, Trial
 from service.jobs.spaces import trial_of
 from service.policies import task_policy
 from tuner.space import Schedule
-from tuner.trial import winner
+from tuner.trial import winner, winners
 
 
 def set_state(session: Session, job: Job, state: str) -> None:
@@ -26,17 +26,17 @@ def conclude(session: Session, task: Task, finals: Sequence[Trial]) -> None:
     """End a task from its final round, in which its finalists met the default and the stored best."""
     default = next(trial for trial in finals if trial.bundle_digest == task.control_digest)
     incumbent = bests.incumbent(session, task)
-    to_beat = incumbent.trial.schedule if incumbent else default.schedule
-    if not any(trial.schedule == to_beat and (trial.relative or 2) <= 1 for trial in finals):
-        to_beat = default.schedule
-    finalists = [trial for trial in finals if trial.role == "finalist"]
-    chosen = _winner(finals, Schedule(to_beat))
-    result = chosen if chosen in finalists else _winner(finalists, Schedule(to_beat))
-    if chosen is None or result is None or default.seconds is None:
-        fail_on(session, task, default if default.seconds is None else finalists[0], "in the final round, a schedule")
+    stored = Schedule(incumbent.trial.schedule) if incumbent else None
+    rivals = {Schedule(trial.schedule) for trial in finals if trial.role == "rival"}
+    chosen = winners([trial_of(trial) for trial in finals], rivals, Schedule(default.schedule), stored)
+    if chosen is None or default.seconds is None:
+        finalist = next(trial for trial in finals if trial.role == "finalist")
+        fail_on(session, task, default if default.seconds is None else finalist, "in the final round, a schedule")
         return
-    bests.add(session, task, chosen, "final")
-    task.best_trial = result
+    by_schedule = {Schedule(trial.schedule): trial for trial in finals}
+    served, result = chosen
+    bests.add(session, task, by_schedule[served], "final")
+    task.best_trial = by_schedule[result]
     _end_task(session, task, "succeeded")
 
 

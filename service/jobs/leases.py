@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from sqlalchemy.orm import Session
 
-from db import devices, rounds, workloads
+from db import bests, devices, rounds, workloads
 from db.clock import now
-from db.models import Device, Round, Trial
+from db.models import Device, Round, Task, Trial
 from ragtune.runtime.target import Target
 from service.context import queue_round, request_step
 from service.errors import Conflict
 from service.jobs import ending
-from wire.messages import Assignment, TrialOrder
+from wire.messages import Assignment, GainsOrder, TrialOrder
 
 
 def can_run(session: Session, device: Device, round_: Round) -> bool:
@@ -37,7 +37,7 @@ def grant(session: Session, device: Device, round_: Round, lease_seconds: float)
         ending.set_state(session, task.job, "running")
 
 
-def assignment_of(round_: Round, renew_seconds: float) -> Assignment:
+def assignment_of(session: Session, round_: Round, renew_seconds: float) -> Assignment:
     task = round_.task
     return Assignment(
         round_id=round_.id,
@@ -50,12 +50,22 @@ def assignment_of(round_: Round, renew_seconds: float) -> Assignment:
         control=task.control_digest,
         trials=[
             TrialOrder(
-                id=trial.id, schedule=trial.schedule, baseline=trial.role == "baseline", bundle=trial.bundle_digest
+                id=trial.id,
+                schedule=trial.schedule,
+                baseline=trial.role == "baseline",
+                bundle=trial.bundle_digest,
+                rival=trial.role == "rival",
             )
             for trial in outstanding(round_)
         ],
         renew_seconds=renew_seconds,
+        gains=_gains_order(session, task) if round_.kind == "final" and task.kernel is None else None,
     )
+
+
+def _gains_order(session: Session, task: Task) -> GainsOrder:
+    incumbent = bests.incumbent(session, task)
+    return GainsOrder(stored=incumbent.trial.schedule if incumbent else None, compare=task.job.compare)
 
 
 def hold(session: Session, device: Device, round_id: int, attempt: int, lease_seconds: float) -> Round:

@@ -70,6 +70,7 @@ def record_one(session: Session, device: Device, round_: Round, trial: Trial, re
     elif timed := report.measurement:
         trial.status, trial.seconds, trial.relative = "ok", timed.seconds, timed.relative
         trial.noise, trial.error = timed.noise, timed.error
+        trial.gains = report.gains.model_dump() if report.gains else None
         if report.bundle and round_.kind == "final" and get_backend(device.backend).final_round_rebuilds:
             built, trial.bundle_digest = trial.bundle_digest, _put(session, device, report.bundle)
             if built == task.control_digest:

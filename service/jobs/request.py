@@ -35,6 +35,7 @@ class JobRequest(Counted):
     ] = 0
     fix: Annotated[Knobs, Field(description="Knobs to hold still.")] = {}
     schedule: Annotated[Knobs | None, Field(description="Time this one schedule, without a search.")] = None
+    compare: Annotated[StrictBool, Field(description="Time the winner beside ONNX Runtime and PyTorch.")] = False
 
     @model_validator(mode="after")
     def _a_schedule_needs_no_search(self) -> Self:

@@ -38,6 +38,7 @@ def submit(session: Session, request: JobRequest, idempotency_key: str | None = 
         budget_trials=request.trials,
         budget_seconds=request.budget.seconds,
         until_no_gain=request.budget.trials is None,
+        compare=request.compare,
         **request.model_dump(include={"devices", "threads", "strategy", "seed", "priority", "fix", "schedule"}),
     )
     if not is_new:

@@ -101,6 +101,13 @@ class ModelTask(TaskPolicy):
             lines += [f"kernel {at}:", *(f"  {line}" for line in nest)]
         return lines
 
+    def rewrites(self, task: Task, schedule: Mapping[str, Any]) -> list[str]:
+        return [
+            f"kernel {at}: {line}"
+            for at, kernel in enumerate(task.kernel_tasks)
+            for line in task_policy(kernel).rewrites(kernel, knobs.of_kernel(schedule, at))
+        ]
+
     def overview(self, session: Session, task: Task, fold: bool) -> dict[str, Any]:
         upload = session.get(Upload, task.workload.upload_digest)
         graph = drawing(steps_of(session, task), times_by_call(session, task)[0], fold)

@@ -117,6 +117,10 @@ class TaskPolicy(ABC):
     @abstractmethod
     def loop_nest(self, task: Task, schedule: Mapping[str, Any]) -> list[str]: ...
 
+    @abstractmethod
+    def rewrites(self, task: Task, schedule: Mapping[str, Any]) -> list[str]:
+        """A line for each rewrite that the schedule applies."""
+
     def overview(self, session: Session, task: Task, fold: bool) -> dict[str, Any] | None:
         """Its kernels and their graph, for the dashboard. With `fold`, repeated layers are drawn once."""
         return None

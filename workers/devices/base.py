@@ -9,7 +9,7 @@ from measure.throttling import Throttling
 from tuner.backends import backend_of
 from workers.board import Board, memory_bytes
 from workers.measuring.candidate import Candidate
-from workers.measuring.messages import Announce, RunAnswer, RunRequest, Task
+from workers.measuring.messages import Announce, KernelRunner, Task
 from workers.measuring.runner import Runner
 from workers.options import Options
 
@@ -24,6 +24,8 @@ class BoardDevice:
     """Those of `Options.for_the_device` that it takes."""
     has_variants: ClassVar[bool] = False
     """Whether its name may go on after a colon, as in `cuda:1`."""
+    is_host_cpu: ClassVar[bool] = False
+    """Whether its kernels run directly on this machine's cores, where the peers and the roofline are measured."""
     build_seconds: ClassVar[float] = 120.0
     candidate: ClassVar[type[Candidate]] = Candidate
     """How a bundle is loaded and called, and how long each may take."""
@@ -51,6 +53,6 @@ class BoardDevice:
     def admit(self, task: Task) -> None:
         """Raises InputError, before anything is built, for a task that is too much for it."""
 
-    def runner(self, announce: Announce) -> Callable[[RunRequest], RunAnswer]:
+    def runner(self, announce: Announce) -> KernelRunner:
         """What checks and times bundles in the measuring child, which is replaced after any failure."""
         return Runner(announce, self.candidate)

@@ -36,6 +36,7 @@ class CpuCandidate(Candidate):
 
 class Cpu(BoardDevice):
     options = ("--build-only", "--no-build", "--emulate")
+    is_host_cpu = True
     candidate: ClassVar[type[Candidate]] = CpuCandidate
 
     def probe(self, options: Options) -> Board:

@@ -10,6 +10,7 @@ import numpy as np
 from measure import timing
 from measure.case import Case
 from measure.guards import Guarded
+from measure.padding import PaddedCase
 from ragtune.runtime.executors.gpu.device import CUDA, OPENCL, GpuApi, GpuTensor, Queue
 from ragtune.runtime.executors.gpu.executor import GpuExecutable
 from ragtune.runtime.executors.gpu.runner import GpuCall
@@ -44,7 +45,7 @@ class GpuCandidate(Candidate):
             for guarded, block in blocks.items():
                 queue.download(block, guarded.memory)
 
-    def call(self, case: Case) -> timing.Call:
+    def call(self, case: Case | PaddedCase) -> timing.Call:
         """Only the kernels are timed. Their arguments are on the device already."""
         with self._gpu.device.queue(self._gpu.stream) as queue:
             blocks = self._upload(queue, case, self._weights)
@@ -53,12 +54,12 @@ class GpuCandidate(Candidate):
             return timing.SelfTimed(self._prepare(queue, case, blocks).timer())
 
     def _upload(
-        self, queue: Queue, case: Case, there: dict[Guarded, GpuTensor] | None = None
+        self, queue: Queue, case: Case | PaddedCase, there: dict[Guarded, GpuTensor] | None = None
     ) -> dict[Guarded, GpuTensor]:
         arrays = [*(case.inputs[each.name] for each in self.manifest.signature.inputs), *case.outs]
         return {guarded: (there or {}).get(guarded) or queue.upload(guarded.memory) for guarded in arrays}
 
-    def _prepare(self, queue: Queue, case: Case, blocks: dict[Guarded, GpuTensor]) -> GpuCall:
+    def _prepare(self, queue: Queue, case: Case | PaddedCase, blocks: dict[Guarded, GpuTensor]) -> GpuCall:
         def window(guarded: Guarded) -> GpuTensor:
             return queue.window(blocks[guarded], guarded.start, guarded.array.shape, guarded.array.dtype.name)
 

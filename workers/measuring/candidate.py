@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from measure import timing
 from measure.case import Case
+from measure.padding import PaddedCase
 from ragtune.runtime.kernel import Kernel
 from ragtune.runtime.loading import load_kernel
 from ragtune.runtime.manifest import Manifest
@@ -44,7 +45,7 @@ class Candidate:
             for length in backend.edge_lengths(operator, Schedule(library.schedule), library.target)
         ]
 
-    def call(self, case: Case) -> timing.Call:
+    def call(self, case: Case | PaddedCase) -> timing.Call:
         """What is timed. Weights are bound, as they are in a program that serves."""
         constants = {name: case.arrays[name] for name in self.manifest.signature.constants}
         key = tuple(map(id, constants.values()))

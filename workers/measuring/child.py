@@ -25,7 +25,21 @@ from ragtune.errors import RagtuneError
 from tuner.backends import get_backend
 from tuner.trial import Failure
 from workers.devices import device_of
-from workers.measuring.messages import Announce, BuildRequest, Built, FinaliseRequest, RunAnswer, RunRequest, Step
+from workers.measuring import figures
+from workers.measuring.messages import (
+    Announce,
+    BuildRequest,
+    Built,
+    FinaliseRequest,
+    KernelRunner,
+    ModelPaddingRequest,
+    ModelRequest,
+    ModelRooflineRequest,
+    PaddingRequest,
+    RooflineRequest,
+    RunRequest,
+    Step,
+)
 
 
 def build(announce: Announce, request: BuildRequest | FinaliseRequest) -> Built:
@@ -45,13 +59,30 @@ def build(announce: Announce, request: BuildRequest | FinaliseRequest) -> Built:
     return Built(bundle, {"wait": started - asked, "build": time.perf_counter() - started})
 
 
-def _run(announce: Announce, runners: dict[type, Callable[[RunRequest], RunAnswer]], request: RunRequest) -> RunAnswer:
+def _with_the_compiler(announce: Announce, request: object) -> object:
+    """A roofline is measured here, since the loop that finds a core's peak is compiled."""
+    if isinstance(request, RooflineRequest):
+        return figures.kernel_roofline(announce, request)
+    if isinstance(request, ModelRooflineRequest):
+        return figures.whole_model_roofline(announce, request)
+    assert isinstance(request, BuildRequest | FinaliseRequest)
+    return build(announce, request)
+
+
+def _run(announce: Announce, runners: dict[type, KernelRunner], request: RunRequest | PaddingRequest) -> object:
     """A runner is kept, since it keeps the task's references and its control."""
     device = device_of(request.task)
     if type(device) not in runners:
         runners.clear()
         runners[type(device)] = device.runner(announce)
-    return runners[type(device)](request)
+    runner = runners[type(device)]
+    return runner.padding(request) if isinstance(request, PaddingRequest) else runner(request)
+
+
+def _run_model(announce: Announce, request: ModelRequest | ModelPaddingRequest) -> object:
+    from workers.measuring.whole_model import check_and_time, time_padding
+
+    return check_and_time(announce, request) if isinstance(request, ModelRequest) else time_padding(announce, request)
 
 
 def _die_with_parent(lifeline: int) -> None:
@@ -83,11 +114,11 @@ def main(role: str, channel: int, lifeline: int) -> None:
     handle: Callable[[Any], object]
     if role == "build":
         importlib.import_module("tvm")
-        handle = functools.partial(build, connection.send)
+        handle = functools.partial(_with_the_compiler, connection.send)
     elif role == "whole":
-        from workers.measuring.whole_model import check_and_time
-
-        handle = functools.partial(check_and_time, connection.send)
+        handle = functools.partial(_run_model, connection.send)
+    elif role == "peer":
+        handle = functools.partial(figures.time_peer, connection.send)
     else:
         handle = functools.partial(_run, connection.send, {})
     with contextlib.suppress(EOFError, ConnectionError):

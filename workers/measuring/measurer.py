@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
+from measure.bench.session import timing_environment
+from measure.padding import NotMeasured
 from measure.plan import plan_for
+from measure.roofline import Roofline
 from ragtune.errors import InputError
 from ragtune.runtime.target import Target, usable_cpus
 from tuner.space import Schedule
-from tuner.trial import Failure, Outcome
+from tuner.trial import Failure, Measurement, Outcome
 from wire.room import require_scratch_room
 from workers.board import memory_bytes
 from workers.measuring.messages import (
@@ -24,8 +27,13 @@ from workers.measuring.messages import (
     FinaliseRequest,
     Interrupted,
     Limits,
+    ModelPaddingRequest,
     ModelRequest,
     ModelResult,
+    ModelRooflineRequest,
+    PaddingRequest,
+    PeerRequest,
+    RooflineRequest,
     RunRequest,
     Task,
 )
@@ -112,7 +120,33 @@ class Measurer:
         try:
             return _without_failures(ask, request.assemblies, lambda failure: failure)
         finally:
-            slot.empty()
+            slot.close()
+
+    def padding(self, task: Task, bundle: bytes, timed: Measurement) -> float | NotMeasured:
+        """A finalist's time on padded batches, over its time on real ones. `timed` is from `retime`."""
+        request = PaddingRequest(task, bundle, timed, self._limits, self._memory_bytes)
+        ratio: float | NotMeasured = self._figure(self._runner, request)
+        return ratio
+
+    def model_padding(self, request: ModelPaddingRequest) -> float | NotMeasured:
+        with contextlib.closing(_ChildSlot("whole", self._interrupted, self._note_wait)) as slot:
+            ratio: float | NotMeasured = self._figure(slot, request)
+            return ratio
+
+    def roofline(self, task: Task, bundle: bytes) -> Roofline | NotMeasured:
+        roof: Roofline | NotMeasured = self._figure(self._builder, RooflineRequest(task, bundle, self._memory_bytes))
+        return roof
+
+    def model_roofline(self, task: Task, assembly: bytes) -> Roofline | NotMeasured:
+        roof: Roofline | NotMeasured = self._figure(self._builder, ModelRooflineRequest(task, assembly))
+        return roof
+
+    def peer(self, task: Task, bundle: bytes, library: str) -> float | NotMeasured:
+        """The library's best time over the bundle's. It gets a child of its own, in which nothing else has loaded."""
+        slot = _ChildSlot("peer", self._interrupted, self._note_wait, timing_environment(task.threads))
+        with contextlib.closing(slot):
+            ratio: float | NotMeasured = self._figure(slot, PeerRequest(task, bundle, library))
+            return ratio
 
     def interrupt(self) -> None:
         """Make the running call, and every later one until `resume`, raise `Interrupted` at once."""
@@ -125,8 +159,8 @@ class Measurer:
     def close(self) -> None:
         """Interrupt, and end the children."""
         self.interrupt()
-        self._builder.empty()
-        self._runner.empty()
+        self._builder.close()
+        self._runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -138,6 +172,11 @@ class Measurer:
         self.waiting_for = words
         if words:
             log.warning("waiting for %s", words)
+
+    def _figure(self, slot: _ChildSlot, request: object) -> Any:
+        """Whatever goes wrong becomes the reason that it was not measured."""
+        answer = slot.ask(request, self._memory_bytes)
+        return NotMeasured(answer.failure.detail) if isinstance(answer, BundleFailure) else answer
 
     def _admit(self, task: Task) -> None:
         if task.threads > usable_cpus():
@@ -154,8 +193,15 @@ class Measurer:
 class _ChildSlot:
     """The place of one child, filled again whenever it is empty."""
 
-    def __init__(self, role: Role, interrupted: threading.Event, on_wait: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        role: Role,
+        interrupted: threading.Event,
+        on_wait: Callable[[str], None],
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
         self._role: Role = role
+        self._environment = environment
         self._interrupted, self._on_wait = interrupted, on_wait
         self._child: Child | None = None
         self._lock = threading.RLock()
@@ -165,11 +211,11 @@ class _ChildSlot:
             if self._interrupted.is_set():
                 raise Interrupted("measuring was interrupted")
             if self._child is None or not self._child.is_alive:
-                self.empty()
-                self._child = Child(self._role)
+                self.close()
+                self._child = Child(self._role, self._environment)
             return self._child
 
-    def empty(self) -> None:
+    def close(self) -> None:
         with self._lock:
             if self._child:
                 self._child.kill()
@@ -194,7 +240,7 @@ class _ChildSlot:
             finally:
                 self._on_wait("")
                 if not trusted or child.requests >= _MOST_REQUESTS:
-                    self.empty()
+                    self.close()
 
 
 def _without_failures(

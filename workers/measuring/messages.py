@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
+from measure.padding import NotMeasured
 from measure.timing import Timing
 from ragtune import Workload
 from ragtune.errors import RagtuneError
@@ -81,6 +82,49 @@ class RunRequest:
 
 
 @dataclass(frozen=True)
+class PaddingRequest:
+    """The answer is the time of a finalist on padded batches over its time on real ones, or a `NotMeasured`."""
+
+    task: Task
+    bundle: bytes
+    timed: Measurement
+    limits: Limits
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class RooflineRequest:
+    task: Task
+    bundle: bytes
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class PeerRequest:
+    """The answer is the library's time over the bundle's, or a `NotMeasured`."""
+
+    task: Task
+    bundle: bytes
+    library: str
+
+
+@dataclass(frozen=True)
+class ModelPaddingRequest:
+    """As a `PaddingRequest`. The folder is a `ModelRequest`'s."""
+
+    task: Task
+    assembly: bytes
+    timed: Measurement
+    folder: Path
+
+
+@dataclass(frozen=True)
+class ModelRooflineRequest:
+    task: Task
+    assembly: bytes
+
+
+@dataclass(frozen=True)
 class ModelRequest:
     """The answer is a `ModelResult` for each assembly, with times relative to the first's."""
 
@@ -118,6 +162,14 @@ class BundleFailure:
 
 Announce = Callable[[Step], None]
 RunAnswer = list[Measurement] | Checked | BundleFailure
+
+
+class KernelRunner(Protocol):
+    """What runs a device's bundles in the measuring child."""
+
+    def __call__(self, request: RunRequest) -> RunAnswer: ...
+
+    def padding(self, request: PaddingRequest) -> float | NotMeasured: ...
 
 
 def measurement_of(timed: Timing, error: float, phases: Mapping[str, float]) -> Measurement:

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
@@ -20,8 +20,8 @@ import psutil
 from tuner.trial import Failure, FailureStatus
 from workers.measuring.messages import BundleFailure, Interrupted, Step
 
-Role = Literal["build", "run", "whole"]
-"""It builds bundles, runs kernels, or runs whole models."""
+Role = Literal["build", "run", "whole", "peer"]
+"""It builds bundles, runs kernels, runs whole models, or times a kernel beside another library."""
 
 _POLL_SECONDS = 0.1
 _START = Step("starting", 300.0)
@@ -35,7 +35,7 @@ _ENVIRONMENT = {
 
 
 class Child:
-    def __init__(self, role: Role) -> None:
+    def __init__(self, role: Role, environment: Mapping[str, str] | None = None) -> None:
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`kill` closes it)
@@ -46,7 +46,7 @@ class Child:
                 stdout=self._output,
                 stderr=self._output,
                 pass_fds=(theirs.fileno(), lifeline),
-                env=os.environ | _ENVIRONMENT,
+                env=environment or os.environ | _ENVIRONMENT,
                 start_new_session=True,  # A terminal's Ctrl-C is for the worker to handle.
             )
         self._connection = Connection(ours.detach())

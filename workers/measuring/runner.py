@@ -13,6 +13,7 @@ from measure import cores, timing
 from measure.case import Case
 from measure.cases import Cases
 from measure.check import WrongResult
+from measure.padding import NotMeasured, PaddedCase, affordable, is_ragged, padding_ratio
 from measure.timing import Timing
 from tuner.trial import Failure, Measurement
 from workers.measuring.candidate import Candidate
@@ -20,6 +21,7 @@ from workers.measuring.messages import (
     Announce,
     BundleFailure,
     Checked,
+    PaddingRequest,
     RunAnswer,
     RunRequest,
     Step,
@@ -58,16 +60,45 @@ class Runner:
         except WrongResult as error:
             return BundleFailure(Failure("wrong_result", str(error), dict(self._phases)), self._suspect)
 
+    def padding(self, request: PaddingRequest) -> float | NotMeasured:
+        """On the batches of the final round, which has checked this bundle."""
+        task = request.task
+        self._tell(Step("waiting for cores", math.inf))
+        with cores.reserve(task.threads):
+            self._tell(Step("padding the batches", _PREPARE_SECONDS))
+            cases = self._cases_of(task, request.memory_bytes)
+            plan, program = cases.plan(True), cases.program
+            if not any(is_ragged(batch) for _, batch in plan.batches):
+                return 1.0
+            places = affordable(program, plan.batches, request.timed.by_batch_size, request.memory_bytes)
+            if isinstance(places, NotMeasured):
+                return places
+            real = [cases.planned(True)[place][1] for place in places]
+            sizes, lengths = zip(*(plan.batches[place] for place in places), strict=True)
+            full = [PaddedCase(program, batch, case) for batch, case in zip(lengths, real, strict=True)]
+            candidate = self._kind(task, request.bundle)
+
+            def before_turn(_: int) -> None:
+                self._tell(Step("being timed", sum(2 * self._allowance(request, case) for case in full)))
+                if task.threads > 1:
+                    cores.settle()
+
+            calls = [candidate.call(case) for case in real], [candidate.call(case) for case in full]
+            return padding_ratio(*calls, sizes, plan.weights, before_turn)
+
+    def _cases_of(self, task: Task, memory_bytes: int) -> Cases:
+        if self._cases is None or self._cases.workload != task.workload:
+            self._cases = self._control = None  # Free the old task's memory first.
+            self._cases = Cases(task.workload, memory_bytes, self._kind.is_brief)
+        return self._cases
+
     def _run(self, request: RunRequest) -> list[Measurement] | Checked:
         task, final = request.task, request.purpose == "final"
         with contextlib.ExitStack() as stack:
             with self._phase("wait", Step("waiting for cores", math.inf)):
                 stack.enter_context(cores.reserve(task.threads))
             with self._phase("prepare", Step("computing the reference", _PREPARE_SECONDS)):
-                if self._cases is None or self._cases.workload != task.workload:
-                    self._cases = self._control = None  # Free the old task's memory first.
-                    self._cases = Cases(task.workload, request.memory_bytes, self._kind.is_brief)
-                cases = self._cases
+                cases = self._cases_of(task, request.memory_bytes)
                 planned = cases.any_planned() if request.purpose == "check" else cases.planned(final)
             batches = [case for _, case in planned]
             candidates = [self._checked(request, number, cases, batches) for number in range(len(request.bundles))]
@@ -157,7 +188,7 @@ class Runner:
             self._control = _Control(key, candidate)
         return candidate
 
-    def _allowance(self, request: RunRequest, case: Case) -> float:
+    def _allowance(self, request: RunRequest | PaddingRequest, case: Case | PaddedCase) -> float:
         return request.limits.call_seconds + case.work / self._kind.slowest_rate
 
     def _tell(self, step: Step) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,25 +14,32 @@ import numpy as np
 
 from measure import cores, timing
 from measure.inputs import model_inputs
+from measure.padding import NotMeasured, padding_ratio, too_slow
 from measure.plan import sample_of
-from ragtune import Workload
+from ragtune.runtime.arrays import Array
 from ragtune.runtime.model import Model
 from ragtune.runtime.model_bundle import write_model_bundle
-from ragtune.runtime.steps import Steps
 from tuner.graph.check import WrongModel, check_model
 from tuner.trial import Failure
 from wire.assembly import read_assembly
 from wire.messages import Findings
 from workers.measuring import simulated_model
-from workers.measuring.messages import Announce, BundleFailure, ModelRequest, ModelResult, Step, measurement_of
+from workers.measuring.messages import (
+    Announce,
+    BundleFailure,
+    ModelPaddingRequest,
+    ModelRequest,
+    ModelResult,
+    Step,
+    measurement_of,
+)
+from workers.measuring.model_batches import timed_lengths
 
 _STEP_SECONDS = 900.0
-_PASS_TOKENS = 4096
-"""In one pass over the batches, unless one batch of each size is more already."""
-_MOST_BATCHES = 16
-_DRAWS = 16
 _PROFILE_SECONDS = 1.0
 _MOST_PROFILES = 5
+_PADDED_SECONDS = 0.05
+"""Of real batches, in a pass beside padded ones, unless one batch of each size is more already."""
 
 
 def check_and_time(announce: Announce, request: ModelRequest) -> list[ModelResult] | BundleFailure:
@@ -64,7 +72,7 @@ def check_and_time(announce: Announce, request: ModelRequest) -> list[ModelResul
             if task.threads > 1:
                 cores.settle()
 
-        checked, lengths = time.perf_counter(), _lengths(task.workload, graph.steps, request.final)
+        checked, lengths = time.perf_counter(), timed_lengths(task.workload, graph.steps, request.final)
         sizes, weights = [len(batch) for batch in lengths], task.workload.batch_sizes()
         if tokens:
             whole = [lengths[sizes.index(size)] for size in weights]
@@ -88,28 +96,46 @@ def check_and_time(announce: Announce, request: ModelRequest) -> list[ModelResul
     ]
 
 
-def _load(request: ModelRequest, data: bytes) -> Model:
+def time_padding(announce: Announce, request: ModelPaddingRequest) -> float | NotMeasured:
+    """On the final round's first batch of each size, and on more while they are quick."""
+    task, steps, seconds = request.task, read_assembly(request.assembly).graph.steps, request.timed.by_batch_size
+    weights, by_size = task.workload.batch_sizes(), defaultdict[int, list[Array]](list)
+    for batch in timed_lengths(task.workload, steps, True):
+        by_size[len(batch)].append(batch)
+    count = max(int(_PADDED_SECONDS / sum(seconds.values())), 1)
+    real = [batch for batches in by_size.values() for batch in batches[:count]]
+    if all(batch.min() == batch.max() for batch in real):
+        return 1.0
+    full = [np.full_like(batch, batch.max()) for batch in real]
+    expected = sum(seconds[len(batch)] * len(batch) * batch.max() / max(batch.sum(), 1) for batch in real)
+    if objection := too_slow(expected, sum(seconds.values())):
+        return objection
+
+    def call(lengths: Array) -> timing.Call:
+        arrays, offsets = model_inputs(steps, lengths, np.random.default_rng(0))
+        batch: dict[str, Any] = arrays | {"offsets": offsets}
+        return functools.partial(model, output=model.outputs, **batch)
+
+    def before_turn(_: int) -> None:
+        announce(Step("being timed", _STEP_SECONDS))
+        if task.threads > 1:
+            cores.settle()
+
+    announce(Step("waiting for cores", math.inf))
+    with cores.reserve(task.threads):
+        announce(Step("loading the model", _STEP_SECONDS))
+        model = _load(request, request.assembly)
+        calls = list(map(call, real)), list(map(call, full))
+        calls[1][0]()  # The first call pays for new memory.
+        return padding_ratio(*calls, [len(batch) for batch in real], weights, before_turn)
+
+
+def _load(request: ModelRequest | ModelPaddingRequest, data: bytes) -> Model:
     assembly, parameters = read_assembly(data), (request.folder / "parameters").read_bytes()
     operator = request.task.workload.operator.canonical()
     bundle = write_model_bundle(operator, assembly.graph.steps, assembly.kernels, parameters)
     del parameters
     return Model(bundle, request.task.threads)
-
-
-def _lengths(workload: Workload, steps: Steps, held_out: bool) -> list[Any]:
-    """Of several draws at each batch size, the one whose tokens are nearest their mean: few, and no lucky ones."""
-    batches, sizes = [], workload.batch_sizes()
-
-    def draw(size: int, count: int, seed: int) -> list[Any]:
-        drawn = workload.draw(size, count, seed, held_out)
-        return [batch["offsets"].clip(max=steps.max_length or np.iinfo(np.int64).max) for batch in drawn]
-
-    for size in sizes:
-        mean = max(float(np.mean(draw(size, min(max(4096 // size, 2), 64), 0))) * size, 1.0)
-        count = min(max(int(_PASS_TOKENS / len(sizes) / mean), 1), _MOST_BATCHES)
-        draws = (draw(size, count, seed) for seed in range(1, _DRAWS + 1))
-        batches += min(draws, key=lambda lengths: abs(np.sum(lengths) / count - mean))
-    return batches
 
 
 def _profile(models: Sequence[Model], batches: Sequence[dict[str, Any]], before_turn: Any) -> Any:

@@ -14,6 +14,7 @@ from workers.options import Options
 
 
 class EmulatedCpu(Cpu):
+    is_host_cpu = False
     candidate = EmulatedCandidate
 
     def name_suffix(self, options: Options) -> str:

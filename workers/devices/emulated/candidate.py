@@ -11,6 +11,7 @@ import numpy as np
 from measure import timing
 from measure.case import Case
 from measure.guards import Guarded
+from measure.padding import PaddedCase
 from ragtune.runtime.arguments import Batch
 from ragtune.runtime.bundle import read_bundle
 from ragtune.runtime.executors.cpu.convention import PACKED, POOL_THREADS, SCRATCH, SCRATCH_BYTES, make_frame
@@ -52,7 +53,7 @@ class EmulatedCandidate(Candidate):
             if work_of(program, dict.fromkeys(program.offsets, np.array([length]))).sum() <= _MOST_EDGE_WORK
         ]
 
-    def call(self, case: Case) -> timing.Call:
+    def call(self, case: Case | PaddedCase) -> timing.Call:
         self._guest.follow_affinity()
         if not any(out.array.size for out in case.outs):
             return lambda: None
@@ -73,7 +74,7 @@ class EmulatedCandidate(Candidate):
             self._copies[guarded] = self._guest.put(guarded.memory.data)
         return self._copies[guarded]
 
-    def _frame(self, case: Case) -> array[int]:
+    def _frame(self, case: Case | PaddedCase) -> array[int]:
         signature = self._signature
         batch = Batch(signature, case.arrays, {name: values.shape for name, values in case.arrays.items()})
 

@@ -19,6 +19,7 @@ _SAMPLE_WORK = 1.5e8
 """Multiply-adds for all batch sizes together: a second or two of simulation."""
 _FEWEST_ROWS = 32
 _MOST_ROWS = 4096
+_PADDED_PASSES = 6
 MOST_WORK = 1e11
 
 
@@ -58,3 +59,9 @@ def batches_of(workload: Workload, whole: bool) -> list[SimulatedBatch]:
 
 def affordable_rows(workload: Workload) -> int:
     return min(max(int(_SAMPLE_WORK / row_work(workload)), _FEWEST_ROWS), _MOST_ROWS)
+
+
+def most_padded_rows(workload: Workload) -> float:
+    """Padded batches may take as long to simulate as a final round's few finalists, or as a few trials."""
+    rows = sum(int(batch.lengths.sum()) for batch in batches_of(workload, whole=True))
+    return min(_PADDED_PASSES * max(rows, affordable_rows(workload)), MOST_WORK / row_work(workload))

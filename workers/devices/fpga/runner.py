@@ -12,6 +12,7 @@ import numpy as np
 
 from measure import cores, timing
 from measure.check import Reference, WrongResult
+from measure.padding import NotMeasured
 from ragtune.errors import RagtuneError
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.executors.fpga.executor import FpgaExecutable
@@ -24,11 +25,12 @@ from tuner.ops.reference import reference_rows
 from tuner.ops.samples import Sampler
 from tuner.space import Schedule
 from tuner.trial import Failure
-from workers.devices.fpga.batches import affordable_rows, batches_of, row_work
+from workers.devices.fpga.batches import affordable_rows, batches_of, most_padded_rows, row_work
 from workers.measuring.messages import (
     Announce,
     BundleFailure,
     Checked,
+    PaddingRequest,
     RunAnswer,
     RunRequest,
     Step,
@@ -82,6 +84,25 @@ class SimulatedRunner:
         return [
             measurement_of(timed, result.error, self._phases) for timed, result in zip(timings, results, strict=True)
         ]
+
+    def padding(self, request: PaddingRequest) -> float | NotMeasured:
+        """The final round has the real batches' cycles, so only the padded ones are simulated."""
+        task, real = request.task, request.timed.by_batch_size
+        batches = batches_of(task.workload, whole=True)
+        ragged = [batch for batch in batches if batch.lengths.min() < batch.lengths.max()]
+        rows = sum(len(batch.lengths) * int(batch.lengths.max()) for batch in ragged)
+        if rows > most_padded_rows(task.workload):
+            return NotMeasured(f"padded batches have {rows:,} rows, which would take too long to simulate")
+        self._announce(Step("waiting for a core", math.inf))
+        with cores.spare():
+            self._announce(Step("being simulated", _PREPARE_SECONDS + rows * row_work(task.workload) / _SLOWEST_RATE))
+            bench, seconds = Testbench(task, request.bundle), dict(real)
+            for batch in ragged:
+                cycles, _ = bench.run(np.full_like(batch.lengths, batch.lengths.max()))
+                seconds[batch.size] = max(cycles, 1) / (1e6 * bench.design.clock_mhz)
+        weights = task.workload.batch_sizes()
+        means = [sum(weight * each[size] for size, weight in weights.items()) for each in (real, seconds)]
+        return means[1] / means[0]
 
     def _run(self, request: RunRequest, number: int) -> _Result:
         task, started = request.task, time.perf_counter()

@@ -1,6 +1,7 @@
 // A job: is it faster, why, and what is it waiting for?
 import { address, download, post, session, useData } from "../api.js";
 import { count, duration, fields, marked, percent, plural, quoted, sentence, short, speedup, words } from "../format.js";
+import { Gains, Rewrites } from "../gains.js";
 import { Action, Badge, Bars, Card, Choice, Empty, Heading, Knobs, Pending, Problem, Stat, Time, Timing, When } from "../parts.js";
 import { Usage } from "../usage.js";
 import { html, useQuery, useTitle, useWholeId } from "../view.js";
@@ -17,6 +18,7 @@ const PHASES = {
   check: "Comparing results with the reference",
   wait: "Waiting for free cores",
   time: "Timing",
+  baselines: "Timing the winner beside its baselines, and measuring the peak",
 };
 
 export function Job({ id }) {
@@ -56,6 +58,7 @@ export function Job({ id }) {
         <${Choice} label="Device class" value=${found.data.device_class} choose=${(device) => change({ device, page: "" })}
           options=${found.data.device_classes.map((name) => [name, name])} />
       </div>`}
+    ${result && html`<${Gains} found=${result} seconds=${result.best_seconds} />`}
     <${Figures} job=${job} task=${!model && task} result=${result} />
     ${task && html`
       <div class="grid">
@@ -118,9 +121,10 @@ function Figures({ job, task, result }) {
 function Winner({ task, schedule }) {
   const compare = address(`/workloads/${task.workload_hash}`, { a: "default", b: task.best_trial_id });
   return html`
-    <${Card} wide title="What the best schedule changes" hint="Its knobs that differ from the default's, on ${task.device_class}."
+    <${Card} wide title="What the best schedule changes" hint="Its knobs that differ from the default's on ${task.device_class}, and any rewrites that it applies."
       tools=${html`<a class="button" href="${compare}#compare">Compare loop nests</a>`}>
       <${Knobs} schedule=${schedule} base=${task.default_schedule} />
+      <${Rewrites} lines=${task.rewrites} />
     <//>`;
 }
 

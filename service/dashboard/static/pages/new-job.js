@@ -77,7 +77,7 @@ export function NewJob() {
     if (!workload) throw new Error("choose a length file, or paste some lengths");
     const number = (text) => (text === "" ? null : Number(text));
     const budget = { trials: number(form.trials), seconds: number(form.seconds) };
-    const request = { workload, budget, devices: form.device ? [form.device] : [], threads: Number(form.threads), strategy: form.strategy };
+    const request = { workload, budget, devices: form.device ? [form.device] : [], threads: Number(form.threads), strategy: form.strategy, compare: Boolean(form.compare) };
     const job = await post("/v1/jobs", request, { "Idempotency-Key": draft.idempotencyKey(request) });
     draft.save({ sent: true });
     location.assign(`/jobs/${job.id}`);
@@ -128,6 +128,7 @@ export function NewJob() {
             </select>
           <//>
           <${Field} label="Strategy"><select name="strategy"><option value="model">cost model</option><option>random</option></select><//>
+          <label class="check wide"><input type="checkbox" name="compare" />Compare the winner with ONNX Runtime and PyTorch</label>
         </div>
       <//>
       <div class="wide"><${Problem} error=${work.error} /><button class="primary" aria-busy=${work.busy}>Start job</button></div>

@@ -2,6 +2,7 @@
 import { address, download, post, useData } from "../api.js";
 import { axis, chart, guide, Histogram, line, Plot, range } from "../charts.js";
 import { clock, count, duration, fields, marked, percent, placeOf, plural, quoted, short, speedup, titleOf } from "../format.js";
+import { Gains, Rewrites } from "../gains.js";
 import { Action, Badge, Card, Choice, Code, Empty, Heading, Note, Pending, Problem, Stat, Table, Time, When } from "../parts.js";
 import { server, Usage } from "../usage.js";
 import { html, useQuery, useState, useTitle, useWholeId } from "../view.js";
@@ -47,6 +48,7 @@ export function Workload({ id }) {
     <${Figures} lengths=${lengths} />
     <div class="grid">
       <${Served} workload=${workload} operate=${operate} />
+      ${workload.served.map((best) => html`<${Gained} key=${placeOf(best)} best=${best} />`)}
       ${lengths.arguments.map((one) => html`
         <${Card} title=${lengths.arguments.length > 1 ? `Lengths by ${one.name}` : "Lengths"}
           hint=${one.count ? `A sample of ${count(one.count)}.` : "From a parametric distribution."}><${Histogram} lengths=${one} /><//>`)}
@@ -105,6 +107,15 @@ function Served({ workload, operate }) {
       ${workload.served.length
         ? html`<${Table} label="Served schedules" columns=${["Device class", ">Speed-up", ">Time", ""]} rows=${workload.served.map(row)} />`
         : html`<${Empty} title="Nothing is served yet"><p>The winner of this workload's first job will be.</p><//>`}
+    <//>`;
+}
+
+function Gained({ best }) {
+  if (!Object.keys({ ...best.baselines, ...best.not_measured }).length && !best.rewrites.length) return null;
+  return html`
+    <${Card} wide title="Gains on ${placeOf(best)}" hint="As timed when it won its job, and any rewrites that it applies.">
+      <${Gains} found=${best} seconds=${best.seconds} />
+      <${Rewrites} lines=${best.rewrites} />
     <//>`;
 }
 

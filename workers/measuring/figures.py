@@ -1,0 +1,48 @@
+"""In the children: the roofline of a winner, and its time beside a peer's."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+
+from measure.padding import NotMeasured
+from measure.plan import plan_for
+from measure.roofline import Calls, Roofline, model_roofline, roofline
+from ragtune.runtime.bundle import read_bundle
+from wire.assembly import read_assembly
+from workers.measuring.messages import Announce, ModelRooflineRequest, PeerRequest, RooflineRequest, Step
+from workers.measuring.model_batches import timed_lengths
+
+_ROOFLINE = Step("measuring the device's peak", 600.0)
+_PEER = Step("being timed", 600.0)
+
+
+def kernel_roofline(announce: Announce, request: RooflineRequest) -> Roofline:
+    """On the batches of the final round."""
+    announce(_ROOFLINE)
+    task, (library,) = request.task, read_bundle(request.bundle).manifest.libraries
+    plan = plan_for(task.workload, True, request.memory_bytes)
+    sizes, batches = zip(*plan.batches, strict=True)
+    weights = [plan.weights[size] / sizes.count(size) for size in sizes]
+    return roofline(task.workload.operator, library, task.threads, batches, weights)
+
+
+def whole_model_roofline(announce: Announce, request: ModelRooflineRequest) -> Roofline:
+    announce(_ROOFLINE)
+    task, assembly = request.task, read_assembly(request.assembly)
+    counts = Counter(call.kernel for call in assembly.graph.steps.calls)
+    manifests = [read_bundle(bundle).manifest for bundle in assembly.kernels]
+    kernels = [Calls(each.operator, each.libraries[0], counts[at]) for at, each in enumerate(manifests)]
+    lengths, by_size = timed_lengths(task.workload, assembly.graph.steps, True), task.workload.batch_sizes()
+    sizes = [len(batch) for batch in lengths]
+    weights = [by_size[size] / sizes.count(size) for size in sizes]
+    return model_roofline(kernels, task.threads, [{"offsets": batch} for batch in lengths], weights)
+
+
+def time_peer(announce: Announce, request: PeerRequest) -> float | NotMeasured:
+    from measure.bench.baseline import peer_ratio
+
+    logging.disable(logging.WARNING)  # What a peer says of an operator that it lacks goes into the reason.
+    announce(_PEER)
+    task = request.task
+    return peer_ratio(request.library, request.bundle, task.workload, task.threads, lambda: announce(_PEER))
