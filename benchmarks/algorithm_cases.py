@@ -64,7 +64,7 @@ def _uniform(batch_size: int, shortest: int, longest: int) -> Shapes:
 
 
 def _power_law(nodes: int) -> Shapes:
-    return example("neighbour_sum")["shapes"] | {"batch_size": nodes}
+    return {**example("neighbour_sum")["shapes"], "batch_size": nodes}
 
 
 def _two_sets(batch_size: int, queries: int, points: int) -> Shapes:

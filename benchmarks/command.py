@@ -28,19 +28,21 @@ def environment_of(home: Path) -> dict[str, str]:
     return kept | {"RAGTUNE_HOME": str(home)}
 
 
-def run_job(command: str, subject: str | Path, bundle: Path, home: Path, flags: Mapping[str, object]) -> Tuned:
+def run_job(
+    command: str, subject: str | Path, bundle: Path, home: Path, flags: Mapping[str, object], ragtune: str = RAGTUNE
+) -> Tuned:
     """`ragtune tune` or `ragtune model`. A flag that is None is left out."""
     options = [f"--{name}={value}" for name, value in flags.items() if value is not None]
-    arguments, start = [RAGTUNE, command, str(subject), f"--out={bundle}", "--json", *options], time.perf_counter()
+    arguments, start = [ragtune, command, str(subject), f"--out={bundle}", "--json", *options], time.perf_counter()
     done = subprocess.run(arguments, env=environment_of(home), capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"ragtune {command} failed:\n{done.stderr[-2000:]}")
     return Tuned(json.loads(done.stdout), bundle, time.perf_counter() - start)
 
 
-def tune(workload: Workload, folder: Path, **flags: object) -> Tuned:
+def tune(workload: Workload, folder: Path, ragtune: str = RAGTUNE, /, **flags: object) -> Tuned:
     """The folder holds the bundle and the home, so a new one is a fresh install."""
     folder.mkdir(exist_ok=True)
     given = folder / "workload.json"
     given.write_text(json.dumps(workload.to_json()))
-    return run_job("tune", given, folder / "tuned.ragtune", folder / "home", flags)
+    return run_job("tune", given, folder / "tuned.ragtune", folder / "home", flags, ragtune)

@@ -22,24 +22,25 @@ class Server:
     url: str
     folder: Path
     environment: dict[str, str]
+    ragtune: str = RAGTUNE
 
     def tune(self, workload: Workload, **flags: object) -> Tuned:
         """`flags` are those of `ragtune tune`. The bundle lasts until the next call."""
-        return tune(workload, self.folder, server=self.url, **flags)
+        return tune(workload, self.folder, self.ragtune, server=self.url, **flags)
 
 
 @contextlib.contextmanager
-def serve() -> Iterator[Server]:
-    """It starts with an empty database, so no job gains from an earlier run."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
+def serve(ragtune: str = RAGTUNE, port: int = 0) -> Iterator[Server]:
+    """It starts with an empty database, so no job gains from an earlier run. Port 0 is any free one."""
+    with socket.create_server(("127.0.0.1", port)) as free:
         port = free.getsockname()[1]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        server = Server(f"http://127.0.0.1:{port}", folder, environment_of(folder / "home"))
+        server = Server(f"http://127.0.0.1:{port}", folder, environment_of(folder / "home"), ragtune)
         log = folder / "serve.log"
         with log.open("w") as output:
-            command = [RAGTUNE, "serve", "--port", str(port)]
-            process = subprocess.Popen(command, env=server.environment, stdout=output, stderr=output)
+            command = [ragtune, "serve", "--port", str(port)]
+            process = subprocess.Popen(command, env=server.environment, cwd=folder, stdout=output, stderr=output)
         try:
             deadline = time.monotonic() + 120
             while not _has_a_device(server.url):

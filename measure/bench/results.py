@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import importlib.metadata
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import BaseModel, computed_field
 
 from measure.throttling import reasons
 from ragtune.runtime.target import allowed_cpus, host_target
+from tuner.ops.samples import Lengths
 
 OURS = "ragtune"
 
@@ -94,6 +96,20 @@ class Report(BaseModel):
         if any(peer.timing == "screened" for comparison in self.contests for peer in comparison.peers):
             lines += ["", "~ lost clearly on one batch, and was not timed further."]
         return "\n".join([*lines, *self.notes])
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """The mean seconds of a batch, for everything that took turns."""
+
+    bundles: dict[str, float]
+    peers: dict[str, float]
+    """Those that take the bundle's own packed inputs."""
+    prepadded_peers: dict[str, float]
+    """Those whose padding and sorting are not timed."""
+    shortlist: list[str]
+    """The peers that are worth trying again on this workload."""
+    batches: list[Lengths]
 
 
 def report_of(

@@ -41,6 +41,10 @@ class Screened:
         return self.entry.seconds or math.inf
 
 
+def entry_of(library: str, engine: Engine, layout: BatchLayout) -> Entry:
+    return Entry(library=library, layout=layout.name, variant=engine.name + layout.setting)
+
+
 def allowed_difference(tolerance: float) -> float:
     """Between a peer's output and the bundle's, each of which has its own error."""
     return max(2 * tolerance, 1e-3)
@@ -82,7 +86,7 @@ class Screening:
             best = min(best, screened.seconds)
 
     def _try(self, library: str, engine: Engine, layout: BatchLayout) -> Screened:
-        entry = Entry(library=library, layout=layout.name, variant=engine.name + layout.setting)
+        entry = entry_of(library, engine, layout)
         if reason := self._reason_to_skip(engine, layout):
             entry.note = f"skipped: {reason}"
             return Screened(entry)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from measure.bench.layouts import Piece
+from measure.bench.peers.patterns import Match
 from ragtune.runtime.arrays import Array
 
 Call = Callable[[], Any]
@@ -20,6 +21,17 @@ class Setting:
     threads: int
     dtype: str = "float32"
     """What PyTorch computes in."""
+    match: Match | None = None
+    """For an expression that a family knows. Its arrays then go by the pattern's names."""
+
+    @property
+    def found(self) -> Match:
+        assert self.match, "only an expression matches a pattern"
+        return self.match
+
+    def arrays(self, piece: Piece) -> dict[str, Array]:
+        """An input may be a weight or not, as its sizes are fixed or not."""
+        return {**self.constants, **piece.arrays}
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,8 @@ class Engine:
     """Untimed. The call that it returns is timed, and gives an array with the piece's leading dimensions."""
     scratch_bytes: Callable[[int, int], int] = lambda sequences, longest: 0
     """For a piece, if that can dwarf its inputs."""
+    pads_untimed: bool = False
+    """It pads its own inputs in `prepare`, as the layouts `sorted` and `padded` do for other engines."""
 
 
 def spans(offsets: Array) -> list[slice]:

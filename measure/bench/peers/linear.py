@@ -42,6 +42,20 @@ def pytorch(setting: Setting) -> Iterator[Engine]:
     yield Engine("linear", ("jagged",), jagged)
 
 
+def numpy(setting: Setting) -> Iterator[Engine]:
+    """BLAS packs the weights at each call, except in gemv. So these can win only on a few rows."""
+    operator: Linear = setting.operator
+    weight, bias = setting.constants["weight"], setting.constants.get("bias")
+
+    def prepare(product: Callable[[Any], Any], piece: Piece) -> Call:
+        x = piece.arrays["x"][0]
+        return lambda: product(x) if bias is None else product(x) + bias
+
+    if operator.activation == "none":
+        yield Engine("matmul", ("packed",), functools.partial(prepare, lambda x: x @ weight.T))
+        yield Engine("matmul, weights first", ("packed",), functools.partial(prepare, lambda x: (weight @ x.T).T))
+
+
 def onnxruntime(setting: Setting) -> Iterator[Engine]:
     from measure.bench.peers.onnx_graph import Graph, node
 

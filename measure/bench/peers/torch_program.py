@@ -1,0 +1,241 @@
+"""A program as PyTorch calls on one segment. It is translated once, so a call does not walk the IR.
+
+Every value has an axis for each of the program's dimensions, of size 1 where it does not vary.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from tuner.ops import ir
+from tuner.ops.ir import SEGMENT, Apply, Expr, Index, Length, Number, Program, Read, Reduce
+from tuner.ops.reference_terms import factors_of
+
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "+": torch.add, "-": torch.sub, "*": torch.mul, "/": torch.div, "//": torch.floor_divide, "%": torch.remainder,
+    "<": torch.lt, "<=": torch.le, ">": torch.gt, ">=": torch.ge, "==": torch.eq, "!=": torch.ne,
+    "and": torch.logical_and, "or": torch.logical_or, "not": torch.logical_not, "neg": torch.neg, "abs": torch.abs,
+    "exp": torch.exp, "log": torch.log, "sqrt": torch.sqrt, "tanh": torch.tanh, "erf": torch.erf,
+    "maximum": torch.maximum, "minimum": torch.minimum, "where": torch.where,
+}  # fmt: skip
+_FOLDS: dict[str, tuple[Callable[..., Tensor], float]] = {
+    "sum": (torch.sum, 0.0),
+    "mean": (torch.sum, 0.0),
+    "max": (torch.amax, -torch.inf),
+    "min": (torch.amin, torch.inf),
+}
+
+
+@dataclass(frozen=True)
+class Segment:
+    number: int
+    extents: Mapping[str, int]
+    tensors: dict[str, Tensor]
+    """The inputs, without their axis `b`, and during a call the intermediates."""
+    kept: dict[int, Tensor] = field(default_factory=dict)
+    """Masks and subscripts that follow from the lengths alone. Only the first call computes them."""
+
+
+Term = Callable[[Segment], Tensor]
+
+
+class TorchProgram:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._axes = {name: axis for axis, name in enumerate(program.dims)}
+        self._ones = (1,) * len(self._axes)
+        self._keys = itertools.count()
+        self.spans: set[frozenset[str]] = set()
+        """The dimensions of each tensor that it makes."""
+        self._statements = {each.target.name: self._statement(each) for each in program.statements}
+
+    def __call__(self, segment: Segment) -> Tensor:
+        for name, statement in self._statements.items():
+            segment.tensors[name] = statement(segment)
+        made = {name: segment.tensors.pop(name) for name in self._statements}
+        return made[self._program.result.name]
+
+    def _statement(self, statement: ir.Statement) -> Term:
+        dims = [dim for dim in statement.target.dims if dim != SEGMENT]
+        value, axes = self._number(statement.value), [self._axes[dim] for dim in dims]
+        order = [*axes, *(axis for axis in self._axes.values() if axis not in axes)]
+        own = (slice(None),) * len(axes) + (0,) * (len(order) - len(axes))
+        self.spans.add(frozenset(dims))
+
+        def compute(segment: Segment) -> Tensor:
+            shape = [segment.extents[dim] for dim in dims]
+            return value(segment).permute(order)[own].float().expand(shape) if all(shape) else torch.zeros(shape)
+
+        return compute
+
+    def _number(self, expr: Expr) -> Term:
+        """A condition counts as 0 or 1."""
+        return self._term(Apply("where", (expr, Number(1.0), Number(0.0))) if ir.is_condition(expr) else expr)
+
+    def _condition(self, expr: Expr) -> Term:
+        return self._term(expr if ir.is_condition(expr) else Apply("!=", (expr, Number(0))))
+
+    def _term(self, expr: Expr) -> Term:
+        self.spans.add(ir.free_indices(expr) - {SEGMENT})
+        compute = self._translate(expr)
+        if any(isinstance(node, Read) for node in ir.walk(expr)):
+            return compute
+        key = next(self._keys)
+
+        def kept(segment: Segment) -> Tensor:
+            if key not in segment.kept:
+                others = len(segment.kept)
+                value = compute(segment)
+                for part in list(segment.kept)[others:]:  # Its own parts are not needed again.
+                    del segment.kept[part]
+                segment.kept[key] = value
+            return segment.kept[key]
+
+        return kept
+
+    def _translate(self, expr: Expr) -> Term:
+        match expr:
+            case Number():
+                constant = torch.tensor(expr.value).reshape(self._ones)
+                return lambda segment: constant
+            case Index() if expr.name == SEGMENT:
+                return lambda segment: torch.full(self._ones, segment.number)
+            case Index():
+                shape = [-1 if dim == expr.name else 1 for dim in self._axes]
+                return lambda segment: torch.arange(segment.extents[expr.name]).view(shape)
+            case Length():
+                return lambda segment: torch.full(self._ones, segment.extents[expr.dim])
+            case Read():
+                return self._read(expr)
+            case Reduce():
+                return self._reduce(expr)
+        conditions = len(expr.args) if expr.op in ir.LOGIC else int(expr.op == "where")
+        args = [*map(self._condition, expr.args[:conditions]), *map(self._number, expr.args[conditions:])]
+        function = _FUNCTIONS[expr.op]
+        return lambda segment: function(*[arg(segment) for arg in args])
+
+    def _subscripts(self, read: Read) -> list[tuple[Expr, str]]:
+        pairs = zip(read.subscripts, self._program.tensor(read.tensor).dims, strict=True)
+        return [(subscript, dim) for subscript, dim in pairs if dim != SEGMENT]
+
+    def _spans_all(self, subscript: Expr, dim: str) -> bool:
+        """Whether it is an index that runs over just this dimension's extent."""
+        if not isinstance(subscript, Index) or subscript.name == SEGMENT:
+            return False
+        own, other = self._program.dims[subscript.name], self._program.dims[dim]
+        return own == other or (not own.typical and (own.size, own.offsets) == (other.size, other.offsets))
+
+    def _read(self, read: Read) -> Term:
+        """Axes that are read whole stay views, and the others are gathered."""
+        pairs = self._subscripts(read)
+        uses = [name for subscript, _ in pairs for name in ir.free_indices(subscript)]
+        whole = {
+            at: self._axes[subscript.name]
+            for at, (subscript, dim) in enumerate(pairs)
+            if isinstance(subscript, Index) and self._spans_all(subscript, dim) and uses.count(subscript.name) == 1
+        }
+        if len(whole) == len(pairs):
+            in_order = sorted(whole, key=whole.__getitem__)
+            spread = tuple(slice(None) if axis in whole.values() else None for axis in self._axes.values())
+            return lambda segment: segment.tensors[read.tensor].permute(in_order)[spread]
+
+        gathered = [at for at in range(len(pairs)) if at not in whole]
+        subscripts = [(self._term(pairs[at][0]), pairs[at][1]) for at in gathered]
+        inside = self._term(self._inside(read))
+        # A gather gives every axis of the program, and then the whole ones, which take the places kept for them.
+        places = {axis: len(self._axes) + rank for rank, axis in enumerate(whole.values())}
+        order = [*(places.get(axis, axis) for axis in self._axes.values()), *places]
+        spare = tuple(range(len(self._axes), len(order)))
+
+        def gather(segment: Segment) -> Tensor:
+            tensor = segment.tensors[read.tensor]
+            if not tensor.numel():
+                return tensor.new_zeros(self._ones)
+            positions = tuple(at(segment).clamp(0, segment.extents[dim] - 1) for at, dim in subscripts)
+            values, is_inside = tensor.permute([*gathered, *whole])[positions].permute(order), inside(segment)
+            values = values.squeeze(spare) if spare else values
+            return values if is_inside.all() else torch.where(is_inside, values, 0)
+
+        return gather
+
+    def _inside(self, read: Read) -> Expr:
+        """The condition that the read, and every read in its subscripts, is inside its tensor."""
+        bounds: list[Expr] = [Apply("==", (Number(0), Number(0)))]
+        for each in ir.walk(read):
+            for subscript, dim in self._subscripts(each) if isinstance(each, Read) else ():
+                if not self._spans_all(subscript, dim):
+                    bounds += [Apply(">=", (subscript, Number(0))), Apply("<", (subscript, Length(dim)))]
+        return functools.reduce(lambda first, second: Apply("and", (first, second)), bounds)
+
+    def _reduce(self, expr: Reduce) -> Term:
+        axis, nothing = self._axes[expr.index], torch.zeros(self._ones)
+        if expr.op == "softmax":
+            total = self._softmax(expr)
+        elif expr.op in ("sum", "mean") and (sides := _sides(expr)):
+            total = self._contraction(sides, expr.index)
+        else:
+            fold, neutral = _FOLDS[expr.op]
+            terms = self._along(expr.index, _masked(expr.term, expr.condition, neutral))
+
+            def total(segment: Segment) -> Tensor:
+                return fold(terms(segment), axis, keepdim=True)
+
+        if expr.op in ("sum", "softmax") or (expr.op != "mean" and expr.condition is None):
+            return lambda segment: total(segment) if segment.extents[expr.index] else nothing
+        count = self._term(Reduce("sum", expr.index, Number(1.0), expr.condition))
+
+        def counted(segment: Segment) -> Tensor:
+            if not segment.extents[expr.index]:
+                return nothing
+            if expr.op == "mean":
+                return total(segment) / count(segment).clamp(min=1)
+            return torch.where(count(segment) > 0, total(segment), 0)
+
+        return counted
+
+    def _along(self, index: str, expr: Expr) -> Term:
+        """In float32, and with the index's whole extent even if it does not vary."""
+        value = self._number(expr)
+        return lambda segment: (
+            value(segment).float().expand([segment.extents[index] if dim == index else -1 for dim in self._axes])
+        )
+
+    def _softmax(self, expr: Reduce) -> Term:
+        axis, scores = self._axes[expr.index], self._along(expr.index, _masked(expr.term, expr.condition, -torch.inf))
+        # A row with no terms gives zeros.
+        return lambda segment: scores(segment).movedim(axis, -1).softmax(-1).nan_to_num_(0).movedim(-1, axis)
+
+    def _contraction(self, sides: Sequence[Expr], index: str) -> Term:
+        left, right = (self._along(index, side) for side in sides)
+        axis, every = self._axes[index], list(self._axes.values())
+        others = [each for each in every if each != axis]
+        return lambda segment: torch.einsum(left(segment), every, right(segment), every, others).unsqueeze(axis)
+
+
+def _masked(term: Expr, condition: Expr | None, neutral: float) -> Expr:
+    return term if condition is None else Apply("where", (condition, term, Number(neutral)))
+
+
+def _sides(expr: Reduce) -> list[Expr] | None:
+    """A summed product as the two operands of an `einsum`, each with as few indices as it can have."""
+    sides = factors_of(expr.term)
+    if len(sides) < 2:
+        return None
+
+    def indices(*terms: Expr) -> int:
+        return len(frozenset[str]().union(*map(ir.free_indices, terms)))
+
+    while len(sides) > 2:
+        pairs = itertools.combinations(range(len(sides)), 2)
+        first, second = min(pairs, key=lambda pair: indices(sides[pair[0]], sides[pair[1]]))
+        sides[first] = Apply("*", (sides[first], sides.pop(second)))
+    if (condition := expr.condition) is not None:
+        sides.sort(key=lambda side: indices(side, condition) - indices(side))
+        sides[0] = _masked(sides[0], condition, 0.0)
+    return sides
