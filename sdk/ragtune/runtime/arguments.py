@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ragtune.errors import InputError
-from ragtune.runtime.arrays import Array, dtype_named, read_offsets, view_of
+from ragtune.runtime.arrays import INT64, Array, dtype_named, index_bound, read_offsets, view_of
+from ragtune.runtime.memory import LONG_ROW, ReusedMemory
 
 if TYPE_CHECKING:
     from ragtune.runtime.manifest import Argument, Signature
@@ -63,11 +64,16 @@ def _triangle_side(name: str, shapes: Mapping[str, Shape]) -> int:
     return side
 
 
-def _size(name: str, signature: Signature, shapes: Mapping[str, Shape]) -> int:
-    """From the first input that has it. If that has the wrong rank, its own check says so."""
+def size_axis(name: str, signature: Signature) -> tuple[str, int]:
+    """The first input that has this size, and the axis."""
     argument = next(each for each in signature.inputs if name in each.dims and each.layout != "flat")
-    axis, shape = argument.dims.index(name) + (argument.layout == "per_segment"), shapes[argument.name]
-    return shape[axis] if axis < len(shape) else 0
+    return argument.name, argument.dims.index(name) + (argument.layout == "per_segment")
+
+
+def _size(name: str, signature: Signature, shapes: Mapping[str, Shape]) -> int:
+    """If its input has the wrong rank, that one's own check says so."""
+    source, axis = size_axis(name, signature)
+    return shapes[source][axis] if axis < len(shapes[source]) else 0
 
 
 def _label(argument: Argument, signature: Signature) -> str:
@@ -135,11 +141,11 @@ class ArgumentLayout:
             raise InputError(f"{self.label} is read-only")
 
     def check_indices(self, values: Array, batch: Batch) -> None:
-        into, flat = self._argument.index_into or 0, values.reshape(-1).view(np.uint64)  # negatives become huge
+        into = self._argument.index_into or 0
         limits: Any
         if into not in batch.offsets:
             limits = into if isinstance(into, int) else batch.sizes[into]
-            if not flat.size or flat.max() < limits:
+            if index_bound(values) <= limits:
                 return
         elif not batch.has_lengths:
             return
@@ -147,6 +153,7 @@ class ArgumentLayout:
             limits = batch.extents(into).min(initial=math.inf)
         else:
             limits = np.repeat(batch.extents(into), self._elements(batch).astype(np.int64))
+        flat = values.reshape(-1).view(np.uint64)  # negatives become huge
         if (outside := flat >= limits).any():
             at = int(outside.argmax())
             place, limit = [int(n) for n in np.unravel_index(at, values.shape)], np.broadcast_to(limits, flat.shape)[at]
@@ -173,12 +180,15 @@ class Parameter(ArgumentLayout):
         super().__init__(argument, signature)
         self.dtype = dtype_named(argument.dtype)
 
-    def view(self, value: Any) -> Array:
-        if self.index_into and isinstance(value, list | tuple):
+    def view(self, value: Any, copies: ReusedMemory | None = None) -> Array:
+        """Indices of another type become int64, in `copies` if it is given."""
+        if self.index_into and isinstance(value, (list, tuple)):
             value = np.asarray(value, None if value else np.int64)
         values = value if type(value) is np.ndarray else view_of(self.label, value)
         if self.index_into and values.dtype.kind in "iu":
-            return values.astype(np.int64, copy=False)
+            if copies is None or values.dtype == INT64 or values.size < LONG_ROW:
+                return values.astype(INT64, copy=False)
+            return copies.int64_copy(values)[0]
         if values.dtype != self.dtype:
             wanted = "hold integers" if self.index_into else f"have dtype {self.dtype}"
             raise InputError(f"{self.label} must {wanted}, not {values.dtype}")

@@ -13,32 +13,38 @@ from numpy.typing import NDArray
 from ragtune.errors import InputError
 
 Array = NDArray[Any]
-_INT64 = np.dtype(np.int64)
-_SHORT_LIST = 128  # below this, Python's lists are quicker than NumPy's calls
+INT64 = np.dtype(np.int64)
+_UINT64 = np.dtype(np.uint64)
+_SHORT_LIST = 80  # below this, Python's lists are quicker than NumPy's calls
+_SHORT_ARRAY = 8192  # below this, `argmax` is quicker than `max`, which takes a microsecond to start
 
 
 def view_of(name: str, value: Any) -> Array:
     """The same memory, as a NumPy array."""
     if isinstance(value, np.ndarray):
         return value
-    if isinstance(value, np.generic):
-        return np.asarray(value)
-    if not hasattr(value, "__dlpack__"):
-        raise InputError(f"{name} must be a NumPy or DLPack array, not {type(value).__name__}")
+    torch = sys.modules.get("torch")
     try:
-        if is_torch(value):
-            return _from_torch(value.detach() if value.requires_grad else value)
-        # NumPy's side of DLPack has no bfloat16.
-        return np.asarray(value) if str(getattr(value, "dtype", "")) == "bfloat16" else np.from_dlpack(value)
+        if torch and isinstance(value, torch.Tensor):
+            tensor = value.detach() if value.requires_grad else value
+            halves = tensor.dtype is torch.bfloat16
+            values: Array = tensor.view(torch.int16).numpy().view(dtype_named("bfloat16")) if halves else tensor.numpy()
+            return values
+        if isinstance(value, np.generic):
+            return np.asarray(value)
+        if hasattr(value, "__dlpack__"):
+            # NumPy's side of DLPack has no bfloat16.
+            return np.asarray(value) if str(getattr(value, "dtype", "")) == "bfloat16" else np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{name} cannot be read as an array in the CPU's memory: {error}") from None
+    raise InputError(f"{name} must be a NumPy or DLPack array, not {type(value).__name__}")
 
 
 def like(example: Any, result: Array) -> Any:
     """The result, as the kind of array that the example is. A kind with no `from_dlpack` gets NumPy's."""
     plain = result.dtype.kind in "fiub"  # not bfloat16
-    if is_torch(example):
-        torch = sys.modules["torch"]
+    torch = sys.modules.get("torch")
+    if torch and isinstance(example, torch.Tensor):
         return torch.from_numpy(result) if plain else torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
     if hasattr(example, "__array_namespace__"):
         namespace = example.__array_namespace__()
@@ -50,7 +56,7 @@ def like(example: Any, result: Array) -> Any:
 def like_first(inputs: Iterable[Any], result: Any) -> Any:
     """The result, like the first of the inputs that is not NumPy's. One in a device's memory stays as it is."""
     for value in inputs:
-        if not isinstance(value, np.ndarray | np.generic):
+        if not isinstance(value, (np.ndarray, np.generic)):
             return like(value, result) if isinstance(result, np.ndarray) else result
     return result
 
@@ -62,13 +68,6 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
     halves: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
     return halves
-
-
-def _from_torch(tensor: Any) -> Array:
-    torch = sys.modules["torch"]
-    halves = tensor.dtype is torch.bfloat16
-    values: Array = (tensor.view(torch.int16) if halves else tensor).numpy()
-    return values.view(dtype_named("bfloat16")) if halves else values
 
 
 def is_torch(value: Any) -> bool:
@@ -84,25 +83,46 @@ def dense(values: Array) -> Array:
     return values if is_dense(values) else np.array(values, order="C")
 
 
+def index_bound(indices: Array) -> int:
+    """The least extent that holds all these int64 indices. With a negative one, no extent does."""
+    flat = indices.ravel().view(_UINT64)  # negatives become huge
+    if not flat.size:
+        return 0
+    return int(flat.item(flat.argmax()) if flat.size < _SHORT_ARRAY else flat.max()) + 1
+
+
 def read_offsets(name: str, value: Any) -> array[int]:
     """A checked copy, which the caller's other threads cannot change under the kernel."""
-    if isinstance(value, (list, tuple)):
+    return copy_offsets(name, view_offsets(name, value))
+
+
+def view_offsets(name: str, value: Any) -> Array:
+    """The caller's own row of integers, whose values are not checked yet."""
+    if type(value) is np.ndarray:
+        values = value
+    elif isinstance(value, (list, tuple)):
         try:
-            value = np.asarray(value, None if value else np.int64)
+            values = np.asarray(value, None if value else np.int64)
         except ValueError:
             raise InputError(f"{name} must be a flat list of integers") from None
-    values = view_of(name, value)
+    else:
+        values = view_of(name, value)
     if values.ndim != 1 or values.dtype.kind not in "iu":
         raise InputError(f"{name} must be one row of integers, not {values.dtype} of shape {list(values.shape)}")
-    offsets = array("q", (values if values.dtype is _INT64 else values.astype(_INT64)).tobytes())
-    if not offsets:
-        raise InputError(f"{name} is empty: a batch of B segments has B + 1 offsets, so no segments is [0]")
-    if offsets[0] != 0:
-        raise InputError(f"{name} must start at 0, not {offsets[0]}")
-    if len(offsets) > _SHORT_LIST or (listed := offsets.tolist()) != sorted(listed):
-        copy = np.frombuffer(offsets, np.int64)
-        falls = copy[1:] < copy[:-1]
-        if falls.any():
-            at = int(falls.argmax()) + 1
-            raise InputError(f"{name} must not decrease: {name}[{at}] is {offsets[at]} after {offsets[at - 1]}")
+    return values
+
+
+def copy_offsets(name: str, values: Array) -> array[int]:
+    offsets = array("q", (values if values.dtype is INT64 else values.astype(INT64)).tobytes())
+    if not 0 < len(offsets) < _SHORT_LIST or offsets[0] or (listed := offsets.tolist()) != sorted(listed):
+        check_offsets(name, np.frombuffer(offsets, INT64))
     return offsets
+
+
+def check_offsets(name: str, copy: Array) -> None:
+    if not len(copy):
+        raise InputError(f"{name} is empty: a batch of B segments has B + 1 offsets, so no segments is [0]")
+    if copy.item(0):
+        raise InputError(f"{name} must start at 0, not {copy[0]}")
+    if at := (copy[1:] < copy[:-1]).tobytes().find(1) + 1:  # `any` takes a microsecond longer
+        raise InputError(f"{name} must not decrease: {name}[{at}] is {copy[at]} after {copy[at - 1]}")

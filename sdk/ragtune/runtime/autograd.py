@@ -6,8 +6,9 @@ Nothing here imports PyTorch: a program that has not done so has no tensors.
 from __future__ import annotations
 
 import functools
+import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,13 +17,16 @@ from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.arrays import is_torch
 
 _NUMPY_ONLY = frozenset([np.ndarray])
+_requires_grad = operator.attrgetter("requires_grad")
 
 
-def may_record(inputs: Iterable[Any]) -> bool:
-    """False if PyTorch can have no part in a call on these. It is a quick test, for the smallest kernels' sake."""
+def may_record(inputs: Collection[Any]) -> bool:
+    """False if PyTorch records nothing of a call on these. It is a quick test, for the smallest kernels' sake."""
     if "torch" not in sys.modules:
         return False
-    return _under_compile() or not _NUMPY_ONLY.issuperset(map(type, inputs))
+    if _under_compile():
+        return True
+    return not _NUMPY_ONLY.issuperset(map(type, inputs)) and bool(tracked_inputs(inputs))
 
 
 def call(run: Callable[[], Any], inputs: Iterable[Any], out: Any = None) -> Any:
@@ -76,7 +80,7 @@ def tracked_inputs(values: Iterable[Any], outs: Sequence[Any] = ()) -> list[Any]
     forward = torch.autograd.forward_ad
     if forward._current_level >= 0 and any(forward.unpack_dual(each).tangent is not None for each in tensors):
         raise InputError("a ragtune call has no derivative: give it a dual tensor's primal")
-    tracked = [each for each in tensors if each.requires_grad]
+    tracked = list(filter(_requires_grad, tensors))
     if not tracked or not torch.is_grad_enabled():
         return []
     for out in filter(is_torch, outs):
@@ -91,7 +95,7 @@ def _tensors(values: Iterable[Any], kind: type) -> list[Any]:
     for value in values:
         if isinstance(value, kind):
             found.append(value)
-        elif isinstance(value, tuple | list) and value and not isinstance(value[0], int):
+        elif isinstance(value, (tuple, list)) and value and not isinstance(value[0], int):
             found += _tensors(value, kind)
     return found
 

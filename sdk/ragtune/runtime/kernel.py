@@ -99,14 +99,11 @@ class Kernel:
             if self.executable.takes_stream and "stream" not in self._unbound:  # else an expression's own input
                 stream = arguments.pop("stream", None)
             self._check_names(positional, arguments)
-        if out is None and not self._tracked and not autograd.may_record(arguments.values()):
-            return self._run(arguments, out, stream)
-        run = functools.partial(self._run, arguments, out, stream)
-        return autograd.call(run, (*arguments.values(), *self._tracked), out)
-
-    def _run(self, arguments: Mapping[str, Any], out: Any, stream: Any) -> Any:
-        shortcut = self.executable.shortcut if out is None and self._record is None else None
-        result = shortcut(arguments) if shortcut else None
+        if out is not None or self._tracked or autograd.may_record(arguments.values()):
+            run = functools.partial(self._call, arguments, out, stream)
+            return autograd.call(run, (*arguments.values(), *self._tracked), out)
+        shortcut = self.executable.shortcut
+        result = shortcut(arguments) if shortcut and self._record is None else None
         return self._call(arguments, out, stream) if result is None else result
 
     def _call(self, arguments: Mapping[str, Any], out: Any, stream: Any) -> Any:

@@ -14,7 +14,7 @@ from ragtune.runtime.arrays import Array, like
 from ragtune.runtime.bundle import Source
 from ragtune.runtime.executors.base import get_executor
 from ragtune.runtime.executors.cpu import thread_count
-from ragtune.runtime.memory import ResultMemory
+from ragtune.runtime.memory import ReusedMemory
 from ragtune.runtime.model_bundle import TOKENIZER, open_model
 from ragtune.runtime.model_inputs import prepare
 from ragtune.runtime.offload import OffloadedSequence
@@ -50,7 +50,7 @@ class Model:
         self.threads = thread_count(threads, tuned)
         self.inputs = tuple(each.name for each in self.steps.inputs)
         self.outputs = tuple(self.steps.outputs)
-        self._memory, self._calls_for = ResultMemory(), functools.cache(self.steps.calls_for)
+        self._memory, self._calls_for = ReusedMemory(), functools.cache(self.steps.calls_for)
         self._codec: TextCodec | None = None
 
     def __repr__(self) -> str:

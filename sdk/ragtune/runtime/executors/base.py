@@ -21,7 +21,7 @@ from ragtune.runtime.arrays import Array, dense, is_dense
 from ragtune.runtime.bundle import Bundle
 from ragtune.runtime.executors import find_executor, unknown_device
 from ragtune.runtime.manifest import Library, Signature
-from ragtune.runtime.memory import ResultMemory
+from ragtune.runtime.memory import ReusedMemory, aligned_copy
 from ragtune.runtime.target import Target
 
 
@@ -149,7 +149,7 @@ class HostExecutable(Executable):
 
     def __init__(self, signature: Signature, library: Library) -> None:
         super().__init__(signature, library)
-        self._results = [(Parameter(output, signature), ResultMemory()) for output in signature.outputs]
+        self._results = [(Parameter(output, signature), ReusedMemory()) for output in signature.outputs]
 
     @abstractmethod
     def compute(self, batch: Batch, inputs: Mapping[str, Array], results: Sequence[Array]) -> None:
@@ -171,7 +171,7 @@ class HostExecutable(Executable):
 
     def bind(self, constants: Mapping[str, Array], unbound: Collection[str]) -> Self:
         bound = copy.copy(self)
-        bound.constants = self.constants | {name: np.array(values, order="C") for name, values in constants.items()}
+        bound.constants = self.constants | {name: aligned_copy(values) for name, values in constants.items()}
         return bound
 
     def run(self, batch: Batch, inputs: Mapping[str, Array], outs: Sequence[Array]) -> list[Array]:

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Collection, Mapping, Sequence
 from typing import Self
 
-from ragtune.runtime.arguments import Batch
+from ragtune.runtime.arguments import Batch, Shape
 from ragtune.runtime.arrays import Array, dense
 from ragtune.runtime.executors.base import HostExecutable
 from ragtune.runtime.executors.cpu.convention import ARGUMENTS, SEGMENTS, CpuRunner, argument_slots, make_frame
@@ -24,7 +24,8 @@ class CpuExecutable(HostExecutable):
         self.threads, self.runner = threads, CpuRunner(binary)
         self._packed: Array | None = None
         self._slots, self._size_slots = argument_slots(signature)
-        self._prepare_calls([argument.name for argument in signature.inputs])
+        self._bound_shapes: dict[str, Shape] = {}
+        self._prepare_calls()
 
     def __str__(self) -> str:
         return f"{super().__str__()}, threads={self.threads}"
@@ -40,7 +41,8 @@ class CpuExecutable(HostExecutable):
             weights = {name: dense(available[name]) for name in packs}
             bound._packed = self.runner.pack(self.idle_frame(weights))
             bound.constants = {name: each for name, each in bound.constants.items() if name not in only_packed}
-        bound._prepare_calls(unbound)
+        bound._bound_shapes = self._bound_shapes | {name: each.shape for name, each in constants.items()}
+        bound._prepare_calls()
         return bound
 
     def compute(self, batch: Batch, inputs: Mapping[str, Array], results: Sequence[Array]) -> None:
@@ -70,10 +72,11 @@ class CpuExecutable(HostExecutable):
             sizes=[0] * len(signature.sizes),
         )
 
-    def _prepare_calls(self, unbound: Collection[str]) -> None:
+    def _prepare_calls(self) -> None:
         """A call copies this frame, and fills in what it brings."""
         self._frame = self.idle_frame(self.constants, 0 if self._packed is None else address_of(self._packed))
         self.shortcut = None
-        if Shortcut.suits(self.signature, unbound):
+        if Shortcut.suits(self.signature):
             ((_, memory),) = self._results
-            self.shortcut = Shortcut(self.signature, unbound, self._frame, self.runner, memory).run
+            shapes, constants = self._bound_shapes, self.constants
+            self.shortcut = Shortcut(self.signature, shapes, constants, self._frame, self.runner, memory).run

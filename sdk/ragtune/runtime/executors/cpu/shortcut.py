@@ -1,89 +1,149 @@
-"""The usual call in few steps: one result, one row of offsets, and dense inputs that have a row for each token.
+"""The usual call in few steps: one result, and dense arrays whose shapes follow from the batch's totals.
 
-Python's share of a small kernel's time is mostly the general checks. Whatever is unusual is left to those.
+Python's share of a small kernel's time is mostly the general checks. Whatever is unusual is left to those, and so is
+every refusal but those of reading an argument, which come here in the same order.
 """
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from ragtune.runtime.arguments import Shape
-from ragtune.runtime.arrays import Array, dtype_named, is_dense, like, read_offsets, view_of
+from ragtune.runtime.arguments import Parameter, Shape, size_axis
+from ragtune.runtime.arrays import (
+    Array,
+    check_offsets,
+    copy_offsets,
+    dtype_named,
+    index_bound,
+    is_dense,
+    like,
+    view_offsets,
+)
 from ragtune.runtime.executors.cpu.convention import ARGUMENTS, SEGMENTS, CpuRunner, argument_slots
 from ragtune.runtime.manifest import Argument, Signature
-from ragtune.runtime.memory import ResultMemory, address_of
+from ragtune.runtime.memory import LONG_ROW, ReusedMemory, address_of
+
+Extents = dict[int | str | None, int]
+"""A call's extent for each dimension of the signature. A number stands for itself, and None for the segments."""
 
 
 class Shortcut:
-    __slots__ = (
-        "_frame",
-        "_inputs",
-        "_memory",
-        "_name",
-        "_offsets_slot",
-        "_per_segment",
-        "_result",
-        "_run",
-        "_segments",
-    )
-
     def __init__(
-        self, signature: Signature, unbound: Collection[str], frame: array[int], runner: CpuRunner, memory: ResultMemory
+        self,
+        signature: Signature,
+        bound_shapes: Mapping[str, Shape],
+        constants: Mapping[str, Array],
+        frame: array[int],
+        runner: CpuRunner,
+        memory: ReusedMemory,
     ) -> None:
-        """`frame` has the address of each bound input."""
-        (self._name,), (result,), self._segments = signature.offsets, signature.outputs, signature.segments
-        self._frame, self._run, self._memory = frame, runner.run, memory
-        slots, _ = argument_slots(signature)
-        self._offsets_slot = slots[self._name]
-        self._inputs = [
-            (slots[argument.name], argument.name, dtype_named(argument.dtype), _row_shape(argument))
-            for argument in signature.inputs
-            if argument.name in unbound
-        ]
-        self._per_segment = result.layout == "per_segment"
-        self._result = dtype_named(result.dtype), _row_shape(result)
+        """`frame` has the address of each of the `constants`, which are the bound inputs that are kept."""
+        self._frame, self._run, self._memory = frame[:], runner.run, memory
+        slots, size_slots = argument_slots(signature)
+        (result,) = signature.outputs
+        self._result = _shape_getter(result), dtype_named(result.dtype)
+        self._offsets = [(name, slots[name], ReusedMemory()) for name in signature.offsets]
+
+        dims = [dim for each in (*signature.inputs, result) for dim in (*each.dims, each.index_into)]
+        self._extents: Extents = {dim: dim for dim in dims if isinstance(dim, int)}
+        if signature.segments is not None:
+            self._extents[None] = signature.segments
+        sizes: dict[str, list[tuple[str, int, int]]] = {each.name: [] for each in signature.inputs}
+        for size, slot in size_slots.items():
+            name, axis = size_axis(size, signature)
+            if name in bound_shapes:
+                self._extents[size] = self._frame[slot] = bound_shapes[name][axis]
+            else:
+                sizes[name].append((size, axis, slot))
+
+        self._inputs = []
+        self._bound_shapes: list[tuple[Shape, Callable[[Extents], Shape]]] = []
+        self._bound_indices: list[tuple[int, int | str]] = []
+        for argument in signature.inputs:
+            name, parameter = argument.name, Parameter(argument, signature)
+            if name not in bound_shapes:
+                checks = slots[name], _shape_getter(argument), argument.index_into
+                self._inputs.append((name, parameter, ReusedMemory(), sizes[name], checks))
+            elif not parameter.is_static:
+                self._bound_shapes.append((bound_shapes[name], _shape_getter(argument)))
+            if argument.index_into and name in constants:
+                self._bound_indices.append((index_bound(constants[name]), argument.index_into))
 
     @staticmethod
-    def suits(signature: Signature, unbound: Collection[str]) -> bool:
-        """Whether the rows and the segments settle every shape, and `bind` has checked those of the bound inputs."""
-        settled = ("shared", "per_segment") if signature.segments else ("shared",)
-        layouts: list[tuple[Argument, tuple[str, ...]]] = [(signature.outputs[0], ("packed", "per_segment"))]
-        layouts += [(argument, ("packed",) if argument.name in unbound else settled) for argument in signature.inputs]
-        plain = (
-            len(signature.offsets) == len(signature.outputs) == 1 and not signature.sizes and not signature.one_matrix
-        )
-        return plain and all(
-            argument.layout in allowed
-            and not argument.index_into
-            and len(_row_shape(argument)) == len(argument.dims) - (argument.layout == "packed")
-            for argument, allowed in layouts
+    def suits(signature: Signature) -> bool:
+        """Whether every shape, and every index's limit, can be checked without the segments' own lengths."""
+        return (
+            len(signature.outputs) == 1
+            and not signature.one_matrix
+            and all(
+                each.layout in ("packed", "per_segment", "shared") and each.index_into not in signature.offsets
+                for each in (*signature.inputs, *signature.outputs)
+            )
         )
 
     def run(self, arguments: Mapping[str, Any]) -> Any:
         """The result, or None if nothing was run. The caller has checked the arguments' names."""
-        offsets, frame = read_offsets(self._name, arguments[self._name]), self._frame[:]
-        rows, segments = offsets[-1], len(offsets) - 1
-        if not rows or (self._segments and segments != self._segments):
-            return None
-        foreign: list[tuple[Any, Array]] = []  # a view may be all that holds its memory
-        for slot, name, dtype, shape in self._inputs:
+        frame, extents = self._frame[:], self._extents.copy()
+        example = None
+        given = []  # a view or a converted copy may be all that holds its memory
+        for name, parameter, memory, sizes, checks in self._inputs:
             values = arguments[name]
-            if not isinstance(values, np.ndarray):
-                foreign.append((values, values := view_of(name, values)))
-            if values.shape != (rows, *shape) or values.dtype != dtype or not is_dense(values):
+            if type(values) is not np.ndarray or values.dtype is not parameter.dtype:
+                if example is None and not isinstance(values, (np.ndarray, np.generic)):
+                    example = values
+                values = parameter.view(values, memory)
+            for size, axis, slot in sizes:
+                if axis >= values.ndim:
+                    return None
+                extents[size] = frame[slot] = values.shape[axis]
+            given.append((values, checks))
+
+        copies = []  # the caller's other threads cannot change these under the kernel
+        offsets: array[int] | Array
+        for name, slot, memory in self._offsets:
+            values = view_offsets(name, arguments[name])
+            if len(values) < LONG_ROW:
+                offsets = copy_offsets(name, values)
+                frame[slot], extents[name] = offsets.buffer_info()[0], offsets[-1]
+            else:
+                offsets, frame[slot] = memory.int64_copy(values)
+                check_offsets(name, offsets)
+                extents[name] = offsets.item(-1)
+            copies.append(offsets)
+            frame[SEGMENTS] = segments = len(offsets) - 1
+            if extents.setdefault(None, segments) != segments:
+                return None
+
+        for values, (slot, shape_of, index_into) in given:
+            if values.shape != shape_of(extents) or not (values.flags.carray or is_dense(values)):
+                return None
+            if index_into and index_bound(values) > extents[index_into]:
                 return None
             frame[slot] = address_of(values)
-        dtype, shape = self._result
-        result, address = self._memory.take((segments if self._per_segment else rows, *shape), dtype)
-        frame[SEGMENTS], frame[ARGUMENTS] = segments, address
-        frame[self._offsets_slot] = offsets.buffer_info()[0]
-        self._run(frame)
-        return like(foreign[0][0], result) if foreign else result
+        for shape, shape_of in self._bound_shapes:
+            if shape != shape_of(extents):
+                return None
+        for bound, index_into in self._bound_indices:
+            if bound > extents[index_into]:
+                return None
+
+        shape_of, dtype = self._result
+        result, frame[ARGUMENTS] = self._memory.take(shape_of(extents), dtype)
+        if result.size:
+            self._run(frame)
+        return result if example is None else like(example, result)
 
 
-def _row_shape(argument: Argument) -> Shape:
-    return tuple(dim for dim in argument.dims if isinstance(dim, int))
+def _shape_getter(argument: Argument) -> Callable[[Extents], Shape]:
+    dims = (None, *argument.dims) if argument.layout == "per_segment" else argument.dims
+    if len(dims) > 1:
+        return itemgetter(*dims)
+    if dims:
+        (dim,) = dims
+        return lambda extents: (extents[dim],)
+    return lambda extents: ()
