@@ -26,6 +26,12 @@ def dot(instruction: Instruction, sums: Value, row: Value, columns: Value, lane:
     return call_imported(name, *operands)
 
 
+def dot_pair(instruction: Instruction, sums: Value, rows: Sequence[Value], columns: Sequence[Value]) -> Value:
+    """sums + rows[0] . columns[0] + rows[1] . columns[1]"""
+    words = [word.spread(sums.lanes) for step in zip(rows, columns, strict=True) for word in step]
+    return call_imported(instruction.name, sums, *(word.bits_as(instruction.word_type) for word in words))
+
+
 def consecutive_words(code: Code, packing: Packing, steps: Value) -> Value:
     """A word from each `depth` neighbouring lanes."""
     if packing.dtype == "bfloat16":

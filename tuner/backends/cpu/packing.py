@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tuner.backends.codegen.tir import Int, Span, Value, divide_up, select, value_of
 from tuner.backends.cpu import dots, llvm, neon, vector_math
@@ -15,6 +15,11 @@ from tuner.backends.cpu.tile import Panel, Rows
 from tuner.lowering.algebra import reads
 
 _WORDS_AHEAD = 4
+_SHORT_SUM = 124
+"""What the positive steps of a column that meet in one 16-bit sum may add up to, and likewise the negative ones.
+
+Rounding four steps adds at most 2, and a row's bytes are at most 255: 126 * 255 fits. Four equal steps are 31 each.
+"""
 
 
 class Packer:
@@ -39,7 +44,7 @@ class Packer:
             return rows.first + (item * rows.stride - 1)
 
         if self.packing.scaled:
-            self._find_scales(scales)
+            self._find_scales(scales, short_sums=False)
         words = self._words(scales)
         if self.load.along_depth:
             with code.loop(0, self.count) as item, code.loop(0, self.words, self.lanes) as word:
@@ -63,7 +68,7 @@ class Packer:
 
         scales = functools.partial(place, -2)
         if self.packing.scaled:
-            self._find_scales(scales)
+            self._find_scales(scales, self.packing.short_sums)
         words = self._words(scales)
         if load.streams:
             self._stream(panel, load, scales)
@@ -162,22 +167,42 @@ class Packer:
             for n, vector in enumerate(square):
                 store(line + n, place, vector)
 
-    def _find_scales(self, scales: Callable[[Int], Pointer]) -> None:
-        """An item's largest magnitude, over 127. Magnitudes are compared as integers, so that a NaN wins."""
+    def _find_scales(self, scales: Callable[[Int], Pointer], short_sums: bool) -> None:
+        """An item's largest magnitude over 127, or with `short_sums`, its largest sum of one sign over `_SHORT_SUM`.
+
+        Magnitudes are compared as integers, so that a NaN wins.
+        """
         code, along_depth = self.code, loads_along_depth(self.scope.segment.plan.nest, self.operand, prefer=True)
+        factor, words_a_turn = (4 / _SHORT_SUM, 2) if short_sums else (1 / 127, 1)
         with code.loop(0, self.count, 1 if along_depth else self.lanes) as item:
-            lanes = self.lanes * (self.packing.depth if along_depth else 1)
+            lanes = self.lanes * (self.packing.depth if along_depth and not short_sums else 1)
             largest = code.variable(value_of(1e-35).bits_as("int32"), lanes)
-            with code.loop(0, self.words, self.lanes if along_depth else 1) as word:
-                for value in [self._along_depth(item, word)] if along_depth else self._along_items(item, word):
+            with code.loop(0, self.words, self.lanes if along_depth else words_a_turn) as word:
+                if short_sums:
+                    values = [_quarter_of_larger_sum(steps) for steps in self._summed_steps(item, word, along_depth)]
+                else:
+                    values = [self._along_depth(item, word)] if along_depth else self._along_items(item, word)
+                for value in values:
                     largest.set(llvm.intrinsic("smax", largest.get(), value.bits_as("int32") & 0x7FFFFFFF))
             if along_depth:
                 folded = vector_math.fold_lanes(code, largest.get(), lambda a, b: llvm.intrinsic("smax", a, b))
-                code.store(scales(item), folded.bits_as("float32") * (1 / 127))
+                code.store(scales(item), folded.bits_as("float32") * factor)
                 return
-            code.store(self.scope.staging, largest.get().bits_as("float32") * (1 / 127))
+            code.store(self.scope.staging, largest.get().bits_as("float32") * factor)
             with code.loop(0, self.lanes) as lane:
                 code.store(scales(item + lane), code.load(self.scope.staging + lane))
+
+    def _summed_steps(self, item: Int, word: Int, along_depth: bool) -> list[list[Value]]:
+        """Sets of four registers whose lanes meet in one 16-bit sum: steps 0, 1, 4 and 5 of eight, or 2, 3, 6 and 7."""
+        code = self.code
+        if along_depth:
+            steps = code.let(self._along_depth(item, word))
+            firsts = [pair + half for pair in range(0, steps.lanes, 8) for half in (0, 2)]
+            return [[code.let(steps.pick([first + extra for first in firsts])) for extra in (0, 1, 4, 5)]]
+        even = [code.let(value) for value in self._along_items(item, word)]
+        odd = self._along_items(item, code.let(least(word + 1, self.words - 1)))
+        odd = [code.let(select(value_of(word + 1) < self.words, value, 0.0)) for value in odd]
+        return [even[:2] + odd[:2], even[2:] + odd[2:]]
 
     def _cancel_bias(self, place: Callable[[Int, Int], Pointer]) -> None:
         """Each column's sum starts at minus what the rows' bias will add to it."""
@@ -189,6 +214,13 @@ class Packer:
                 column = code.load(place(word, item), self.lanes)
                 total.set(dots.dot(self.kernel.instruction, total.get(), bias, column))
             code.store(place(-1, item), (0 - total.get()).bits_as("float32"))
+
+
+def _quarter_of_larger_sum(values: Sequence[Value]) -> Value:
+    """Of the sum of the positive values and that of the negative ones. It cannot overflow, and it keeps a NaN."""
+    eighths = [value * 0.125 for value in values]
+    magnitudes = [llvm.intrinsic("fabs", each) for each in eighths]
+    return sum(magnitudes, llvm.intrinsic("fabs", sum(eighths[1:], eighths[0])))
 
 
 def rows_in_place(scope: Scope, load: RowsLoad, first_row: Int, first_step: Int) -> Rows:

@@ -23,7 +23,7 @@ _TURNS = 200_000
 
 def peak_loop(isa: Isa, kernel: MicroKernel) -> PeakLoop:
     """A call of about a millisecond, and the multiply-adds that it makes."""
-    instruction = kernel.in_squares or kernel.instruction
+    instruction = kernel.in_squares or kernel.in_pairs or kernel.instruction
     code, lanes, count = Code(), isa.lanes, isa.registers - 4
     with code.function("ragtune_run", 1) as (memory,):
         if kernel.source:
@@ -32,10 +32,14 @@ def peak_loop(isa: Isa, kernel: MicroKernel) -> PeakLoop:
         kind = "int32" if kernel.packing.scaled else "float32"
         sums = [code.variable(code.load(words + n * lanes, lanes).bits_as(kind)) for n in range(count)]
         with code.loop(0, _TURNS):
-            for total in sums:
+            for total, other in zip(sums, sums[1:] + sums[:1], strict=True):
                 # Its own operand, so that no product can be moved out of the loop.
                 own = total.get()
-                total.set(dots.dot(instruction, own, own.bits_as("float32"), own.bits_as("float32")))
+                word = own.bits_as("float32")
+                if kernel.in_pairs:  # Two equal products would be computed once.
+                    total.set(dots.dot_pair(instruction, own, [word, word], [word, other.get().bits_as("float32")]))
+                else:
+                    total.set(dots.dot(instruction, own, word, word))
         for n, total in enumerate(sums):
             code.store(words + n * lanes, total.get().bits_as("float32"))
     with tempfile.TemporaryDirectory(prefix="ragtune-") as folder:
@@ -44,4 +48,5 @@ def peak_loop(isa: Isa, kernel: MicroKernel) -> PeakLoop:
         link(path, host_arch(), with_driver=False)
         run = ctypes.CDLL(str(path.with_suffix(".so"))).ragtune_run
     zeros = np.ctypeslib.as_ctypes(np.zeros(count * lanes, np.float32))
-    return functools.partial(run, zeros), float(_TURNS * count * lanes * kernel.packing.depth * instruction.rows)
+    words_at_once = 2 if kernel.in_pairs else instruction.rows
+    return functools.partial(run, zeros), float(_TURNS * count * lanes * kernel.packing.depth * words_at_once)

@@ -90,7 +90,9 @@ def _tile_knobs(plan: Plan, threads: int) -> Iterator[Knob]:
 
     columns = largest([stage.columns.index for stage in products] + [stage.queries.index for stage in softmaxes])
     fitting = math.ceil(min(columns / isa.lanes, 2 if narrow else vectors))
-    yield Knob("tile_rows", _TILE_ROWS, 8 if narrow else rows, "rows of the register tile (keys, before a softmax)")
+    kernels = micro_kernels(plan.program.precision, plan.target)
+    tile_rows = list(kernels.values())[-1].tile_rows or (8 if narrow else rows)
+    yield Knob("tile_rows", _TILE_ROWS, tile_rows, "rows of the register tile (keys, before a softmax)")
     yield Knob("tile_vectors", (1, 2, 3, 4), fitting, "vectors in a row of the register tile")
     yield Knob("tail_step", (1, 2, 4), 2 if softmaxes else 1, "a short last tile has code for multiples of this")
     yield Knob(
@@ -107,7 +109,7 @@ def _tile_knobs(plan: Plan, threads: int) -> Iterator[Knob]:
     )
     yield Knob("pack_rows", _FLAG, False, "copy the broadcast side, which lets a short tile be padded")
     yield Knob("prefetch", _FLAG, True, "fetch what comes next while a tile computes")
-    choices = tuple(micro_kernels(plan.program.precision, plan.target))
+    choices = tuple(kernels)
     yield Knob("arithmetic", choices, choices[-1], "the instructions that multiply")
     if products:
         depth = largest([stage.rows.depth for stage in products])

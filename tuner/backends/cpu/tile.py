@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 from tuner.backends.codegen.tir import Int, Span, Value, compare, select, value_of
 from tuner.backends.cpu import neon
-from tuner.backends.cpu.dots import dot
+from tuner.backends.cpu.dots import dot, dot_pair
 from tuner.backends.cpu.llvm import Code, Pointer, Variable, least
+from tuner.backends.cpu.microkernels.record import Instruction
 from tuner.backends.cpu.nodes import RegisterTile
 from tuner.backends.cpu.scope import Scope
 from tuner.backends.cpu.steps import Steps
@@ -102,9 +103,23 @@ def emit_tile(
         for r, row in enumerate(sums):
             accumulate(row, code.load(words + rows.distance(r)), vectors)
 
+    def take_pair(instruction: Instruction, step: Int) -> None:
+        (vectors, words), (next_vectors, next_words) = load(step), load(step + 1)
+        fetch(step)
+        for r, row in enumerate(sums):
+            pair = [code.load(each + rows.distance(r)) for each in (words, next_words)]
+            for total, *both in zip(row, vectors, next_vectors, strict=True):
+                total.set(dot_pair(instruction, total.peek(), pair, both))
+
     start = steps.core_start
     if kernel.in_squares:
         start = neon.take_in_squares(code, tile, sums, load_row, load_columns, steps.core_stop, fetch)
+    elif kernel.in_pairs:
+        assert start == 0, "the columns' scales leave room in words 2n and 2n + 1, and in no other pair"
+        start = code.let(steps.core_stop - steps.core_stop % (2 * unroll))
+        with code.loop(0, start, 2 * unroll) as step:
+            for extra in range(0, 2 * unroll, 2):
+                take_pair(kernel.in_pairs, step + extra)
     elif unroll > 1:
         by_lane = kernel.by_lane and rows.step_stride == 1 and neon.holds_rows(tile)
         rest = code.let(steps.core_stop - (steps.core_stop - start) % unroll)

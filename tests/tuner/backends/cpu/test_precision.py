@@ -67,15 +67,18 @@ def test_int8_scales_each_row_alone():
     assert (np.abs(result - exact).max(axis=1) <= 0.03 * np.abs(exact).max(axis=1)).all()
 
 
-@pytest.mark.parametrize(("precision", "flag"), [("bfloat16", "avx512_bf16"), ("int8", "avx512_vnni")])
-def test_dot_instructions_are_used_only_where_the_cpu_has_them_and_are_then_required(precision, flag):
+@pytest.mark.parametrize(
+    ("precision", "flag", "without"), [("bfloat16", "avx512_bf16", None), ("int8", "avx512_vnni", "int8")]
+)
+def test_dot_instructions_are_used_only_where_the_cpu_has_them_and_are_then_required(precision, flag, without):
     op = operator("linear", in_features=64, out_features=32, precision=precision)
     plain = Target(arch="x86_64", isa="avx512")
-    assert "arithmetic" not in BACKEND.space(op, plain, 1).default
+    assert BACKEND.space(op, plain, 1).default.get("arithmetic") == without
     capable = plain.model_copy(update={"extensions": (flag,)})
     assert BACKEND.space(op, capable, 1).default["arithmetic"] == precision
     if HOST.arch == "x86_64":
         assert flag in read_bundle(bundle(op, capable)).manifest.libraries[0].flags
+        assert flag not in read_bundle(bundle(op, plain)).manifest.libraries[0].flags
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=name)

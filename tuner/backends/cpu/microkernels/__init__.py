@@ -9,6 +9,8 @@ from tuner.backends.cpu.microkernels.record import MicroKernel
 MICRO_KERNELS = [
     portable.MULTIPLY_ADD,
     x86.AVX512_BF16,
+    x86.AVX512_INT8,
+    x86.AVX2_INT8,
     x86.AVX512_VNNI,
     x86.AVX_VNNI,
     arm.FMLA,

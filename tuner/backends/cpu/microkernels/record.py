@@ -14,6 +14,8 @@ class Packing:
     depth: int
     row_bias: int = 0
     """A word that is put into each of a row's by exclusive or, for an instruction that wants them unsigned."""
+    short_sums: bool = False
+    """The products of the same half of words 2n and 2n + 1 are added in 16 bits: a column's scale leaves room."""
 
     @property
     def scaled(self) -> bool:
@@ -51,6 +53,10 @@ class MicroKernel:
     """For unrolled steps: the row's word is a lane of a register, so one load serves several steps."""
     in_squares: Instruction | None = None
     """For pairs of steps. The panels are then packed two columns to a register."""
+    in_pairs: Instruction | None = None
+    """For pairs of steps, in less time than two of `instruction`. It takes the second's row and columns last."""
+    tile_rows: int | None = None
+    """The default, if it needs more spare registers than a multiply-add does."""
     extension: str | None = None
     """The flag that a CPU must have, beyond its instruction set's."""
     llvm_features: str = ""

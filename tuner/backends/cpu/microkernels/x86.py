@@ -22,6 +22,36 @@ define linkonce_odr <16 x float> @round_bfloat16(<16 x float> %low, <16 x float>
   ret <16 x float> %r
 }
 """
+# vpmaddubsw adds two products in 16 bits, and vpmaddwd by ones widens them. A pair of steps shares the widening.
+_SHORT_SUMS_SOURCE = """
+declare SHORTS @llvm.x86.MULTIPLY(BYTES, BYTES)
+declare INTS @llvm.x86.WIDEN(SHORTS, SHORTS)
+
+define linkonce_odr INTS @dot_int8(INTS %sums, BYTES %row, BYTES %columns) {
+  %short = call SHORTS @llvm.x86.MULTIPLY(BYTES %row, BYTES %columns)
+  %wide = call INTS @llvm.x86.WIDEN(SHORTS %short, SHORTS splat (i16 1))
+  %r = add INTS %sums, %wide
+  ret INTS %r
+}
+
+define linkonce_odr INTS @dot_int8_pair(INTS %sums, BYTES %row, BYTES %columns, BYTES %row2, BYTES %columns2) {
+  %first = call SHORTS @llvm.x86.MULTIPLY(BYTES %row, BYTES %columns)
+  %second = call SHORTS @llvm.x86.MULTIPLY(BYTES %row2, BYTES %columns2)
+  %short = add SHORTS %first, %second
+  %wide = call INTS @llvm.x86.WIDEN(SHORTS %short, SHORTS splat (i16 1))
+  %r = add INTS %sums, %wide
+  ret INTS %r
+}
+"""
+
+
+def _short_sums_source(lanes: int, multiply: str, widen: str) -> str:
+    types = {"BYTES": f"<{4 * lanes} x i8>", "SHORTS": f"<{2 * lanes} x i16>", "INTS": f"<{lanes} x i32>"}
+    source = _SHORT_SUMS_SOURCE
+    for name, text in (types | {"MULTIPLY": multiply, "WIDEN": widen}).items():
+        source = source.replace(name, text)
+    return source
+
 
 AVX512_BF16 = MicroKernel(
     name="bfloat16",
@@ -42,3 +72,17 @@ AVX512_VNNI = MicroKernel(
     llvm_features="+avx512vnni",
 )
 AVX_VNNI = replace(AVX512_VNNI, isas=("avx2",), extension="avx_vnni", llvm_features="+avxvnni")
+AVX2_INT8 = MicroKernel(
+    name="int8",
+    isas=("avx2",),
+    packing=replace(AVX512_VNNI.packing, short_sums=True),
+    instruction=Instruction("dot_int8", ("sums", "row", "columns"), "int8"),
+    in_pairs=Instruction("dot_int8_pair", ("sums", "row", "columns"), "int8"),
+    tile_rows=4,
+    source=_short_sums_source(8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+)
+AVX512_INT8 = replace(
+    AVX2_INT8,
+    isas=("avx512",),
+    source=_short_sums_source(16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+)
