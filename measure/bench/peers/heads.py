@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from measure.bench.layouts import Piece
-from measure.bench.peers.engine import Engine, Setting
+from measure.bench.peers.engine import Call, Engine, Setting
 from measure.bench.peers.operands import Operands, OperandsOf, loop
 from measure.bench.peers.patterns import SIZE, Pattern
+from ragtune.runtime.arrays import Array
 
 
 def patterns(statements: Sequence[str], constants: Sequence[str], variant: str = "") -> list[Pattern]:
@@ -43,12 +45,26 @@ def square_bytes(setting: Setting) -> Callable[[int, int], int]:
     return lambda sequences, longest: 12 * setting.found.size("h") * longest**2
 
 
-def onnx_loop(setting: Setting, name: str, nodes: Sequence[Any], is_quadratic: bool) -> Engine:
+def onnx_graph(setting: Setting, nodes: Sequence[Any], **inputs: Any) -> Any:
     """The nodes make `result` from `queries`, `keys` and `values`, all with heads first."""
     from measure.bench.peers.onnx_graph import Graph, node
 
     names = {"q": "queries", "k": "keys", "v": "values"}
     first = [node("Transpose", [packed], [turned], perm=[1, 0, 2]) for packed, turned in names.items()]
     last = node("Transpose", ["result"], ["out"], perm=[1, 0, 2])
-    graph = Graph([*first, *nodes, last], dict.fromkeys(names, (np.float32, [None] * 3)), {}, setting.threads)
-    return loop(name, operands_of(setting), graph.bind, *([square_bytes(setting)] if is_quadratic else []))
+    return Graph([*first, *nodes, last], dict.fromkeys(names, (np.float32, [None] * 3)) | inputs, {}, setting.threads)
+
+
+def causal_onnx_loops(setting: Setting, name: str, nodes: Sequence[Any]) -> Iterator[Engine]:
+    """A block of queries meets only the keys up to its end. The nodes also take its `first_row`."""
+    graph = onnx_graph(setting, nodes, first_row=(np.int64, []))
+
+    def bind(size: int, arrays: dict[str, Array], shape: tuple[int, ...]) -> Call:
+        calls = []
+        for start in range(0, shape[0], size):
+            q, k, v = arrays["q"][start : start + size], arrays["k"][: start + size], arrays["v"][: start + size]
+            calls.append(graph.bind({"q": q, "k": k, "v": v, "first_row": np.array(start)}, (len(q), *shape[1:])))
+        return calls[0] if len(calls) == 1 else lambda: np.concatenate([call() for call in calls])
+
+    for size in (128, 256):
+        yield loop(f"{name} in blocks of {size}", operands_of(setting), functools.partial(bind, size))

@@ -10,7 +10,7 @@ import numpy as np
 
 from measure.bench.peers import heads
 from measure.bench.peers.engine import Engine, Setting
-from measure.bench.peers.operands import numpy_loop
+from measure.bench.peers.operands import loop, numpy_loop
 from ragtune.runtime.arrays import Array
 
 _SCORES = "s[h,i,j] = sum(d, q[i,h,d] * k[j,h,d])"
@@ -106,8 +106,27 @@ def numpy(setting: Setting) -> Iterator[Engine]:
         out: Array = _cheaper_order(q.swapaxes(0, 1), k.swapaxes(0, 1), v.swapaxes(0, 1)).swapaxes(0, 1)
         return out if scale == 1 else out * scale
 
+    def chunks(triangle: Array, q: Array, k: Array, v: Array) -> Array:
+        out, state = np.empty_like(v), np.zeros((k.shape[1], k.shape[2], v.shape[2]), np.float32)
+        for start in range(0, len(q), len(triangle)):
+            queries, keys, values, result = (
+                each[start : start + len(triangle)].swapaxes(0, 1) for each in (q, k, v, out)
+            )
+            scores = queries @ keys.swapaxes(1, 2)
+            scores *= triangle[: scores.shape[1], : scores.shape[1]]
+            np.matmul(scores, values, out=result)
+            if start:
+                result += queries @ state
+            if start + len(triangle) < len(q):
+                state += keys.swapaxes(1, 2) @ values
+        return out if scale == 1 else out * scale
+
     if not _is_causal(setting):
         yield numpy_loop("matmul in the cheaper order", heads.operands_of(setting), products)
+        return
+    for size in (32, 64, 128):
+        compute = functools.partial(chunks, np.tri(size, dtype=np.float32))
+        yield numpy_loop(f"chunks of {size} in turn", heads.operands_of(setting), compute)
 
 
 def onnxruntime(setting: Setting) -> Iterator[Engine]:
@@ -117,10 +136,10 @@ def onnxruntime(setting: Setting) -> Iterator[Engine]:
     if _is_causal(setting):
         nodes = [
             scaled(["queries", "keys"], ["scores"], transB=1),
-            node("Trilu", ["scores"], ["kept"], upper=0),
+            node("Trilu", ["scores", "first_row"], ["kept"], upper=0),
             node("MatMul", ["kept", "values"], ["result"]),
         ]
-        yield heads.onnx_loop(setting, "MatMul and Trilu", nodes, is_quadratic=True)
+        yield from heads.causal_onnx_loops(setting, "MatMul and Trilu", nodes)
     else:
         nodes = [scaled(["keys", "values"], ["state"], transA=1), node("MatMul", ["queries", "state"], ["result"])]
-        yield heads.onnx_loop(setting, "MatMul, Kᵀ V first", nodes, is_quadratic=False)
+        yield loop("MatMul, Kᵀ V first", heads.operands_of(setting), heads.onnx_graph(setting, nodes).bind)

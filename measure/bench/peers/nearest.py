@@ -68,6 +68,14 @@ def numpy(setting: Setting) -> Iterator[Engine]:
         out: Array = np.concatenate(nearest) + np.einsum("id,id->i", x, x)
         return out
 
+    def by_columns(x: Array, y: Array) -> Array:
+        """The minimum of whole rows needs no reduction within a vector."""
+        distances = y @ (-2 * x.T)
+        distances += np.einsum("jd,jd->j", y, y)[:, None]
+        out: Array = distances.min(0) + np.einsum("id,id->i", x, x)
+        return out
+
+    yield numpy_loop("matmul and min down columns", _operands, by_columns)
     yield numpy_loop("matmul and min in blocks", _operands, in_blocks)
 
 

@@ -7,8 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from measure.bench.peers import heads
 from measure.bench.peers.engine import Engine, Setting
+from measure.bench.peers.operands import numpy_loop
+from ragtune.runtime.arrays import Array
 
 _STATEMENTS = [
     "s[h,i,j] = sum(d, q[i,h,d] * k[j,h,d])",
@@ -52,6 +56,29 @@ def pytorch(setting: Setting) -> Iterator[Engine]:
             yield from micro_batched(dense, operands)
 
 
+def numpy(setting: Setting) -> Iterator[Engine]:
+    before, after = _scales(setting)
+
+    def blocks(triangle: Array, q: Array, k: Array, v: Array) -> Array:
+        """`silu(2 h)` is `h * (1 + tanh(h))`, which takes the fewest passes."""
+        out, size = np.empty_like(v), len(triangle)
+        q, keys, v = (q * (before / 2)).swapaxes(0, 1), k.transpose(1, 2, 0), v.swapaxes(0, 1)
+        for start in range(0, len(out), size):
+            end = min(start + size, len(out))
+            halves = q[:, start:end] @ keys[:, :, :end]
+            halves[:, :, start:] *= triangle[: end - start, : end - start]
+            weights = np.tanh(halves)
+            weights += 1
+            weights *= halves
+            np.matmul(weights, v[:, :end], out=out[start:end].swapaxes(0, 1))
+        out *= after
+        return out
+
+    for size in (64, 128):
+        compute = functools.partial(blocks, np.tri(size, dtype=np.float32))
+        yield numpy_loop(f"matmul and tanh in blocks of {size}", heads.operands_of(setting), compute)
+
+
 def onnxruntime(setting: Setting) -> Iterator[Engine]:
     from measure.bench.peers.onnx_graph import node
 
@@ -60,7 +87,7 @@ def onnxruntime(setting: Setting) -> Iterator[Engine]:
     nodes = [
         contrib("FusedMatMul", ["queries", "keys"], ["scores"], transB=1, alpha=before),
         contrib("QuickGelu", ["scores"], ["weights"], alpha=1.0),
-        node("Trilu", ["weights"], ["kept"], upper=0),
+        node("Trilu", ["weights", "first_row"], ["kept"], upper=0),
         contrib("FusedMatMul", ["kept", "values"], ["result"], alpha=after),
     ]
-    yield heads.onnx_loop(setting, "MatMul, silu and Trilu", nodes, is_quadratic=True)
+    yield from heads.causal_onnx_loops(setting, "MatMul, silu and Trilu", nodes)
