@@ -1,17 +1,21 @@
 """int8 on x86 without VNNI, where four products are added in 16 bits."""
 
+import functools
 import itertools
 
+import cpus
 import numpy as np
 import pytest
 from cpus import BACKEND, HOST, TARGETS, bundle, check, operator, schedule_for
 from expressions import expression
+from graphs import encoder, model_bundle, offsets_of
 
 from ragtune import load
 from ragtune.runtime.bundle import read_bundle
 from ragtune.runtime.target import INSTRUCTION_SETS, Target
 from tuner.backends.cpu.build import compile_plan
 from tuner.backends.cpu.tiling import plan_of
+from tuner.graph.evaluate import evaluate
 
 pytestmark = pytest.mark.skipif(HOST.isa not in ("avx2", "avx512"), reason="it needs AVX2")
 AVX2 = Target(arch="x86_64", isa="avx2")
@@ -68,6 +72,16 @@ def test_it_stays_within_the_bound_of_int8(kind, fields, seed):
     check(op, built, [{name: np.roll([5, 0, 33, 202], at) for at, name in enumerate(op.offsets_arguments)}])
 
 
+@pytest.mark.full
+def test_a_calibrated_model_is_close_to_the_original(monkeypatch):
+    monkeypatch.setattr(cpus, "bundle", functools.partial(bundle, target=AVX2))
+    graph, ids = encoder(layers=1), np.random.default_rng(0).integers(50, size=(2, 60))
+    samples, unseen = ({"input_ids": each, "token_type_ids": each % 2, "offsets": offsets_of([25, 35])} for each in ids)
+    found = load(model_bundle(graph, "int8", calibration=samples))(**unseen, output="last_hidden_state")
+    exact = evaluate(graph, unseen, unseen["offsets"])["last_hidden_state"]
+    assert 1e-4 < np.linalg.norm(found - exact) / np.linalg.norm(exact) < 0.03
+
+
 def test_its_bundle_needs_nothing_beyond_avx2():
     (library,) = read_bundle(bundle(LINEAR, AVX2)).manifest.libraries
     assert library.schedule["arithmetic"] == "int8"
@@ -81,7 +95,7 @@ def test_a_cpu_with_vnni_uses_that_instead(extensions):
     assert ("vpdpbusd" in assembly, "vpmaddubsw" in assembly) == (bool(extensions), not extensions)
 
 
-def test_its_peak_is_measured():
+def test_its_peak_loop_runs_and_counts_eight_products_a_lane():
     loop, multiply_adds = BACKEND.peak_loop(LINEAR, schedule_for(LINEAR, AVX2), AVX2, "int8")
     assert loop() == 0
     assert (
