@@ -38,7 +38,7 @@ class ScriptedBoard:
         self.http, self.template = http, template
         self.target = Target(arch=arch, isa="avx2" if arch == "x86_64" else "neon", model=model)
         self.relative = lambda order: 0.5 + zlib.crc32(repr(order.schedule).encode()) % 9973 / 9973
-        self.slowness = 1
+        self.slowness, self.gains = 1, None
         self.facts = {
             "name": name,
             "host": socket.gethostname(),
@@ -70,7 +70,8 @@ class ScriptedBoard:
         relative = 1.0 if order.bundle == assignment.control else self.relative(order)
         if isinstance(relative, str):
             return {"trial_id": order.id, "failure": {"status": relative, "detail": "as scripted"}}
-        return {"trial_id": order.id, "measurement": {"seconds": relative / 100 * self.slowness, "relative": relative}}
+        timed = {"seconds": relative / 100 * self.slowness, "relative": relative}
+        return {"trial_id": order.id, "measurement": timed, "gains": self.gains if assignment.gains else None}
 
     def run(self, assignment):
         reports = [self.report_on(assignment, order) for order in assignment.trials]

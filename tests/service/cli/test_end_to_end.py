@@ -29,7 +29,7 @@ def test_tune_gives_a_bundle_and_the_lines_that_use_it(cli):
     printed = cli.run("tune", *source, "--trials", 3, "--out", "a.ragtune").stdout
     assert not cli.processes()
     assert_right(cli.folder / "a.ragtune")
-    assert "over the default schedule" in printed
+    assert printed.index("over padding") < printed.index("share of peak") < printed.index("over the default schedule")
     assert printed.splitlines()[-3:] == [
         "import ragtune",
         "kernel = ragtune.load('a.ragtune').bind(weight=weight, bias=bias)",
@@ -38,9 +38,22 @@ def test_tune_gives_a_bundle_and_the_lines_that_use_it(cli):
 
     best = cli.json("best", cli.run("hash", *source).stdout.strip(), "--out", "b.ragtune")
     assert (best["match"], best["timing"]) == ("exact", "measured")
+    assert list(best["baselines"]) == ["padded"] and best["baselines"]["padded"] > 0 < best["peak_share"] <= 1
     assert (cli.folder / "a.ragtune").read_bytes() == (cli.folder / "b.ragtune").read_bytes()
     again = cli.json("tune", *source, "--schedule", cli.write("best.json", best))
     assert (again["trials_done"], again["results"][0]["schedule"]) == (1, best["schedule"])
+
+
+@pytest.mark.full
+def test_no_trials_are_needed_to_compare_with_padding_and_the_peers(cli):
+    shapes = {"batches": [[2, 2, 2, 2, 2, 2, 2, 200]] * 4}
+    path = cli.write("w.json", {"operator": {"kind": "attention", "heads": 2, "head_dim": 16}, "shapes": shapes})
+    job = cli.json("tune", path, "--trials", 0, "--compare")
+    (result,) = job["results"]
+    assert (result["baselines"].keys(), result["not_measured"]) == ({"padded", "onnxruntime", "pytorch"}, {})
+    assert 3 < result["baselines"]["padded"] / result["best_seconds"] < 20 and 0 < result["peak_share"] <= 1
+    assert "over PyTorch" in cli.run("best", job["workload_hash"]).stdout
+    assert not cli.processes()
 
 
 @pytest.mark.full

@@ -25,6 +25,7 @@ def test_opencl_is_tuned_through_the_service_then_loaded_explained_and_exported(
     job = cli.json("tune", "w.json", "--backend", "opencl", "--trials", 2, "--out", "k.ragtune")
     (result,) = job["results"]
     assert (job["state"], job["trials_done"]) == ("succeeded", 2)
+    assert (list(result["baselines"]), list(result["not_measured"])) == (["padded"], ["peak_share"])
     kernel, arrays = ragtune.load(cli.folder / "k.ragtune", device="opencl:0"), inputs(operator(**GROUPED), [70, 0, 9])
     assert result["device_class"] == kernel.library.target.device_class
     is_cpu = kernel.stream.device.type & pyopencl.device_type.CPU

@@ -1,6 +1,7 @@
 """`ragtune model`, with real boards and the real original."""
 
 import json
+import re
 import signal
 
 import numpy as np
@@ -27,7 +28,9 @@ def assert_matches(bundle, folder, tolerance):
 def test_a_folder_becomes_a_checked_bundle(cli):
     folder = write_model(cli.folder / "my model", layers=1)
     options = ("--lengths", cli.write("lengths.txt", "3\n12\n99\n"), "--batch-size", 4, "--strategy", "random")
+    options += ("--compare",)
     done = cli.run("model", "my model", *options, "--trials", 2, "--dump-passes", "passes", "--out", "m.ragtune")
+    assert re.search(r"over padding +[\d.]+x.*\n.*use ragtune bench.*\n.*\nshare of peak +\d+%", done.stdout), done.stdout
     assert "33.3% of them were cut to 40" in done.stderr
     assert all(text in done.stdout for text in ("after 2 trials", "against transformers", "attention", "model.embed"))
     assert_matches(cli.folder / "m.ragtune", folder, 1e-4)

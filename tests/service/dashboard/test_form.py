@@ -1,5 +1,7 @@
 """The form for a new job loses nothing, and does nothing twice."""
 
+import re
+
 import model_jobs as models
 import pytest
 from pages import button, card, forgive
@@ -115,3 +117,23 @@ def test_a_model_is_uploaded_and_chosen(form, rig):
     form.get_by_role("link", name="Jobs").first.click()
     expect(form.get_by_role("row").nth(1)).to_contain_text("My Encoder")
     forgive(form, "422")
+
+
+def test_a_comparison_is_asked_for_and_its_gains_are_shown(form, rig):
+    board = rig.board()
+    board.relative = lambda order: 0.5
+    board.gains = {"baselines": {"padded": 0.015}, "peak_share": 0.62, "not_measured": {"pytorch": "it is absent"}}
+    form.get_by_label("Kind").select_option("linear")
+    form.get_by_label("in_features").fill("96")
+    form.get_by_label("out_features").fill("160")
+    form.get_by_label("Or paste lengths").fill("3, 9, 4")
+    form.get_by_label("Trials").fill("2")
+    form.get_by_label("Compare the winner").check()
+    button(form, "Start job").click()
+    form.wait_for_url("**/jobs/*")
+    rig.work(board)
+    assert next(rig.client.jobs()).compare
+    shown = re.compile(r"Over padding3\.00×.*Over PyTorchnot measuredit is absent.*Share of peak62%")
+    expect(form.locator(".gains")).to_contain_text(shown)
+    form.get_by_role("link", name="Workload", exact=True).click()
+    expect(card(form, re.compile("Gains on"))).to_contain_text(shown)

@@ -16,7 +16,7 @@ from tuner.backends.fpga.space import hardware_knobs
 from workers.devices import device_asked_for
 from workers.devices.fpga.batches import batches_of
 from workers.devices.fpga.runner import SimulatedRunner
-from workers.measuring.messages import Limits, RunRequest, Task
+from workers.measuring.messages import Limits, PaddingRequest, RunRequest, Task
 from workers.options import Options
 
 LAYER = linear(64, 96, bias=True, activation="gelu")
@@ -59,6 +59,9 @@ def test_a_time_is_cycles_over_the_clock():
     kernel = ragtune.load(bundles[1])
     kernel(**arguments(LAYER, batch.lengths))
     assert slower.seconds == pytest.approx(kernel.cycles / 100e6)
+    request = PaddingRequest(Task(workload_of(LAYER), SMALL), bundles[1], slower, Limits(), 1 << 30)
+    kernel(**arguments(LAYER, [batch.lengths.max()] * batch.size))
+    assert SimulatedRunner(lambda step: None).padding(request) * slower.seconds == pytest.approx(kernel.cycles / 100e6)
     assert control.relative == 1 < slower.relative and 0 < slower.error < 0.03
 
 

@@ -60,6 +60,12 @@ def bundle_with(control, tmp_path_factory):
     return build
 
 
+def test_a_baseline_that_crashes_gives_a_reason_and_no_error(measurer, bundle_with):
+    crashing, timed = bundle_with("*(volatile int *)0 = 0"), Measurement(1e-4, by_batch_size={40: 1e-4})
+    assert "SIGSEGV" in measurer.padding(TASK, crashing, timed).reason
+    assert "SIGSEGV" in measurer.peer(TASK, crashing, "onnxruntime").reason
+
+
 def test_a_right_candidate_is_timed_beside_the_control(measurer, control, bundle_with):
     assert measurer.measure(TASK, control).relative == 1
     outcome = measurer.measure(TASK, bundle_with("usleep(50000)"), control)

@@ -52,7 +52,7 @@ def test_the_list_has_every_operator():
     ids=[operator["kind"] for operator, _ in WORKLOADS],
 )
 def test_an_operator_is_built_by_one_worker_and_checked_by_the_board(fleet, operator, shapes):
-    job = fleet.client.submit({"operator": operator, "shapes": shapes}, 0, devices=[CLASS]).wait()
+    job = fleet.client.submit({"operator": operator, "shapes": shapes}, 0, devices=[CLASS], compare=True).wait()
     (result,) = job.results
     assert (job.state, result.timing, result.device, result.device_class) == (
         "succeeded",
@@ -61,6 +61,7 @@ def test_an_operator_is_built_by_one_worker_and_checked_by_the_board(fleet, oper
         CLASS,
     )
     assert result.best_seconds > 0
+    assert (list(result.baselines), set(result.not_measured)) == (["padded"], {"onnxruntime", "pytorch", "peak_share"})
     for process in (psutil.Process(fleet.board.pid), *psutil.Process(fleet.board.pid).children()):
         assert "tvm" not in Path(f"/proc/{process.pid}/maps").read_text()
 
