@@ -80,6 +80,8 @@ class Space:
     """The knobs that a portfolio may set otherwise for short sequences. Portfolios are paired, never sampled."""
     code_key: Callable[[Schedule], Hashable] = lambda schedule: schedule
     """Equal for legal schedules that compile to the same code, of which a search need try only one."""
+    algorithm: tuple[str, ...] = ()
+    """The knobs that choose an algorithm or a structure. The others choose its tiles."""
 
     @property
     def default(self) -> Schedule:
@@ -105,6 +107,12 @@ class Space:
             schedule = Schedule(dict(zip(names, values, strict=True)))
             if self.objection(schedule) is None:
                 yield schedule
+
+    def algorithm_of(self, schedule: Schedule) -> dict[str, KnobValue]:
+        """The schedule's knobs that choose an algorithm, with a portfolio's threshold if it switches between two."""
+        own = {name: schedule[name] for name in schedule if name.removeprefix(portfolio.PREFIX) in self.algorithm}
+        switches = any(name.startswith(portfolio.PREFIX) for name in own)
+        return own | {portfolio.THRESHOLD: schedule[portfolio.THRESHOLD]} if switches else own
 
     def sample(self, rng: random.Random) -> Schedule:
         """A legal schedule, drawn uniformly; the default if the legal ones are too rare to find."""

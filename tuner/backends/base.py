@@ -93,6 +93,10 @@ class Backend(ABC):
         """Lengths one below, at and one above each tile of the schedule."""
         return []
 
+    def rewritten_lengths(self, operator: Operator, schedule: Schedule, target: Target) -> list[dict[str, int]]:
+        """For each rewritten algorithm that the kernel holds, a segment that runs it: a length for each offsets."""
+        return []
+
     def describe(self, operator: Operator, schedule: Schedule, target: Target) -> str:
         """The loop nest, as text for people."""
         return "\n".join(f"{name} = {value}" for name, value in schedule.items())

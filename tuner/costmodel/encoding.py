@@ -2,26 +2,45 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from collections.abc import Sequence
 
 import numpy as np
 
+from tuner import portfolio
 from tuner.costmodel import Features, Floats, Row, beside_default, matrix_of
 from tuner.costmodel.ranker import Ranker
 from tuner.space import Schedule, Space
 
+ALL_CYCLES = "log_all_cycles"
+"""The feature that a back end with algorithms to choose from must give."""
 _SAMPLED = 48
 _FARTHEST = 3.0
 """Inputs are clipped at this many standard deviations."""
 
 
-def expected_speeds(space: Space, features: Features, ranker: Ranker, schedules: Sequence[Schedule]) -> Floats:
-    """Over the default schedule's."""
-    default = features(space.default)
-    scores = ranker.scores([beside_default(row, default) for row in (default, *map(features, schedules))])
-    speeds: Floats = np.exp(scores[1:] - scores[0])
+def expected_speeds(space: Space, features: Features, ranker: Ranker | None, schedules: Sequence[Schedule]) -> Floats:
+    """Over the default schedule's: what a schedule's algorithm gains, times what its tiles gain.
+
+    Trees cannot tell how much faster an algorithm is than any that they have seen, so that part is counted.
+    """
+    default, speeds = space.default, np.ones(len(schedules))
+    usual = features(default)
+    algorithms = [space.algorithm_of(each) for each in schedules]
+    if space.algorithm:
+        cycles = [features(default.changed(each))[ALL_CYCLES] for each in algorithms]
+        speeds = np.exp2(usual[ALL_CYCLES] - np.array(cycles))
+    if ranker:
+        tiles = map(functools.partial(_with_default_algorithm, space), schedules)
+        scores = ranker.scores([beside_default(row, usual) for row in (usual, *map(features, tiles))])
+        speeds *= np.exp(scores[1:] - scores[0])
     return speeds
+
+
+def _with_default_algorithm(space: Space, schedule: Schedule) -> Schedule:
+    tiles = {name: schedule[name] for name in schedule if name.removeprefix(portfolio.PREFIX) not in space.algorithm}
+    return space.default.changed(tiles)
 
 
 class ScheduleEncoder:
@@ -39,13 +58,11 @@ class ScheduleEncoder:
         self._known: dict[Schedule, Floats] = {}
 
     def __call__(self, schedules: Sequence[Schedule]) -> tuple[Floats, Floats]:
-        """The inputs, and the expected speeds, which are ones without a transferred model."""
+        """The inputs, and the expected speeds."""
         if new := [schedule for schedule in schedules if schedule not in self._known]:
             values = np.arcsinh(np.nan_to_num(matrix_of([self._row(schedule) for schedule in new], self._names)))
             inputs = np.clip((values - self._means) / self._deviations, -_FARTHEST, _FARTHEST)
-            expected = np.ones(len(new))
-            if self._ranker:
-                expected = expected_speeds(self._space, self._features, self._ranker, new)
+            expected = expected_speeds(self._space, self._features, self._ranker, new)
             self._known.update(zip(new, np.column_stack([inputs, expected]), strict=True))
         table = np.array([self._known[schedule] for schedule in schedules])
         return table[:, :-1], table[:, -1]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tuner.ops.ir import Apply, Dim, Expr, Index, Number, Read, children, free_indices, walk, with_children
+from tuner.ops.ir import Apply, Dim, Expr, Index, Length, Number, Read, children, free_indices, walk, with_children
 
 Interval = tuple[Expr, Expr]
 """The least and the greatest value, inclusive."""
@@ -44,6 +44,14 @@ def parts(op: str, expr: Expr | None) -> list[Expr]:
     if isinstance(expr, Apply) and expr.op == op:
         return [part for arg in expr.args for part in parts(op, arg)]
     return [] if expr is None else [expr]
+
+
+def factors_of(term: Expr) -> list[Expr]:
+    """The operands of a chain of products, with a divisor as its reciprocal."""
+    if isinstance(term, Apply) and term.op == "/":
+        return [*factors_of(term.args[0]), Apply("/", (Number(1.0), term.args[1]))]
+    factors = parts("*", term)
+    return factors if len(factors) == 1 else [part for factor in factors for part in factors_of(factor)]
 
 
 def rewrite(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
@@ -92,6 +100,14 @@ def coefficient(expr: Expr, index: str) -> int | None:
     return None
 
 
+def constant_of(expr: Expr) -> int | None:
+    """The value of a sum of lengths and numbers, if the lengths cancel."""
+    named = rewrite(expr, lambda node: Index(f"@{node.dim}") if isinstance(node, Length) else node)
+    if any(coefficient(named, name) != 0 for name in free_indices(named)):
+        return None
+    return int(evaluate(named, dict.fromkeys(map(Index, free_indices(named)), 0)))
+
+
 def interval(expr: Expr, ranges: Mapping[str, Interval]) -> Interval | None:
     """Bounds on an integer expression while these indices move. None if it is gathered from memory."""
     if not free_indices(expr) & ranges.keys():
@@ -132,12 +148,27 @@ def evaluate(expr: Expr, values: Mapping[Expr, Any]) -> Any:
 
 def extent_of(dim: Dim) -> int | str:
     """A size, or a name for one. Dimensions with equal values here have equal extents."""
+    if dim.block:
+        return f"{dim.offsets} {'%' if dim.within else '//'} {dim.block}"
     return dim.size or dim.offsets or dim.name.partition("'")[0]
+
+
+def _crosses_blocks(subscript: Expr, dim: Dim, dims: Mapping[str, Dim]) -> bool:
+    """Whether it turns a block and a place in it into a position in the segment, or the other way round."""
+    match subscript:
+        case Apply(op="+", args=(Apply(op="*", args=(Index(name=counter), Number(value=block))), Index(name=place))):
+            inner = dims.get(place, dim)
+            return (inner.within, inner.block, inner.offsets) == (counter, block, extent_of(dim))
+        case Apply(op="//" | "%", args=(Index(name=whole), Number(value=block))) if whole in dims:
+            return extent_of(dim) == f"{extent_of(dims[whole])} {subscript.op} {block}"
+    return False
 
 
 def stays_inside(subscript: Expr, dim: Dim, dims: Mapping[str, Dim]) -> bool:
     """Whether the subscript is certain to fall within the dimension."""
     if isinstance(subscript, Index) and subscript.name in dims and extent_of(dims[subscript.name]) == extent_of(dim):
+        return True
+    if _crosses_blocks(subscript, dim, dims):
         return True
     sizes = {name: dims[name].size for name in free_indices(subscript) if name in dims}
     match interval(subscript, {name: (Number(0), Number(size - 1)) for name, size in sizes.items() if size}):

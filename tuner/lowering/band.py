@@ -6,8 +6,8 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tuner.lowering.algebra import Interval, coefficient, interval, join, make, parts, substitute
-from tuner.ops.ir import Apply, Expr, Index, Number
+from tuner.lowering.algebra import Interval, coefficient, constant_of, interval, join, make, parts, reads, substitute
+from tuner.ops.ir import Apply, Expr, Index, Number, free_indices
 
 FIRST_ROW, LAST_ROW, START, STOP = (Index(f"@{name}") for name in ("first_row", "last_row", "start", "stop"))
 _TRUE, _FALSE = make("<", 0, 1), make("<", 1, 0)
@@ -48,6 +48,46 @@ def band_of(condition: Expr, step: str, row: str | None) -> Band:
         possible, certain = _may_and_must(join("and", others), rows | {step: (START, make("-", STOP, 1))})
         stop, core_stop = make("where", possible, stop, START), make("where", certain, core_stop, START)
     return Band(start, core_start, core_stop, stop)
+
+
+def may_hold(condition: Expr, box: Mapping[str, Interval]) -> Expr:
+    """A condition without these indices, which is false only if the given one is for all their values in the box."""
+    return _may_and_must(condition, box)[0]
+
+
+@dataclass(frozen=True)
+class Window:
+    """The steps from `row + first` to `row + last`, inclusive. A side that is None is open."""
+
+    row: str
+    first: Expr | None
+    last: Expr | None
+
+    @property
+    def width(self) -> int | None:
+        """None if a side is open, or the width is not a constant."""
+        return constant_of(make("+", make("-", self.last, self.first), 1)) if self.first and self.last else None
+
+
+def window_of(condition: Expr, step: str) -> Window | None:
+    """The condition as a window that moves a step with each step of one other index, if it is no more than that."""
+    rows = free_indices(condition) - {step}
+    if len(rows) != 1 or reads(condition):
+        return None
+    (row,), firsts, lasts = rows, list[Expr](), list[Expr]()
+    for part in parts("and", condition):
+        if not (excesses := _excesses(part)):
+            return None
+        for excess in excesses:
+            rest = substitute(excess, {step: Number(0), row: Number(0)})
+            match coefficient(excess, step), coefficient(excess, row):
+                case 1, -1:
+                    lasts.append(make("neg", rest))
+                case -1, 1:
+                    firsts.append(rest)
+                case _:
+                    return None
+    return Window(row, join("maximum", firsts) if firsts else None, join("minimum", lasts) if lasts else None)
 
 
 def _limits(test: Expr, step: str, rows: Mapping[str, Interval]) -> Iterator[tuple[bool, Interval] | None]:

@@ -11,7 +11,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tuner.lowering.algebra import make, rewrite, substitute
+from tuner.lowering.algebra import constant_of, extent_of, make, rewrite, substitute
+from tuner.lowering.band import window_of
 from tuner.lowering.definitions import Symbols, prune, read_of, rebind, value_at
 from tuner.ops.ir import Apply, Expr, Index, Number, Read, Reduce, Statement, Tensor, free_indices
 
@@ -27,7 +28,7 @@ def centre(definitions: list[Statement], symbols: Symbols) -> list[Statement]:
         mean = done[read.tensor].value if read.tensor in done else None
         if not isinstance(mean, Reduce) or mean.op != "mean":
             return node
-        own_row = _centres_its_own_row(value, read, mean, symbols)
+        own_row = _centres_its_own_row(value, read, mean, symbols) or _is_running(mean, symbols)
         key = read.tensor, own_row
         if key not in splits:
             pivot, rest = _split(symbols.tensors[read.tensor], mean, own_row, symbols)
@@ -57,6 +58,14 @@ def _centres_its_own_row(value: Expr, read: Read, mean: Reduce, symbols: Symbols
         return False
     outer = dict(zip(symbols.tensors[read.tensor].dims, read.subscripts, strict=True))
     return any(substitute(mean.term, outer | {mean.index: Index(name)}) == value for name in free_indices(value))
+
+
+def _is_running(mean: Reduce, symbols: Symbols) -> bool:
+    """Whether every row's terms start at the first. With that as their pivot, the mean can still be a scan."""
+    window = mean.condition and window_of(mean.condition, mean.index)
+    if not window or window.first or not window.last or window.row not in symbols.dims:
+        return False
+    return constant_of(window.last) == 0 and extent_of(symbols.dims[window.row]) == extent_of(symbols.dims[mean.index])
 
 
 def _split(target: Tensor, mean: Reduce, own_row: bool, symbols: Symbols) -> tuple[Statement, Statement]:

@@ -10,8 +10,9 @@ out, so its readers do not see it rounded, and fusion may do with the intermedia
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from tuner.lowering.algebra import extent_of, join, make, reads, rewrite, stays_inside, substitute
 from tuner.ops.ir import (
@@ -39,11 +40,33 @@ class Symbols:
     program: Program
     dims: dict[str, Dim]
     tensors: dict[str, Tensor]
+    stored: set[str] = field(default_factory=set)
+    """Pointwise tensors that are never inlined."""
+    exact: set[str] = field(default_factory=set)
+    """The indices of sums that stay in float32, whatever the program's precision."""
+    rewrites: list[tuple[str, str]] = field(default_factory=list)
+    """Each rule that was applied, and the user's tensor that it was applied to."""
 
-    def fresh_index(self, like: str) -> str:
+    def fresh_index(self, like: str, **changes: Any) -> str:
         name = next(_names(like, self.dims))
-        self.dims[name] = replace(self.dims[like], name=name, upto=None)
+        self.dims[name] = replace(self.dims[like], name=name, upto=None, **changes)
         return name
+
+    def blocks_of(self, index: str, block: int) -> tuple[str, str]:
+        """An index that counts the blocks of a ragged one, and a new one for the places in a block.
+
+        All definitions share the first, so that their stages can share a loop over it.
+        """
+        wanted = self.dims[index].offsets, block
+        counters = (dim.name for dim in self.dims.values() if dim.counts_blocks and (dim.offsets, dim.block) == wanted)
+        counter = next(counters, None) or self.fresh_index(index, block=block)
+        return counter, self.fresh_index(index, block=block, within=counter)
+
+    def position(self, place: str) -> Expr:
+        """In the segment, of a place in a block."""
+        dim = self.dims[place]
+        assert dim.within and dim.block
+        return make("+", make("*", Index(dim.within), dim.block), Index(place))
 
     def fresh_tensor(self, like: str, dims: tuple[str, ...]) -> Tensor:
         name = next(_names(like, self.tensors))
@@ -97,6 +120,34 @@ def value_at(definition: Statement, read: Read) -> Expr:
     return substitute(definition.value, dict(zip(definition.target.dims, read.subscripts, strict=True)))
 
 
+def renaming(read: Read, symbols: Symbols) -> dict[str, Index] | None:
+    """The reader's name for each of the tensor's indices, if it reads every element exactly once."""
+    names: dict[str, Index] = {}
+    for name, subscript in zip(symbols.tensors[read.tensor].dims, read.subscripts, strict=True):
+        if not isinstance(subscript, Index) or subscript in names.values() or subscript.name not in symbols.dims:
+            return None
+        theirs, ours = symbols.dims[name], symbols.dims[subscript.name]
+        if extent_of(theirs) != extent_of(ours) or bool(theirs.upto) != bool(ours.upto):
+            return None
+        names[name] = subscript
+    return names
+
+
+def reduction_behind(read: Expr, op: str, definitions: Sequence[Statement], symbols: Symbols) -> Reduce | None:
+    """The reduction that a read stands for, in the reader's indices."""
+    if not isinstance(read, Read):
+        return None
+    source = next((d.value for d in definitions if d.target.name == read.tensor), None)
+    if type(source) is not Reduce or source.op != op or not (names := renaming(read, symbols)):
+        return None
+    index = names[source.index].name if op == "softmax" else source.index
+    return Reduce(op, index, substitute(source.term, names), source.condition and substitute(source.condition, names))
+
+
+def is_read_once(name: str, definitions: Sequence[Statement]) -> bool:
+    return len({(d.target.name, use) for d in definitions for use in reads(d.value) if use.tensor == name}) == 1
+
+
 def normalise(program: Program) -> tuple[Symbols, list[Statement]]:
     tensors = [*program.inputs, *(statement.target for statement in program.statements)]
     symbols = Symbols(
@@ -147,7 +198,7 @@ def rebind(reduction: Reduce, symbols: Symbols) -> Reduce:
     """The same reduction, over a new index."""
     index = symbols.fresh_index(reduction.index)
     term, *condition = (substitute(child, {reduction.index: Index(index)}) for child in children(reduction))
-    return Reduce(reduction.op, index, term, *condition)
+    return type(reduction)(reduction.op, index, term, *condition)
 
 
 def prune(definitions: list[Statement], symbols: Symbols) -> list[Statement]:

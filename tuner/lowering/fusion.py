@@ -1,197 +1,51 @@
-"""From definitions to fused stages: inlining, online softmax, epilogues, and finding contractions."""
+"""From definitions to fused stages: online softmax, epilogues, and reductions on a product's tiles."""
 
 from __future__ import annotations
 
-import functools
-import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tuner.lowering.algebra import as_float32, extent_of, join, make, parts, reads, substitute, swap
+from tuner.lowering.algebra import make, reads, substitute, swap
 from tuner.lowering.centring import centre
-from tuner.lowering.definitions import Symbols, normalise, prune, read_of, rebind, value_at
-from tuner.lowering.stages import TOTAL, Contraction, Loops, Operand, SoftmaxContraction, Stage
-from tuner.ops.ir import Apply, Expr, Index, Number, Program, Read, Reduce, Statement, free_indices, walk
+from tuner.lowering.definitions import Symbols, normalise, prune, read_of, rebind, renaming
+from tuner.lowering.inlining import inline
+from tuner.lowering.products import as_contraction, two_products
+from tuner.lowering.stages import (
+    LOWEST_FLOAT,
+    PRODUCT,
+    TOTAL,
+    Contraction,
+    Loops,
+    Operand,
+    Stage,
+    as_loops,
+)
+from tuner.lowering.structure import Structure
+from tuner.ops.ir import Apply, Expr, Index, Number, Program, Read, Reduce, Statement, free_indices
 
-LOWEST_FLOAT = -float.fromhex("0x1.fffffep127")
-"""Exactly float32's lowest, which is the usual mask."""
-_LARGEST_TERM = 150
-"""Inlining stops at this many nodes, or a chain of statements could double the code at every step."""
-_SMALLEST_SIDE = 4
-"""A product with fewer rows or columns than this would leave a register tile nearly empty."""
+Rewriter = Callable[[list[Statement], Symbols], list[Statement]]
+"""From definitions to others that give the same results."""
 
 
-def fuse(program: Program, *, epilogues: bool = True, transpose: bool = False) -> tuple[Symbols, list[Stage]]:
+def fuse(
+    program: Program, structure: Structure | None = None, rewriter: Rewriter | None = None
+) -> tuple[Symbols, list[Stage]]:
+    structure = structure or Structure()
     symbols, definitions = normalise(program)
-    definitions = _inline(centre(definitions, symbols), symbols)
+    definitions = inline(centre(definitions, symbols), symbols, structure)
+    definitions = rewriter(definitions, symbols) if rewriter else definitions
     stages: dict[str, Stage] = {}
     for definition in reversed(definitions):
-        if online := _online_softmax(definition, definitions, symbols):
+        if definition in definitions and (online := two_products(definition, definitions, symbols, structure)):
             stages[definition.target.name] = online
             # It now stands for the tensors that it still reads, so that the others can be dropped.
             stand_in = Statement(definition.target, Apply("@stage", online.terms))
             definitions = prune([stand_in if d is definition else d for d in definitions], symbols)
     expanded = [new for definition in definitions for new in _expand_softmax(definition, symbols)]
-    found = [stages.get(d.target.name) or _as_loops(d) for d in _inline(expanded, symbols, frozenset(stages))]
-    found = _attach_epilogues(found, symbols) if epilogues else found
-    return symbols, [_as_contraction(stage, symbols, transpose) or stage for stage in found]
-
-
-def _as_loops(definition: Statement) -> Loops:
-    if isinstance(definition.value, Reduce):
-        return Loops(definition.target, TOTAL, definition.value)
-    return Loops(definition.target, definition.value)
-
-
-def _inline(definitions: list[Statement], symbols: Symbols, sealed: frozenset[str] = frozenset()) -> list[Statement]:
-    """Put pointwise definitions in their readers, unless that computes them again and again."""
-    pointwise: dict[str, Statement] = {}
-    result = []
-    for definition in definitions:
-        if definition.target.name not in sealed:
-            value = _inlined(definition, pointwise, symbols)
-            definition = Statement(definition.target, value)
-            if not isinstance(value, Reduce):
-                pointwise[definition.target.name] = definition
-        result.append(definition)
-    return prune(result, symbols)
-
-
-def _inlined(reader: Statement, pointwise: dict[str, Statement], symbols: Symbols) -> Expr:
-    value = reader.value
-    scope = set(reader.target.dims)
-    if isinstance(value, Reduce):
-        scope.add(value.index)
-    for read in dict.fromkeys(reads(value)):
-        if read.tensor not in pointwise or symbols.unproven(read):
-            continue
-        source = pointwise[read.tensor]
-        body = value_at(source, read)
-        # An operand of a matrix product is computed once, as it is packed.
-        operand = isinstance(value, Reduce) and value.op == "sum" and read in parts("*", value.term)
-        once = scope <= free_indices(read) or (operand and len(free_indices(read)) > 1)
-        candidate = swap(value, read, body)
-        if (once or isinstance(body, Read | Number)) and sum(1 for _ in walk(candidate)) <= _LARGEST_TERM:
-            value = candidate
-    return value
-
-
-def _renaming(read: Read, symbols: Symbols) -> dict[str, Index] | None:
-    """The reader's name for each of the tensor's indices, if it reads every element exactly once."""
-    names: dict[str, Index] = {}
-    for name, subscript in zip(symbols.tensors[read.tensor].dims, read.subscripts, strict=True):
-        if not isinstance(subscript, Index) or subscript in names.values() or subscript.name not in symbols.dims:
-            return None
-        theirs, ours = symbols.dims[name], symbols.dims[subscript.name]
-        if extent_of(theirs) != extent_of(ours) or bool(theirs.upto) != bool(ours.upto):
-            return None
-        names[name] = subscript
-    return names
-
-
-def _factors(term: Expr) -> list[Expr]:
-    if isinstance(term, Apply) and term.op == "/":
-        return [*_factors(term.args[0]), Apply("/", (Number(1.0), term.args[1]))]
-    factors = parts("*", term)
-    return factors if len(factors) == 1 else [part for factor in factors for part in _factors(factor)]
-
-
-def _is_finite(factor: Expr) -> bool:
-    match factor:
-        case Number(value=value):
-            return math.isfinite(as_float32(value))
-        case Apply(op="/", args=(Number(value=dividend), Number(value=divisor))):
-            return as_float32(divisor) != 0 and math.isfinite(as_float32(dividend / divisor))
-    return False
-
-
-def _split_product(reduction: Reduce, row: str, column: str, symbols: Symbols) -> tuple[Operand, Operand, Expr] | None:
-    """The sum as rows times columns, and TOTAL times the factors that can wait until after it."""
-    rows: list[Expr] = []
-    columns: list[Expr] = []
-    neither: list[Expr] = []
-    after: list[Expr] = [TOTAL]
-    # A sum of nothing is 0 whatever its factors, such as 1 / len(i). One that may not be finite must then stay inside.
-    has_terms = reduction.condition is None and bool(symbols.dims[reduction.index].size)
-    for factor in _factors(reduction.term):
-        used = free_indices(factor)
-        if not used and (has_terms or _is_finite(factor)):
-            after.append(factor)
-        elif {row, column} <= used:
-            return None
-        elif row in used:
-            rows.append(factor)
-        elif column in used:
-            columns.append(factor)
-        else:
-            neither.append(factor)
-    if reduction.op != "sum" or not rows or not columns:
-        return None
-    depth = reduction.index
-    return Operand(join("*", rows + neither), row, depth), Operand(join("*", columns), column, depth), join("*", after)
-
-
-def _as_contraction(stage: Stage, symbols: Symbols, transpose: bool) -> Contraction | None:
-    if not isinstance(stage, Loops) or not stage.reduction or any(symbols.dims[d].upto for d in stage.target.dims):
-        return None
-    condition = stage.reduction.condition
-    sides = [name for name in stage.target.dims if (symbols.dims[name].size or _SMALLEST_SIDE) >= _SMALLEST_SIDE]
-    options = []
-    for column, row in itertools.product(reversed(sides), _longest_first(sides, symbols)):
-        product = _split_product(stage.reduction, row, column, symbols) if row != column else None
-        if product and (condition is None or column not in free_indices(condition)):
-            rows, columns, total = product
-            options.append(Contraction(stage.target, swap(stage.value, TOTAL, total), rows, columns, condition))
-    if transpose and options and not symbols.is_argument(stage.target.name):
-        return next((option for option in options if option.columns.index == options[0].rows.index), options[0])
-    return options[0] if options else None
-
-
-def _longest_first(indices: list[str], symbols: Symbols) -> list[str]:
-    """The longest index makes the best rows. One whose size is not fixed counts as longer than any."""
-    return sorted(indices, key=lambda index: symbols.dims[index].size or math.inf, reverse=True)
-
-
-def _online_softmax(consumer: Statement, definitions: list[Statement], symbols: Symbols) -> SoftmaxContraction | None:
-    outer = consumer.value
-    if not isinstance(outer, Reduce) or outer.op != "sum" or any(symbols.dims[d].upto for d in consumer.target.dims):
-        return None
-    fetch = functools.partial(_private_reduction, definitions=definitions, symbols=symbols)
-    factors = _factors(outer.term)
-    for weights in factors:
-        softmax = fetch(weights, "softmax")
-        rest = [factor for factor in factors if factor != weights]
-        if not softmax or softmax.index != outer.index or not rest or factors.count(weights) > 1:
-            continue
-        if outer.condition is not None and set(parts("and", outer.condition)) != set(parts("and", softmax.condition)):
-            continue
-        values = join("*", rest)
-        columns = [name for name in consumer.target.dims if name not in free_indices(weights)]
-        rows = [name for name in consumer.target.dims if name not in free_indices(values)]
-        if not columns or not symbols.dims[columns[-1]].size:
-            continue
-        for row, scores in itertools.product(_longest_first(rows, symbols), reads(softmax.term)):
-            inner = fetch(scores, "sum")
-            if not inner or inner.condition or not symbols.dims[inner.index].size or row == columns[-1]:
-                continue
-            if product := _split_product(inner, row, outer.index, symbols):
-                queries, keys, total = product
-                operand, score = Operand(values, columns[-1], outer.index), swap(softmax.term, scores, total)
-                return SoftmaxContraction(consumer.target, TOTAL, queries, keys, operand, score, softmax.condition)
-    return None
-
-
-def _private_reduction(read: Expr, op: str, definitions: list[Statement], symbols: Symbols) -> Reduce | None:
-    """The reduction behind a read, in the reader's indices, if nothing else uses it."""
-    if not isinstance(read, Read):
-        return None
-    source = next((d.value for d in definitions if d.target.name == read.tensor), None)
-    uses = {(d.target.name, use) for d in definitions for use in reads(d.value) if use.tensor == read.tensor}
-    if not isinstance(source, Reduce) or source.op != op or len(uses) > 1 or not (names := _renaming(read, symbols)):
-        return None
-    index = names[source.index].name if op == "softmax" else source.index
-    return Reduce(op, index, substitute(source.term, names), source.condition and substitute(source.condition, names))
+    found = [stages.get(d.target.name) or as_loops(d) for d in inline(expanded, symbols, structure, frozenset(stages))]
+    found = _attach_epilogues(found, symbols) if structure.epilogues else found
+    found = [as_contraction(stage, symbols, structure) or stage for stage in found]
+    return symbols, _attach_folds(found, symbols) if structure.folds else found
 
 
 def _expand_softmax(definition: Statement, symbols: Symbols) -> list[Statement]:
@@ -221,14 +75,39 @@ def _attach_epilogues(stages: Sequence[Stage], symbols: Symbols) -> list[Stage]:
             source = result.get(read.tensor)
             if source is None or not source.reduced:
                 continue
-            uses = {(other.target.name, use) for other in stages for use in other.reads if use.tensor == read.tensor}
-            names = _renaming(read, symbols)
-            if len(uses) == 1 and names is not None and free_indices(read) == set(stage.target.dims):
+            names = renaming(read, symbols)
+            if _is_only_use(read, stages) and names is not None and free_indices(read) == set(stage.target.dims):
                 moved = _renamed(result.pop(read.tensor), names)
                 stage = replace(moved, target=stage.target, value=swap(stage.value, read, moved.value))
                 break
         result[stage.target.name] = stage
     return list(result.values())
+
+
+def _attach_folds(stages: Sequence[Stage], symbols: Symbols) -> list[Stage]:
+    """Let a reduction over a product's rows or columns take its tiles as they are finished."""
+    result: dict[str, Stage] = {}
+    for stage in stages:
+        reduction = stage.reduction if isinstance(stage, Loops) else None
+        if type(reduction) is Reduce and reduction.op != "mean" and reduction.condition is None:
+            for read in reads(reduction.term):
+                source, names = result.get(read.tensor), renaming(read, symbols)
+                if not isinstance(source, Contraction) or source.fold or not names or not _is_only_use(read, stages):
+                    continue
+                moved = _renamed(source, names)
+                assert isinstance(moved, Contraction)
+                whole = free_indices(read) == {*stage.target.dims, reduction.index} and read not in reads(stage.value)
+                if whole and reduction.index in (moved.rows.index, moved.columns.index):
+                    fold = replace(reduction, term=swap(reduction.term, read, swap(moved.value, TOTAL, PRODUCT)))
+                    stage = replace(moved, target=stage.target, value=stage.value, fold=fold)
+                    del result[read.tensor]
+                    break
+        result[stage.target.name] = stage
+    return list(result.values())
+
+
+def _is_only_use(read: Read, stages: Sequence[Stage]) -> bool:
+    return len({(each.target.name, use) for each in stages for use in each.reads if use.tensor == read.tensor}) == 1
 
 
 def _renamed(stage: Stage, names: dict[str, Index]) -> Stage:
@@ -238,11 +117,12 @@ def _renamed(stage: Stage, names: dict[str, Index]) -> Stage:
     def operand(old: Operand) -> Operand:
         return Operand(term(old.term), names.get(old.index, Index(old.index)).name, old.depth)
 
-    if isinstance(stage, SoftmaxContraction):
-        queries, keys, values = map(operand, (stage.queries, stage.keys, stage.values))
-        condition = stage.condition and term(stage.condition)
-        return SoftmaxContraction(stage.target, term(stage.value), queries, keys, values, term(stage.score), condition)
-    assert isinstance(stage, Loops)
-    reduction = stage.reduction and term(stage.reduction)
-    assert isinstance(reduction, Reduce | None)
-    return Loops(stage.target, term(stage.value), reduction)
+    if isinstance(stage, Loops):
+        reduction = stage.reduction and term(stage.reduction)
+        assert isinstance(reduction, Reduce | None)
+        return Loops(stage.target, term(stage.value), reduction)
+    stage = replace(stage, value=term(stage.value), condition=stage.condition and term(stage.condition))
+    if isinstance(stage, Contraction):
+        return replace(stage, rows=operand(stage.rows), columns=operand(stage.columns))
+    queries, keys, values = map(operand, (stage.queries, stage.keys, stage.values))
+    return replace(stage, queries=queries, keys=keys, values=values, score=term(stage.score))

@@ -9,13 +9,13 @@ for launch in launches:                  # a barrier follows each
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from tuner.lowering.algebra import coefficient, rewrite
 from tuner.lowering.definitions import Symbols
-from tuner.lowering.stages import TOTAL, Contraction, SoftmaxContraction, Stage
+from tuner.lowering.stages import PRODUCT, TOTAL, Contraction, Loops, Scan, SoftmaxContraction, Stage
 from tuner.ops.ir import SEGMENT, Apply, Dim, Expr, Index, Length, Read, free_indices, walk
 
 Fusion = Literal["none", "rows", "segment"]
@@ -42,6 +42,8 @@ class Group:
 class Nest:
     symbols: Symbols
     launches: tuple[tuple[Group, ...], ...]
+    short: frozenset[str] = frozenset()
+    """The offsets whose lengths are known to be small."""
 
     @property
     def groups(self) -> list[Group]:
@@ -50,6 +52,17 @@ class Nest:
     @property
     def stages(self) -> list[Stage]:
         return [stage for group in self.groups for stage in group.stages]
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether a segment's work is in proportion to its length."""
+
+        def degree(stage: Stage) -> int:
+            scans = isinstance(stage, Loops) and isinstance(stage.reduction, Scan)
+            dims = (self.symbols.dims[name] for name in (*stage.target.dims, *(() if scans else stage.reduced)))
+            return sum(dim.unbounded and dim.offsets not in self.short for dim in dims)
+
+        return all(degree(stage) <= 1 for stage in self.stages)
 
     def private(self, group: Group) -> set[str]:
         """The intermediates that only this group sees. They need room for one piece, not for the batch."""
@@ -60,7 +73,8 @@ class Nest:
         """A tensor's axes, outermost first. An intermediate is laid out to suit the tile that writes it."""
         dims = self.symbols.tensors[name].dims
         stage = next((stage for stage in self.stages if stage.target.name == name), None)
-        last = stage.columns.index if isinstance(stage, Contraction) and not self.symbols.is_argument(name) else None
+        tiled = isinstance(stage, Contraction) and not stage.fold and not self.symbols.is_argument(name)
+        last = stage.columns.index if tiled and isinstance(stage, Contraction) else None
         outer = [at for at, dim in enumerate(dims) if dim != last]
         return outer + [at for at, dim in enumerate(dims) if dim == last]
 
@@ -102,7 +116,10 @@ def build_nest(symbols: Symbols, stages: Sequence[Stage], fusion: Fusion, *, tok
 
 def _splits_of(stage: Stage, symbols: Symbols) -> tuple[str, ...]:
     whole = stage.values.index if isinstance(stage, SoftmaxContraction) else None
-    return tuple(name for name in stage.target.dims if name != whole and not symbols.dims[name].upto)
+    if isinstance(stage, Loops) and isinstance(stage.reduction, Scan) and not stage.reduction.window.width:
+        whole = stage.reduction.window.row
+    dims = (symbols.dims[name] for name in stage.target.dims)
+    return tuple(dim.name for dim in dims if dim.name != whole and not dim.upto and not dim.within)
 
 
 def _joined(group: Group, stage: Stage, symbols: Symbols, fusion: Fusion) -> Group | None:
@@ -112,11 +129,14 @@ def _joined(group: Group, stage: Stage, symbols: Symbols, fusion: Fusion) -> Gro
         return all(read.subscripts[symbols.tensors[read.tensor].dims.index(name)] == Index(name) for read in inside)
 
     def is_square(name: str) -> bool:
-        return not symbols.is_argument(name) and sum(symbols.dims[d].ragged for d in symbols.tensors[name].dims) > 1
+        dims = [symbols.dims[each] for each in symbols.tensors[name].dims]
+        return not symbols.is_argument(name) and sum(dim.ragged and not dim.block for dim in dims) > 1
 
     splits = tuple(name for name in group.splits if name in _splits_of(stage, symbols) and own_piece(name))
     by_rows = any(symbols.dims[name].ragged for name in splits)
-    if any(map(is_square, group.targets)):
+    if _would_undo_a_split(group, stage, symbols):
+        allowed = False
+    elif any(map(is_square, group.targets)):
         # Whatever the schedule, memory stays linear in the length if it can: such a tensor lives a few rows at a time.
         needed = any(is_square(read.tensor) for read in inside)
         allowed = by_rows or (needed and fusion != "none" and bool(splits))
@@ -125,12 +145,28 @@ def _joined(group: Group, stage: Stage, symbols: Symbols, fusion: Fusion) -> Gro
     return Group((*group.stages, stage), splits) if allowed else None
 
 
+def _would_undo_a_split(group: Group, stage: Stage, symbols: Symbols) -> bool:
+    """Threads share the blocks of a split reduction, so work on a segment's rows stays apart from the merge."""
+
+    def has_blocks(names: Iterable[str]) -> bool:
+        return any(symbols.dims[name].counts_blocks for name in names)
+
+    if has_blocks(group.splits):
+        return not has_blocks(stage.target.dims)
+    indices = [symbols.dims[name] for name in (*stage.target.dims, *stage.reduced)]
+    merges = any(has_blocks(each.reduced) and not has_blocks(each.target.dims) for each in group.stages)
+    if merges:
+        merged = {symbols.dims[name].offsets for each in group.stages for name in each.reduced}
+        return any(dim.ragged and dim.offsets in merged and not dim.counts_blocks for dim in indices)
+    return any(dim.within for dim in indices) and not any(has_blocks(each.target.dims) for each in group.stages)
+
+
 def _ignores_segments(group: Group, nest: Nest) -> bool:
     """Whether each token is computed alone, so that the loops over segments and over tokens can be one."""
     symbols = nest.symbols
     indices = {name for stage in group.stages for name in (*stage.target.dims, *stage.reduced)}
     ragged = [name for name in indices if symbols.dims[name].ragged]
-    if len(ragged) != 1 or ragged[0] not in group.splits:
+    if len(ragged) != 1 or ragged[0] not in group.splits or symbols.dims[ragged[0]].block:
         return False
     token = Index(ragged[0])
 
@@ -152,7 +188,7 @@ def _ignores_segments(group: Group, nest: Nest) -> bool:
 
     def sees_segment(node: Expr) -> bool:
         if isinstance(node, Read):
-            return node != TOTAL and not is_shared(node.tensor)
+            return node not in (TOTAL, PRODUCT) and not is_shared(node.tensor)
         return node in (token, Index(SEGMENT)) or (isinstance(node, Length) and symbols.dims[node.dim].ragged)
 
     terms = [rewrite(term, hide_token) for stage in group.stages for term in stage.terms]

@@ -5,10 +5,36 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tuner.lowering.algebra import is_product, reads
-from tuner.ops.ir import Expr, Read, Reduce, Tensor, children
+from tuner.lowering.band import Window, window_of
+from tuner.ops.ir import Expr, Read, Reduce, Statement, Tensor, children, free_indices
 
+LOWEST_FLOAT = -float.fromhex("0x1.fffffep127")
+"""Exactly float32's lowest, which is the usual mask."""
 TOTAL = Read("@total", ())
 """In a stage's `value` or `score`: what the reduction just gave."""
+
+
+PRODUCT = Read("@product", ())
+"""In a contraction's `fold`: what the product just gave."""
+UNLESS = "@unless"
+"""UNLESS(test, value, reduction) is the value where the test holds. Elsewhere, and only there, the reduction is run."""
+
+
+@dataclass(frozen=True)
+class Scan(Reduce):
+    """A reduction under a window, computed in one pass: each row's result is built on the row before."""
+
+    @property
+    def window(self) -> Window:
+        window = self.condition and window_of(self.condition, self.index)
+        assert window
+        return window
+
+
+def is_all_or_nothing(reduction: Reduce) -> bool:
+    """Whether this is a sum whose condition is the same at every step."""
+    condition = reduction.condition
+    return reduction.op == "sum" and condition is not None and reduction.index not in free_indices(condition)
 
 
 def scales_its_terms(reduction: Reduce) -> bool:
@@ -44,7 +70,7 @@ class _Stage:
 
     @property
     def reads(self) -> list[Read]:
-        return [read for read in reads(*self.terms) if read != TOTAL]
+        return [read for read in reads(*self.terms) if read not in (TOTAL, PRODUCT)]
 
 
 @dataclass(frozen=True)
@@ -69,14 +95,17 @@ class Contraction(_Stage):
     rows: Operand
     columns: Operand
     condition: Expr | None
+    fold: Reduce | None = None
+    """A reduction of the tiles over their rows or columns. Its term reads the sum as PRODUCT, and it gives TOTAL."""
 
     @property
     def terms(self) -> tuple[Expr, ...]:
-        return (self.value, self.rows.term, self.columns.term, *filter(None, [self.condition]))
+        optional = self.condition, self.fold and self.fold.term
+        return (self.value, self.rows.term, self.columns.term, *filter(None, optional))
 
     @property
     def reduced(self) -> tuple[str, ...]:
-        return (self.rows.depth,)
+        return (self.fold.index, self.rows.depth) if self.fold else (self.rows.depth,)
 
 
 @dataclass(frozen=True)
@@ -92,6 +121,8 @@ class SoftmaxContraction(_Stage):
     values: Operand
     score: Expr
     condition: Expr | None
+    normalised: bool = True
+    """Without this there is no softmax, and the scores themselves weigh the values."""
 
     @property
     def terms(self) -> tuple[Expr, ...]:
@@ -104,3 +135,9 @@ class SoftmaxContraction(_Stage):
 
 
 Stage = Loops | Contraction | SoftmaxContraction
+
+
+def as_loops(definition: Statement) -> Loops:
+    if isinstance(definition.value, Reduce):
+        return Loops(definition.target, TOTAL, definition.value)
+    return Loops(definition.target, definition.value)

@@ -22,7 +22,7 @@ from typing import TypeVar
 from tuner.lowering.algebra import swap
 from tuner.lowering.definitions import read_of
 from tuner.lowering.nest import Group
-from tuner.lowering.stages import TOTAL, Operand, SoftmaxContraction, Stage
+from tuner.lowering.stages import PRODUCT, TOTAL, Operand, SoftmaxContraction, Stage
 from tuner.ops.ir import Expr, Read, Reduce, Tensor, show
 
 Line = tuple[int, str]
@@ -139,7 +139,8 @@ class Softmax(Node):
     stage: SoftmaxContraction
 
     def text(self) -> str:
-        return f"weight = online softmax of {_term(self.stage.score, 'dot')}{_where(self.stage.condition)}"
+        softmax = "online softmax of " if self.stage.normalised else ""
+        return f"weight = {softmax}{_term(self.stage.score, 'dot')}{_where(self.stage.condition)}"
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,16 @@ class Reduction(Node):
 
     def text(self) -> str:
         return f"total = {show(self.reduction)}"
+
+
+@dataclass(frozen=True)
+class Fold(Node):
+    """Reduces a finished tile of `dot` into `total`, so that the product is never stored."""
+
+    reduction: Reduce
+
+    def text(self) -> str:
+        return f"total = {show(swap(self.reduction, PRODUCT, Read('dot', ())))}"
 
 
 @dataclass(frozen=True)

@@ -30,9 +30,16 @@ def _extremes(noise: Array, rng: np.random.Generator, largest: float) -> Array:
     return signed
 
 
+def _clustered(noise: Array, rng: np.random.Generator, largest: float) -> Array:
+    """Rows near one of three points, which inputs of one shape share: distances within a cluster cancel if expanded."""
+    centres = np.random.default_rng(0).normal(0, 10, (3, *noise.shape[1:]))
+    return centres[np.arange(len(noise)) % 3] + noise / 1000 if noise.ndim else noise
+
+
 KINDS: dict[str, Change] = {
     "a large mean": lambda noise, rng, largest: noise + _LARGE,
     "equal values": lambda noise, rng, largest: _LARGE,
+    "tight clusters": _clustered,
     "zeros": lambda noise, rng, largest: 0.0,
     "outliers": lambda noise, rng, largest: np.where(rng.random(noise.shape) < 0.03, 1000 * noise, noise),
     "values from -12 to 12": lambda noise, rng, largest: rng.uniform(-12, 12, noise.shape),

@@ -46,10 +46,23 @@ class Dim:
 
     A tensor with both dimensions is a lower triangle, stored packed by rows.
     """
+    block: int | None = None
+    """A rewrite has cut the segment into blocks of this length. The index counts them, unless `within` is set."""
+    within: str | None = None
+    """The index that counts the blocks. This one runs over the places in the current block, of which the last is short."""
 
     @property
     def ragged(self) -> bool:
         return self.offsets is not None
+
+    @property
+    def counts_blocks(self) -> bool:
+        return self.block is not None and self.within is None
+
+    @property
+    def unbounded(self) -> bool:
+        """Whether its extent grows with the segment's length."""
+        return self.ragged and self.within is None
 
 
 @dataclass(frozen=True)
@@ -256,8 +269,8 @@ def show(expr: Expr) -> str:
             return f"{expr.tensor}[{','.join(map(show, expr.subscripts))}]" if expr.subscripts else expr.tensor
         case Reduce():
             return f"{expr.op}({expr.index}, {', '.join(map(show, children(expr)))})"
-    if expr.op in FUNCTIONS:
-        return f"{expr.op}({', '.join(map(show, expr.args))})"
+    if expr.op in FUNCTIONS or expr.op.startswith("@"):  # The compiler's own functions.
+        return f"{expr.op.removeprefix('@')}({', '.join(map(show, expr.args))})"
     args = [f"({show(a)})" if isinstance(a, Apply) and a.op not in FUNCTIONS else show(a) for a in expr.args]
     if len(args) == 1:
         return ("-" if expr.op == "neg" else "not ") + args[0]

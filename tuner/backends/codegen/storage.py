@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, Self, TypeVar
 
 from tuner.backends.codegen.dialect import Dialect
-from tuner.backends.codegen.tir import Builder, Int, Value
+from tuner.backends.codegen.tir import Builder, Int, Value, divide_up, position
 from tuner.lowering.algebra import extent_of
 from tuner.lowering.definitions import Symbols
 from tuner.ops.ir import Dim
@@ -75,7 +75,12 @@ class Segment(ABC):
         """A tensor's axes, outermost first."""
 
     def extent(self, dim: str) -> Int:
-        key = extent_of(self.symbols.dims[dim])
+        """Within a block, it is the longest block's."""
+        of = self.symbols.dims[dim]
+        if of.block and of.offsets:
+            length = position(self.length(of.offsets), self.dialect.position_kind)
+            return self.dialect.least(length, of.block) if of.within else divide_up(length, of.block)
+        key = extent_of(of)
         return key if isinstance(key, int) else self.length(key)
 
     def stored_dims(self, name: str) -> list[Dim]:

@@ -16,7 +16,7 @@ from tuner.backends.codegen.storage import Segment
 from tuner.backends.codegen.tir import BYTES, Int, Span, Value, compare, position
 from tuner.lowering.algebra import is_product, reads
 from tuner.lowering.band import FIRST_ROW, LAST_ROW, START, STOP, Band, band_of
-from tuner.lowering.stages import TOTAL
+from tuner.lowering.stages import PRODUCT, TOTAL
 from tuner.ops import ir
 from tuner.ops.ir import Apply, Expr, Index, Length, Number, Read
 
@@ -152,4 +152,4 @@ class Terms(ABC):
         return band_of(condition, step, row), self.at(ends)
 
     def is_integer(self, expr: Expr) -> bool:
-        return TOTAL not in reads(expr) and ir.is_integer(expr, self.segment.symbols.tensors)
+        return {TOTAL, PRODUCT}.isdisjoint(reads(expr)) and ir.is_integer(expr, self.segment.symbols.tensors)

@@ -113,6 +113,7 @@ class Value:
     def pick(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """These lanes, of this vector followed by the other."""
         vectors = [self.node] if other is None else [self.node, other.node]
+        vectors *= -(-len(lanes) // (self.lanes * len(vectors)))  # TVM takes no more lanes than it is given.
         return Value(tirx.Shuffle(vectors, [tirx.IntImm("int32", n) for n in lanes]), self.kind, len(lanes))
 
 

@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tuner.backends.base import Work
-from tuner.backends.cpu.nodes import RegisterTile, TileDot, Vectors, vectors_of
+from tuner.backends.cpu.microkernels.portable import MULTIPLY_ADD
+from tuner.backends.cpu.nodes import (
+    Jam,
+    NarrowRows,
+    RegisterTile,
+    ScanLoop,
+    TileDot,
+    VectorLoop,
+    VectorReduction,
+    vectors_of,
+)
 from tuner.backends.cpu.plan import Plan
 from tuner.lowering.algebra import evaluate, reads
 from tuner.lowering.band import FIRST_ROW, LAST_ROW, START, STOP, band_of
+from tuner.lowering.guards import chosen
 from tuner.lowering.stages import SoftmaxContraction, Stage
 from tuner.lowering.tiles import ByLength, Node, TiledStage, find
-from tuner.ops.ir import SEGMENT, Expr, Index, Length
+from tuner.ops.ir import SEGMENT, Dim, Expr, Index, Length
 from tuner.ops.samples import Lengths
 
 Counts = NDArray[np.int64]
@@ -24,16 +35,35 @@ Counts = NDArray[np.int64]
 
 def work_of(plan: Plan, lengths: Lengths) -> list[Work]:
     totals: dict[str | None, tuple[float, float]] = {}
-    for pieces in plan.pieces:
+    for variant, pieces in [(each, pieces) for each in plan.variants for pieces in each.pieces]:
         columns = [[sum(each.tolist())] if pieces.group.over_tokens else each.tolist() for each in lengths.values()]
         shapes, repeats = np.unique(np.array(columns, np.int64).T, axis=0, return_counts=True)
         for shape, repeat in zip(shapes.tolist(), repeats.tolist(), strict=True):
             given = dict(zip(lengths, shape, strict=True))
-            extents = {n: given[d.offsets] if d.offsets else d.size or d.typical or 1 for n, d in plan.dims.items()}
-            for work in _Segment(extents).work(pieces.body):
+            for work in _work(pieces.body, variant.dims, given) if chosen(variant.guard, given) else ():
                 useful, computed = totals.get(work.arithmetic, (0.0, 0.0))
                 totals[work.arithmetic] = useful + repeat * work.useful, computed + repeat * work.computed
     return [Work(name, *sums) for name, sums in totals.items()]
+
+
+def _work(nodes: Iterable[Node], dims: Mapping[str, Dim], lengths: Mapping[str, int]) -> Iterator[Work]:
+    for node in nodes:
+        if isinstance(node, ByLength) and (lengths[str(dims[node.index].offsets)] < node.threshold) == node.short:
+            yield from _work(node.body, dims, lengths)
+        elif isinstance(node, TiledStage):
+            for extents in _extents(node.stage, dims, lengths):
+                yield from _Segment(extents).work(node)
+
+
+def _extents(stage: Stage, dims: Mapping[str, Dim], lengths: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """Of a segment, or for a stage that works within blocks, of its whole blocks and then of its last."""
+    extents = {n: lengths[d.offsets] if d.offsets else d.size or d.typical or 1 for n, d in dims.items()}
+    blocks = {name: divmod(extents[name], dim.block) for name, dim in dims.items() if dim.block}
+    if not any(dims[name].within for name in (*stage.target.dims, *stage.reduced)):
+        yield extents | {name: whole + bool(rest) for name, (whole, rest) in blocks.items()}
+        return
+    yield extents | {n: dims[n].block or 0 if dims[n].within else whole for n, (whole, _) in blocks.items()}
+    yield extents | {n: rest if dims[n].within else int(rest > 0) for n, (_, rest) in blocks.items()}
 
 
 def _up(size: Counts | int, multiple: int) -> Counts:
@@ -49,15 +79,11 @@ def _computed_rows(rows: Counts | int, tile: RegisterTile) -> Counts:
 class _Segment:
     extents: dict[str, int]
 
-    def work(self, nodes: Iterable[Node]) -> Iterator[Work]:
-        for node in nodes:
-            if isinstance(node, ByLength) and (self.extents[node.index] < node.threshold) == node.short:
-                yield from self.work(node.body)
-            elif isinstance(node, TiledStage):
-                dots = find(node.body, TileDot)
-                if isinstance(node.stage, SoftmaxContraction):
-                    yield self._scores(node.stage, dots.pop(0))
-                yield self._product(node.stage, dots[0]) if dots else self._loops(node.stage, vectors_of(node.body))
+    def work(self, tiled: TiledStage) -> Iterator[Work]:
+        dots = find(tiled.body, TileDot)
+        if isinstance(tiled.stage, SoftmaxContraction):
+            yield self._scores(tiled.stage, dots.pop(0))
+        yield self._product(tiled.stage, dots[0]) if dots else self._loops(tiled)
 
     def _volume(self, indices: Iterable[str], *without: str | None) -> int:
         return math.prod(self.extents[name] for name in indices if name not in without)
@@ -93,7 +119,13 @@ class _Segment:
         computed = (_up(queries, tile.lanes) * _computed_rows(keys, tile)).sum() * _up(depth, tile.kernel.packing.depth)
         return Work(tile.kernel.name, useful * repeats, float(computed) * repeats)
 
-    def _loops(self, stage: Stage, vectors: Vectors | None) -> Work:
-        others = self._volume((*stage.target.dims, *stage.reduced), vectors.index if vectors else None)
-        length, lanes = (self.extents[vectors.index], vectors.masked or 1) if vectors else (1, 1)
-        return Work(None, float(others * length), float(others * _up(length, lanes)))
+    def _loops(self, tiled: TiledStage) -> Work:
+        stage, vectors, narrow = tiled.stage, vectors_of(tiled.body), find(tiled.body, NarrowRows)
+        indices = (*stage.target.dims, *(() if find(tiled.body, ScanLoop) else stage.reduced))
+        if narrow:
+            index, rows = narrow[0].index, narrow[0].lanes // self._volume(filter(None, [narrow[0].minor]))
+        else:
+            index, rows = (vectors.index, vectors.masked or 1) if vectors else (SEGMENT, 1)
+        others, length = self._volume(indices, index), self.extents.get(index, 1)
+        thin = find(tiled.body, Jam) or any(each.along for each in find(find(tiled.body, VectorLoop), VectorReduction))
+        return Work(MULTIPLY_ADD.name if thin else None, float(others * length), float(others * _up(length, rows)))

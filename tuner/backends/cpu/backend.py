@@ -13,16 +13,17 @@ from tuner.backends.blocks import lengths_around
 from tuner.backends.cpu.accounting import work_of
 from tuner.backends.cpu.features import features_of
 from tuner.backends.cpu.linker import c_compiler
+from tuner.backends.cpu.microkernels import micro_kernels
 from tuner.backends.cpu.space import space_of
 from tuner.backends.cpu.tiling import plan_of
-from tuner.lowering.tiles import describe
+from tuner.backends.cpu.variants import choices_of, describe_rewrites
 from tuner.ops.samples import Lengths
 from tuner.space import Schedule, Space
 
 
 class CpuBackend(Backend):
     device_kind = "CPU"
-    generator_version = 3
+    generator_version = 4
     hosts_models = True
 
     def local_target(self, device: str) -> Target:
@@ -47,7 +48,13 @@ class CpuBackend(Backend):
         return lengths_around(plan_of(operator, schedule, target).boundaries())
 
     def describe(self, operator: Operator, schedule: Schedule, target: Target) -> str:
-        return describe(plan_of(operator, schedule, target).launches)
+        return plan_of(operator, schedule, target).describe()
+
+    def rewrites(self, operator: Operator, schedule: Schedule, target: Target) -> list[str]:
+        return describe_rewrites(choices_of(operator, schedule))
+
+    def rewritten_lengths(self, operator: Operator, schedule: Schedule, target: Target) -> list[dict[str, int]]:
+        return [choice.least_lengths for choice in choices_of(operator, schedule) if choice.nest.symbols.rewrites]
 
     def build(self, operator: Operator, schedule: Schedule, target: Target, threads: int) -> bytes:
         from tuner.backends.cpu.build import build_bundle
@@ -62,4 +69,4 @@ class CpuBackend(Backend):
         from tuner.backends.cpu.peak import peak_loop
 
         plan = plan_of(operator, schedule, target)
-        return peak_loop(plan.isa, next(kernel for kernel in plan.micro_kernels if kernel.name == arithmetic))
+        return peak_loop(plan.isa, micro_kernels(plan.program.precision, target)[arithmetic])

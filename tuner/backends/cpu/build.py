@@ -48,13 +48,15 @@ def build_bundle(operator: Operator, schedule: Schedule, plan: Plan, threads: in
         kernel = Path(folder, "kernel.o")
         compile_plan(plan).write_to_file(str(kernel), "o")
         binary = link(kernel, plan.target.arch)
-    packed, direct, bound = set[str](), set[str](), plan.bound_loads
-    for stage in plan.nest.stages:
-        terms = list(stage.terms)
-        if load := bound.get(stage.target.name):
-            terms.remove(load.operand.term)
-            packed |= {read.tensor for read in reads(load.operand.term)}
-        direct |= {read.tensor for read in reads(*terms)}
+    packed, direct = set[str](), set[str]()
+    for variant in plan.variants:
+        bound = variant.bound_loads
+        for stage in variant.nest.stages:
+            terms = list(stage.terms)
+            if load := bound.get(stage.target.name):
+                terms.remove(load.operand.term)
+                packed |= {read.tensor for read in reads(load.operand.term)}
+            direct |= {read.tensor for read in reads(*terms)}
     extensions = sorted({kernel.extension for kernel in plan.micro_kernels if kernel.extension})
     library = Library(
         digest=digest_of(binary),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tuner.backends.codegen.tir import Int, Span, Value
+from tuner.backends.cpu.folding import TileFolder
 from tuner.backends.cpu.llvm import Pointer, greatest, least
 from tuner.backends.cpu.memory import ScratchAllocator
 from tuner.backends.cpu.nodes import PanelsLoad, TileDot
@@ -15,7 +16,7 @@ from tuner.backends.cpu.weights import PackedWeights
 from tuner.lowering.algebra import reads
 from tuner.lowering.definitions import read_of
 from tuner.lowering.stages import Operand
-from tuner.lowering.tiles import Loop, Node, Store, TiledStage, find
+from tuner.lowering.tiles import Fold, Loop, Node, Store, TiledStage, find
 
 _FETCH_RATE = 4
 """Elements of the next segment that are fetched at each step of a tile."""
@@ -48,6 +49,8 @@ class ContractionEmitter(ProductEmitter):
         spills = any(loop.index == self.dot.rows.depth for loop in find(tiled.body, Loop))
         self.sums = Panel(allocator.take(self.tile.rows * self.tile.width), self.tile.width)
         self.partial = allocator.take(self.row_block * self.columns.items if spills else 0)
+        folds = find(tiled.body, Fold)
+        self.folder = TileFolder(scope, folds[0].reduction, self.dot, self.loads, allocator) if folds else None
         self.reserve(allocator, (load for load in self.loads.values() if load.place == "scratch"))
 
     def emit_blocks(self, blocks: Mapping[str, Span], body: Sequence[Node]) -> None:
@@ -56,6 +59,9 @@ class ContractionEmitter(ProductEmitter):
         super().emit_blocks(blocks, body)
 
     def emit_reduction(self, loop: Loop) -> None:
+        if self.folder and loop.index == self.folder.reduction.index:
+            self._emit_folded_blocks(loop, self.folder)
+            return
         code, depth = self.code, self.block(loop.index)[1]
         needed = self.band(loop.condition, self.dot.rows, self.block(self.dot.rows.index))
         start = code.let(needed.start // loop.block * loop.block)
@@ -65,7 +71,17 @@ class ContractionEmitter(ProductEmitter):
             self.first, self.last = step <= start, step + loop.block >= needed.stop
             self.emit_blocks({loop.index: (step, stop)}, loop.body)
 
+    def _emit_folded_blocks(self, loop: Loop, folder: TileFolder) -> None:
+        kept, extent = self.block(folder.kept), self.block(loop.index)[1]
+        folder.start(kept)
+        with self.code.loop(0, extent, loop.block) as first:
+            self.emit_blocks({loop.index: (first, self.code.let(least(first + loop.block, extent)))}, loop.body)
+            folder.end_block(kept)
+
     def emit_operation(self, node: Node) -> None:
+        if self.folder and isinstance(node, Store):
+            self.folder.store(self.scope, self.block(self.folder.kept), node)
+            return
         code, tile = self.code, self.tile
         rows, columns = self.block(self.dot.rows.index), self.block(self.dot.columns.index)
         if self.dot.stationary == "rows":
@@ -82,7 +98,7 @@ class ContractionEmitter(ProductEmitter):
 
     def _emit_tile(self, span: Span, column: Value, number: Value) -> None:
         dot = self.dot
-        if "result" in dot.prefetch:
+        if "result" in dot.prefetch and not self.folder:
             self._fetch_result(span, column)
         rows = self.rows.from_row(span[0] - self.block(dot.rows.index)[0])
         panel, words = self.panel(dot.columns, column), self.words(dot, span)
@@ -129,7 +145,11 @@ class ContractionEmitter(ProductEmitter):
             with code.when(self.last):
                 count = self.scope.remaining(dot.columns.index, lanes, width - column)
                 scope = self.scope.at({dot.rows.index: row})
-                scope = scope.across(dot.columns.index, first_column + column, lanes, count).with_total(total.get())
-                scope.write(self.store.target, scope.number(self.store.value))
+                scope = scope.across(dot.columns.index, first_column + column, lanes, count)
+                if self.folder:
+                    self.folder.add(scope, total.get(), row - rows[0], first_column + column - columns[0])
+                else:
+                    scope = scope.with_total(total.get())
+                    scope.write(self.store.target, scope.number(self.store.value))
             with code.otherwise():
                 code.store(partial, total.get())

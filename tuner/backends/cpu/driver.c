@@ -9,12 +9,16 @@
 #include "pool.h"
 
 enum { THREADS, SEGMENTS, SCRATCH, SCRATCH_BYTES, PACKED };
-enum { PACKED_BYTES, SHARED_BYTES, THREAD_BYTES, PACKED_AT, SHARED_AT, BALANCE, TASKS_PER_THREAD, LAUNCHES, GROUPS };
+enum { PACKED_BYTES, SHARED_BYTES, THREAD_BYTES, PACKED_AT, SHARED_AT, BALANCE, TASKS_PER_THREAD };
+/* ACTIVE has a bit for each variant that may have a segment. LINEAR_OFFSETS is null unless work goes by their rows. */
+enum { ACTIVE = TASKS_PER_THREAD + 1, LINEAR_OFFSETS, LONGEST, LAUNCHES, GROUPS };
 enum { IN_ORDER, LONGEST_FIRST, EQUAL_COST };
-#define STATE_SLOTS 1024
+#define STATE_SLOTS 8192
 
 /* Less work than this, in multiply-adds, is done sooner than another thread can be told of it. */
 #define SMALLEST_TASK 200000.0
+/* Of very many segments, only this many are weighed. */
+#define SAMPLE 64
 
 /* Pieces first_piece..last_piece, as far as each has them, of segments first..last, for one group of stages. */
 typedef struct {
@@ -30,7 +34,7 @@ typedef struct {
 /* Generated. State slot GROUPS + n holds the first group of launch n. Launch 0 packs the constants. */
 int ragtune_layout(const int64_t *frame, int64_t *state);
 int ragtune_prelude(const int64_t *frame, const int64_t *state);
-int ragtune_weigh(const int64_t *frame, Task *group_in_last_out, Weight *weights);
+int ragtune_weigh(const int64_t *frame, const int64_t *state, Task *lowers_last_to_the_count, Weight *weights);
 int ragtune_task(const int64_t *frame, const int64_t *state, const Task *task);
 
 typedef struct {
@@ -80,10 +84,36 @@ static void work_through(void *context, int thread) {
     set_float_mode(mode);
 }
 
+/* Many short segments are cut by their rows, since weighing each could take as long as computing it. */
+static Task *cut_by_rows(Launch *launch, int64_t group, int64_t wanted, Task *task) {
+    const int64_t *offsets = (const int64_t *)launch->state[LINEAR_OFFSETS], segments = launch->frame[SEGMENTS];
+    if (!offsets || segments < 4 * SAMPLE || launch->state[LONGEST] > offsets[segments] / wanted) return 0;
+    Task sample = {.group = group, .last = SAMPLE};
+    ragtune_weigh(launch->frame, launch->state, &sample, launch->weights);
+    if (sample.last < SAMPLE) return 0; /* It does not loop over the segments. */
+    int64_t units = offsets[segments] + segments;
+    double total = 0;
+    for (int segment = 0; segment < SAMPLE; segment++) total += launch->weights[segment].work;
+    total *= (double)units / (offsets[SAMPLE] + SAMPLE);
+    int64_t count = total < wanted * SMALLEST_TASK ? (int64_t)(total / SMALLEST_TASK) + 1 : wanted;
+    for (int64_t number = 1, first = 0; number <= count; number++) {
+        int64_t last = first, high = segments, goal = number < count ? units / count * number : units;
+        while (last < high) {
+            int64_t middle = (last + high) / 2;
+            offsets[middle] + middle < goal ? (last = middle + 1) : (high = middle);
+        }
+        *task++ = (Task){group, first, last, 0, INT64_MAX, 0, total / count};
+        first = last;
+    }
+    return task;
+}
+
 /* Join short segments and cut long ones, into at most 3 * wanted + 2 tasks of like cost. */
 static Task *cut(Launch *launch, int64_t group, int64_t wanted, Task *task) {
-    Task open = {.group = group, .last_piece = INT64_MAX};
-    ragtune_weigh(launch->frame, &open, launch->weights);
+    Task *end = cut_by_rows(launch, group, wanted, task);
+    if (end) return end;
+    Task open = {.group = group, .last = INT64_MAX, .last_piece = INT64_MAX};
+    ragtune_weigh(launch->frame, launch->state, &open, launch->weights);
     int64_t segments = open.last;
     double total = 0;
     for (int64_t segment = 0; segment < segments; segment++) total += launch->weights[segment].work;

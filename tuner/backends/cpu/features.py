@@ -21,17 +21,20 @@ _SIZES = (
     "block_rows", "block_columns", "block_depth", "block_keys", "depth_a_word", "loop_vectors", "lookahead",
     "packs_rows", "packs_values", "prepacked", "fetches_weights", "masked", "gathers",
 )  # fmt: skip
-_WHERE_USED = ("prefetch", "rows_stay", "loop_rows", "loop_padded")
+_WHERE_USED = ("prefetch", "rows_stay", "loop_rows", "loop_padded", "jam_rows", "dots", "narrow_rows")
+_BYTES_A_CYCLE = 16
 
 
 def features_of(plan: Plan, threads: int, batches: Sequence[Lengths]) -> dict[str, float]:
     tally, target, program = Tally(plan, threads, batches), plan.target, plan.program
     sums, largest, work = tally.sums, tally.largest, max(tally.sums["useful"], 1.0)
     touched = max(total_bytes(program, batches[0]), 1)
+    nest = plan.variants[-1].nest
     features = {
         **{f"{name}_share": sums[name] / work for name in (*_COSTS, "short")},
         **{name: float(largest[name]) for name in _SIZES},
         "log_cycles": math.log2(max(tally.cycles + sums["idle"], 1.0) / threads),
+        "log_all_cycles": math.log2((tally.all_cycles + touched / _BYTES_A_CYCLE) / threads),
         "cycles_share": tally.cycles / work,
         "log_work": math.log2(work),
         "intensity": work * plan.isa.lanes / touched,
@@ -45,10 +48,10 @@ def features_of(plan: Plan, threads: int, batches: Sequence[Lengths]) -> dict[st
         "batch_l2_share": touched / target.l2_bytes,
         "pieces_a_thread": sums["pieces"] / threads,
         "code_size": sums["code"],
-        "stages": len(plan.nest.stages),
-        "groups": len(plan.nest.groups),
-        "launches": len(plan.nest.launches),
-        "over_tokens": any(group.over_tokens for group in plan.nest.groups),
+        "stages": len(nest.stages),
+        "groups": len(nest.groups),
+        "launches": len(nest.launches),
+        "over_tokens": any(group.over_tokens for group in nest.groups),
         "lanes": plan.isa.lanes,
         "registers": plan.isa.registers,
         "l1_kib": target.l1_bytes >> 10,

@@ -18,6 +18,11 @@ class Isa:
     cpu: str
     """LLVM's name for the oldest CPU with these instructions, so that a library runs on every later one."""
 
+    @property
+    def has_masks(self) -> bool:
+        """Whether one instruction loads some lanes and leaves the memory of the others untouched."""
+        return self.name in ("avx512", "avx2")
+
 
 _ISAS = (
     Isa("avx512", 16, 32, "x86_64-linux-gnu", "x86-64-v4"),

@@ -5,21 +5,21 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ragtune.runtime.executors.cpu.convention import SEGMENTS
-from tuner.backends.codegen.tir import Int, Span, Value, compare, divide_up, round_up, value_of
+from tuner.backends.codegen.tir import Int, Span, Value, compare, divide_up, select, value_of
 from tuner.backends.cpu import slots
 from tuner.backends.cpu.contraction import ContractionEmitter
-from tuner.backends.cpu.llvm import Code, Pointer, greatest, least
-from tuner.backends.cpu.loops import emit_loops
-from tuner.backends.cpu.memory import STAGING_BYTES, ScratchAllocator, Segment, TensorSlots, capped_sum
+from tuner.backends.cpu.layout import LibraryLayout, VariantPart
+from tuner.backends.cpu.llvm import Code, Pointer, least
+from tuner.backends.cpu.loops import LoopsEmitter
+from tuner.backends.cpu.memory import STAGING_BYTES, ScratchAllocator, Segment
 from tuner.backends.cpu.online_softmax import OnlineSoftmaxEmitter
 from tuner.backends.cpu.plan import Plan
 from tuner.backends.cpu.scope import Scope
 from tuner.backends.cpu.weights import PackedWeights
 from tuner.lowering.nest import Group
-from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction
+from tuner.lowering.stages import Contraction, Loops, Scan, SoftmaxContraction
 from tuner.lowering.tiles import ByLength, Node, Pieces, TiledStage, find
 from tuner.ops.ir import SEGMENT
 
@@ -29,8 +29,9 @@ _ELEMENT_WORK = 8.0
 
 @dataclass(frozen=True)
 class _Unit:
-    """What the driver knows as a group: a group of the nest, or the packing of one weight."""
+    """What the driver knows as a group: a group of a variant's nest, or the packing of one weight."""
 
+    part: VariantPart
     source: Group | PackedWeights
     chunks: Mapping[str, int]
     body: tuple[Node, ...] = ()
@@ -50,15 +51,14 @@ class _Unit:
 
 class LibraryEmitter:
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.code, self.layout = plan, Code(), TensorSlots(plan)
-        self.weights: dict[str, PackedWeights] = {}
-        self.packed_words = 0
-        for name, load in plan.bound_loads.items():
-            self.weights[name] = PackedWeights(plan.symbols, load, self.packed_words)
-            self.packed_words += -(-self.weights[name].words // 16) * 16
-        self.launches = [[_Unit(each, {each.load.operand.index: each.width}) for each in self.weights.values()]]
-        for launch in plan.launches:
-            self.launches.append([_Unit(each.group, each.chunks, each.body) for each in find(launch.body, Pieces)])
+        self.plan, self.code = plan, Code()
+        self.layout = LibraryLayout(self.code, plan)
+        self.launches: list[list[_Unit]] = [[] for _ in range(1 + max(len(each.launches) for each in plan.variants))]
+        for part in self.layout.parts:  # Variants compute different segments, so their launches run side by side.
+            self.launches[0] += [_Unit(part, w, {w.load.operand.index: w.width}) for w in part.weights.values()]
+            for launch in part.variant.launches:
+                pieces = find(launch.body, Pieces)
+                self.launches[launch.number] += [_Unit(part, each.group, each.chunks, each.body) for each in pieces]
         self.units = [unit for launch in self.launches for unit in launch]
         self.allocated_bytes = STAGING_BYTES
 
@@ -69,12 +69,12 @@ class LibraryEmitter:
                 if kernel.source:
                     code.import_llvm(kernel.source)
             self._each_unit(task, lambda unit: self._task(unit, frame, state, task))
-        with code.function("ragtune_weigh", 3) as (frame, task, weights):
-            self._each_unit(task, lambda unit: self._weigh(unit, frame, task, weights))
+        with code.function("ragtune_weigh", 4) as (frame, state, task, weights):
+            self._each_unit(task, lambda unit: self._weigh(unit, frame, state, task, weights))
         with code.function("ragtune_layout", 2) as (frame, state):
-            self._lay_out(frame, state)
+            self.layout.emit_layout(frame, state, self.allocated_bytes, [len(launch) for launch in self.launches])
         with code.function("ragtune_prelude", 2) as (frame, state):
-            self._prelude(frame, state)
+            self.layout.emit_prelude(frame, state)
         return code
 
     def _each_unit(self, task: Pointer, emit: Callable[[_Unit], None]) -> None:
@@ -83,55 +83,61 @@ class LibraryEmitter:
             with self.code.when(compare("==", chosen, number)):
                 emit(unit)
 
-    def _segment_count(self, unit: _Unit, frame: Pointer) -> Int:
+    def _segment_count(self, unit: _Unit, frame: Pointer, state: Pointer) -> Int:
         if isinstance(unit.source, PackedWeights):
             return unit.source.copies
-        return 1 if unit.source.over_tokens else self.code.load(frame + SEGMENTS)
+        return 1 if unit.source.over_tokens else unit.part.segment_count(frame, state)
 
-    def _segment(self, frame: Pointer, index: Value | None, unit: _Unit | None = None) -> Segment:
-        source = unit.source if unit else None
-        whole = isinstance(source, Group) and source.over_tokens
-        segment = Segment(self.code, self.plan, self.layout, frame, None if whole else index)
-        return segment if isinstance(source, PackedWeights) else segment.read_extents()  # `bind` has no offsets
+    def _segment(self, unit: _Unit, frame: Pointer, index: Value) -> tuple[Segment, Value | None]:
+        """With the test for whether the unit has work there."""
+        if isinstance(unit.source, PackedWeights):  # `bind` has no offsets
+            return Segment(self.code, unit.part.variant, unit.part.slots, frame, index), None
+        segment = unit.part.segment(frame, None if unit.source.over_tokens else index)
+        return segment, segment.is_chosen()
 
     def _piece_counts(self, unit: _Unit, segment: Segment) -> dict[str, Int]:
         return {name: self.code.let(divide_up(segment.extent(name), size)) for name, size in unit.chunks.items()}
 
-    def _table(self, frame: Pointer, state: Pointer, name: str) -> Pointer:
-        tables = Pointer.at(self.code.load(state + slots.SHARED_AT), "int64")
-        return tables + self.layout.flat.index(name) * self.code.load(frame + SEGMENTS)
-
     def _task(self, unit: _Unit, frame: Pointer, state: Pointer, task: Pointer) -> None:
-        code, prelude = self.code, self.plan.driver.prelude
+        code, part, prelude = self.code, unit.part, self.plan.driver.prelude
         first, last, first_piece, last_piece, scratch = (code.load(task + slot) for slot in range(slots.FIRST, 6))
         # Without the prelude's tables, a task adds up the sizes of the segments before its own.
-        running = {name: code.variable(0) for name in unit.tensors if name in self.layout.flat and not prelude}
+        running = {name: code.variable(0) for name in unit.tensors if name in part.slots.flat and not prelude}
         if running:
             with code.loop(0, first) as index:
-                segment = self._segment(frame, index)
+                segment = part.segment(frame, index)
                 for name, start in running.items():
-                    start.set(start.get() + segment.elements(name))
+                    start.set(start.get() + segment.elements_held(name))
 
-        with code.loop(first, least(last, self._segment_count(unit, frame))) as index:
-            segment = self._segment(frame, index, unit)
+        with code.loop(first, least(last, self._segment_count(unit, frame, state))) as index:
+            segment, chosen = self._segment(unit, frame, index)
 
             def flat_start(name: str) -> Int:
-                return code.load(self._table(frame, state, name) + index) if prelude else running[name].get()
+                return code.load(part.table(frame, state, name) + index) if prelude else running[name].get()
 
-            private = [name for name in unit.tensors if name in self.layout.private]
-            storage = {name: segment.storage(name, state, flat_start) for name in unit.tensors if name not in private}
-            counts = self._piece_counts(unit, segment)
-            with code.loop(first_piece, least(last_piece, _product(counts.values()))) as piece:
-                pieces = self._spans(unit, segment, counts, piece)
-                for name in private:
-                    address = scratch + code.load(state + self.layout.regions[name])
-                    origins = {index: span[0] for index, span in pieces.items()}
-                    storage[name] = segment.private_storage(name, self.layout.private[name], address, origins)
-                staging = Pointer.at(scratch, "float32")
-                scope = Scope(code, segment, storage, staging, pieces, unit.chunks, {SEGMENT: index})
-                self._piece(unit, scope, scratch, Pointer.at(code.load(state + slots.PACKED_AT), "float32"))
+            with code.when(chosen):
+                shared = (name for name in unit.tensors if name not in part.slots.private)
+                storage = {name: segment.storage(name, state, flat_start) for name in shared}
+                scope = Scope(code, segment, storage, Pointer.at(scratch, "float32"), {}, unit.chunks, {SEGMENT: index})
+                self._pieces(unit, scope, (first_piece, last_piece), state, scratch)
             for name, start in running.items():
-                start.set(start.get() + segment.elements(name))
+                start.set(start.get() + segment.elements_held(name))
+
+    def _pieces(self, unit: _Unit, scope: Scope, wanted: Span, state: Pointer, scratch: Value) -> None:
+        code, segment, layout = self.code, scope.segment, unit.part.slots
+        counts, storage = self._piece_counts(unit, segment), dict(scope.storage)
+        with code.loop(wanted[0], least(wanted[1], _product(counts.values()))) as piece:
+            pieces = self._spans(unit, segment, counts, piece)
+            for name in (name for name in unit.tensors if name in layout.private):
+                address = scratch + code.load(state + layout.regions[name])
+                origins = {index: span[0] for index, span in pieces.items()}
+                storage[name] = segment.private_storage(name, layout.private[name], address, origins)
+            scope = replace(scope, storage=storage, pieces=pieces)
+            packed = Pointer.at(code.load(state + slots.PACKED_AT), "float32")
+            if isinstance(unit.source, PackedWeights):
+                unit.source.emit(scope, packed)
+            else:
+                self._stages(unit, unit.body, scope, scratch, packed)
 
     def _spans(self, unit: _Unit, segment: Segment, counts: Mapping[str, Int], piece: Value) -> dict[str, Span]:
         spans: dict[str, Span] = {}
@@ -139,44 +145,39 @@ class LibraryEmitter:
             if isinstance(count, int) and count == 1:
                 continue
             place, piece = piece % count, self.code.let(piece // count)
-            place = count - 1 - place if unit.tapers and self.plan.dims[name].ragged else place
+            place = count - 1 - place if unit.tapers and segment.symbols.dims[name].ragged else place
             start, size = self.code.let(place * unit.chunks[name]), unit.chunks[name]
             spans[name] = start, self.code.let(least(start + size, segment.extent(name)) if size > 1 else start + 1)
         return spans
 
-    def _piece(self, unit: _Unit, scope: Scope, scratch: Value, packed: Pointer) -> None:
-        if isinstance(unit.source, PackedWeights):
-            unit.source.emit(scope, packed)
-        else:
-            self._stages(unit.body, scope, scratch, packed)
-
-    def _stages(self, nodes: Iterable[Node], scope: Scope, scratch: Value, packed: Pointer) -> None:
+    def _stages(self, unit: _Unit, nodes: Iterable[Node], scope: Scope, scratch: Value, packed: Pointer) -> None:
         code = self.code
         for node in nodes:
             if isinstance(node, ByLength):  # The short side comes first.
                 with code.when(scope.segment.extent(node.index) < node.threshold) if node.short else code.otherwise():
-                    self._stages(node.body, scope, scratch, packed)
+                    self._stages(unit, node.body, scope, scratch, packed)
                 continue
             assert isinstance(node, TiledStage)
             allocator = ScratchAllocator(code, scratch)
             if isinstance(node.stage, Contraction):
-                ContractionEmitter(scope, node, allocator, self.weights.get(node.stage.target.name), packed).emit(
-                    node.body
-                )
+                weights = unit.part.weights.get(node.stage.target.name)
+                ContractionEmitter(scope, node, allocator, weights, packed).emit(node.body)
             elif isinstance(node.stage, SoftmaxContraction):
                 OnlineSoftmaxEmitter(scope, node, allocator).emit(node.body)
             else:
-                emit_loops([scope], node.body)
+                LoopsEmitter(node.stage, allocator).emit([scope], node.body)
             self.allocated_bytes = max(self.allocated_bytes, allocator.bytes)
 
-    def _weigh(self, unit: _Unit, frame: Pointer, task: Pointer, weights: Pointer) -> None:
-        code, count = self.code, self._segment_count(unit, frame)
+    def _weigh(self, unit: _Unit, frame: Pointer, state: Pointer, task: Pointer, weights: Pointer) -> None:
+        code = self.code
+        count = code.let(least(code.load(task + slots.LAST), self._segment_count(unit, frame, state)))
         code.store(task + slots.LAST, count)
         with code.loop(0, count) as index:
-            segment = self._segment(frame, index, unit)
+            segment, chosen = self._segment(unit, frame, index)
+            work = self._work(unit, segment)
             code.store(weights + 2 * index, _product(self._piece_counts(unit, segment).values()))
             floats = (weights + (2 * index + 1)).as_kind("float32")
-            code.store(floats, self._work(unit, segment))
+            code.store(floats, work if chosen is None else select(chosen, work, _ELEMENT_WORK))
             code.store(floats + 1, value_of(float(unit.tapers)))
 
     def _work(self, unit: _Unit, segment: Segment) -> Value:
@@ -193,59 +194,13 @@ class LibraryEmitter:
             work = work + volume(*stage.target.dims) * _ELEMENT_WORK
             if isinstance(stage, SoftmaxContraction):
                 work = work + volume(*stage.target.dims, stage.keys.index) * 2.5
-            elif stage.reduced:
+            elif stage.reduced and not (isinstance(stage, Loops) and isinstance(stage.reduction, Scan)):
                 work = work + volume(*stage.target.dims, *stage.reduced) * (
                     _ELEMENT_WORK if isinstance(stage, Loops) else 1.0
                 )
             if isinstance(stage, Contraction):
                 work = work + volume(stage.columns.index, stage.columns.depth) * _ELEMENT_WORK
         return work
-
-    def _lay_out(self, frame: Pointer, state: Pointer) -> None:
-        code, layout, driver = self.code, self.layout, self.plan.driver
-        segments = code.load(frame + SEGMENTS)
-        sizes = {name: code.variable(0) for name in layout.regions}
-        if sizes:
-            with code.loop(0, segments) as index:
-                segment = self._segment(frame, index)
-                for name, size in sizes.items():
-                    if name in layout.private:
-                        size.set(greatest(size.get(), segment.elements(name, self.plan.chunks(layout.private[name]))))
-                    else:
-                        size.set(capped_sum(size.get(), segment.elements(name)))
-
-        def place(names: list[str], start: Int) -> Int:
-            for name in names:
-                code.store(state + layout.regions[name], start)
-                start = code.let(capped_sum(start, round_up(sizes[name].get() * 4, 64)))
-            return start
-
-        thread_bytes: Int = self.allocated_bytes
-        for group in self.plan.nest.groups:
-            own = [name for name, owner in layout.private.items() if owner is group]
-            thread_bytes = greatest(thread_bytes, place(own, self.allocated_bytes))
-        firsts = [sum(map(len, self.launches[:number])) for number in range(len(self.launches) + 1)]
-        for slot, value in {
-            slots.PACKED_BYTES: 4 * self.packed_words,
-            slots.SHARED_BYTES: place(layout.shared, round_up(segments * (8 * len(layout.flat)), 64)),
-            slots.THREAD_BYTES: thread_bytes,
-            slots.BALANCE: slots.BALANCES.index(driver.balance),
-            slots.TASKS_PER_THREAD: driver.tasks_per_thread,
-            slots.LAUNCHES: len(self.launches),
-            **dict(enumerate(firsts, slots.GROUPS)),
-        }.items():
-            code.store(state + slot, value)
-
-    def _prelude(self, frame: Pointer, state: Pointer) -> None:
-        """Once a batch, where each segment starts in each flat tensor."""
-        code = self.code
-        starts = {name: code.variable(0) for name in self.layout.flat if self.plan.driver.prelude}
-        if starts:
-            with code.loop(0, code.load(frame + SEGMENTS)) as index:
-                segment = self._segment(frame, index)
-                for name, start in starts.items():
-                    code.store(self._table(frame, state, name) + index, start.get())
-                    start.set(start.get() + segment.elements(name))
 
 
 def _product(factors: Iterable[Int]) -> Int:

@@ -58,6 +58,10 @@ def first_lanes(count: Int, lanes: int) -> Value:
     return ramp(lanes) < value_of(count).cast("int32")
 
 
+def any_lane(test: Value) -> Value:
+    return test if test.lanes == 1 else call("vector.reduce.or", "bool", 1, test)
+
+
 def _pointer_type(kind: str) -> Node:
     return tvm.ir.PointerType(tvm.ir.PrimType(kind))
 

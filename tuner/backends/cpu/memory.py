@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from ragtune.runtime.executors.cpu.convention import ARGUMENTS, SEGMENTS
 from tuner.backends.codegen import storage
 from tuner.backends.codegen.storage import TensorView, stored_kind, triangular
-from tuner.backends.codegen.tir import Int, Value, round_up, value_of
+from tuner.backends.codegen.tir import Int, Value, round_up, select, value_of
 from tuner.backends.cpu import slots
 from tuner.backends.cpu.isa import Isa
 from tuner.backends.cpu.llvm import Code, Pointer, call, least
 from tuner.backends.cpu.vector_math import dialect_of
 from tuner.backends.signature import sizes_of
+from tuner.lowering.guards import Guard
 from tuner.lowering.nest import Group, Nest
+from tuner.ops.ir import Dim
 
 STAGING_BYTES = 4096
 """The start of a thread's scratch, where scattered elements are gathered into a vector."""
@@ -30,13 +34,16 @@ class Lowered(Protocol):
     def isa(self) -> Isa: ...
     @property
     def storage_multiple(self) -> int: ...
+    @property
+    def guard(self) -> Guard: ...
     def chunks(self, group: Group) -> Mapping[str, int]: ...
 
 
 class TensorSlots:
     """Which slot or table holds the place of each tensor."""
 
-    def __init__(self, plan: Lowered) -> None:
+    def __init__(self, plan: Lowered, earlier: Sequence[TensorSlots] = ()) -> None:
+        """`earlier` are those of the library's other variants."""
         program, nest = plan.nest.symbols.program, plan.nest
         names = [*program.outputs, *(tensor.name for tensor in program.inputs)]
         self.arguments = {name: ARGUMENTS + n for n, name in enumerate(names)}
@@ -45,10 +52,16 @@ class TensorSlots:
         self.private = {name: group for group in nest.groups for name in sorted(nest.private(group))}
         targets = [stage.target.name for stage in nest.stages if stage.target.name not in self.arguments]
         self.shared = [name for name in targets if name not in self.private]
-        self.regions = {name: slots.STATE_SLOTS - 1 - n for n, name in enumerate(targets)}
+        top = slots.STATE_SLOTS - 1 - sum(len(each.regions) for each in earlier)
+        self.regions = {name: top - n for n, name in enumerate(targets)}
         """The state slot with each intermediate's distance, in bytes, from the start of its scratch."""
-        self.flat = [n for n in (*names, *self.shared) if any(dim.ragged for dim in nest.stored_dims(n)[1:])]
-        """Tensors whose segments start at sums of products. The prelude gives each a table."""
+        flat = [name for name in (*names, *self.shared) if _is_flat(nest.stored_dims(name))]
+        self.flat = {name: n for n, name in enumerate(flat, sum(len(each.flat) for each in earlier))}
+        """Tensors whose segments start at sums of products, and the number of the table that the prelude gives each."""
+
+
+def _is_flat(dims: Sequence[Dim]) -> bool:
+    return any(dim.ragged for dim in dims[1:]) or any(dim.block for dim in dims)
 
 
 def capped_product(code: Code, factors: Sequence[Int]) -> Int:
@@ -96,6 +109,21 @@ class Segment(storage.Segment):
     def length(self, name: str) -> Int:
         return self._lengths[name]
 
+    def is_chosen(self) -> Value | None:
+        """Whether the variant computes this segment. None if it computes all."""
+        tests = []
+        for each in self.plan.guard:
+            length = value_of(functools.reduce(least, map(self.length, each.offsets)))
+            tests += [length >= each.low] if each.low else []
+            tests += [length < each.high] if each.high else []
+        return functools.reduce(operator.and_, tests) if tests else None
+
+    def elements_held(self, name: str, chunks: Mapping[str, int] | None = None) -> Int:
+        """Only a flat or a private intermediate can leave out the segments that are not chosen."""
+        optional = name in self.layout.private or (name in self.layout.flat and name not in self.layout.arguments)
+        chosen, elements = self.is_chosen() if optional else None, self.elements(name, chunks)
+        return elements if chosen is None else select(chosen, value_of(elements), 0)
+
     def stored_order(self, name: str) -> list[int]:
         return self.plan.nest.stored_order(name)
 
@@ -113,6 +141,8 @@ class Segment(storage.Segment):
         for axis, (dim, extent) in enumerate(zip(dims, shape, strict=True)):
             if dim.name in chunks:  # room for a whole piece, so that its strides are constants
                 shape[axis] = min(extent, chunks[dim.name]) if isinstance(extent, int) else chunks[dim.name]
+            elif dim.within and dim.block and name in self.layout.private:
+                shape[axis] = dim.block
         if len(dims) > 1 and name not in self.layout.arguments and dims[-1].size != 1:
             shape[-1] = self.code.let(round_up(shape[-1], self.plan.storage_multiple))
         return shape

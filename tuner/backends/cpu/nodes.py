@@ -9,8 +9,9 @@ from typing import Literal
 
 from tuner.backends.blocks import round_up
 from tuner.backends.cpu.microkernels.record import MicroKernel
+from tuner.lowering.stages import Scan
 from tuner.lowering.tiles import Dot, Load, Node, Reduction, walk
-from tuner.ops.ir import show
+from tuner.ops.ir import Reduce, show
 
 ROW_HEADER = 16
 """Words before the first packed row. The last of them is its scale."""
@@ -195,16 +196,67 @@ class VectorReduction(Reduction):
     """Set if the lanes run along the reduction, which then ends in a sum across them."""
     lookahead: int = 0
     """Rows ahead that it fetches."""
+    resumes: bool = False
+    """It takes one block of its index, and adds what the earlier blocks left in the target."""
 
     def note(self) -> str:
-        if self.along:
-            return str(self.along)
-        return f"prefetch {self.lookahead} rows ahead" if self.lookahead else ""
+        facts = [str(self.along)] if self.along else []
+        return ", ".join(facts + ([f"prefetch {self.lookahead} rows ahead"] if self.lookahead else []))
+
+
+@dataclass(frozen=True)
+class Jam(Node):
+    """A loop that is unrolled and jammed: its rows go through the body together, and share what they load."""
+
+    index: str
+    rows: int
+    after: int = 0
+    """It takes what a `Jam` of this many rows left over."""
+
+    def text(self) -> str:
+        return f"for {'the rest of ' if self.after else ''}{self.index}{f' by {self.rows}' if self.rows > 1 else ''}:"
+
+    def note(self) -> str:
+        return "in registers together" if self.rows > 1 else ""
+
+
+@dataclass(frozen=True)
+class NarrowRows(Node):
+    """Several rows of a segment lie in one vector, under a mask, so that a short segment takes no branch.
+
+    With a reduction, that runs over the rows, and the body sees its result. Without, the body sees the rows.
+    """
+
+    index: str
+    minor: str | None
+    """The index along a row, unless a row is one number."""
+    lanes: int
+    reduction: Reduce | None
+
+    def text(self) -> str:
+        return f"total = {show(self.reduction)}" if self.reduction else f"for {self.index}:"
+
+    def note(self) -> str:
+        return f"{self.index}{f' and {self.minor}' if self.minor else ''} in {self.lanes} lanes under a mask"
+
+
+@dataclass(frozen=True)
+class ScanLoop(Node):
+    """The loop over a scan's rows. The body sees each row's total."""
+
+    scan: Scan
+
+    def text(self) -> str:
+        return f"for {self.scan.window.row}, with total = {show(self.scan)}:"
+
+    def note(self) -> str:
+        return "a scan"
 
 
 def vectors_of(nodes: Sequence[Node]) -> Vectors | None:
-    """Of a stage of plain loops. One that computes a single number has none."""
+    """Of a stage of plain loops: those that its terms are computed in. One that computes a single number has none."""
+    found = None
     for node, _ in walk(nodes):
         if isinstance(node, VectorLoop | VectorReduction):
-            return node.vectors if isinstance(node, VectorLoop) else node.along
-    return None
+            found = node.vectors if isinstance(node, VectorLoop) else node.along or found
+    return found

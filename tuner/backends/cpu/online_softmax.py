@@ -19,8 +19,7 @@ from tuner.backends.cpu.products import ProductEmitter
 from tuner.backends.cpu.scope import Scope
 from tuner.backends.cpu.tile import Panel, Rows, row_tiles
 from tuner.lowering.definitions import read_of
-from tuner.lowering.fusion import LOWEST_FLOAT
-from tuner.lowering.stages import SoftmaxContraction
+from tuner.lowering.stages import LOWEST_FLOAT, SoftmaxContraction
 from tuner.lowering.tiles import Loop, Node, Softmax, Store, TiledStage, find
 from tuner.ops.ir import Expr
 
@@ -77,7 +76,8 @@ class OnlineSoftmaxEmitter(ProductEmitter):
         if isinstance(node, Softmax):
             first, stop = self.block(self.query)
             with self.code.loop(first, stop, self.lanes) as row:
-                self._weigh((row, self.code.let(least(row + self.lanes, stop))), self.code.let(row - first))
+                weigh = self._weigh if self.stage.normalised else self._weigh_plainly
+                weigh((row, self.code.let(least(row + self.lanes, stop))), self.code.let(row - first))
         elif isinstance(node, Store):
             self._finish(node)
         elif node is self.score_dot:
@@ -144,6 +144,23 @@ class OnlineSoftmaxEmitter(ProductEmitter):
         code.store(self.rescales + lane, rescale)
         code.store(self.maxima + place, new_maximum)
         code.store(denominator, multiply_add(code.load(denominator, lanes), rescale, added.get()))
+
+    def _weigh_plainly(self, rows: Span, lane: Value) -> None:
+        """With no softmax the scores are the weights, and the rescale and the denominator are 1."""
+        code, stage, lanes = self.code, self.stage, self.lanes
+        packing, keys = self.value_dot.tile.kernel.packing, self.block(self.key)
+        steps = self.band(stage.condition, self.value_dot.rows, rows).in_words(code, keys[0], packing.depth)
+        scope, scores = self.scope.across(self.query, rows[0], lanes, rows[1] - rows[0]), self.scores.first + lane
+        with code.loop(steps.start, steps.stop) as word:
+            weights = []
+            for extra in range(packing.depth):
+                step = code.let(word * packing.depth + extra)
+                inner = scope.at({self.key: code.let(least(keys[0] + step, keys[1] - 1))})
+                weight = inner.with_total(code.load(scores + step * self.width, lanes)).number(stage.score)
+                weights.append(select(keys[0] + step < keys[1], weight, 0.0) if extra else weight)
+            code.store(scores + word * self.width, dots.interleaved_words(code, packing, weights))
+        code.store(self.rescales + lane, value_of(1.0, lanes=lanes))
+        code.store(self.denominators + (rows[0] - self.block(self.query, 0)[0]), value_of(1.0, lanes=lanes))
 
     def _add_values(self) -> None:
         code, rows = self.code, self.block(self.query)

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ragtune.runtime.target import Target
 from tuner.backends.cpu.isa import Isa
 from tuner.backends.cpu.microkernels.record import MicroKernel
-from tuner.backends.cpu.nodes import PanelsLoad, TileDot, VectorLoop, VectorReduction
+from tuner.backends.cpu.nodes import Jam, NarrowRows, PanelsLoad, TileDot, VectorLoop, VectorReduction
 from tuner.backends.cpu.schedule import DriverSchedule
 from tuner.lowering.definitions import Symbols
+from tuner.lowering.guards import Guard, describe_guard
 from tuner.lowering.nest import Group, Nest
-from tuner.lowering.tiles import ByLength, Launch, Loop, Pieces, TiledStage, find, walk
+from tuner.lowering.tiles import ByLength, Launch, Loop, Pieces, TiledStage, describe, find, walk
 from tuner.ops.ir import Dim, Program
 
 
 @dataclass(frozen=True)
-class Plan:
+class Variant:
+    """One algorithm, for the segments that its guard chooses."""
+
     launches: tuple[Launch, ...]
-    driver: DriverSchedule
+    guard: Guard
+    storage_multiple: int
     nest: Nest = field(compare=False)
-    target: Target = field(compare=False)
     isa: Isa
+    is_short: bool = field(default=False, compare=False)
+    """Whether it is the short side of a portfolio."""
 
     @property
     def symbols(self) -> Symbols:
@@ -33,24 +39,11 @@ class Plan:
         return self.symbols.dims
 
     @property
-    def program(self) -> Program:
-        return self.symbols.program
-
-    @property
-    def storage_multiple(self) -> int:
-        return self.driver.storage_multiple
-
-    @property
     def pieces(self) -> list[Pieces]:
         return [node for launch in self.launches for node in launch.body if isinstance(node, Pieces)]
 
     def chunks(self, group: Group) -> dict[str, int]:
         return next(pieces.chunks for pieces in self.pieces if pieces.group is group)
-
-    @property
-    def micro_kernels(self) -> list[MicroKernel]:
-        used = {dot.tile.kernel for dot in find(self.launches, TileDot)}
-        return sorted(used, key=lambda kernel: (kernel.extension or "", kernel.name))
 
     @property
     def bound_loads(self) -> dict[str, PanelsLoad]:
@@ -64,15 +57,21 @@ class Plan:
 
     def boundaries(self) -> set[int]:
         """The lengths at which the code takes another path."""
-        sizes = {self.isa.lanes}
+        sizes = {self.isa.lanes, *(edge for each in self.guard for edge in (each.low, each.high) if edge)}
+        sizes |= {dim.block for dim in self.dims.values() if dim.block}
         for node, _ in walk(self.launches):
             match node:
                 case Pieces():
                     # Along the lanes a piece is many turns long, and ends as the last turn does.
                     lanes = {loop.vectors.index for loop in find(node.body, VectorLoop)}
+                    lanes |= {loop.index for loop in find(node.body, NarrowRows) if not loop.minor}
                     sizes |= {size for index, size in node.sizes if self.dims[index].ragged and index not in lanes}
                 case Loop() if self.dims[node.index].ragged:
                     sizes.add(node.block)
+                case Jam():
+                    sizes.add(node.rows)
+                case NarrowRows():
+                    sizes.add(node.lanes // (self.dims[node.minor].size or 1 if node.minor else 1))
                 case ByLength():
                     sizes.add(node.threshold)
                 case TileDot():
@@ -80,3 +79,38 @@ class Plan:
                 case VectorLoop(vectors=vectors) | VectorReduction(along=vectors) if vectors:
                     sizes.add(vectors.lanes)
         return sizes - {1}
+
+
+@dataclass(frozen=True)
+class Plan:
+    variants: tuple[Variant, ...]
+    """Each segment is chosen by exactly one."""
+    driver: DriverSchedule
+    target: Target = field(compare=False)
+
+    @property
+    def isa(self) -> Isa:
+        return self.variants[0].isa
+
+    @property
+    def program(self) -> Program:
+        return self.variants[0].symbols.program
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for variant in self.variants for launch in variant.launches]
+
+    @property
+    def micro_kernels(self) -> list[MicroKernel]:
+        used = {dot.tile.kernel for dot in find(self.launches, TileDot)}
+        return sorted(used, key=lambda kernel: (kernel.extension or "", kernel.name))
+
+    def boundaries(self) -> set[int]:
+        return {size for variant in self.variants for size in variant.boundaries()}
+
+    def describe(self) -> str:
+        texts = []
+        for variant in self.variants:
+            text = describe(variant.launches)
+            texts.append(f"{describe_guard(variant.guard)}:\n{textwrap.indent(text, '  ')}" if variant.guard else text)
+        return "\n".join(texts)

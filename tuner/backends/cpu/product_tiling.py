@@ -13,25 +13,14 @@ from tuner.backends.cpu.microkernels.record import MicroKernel
 from tuner.backends.cpu.nodes import PanelsLoad, Place, Prefetch, RegisterTile, RowsLoad, TileDot
 from tuner.backends.cpu.schedule import ContractionSchedule, ProductSchedule, SoftmaxSchedule
 from tuner.lowering.algebra import coefficient, make, parts, reads
-from tuner.lowering.definitions import Symbols
 from tuner.lowering.nest import Nest
+from tuner.lowering.products import is_weights
 from tuner.lowering.stages import Contraction, Operand, SoftmaxContraction
-from tuner.lowering.tiles import Loop, Node, Softmax, Store, nested, weights_of
-from tuner.ops.ir import SEGMENT, Index, Length, Read, free_indices, walk
+from tuner.lowering.tiles import Fold, Loop, Node, Softmax, Store, nested, weights_of
+from tuner.ops.ir import Index, Read
 
 _PREFETCH_LIMIT = 512
 """Rows longer than this are streams that the CPU finds by itself."""
-
-
-def is_weights(symbols: Symbols, operand: Operand) -> bool:
-    """Whether the operand is made of weights alone, and can be packed ahead of any call."""
-    sources = reads(operand.term)
-    return (
-        all(name != SEGMENT and symbols.dims[name].size for name in free_indices(operand.term) | {operand.depth})
-        and bool(sources)
-        and all(symbols.program.is_constant(read.tensor) for read in sources)
-        and not any(isinstance(node, Length) for node in walk(operand.term))
-    )
 
 
 def loads_along_depth(nest: Nest, operand: Operand, prefer: bool) -> bool:
@@ -55,9 +44,12 @@ class ProductTiler:
                 load the rows and the columns
                 total += rows * columns            # a tile at a time
                     store value(total)             # after the last block
+
+        With a fold, the loop over its index is the inner one, and the store follows that.
         """
         rows, columns, depth = stage.rows, stage.columns, stage.rows.depth
         kernel = self._kernel(schedule, masked=stage.condition is not None)
+        kernel = self.kernels["float32"] if depth in self.symbols.exact else kernel
         in_place = self._in_place(rows, depth, kernel) or self._is_triangle(stage, kernel)
         tile = self._tile(kernel, schedule, padded=schedule.pack_rows or not in_place)
         block, size = schedule.depth_block * kernel.packing.depth, self.dims[depth].size
@@ -80,15 +72,21 @@ class ProductTiler:
         )
         prefetch = self._prefetches(panels, schedule.stationary) if schedule.prefetch else ()
         store = Store(stage.target, stage.value)
+        name, finish = ("dot", Fold(stage.fold)) if stage.fold else ("total", store)
         dot = TileDot(
-            rows, columns, stage.condition, "total", tile, schedule.stationary, prefetch=prefetch, body=(store,)
+            rows, columns, stage.condition, name, tile, schedule.stationary, prefetch=prefetch, body=(finish,)
         )
 
-        loops = [Loop(name) for name in stage.target.dims if name not in (rows.index, columns.index)]
-        loops += [Loop(rows.index, schedule.row_block), Loop(columns.index, column_block)]
-        if not size or size > block:
-            loops.append(Loop(depth, block, stage.condition))
-        return nested(loops, self._rows(rows, tile, schedule.row_block, block, banded), panels, dot)
+        outer = [Loop(name) for name in stage.target.dims if name not in (rows.index, columns.index)]
+        sides = [Loop(rows.index, schedule.row_block), Loop(columns.index, column_block)]
+        loads: list[Node] = [self._rows(rows, tile, schedule.row_block, block, banded), panels]
+        steps = [Loop(depth, block, stage.condition)] if not size or size > block else []
+        if not stage.fold:
+            return nested([*outer, *sides, *steps], *loads, dot)
+        if stage.fold.index == rows.index:
+            sides, loads = sides[::-1], loads[::-1]
+        once = 0 if steps else 1  # With one block of the depth, the side that is kept is loaded once.
+        return nested([*outer, sides[0]], *loads[:once], *nested([sides[1], *steps], *loads[once:], dot), store)
 
     def softmax(self, stage: SoftmaxContraction, schedule: SoftmaxSchedule) -> tuple[Node, ...]:
         """

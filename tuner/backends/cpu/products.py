@@ -79,7 +79,7 @@ class ProductEmitter(ABC):
         """The index's current block: by default the innermost loop's, and with a level of 0 the outermost's."""
         if self._blocks.get(index):
             return self._blocks[index][level]
-        return (0, self.scope.segment.extent(index)) if index in self.tiled.stage.reduced else self.scope.span(index)
+        return (0, self.scope.extent(index)) if index in self.tiled.stage.reduced else self.scope.span(index)
 
     def emit_load(self, load: RowsLoad | PanelsLoad) -> None:
         items, steps = self.block(load.operand.index), self.block(load.operand.depth)

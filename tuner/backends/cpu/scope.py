@@ -10,14 +10,15 @@ from typing import Self
 from tuner.backends.codegen import tir
 from tuner.backends.codegen.storage import TensorView
 from tuner.backends.codegen.terms import Terms
-from tuner.backends.codegen.tir import Int, Span, Value, compare, value_of
+from tuner.backends.codegen.tir import Int, Span, Value, compare, select, value_of
 from tuner.backends.cpu import llvm, vector_math
+from tuner.backends.cpu.lanes import short_stride
 from tuner.backends.cpu.llvm import Code, Pointer, greatest, least
 from tuner.backends.cpu.memory import Segment
 from tuner.lowering.algebra import coefficient, make, reads
 from tuner.lowering.definitions import read_of
-from tuner.lowering.stages import TOTAL
-from tuner.ops.ir import Apply, Expr, Read, Tensor, free_indices
+from tuner.lowering.stages import TOTAL, UNLESS
+from tuner.ops.ir import Apply, Expr, Read, Reduce, Tensor, free_indices
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Scope(Terms):
     count: Int | None = None
     """How many lanes are real, if it may not be all."""
     known: dict[Expr, Value] = field(default_factory=dict)
+    wraps: tuple[str, Int] | None = None
+    """The lanes hold whole rows of `vector`, one after another: the index of those rows, and how many are real."""
 
     def at(self, indices: Mapping[str, Int]) -> Self:
         return replace(self, indices={**self.indices, **indices}, known={})
@@ -47,12 +50,27 @@ class Scope(Terms):
         count = None if isinstance(count, int) and count == lanes else count
         return replace(self.at({index: self.code.let(start)}), vector=index, lanes=lanes, count=count)
 
-    def with_total(self, total: Value) -> Scope:
-        return replace(self, known={TOTAL: self.code.let(total)})
+    def across_rows(self, index: str, start: Int, stop: Int, minor: str | None, lanes: int) -> Scope:
+        """As many rows as fit the lanes, each with all of its `minor` index."""
+        if minor is None:
+            return self.across(index, start, lanes, stop - start)
+        width = self.segment.symbols.dims[minor].size or 1
+        rows = self.code.let(least(stop - start, lanes // width))
+        return replace(self.at({index: start}).across(minor, 0, lanes, rows * width), wraps=(index, rows))
+
+    def with_total(self, total: Value, name: Read = TOTAL) -> Scope:
+        return replace(self, known={name: self.code.let(total)})
+
+    def extent(self, index: str) -> Int:
+        """Within a block, it is the current block's."""
+        dim = self.segment.symbols.dims[index]
+        if not (dim.within and dim.block and dim.offsets):
+            return self.segment.extent(index)
+        return self.code.let(least(self.segment.length(dim.offsets) - self.indices[dim.within] * dim.block, dim.block))
 
     def span(self, index: str) -> Span:
         upto = self.segment.symbols.dims[index].upto
-        return self.pieces.get(index) or (0, self.indices[upto] + 1 if upto else self.segment.extent(index))
+        return self.pieces.get(index) or (0, self.indices[upto] + 1 if upto else self.extent(index))
 
     def is_whole(self, index: str, lanes: int) -> bool:
         """Whether every piece of the index is a whole number of vectors."""
@@ -72,6 +90,25 @@ class Scope(Terms):
     def _index(self, name: str) -> Value:
         first = super()._index(name)
         return first + llvm.ramp(self.lanes, "int64") if name == self.vector else first
+
+    def _apply(self, expr: Apply) -> Value:
+        return self._unless(*expr.args) if expr.op == UNLESS else super()._apply(expr)
+
+    def _unless(self, test: Expr, value: Expr, reduction: Expr) -> Value:
+        """Each lane that fails the test gets the sum, which runs with its own index in the lanes."""
+        assert isinstance(reduction, Reduce)
+        code, lanes = self.code, self.segment.plan.isa.lanes
+        result, failed = code.variable(self.number(value), self.lanes), ~self.test(test).spread(self.lanes)
+        failed = failed if self.count is None else failed & llvm.first_lanes(self.count, self.lanes)
+        with code.when(llvm.any_lane(failed)), code.loop(0, self.lanes) as lane:
+            here = compare("==", llvm.ramp(self.lanes), lane.cast("int32")) if self.lanes > 1 else lane < 1
+            with code.when(llvm.any_lane(failed & here)):
+                scope, total = self.lane(lane), code.variable(0.0, lanes)
+                with code.loop(0, size := self.extent(reduction.index), lanes) as step:
+                    term = scope.across(reduction.index, step, lanes, size - step).number(reduction.term)
+                    total.set(total.get() + select(llvm.first_lanes(size - step, lanes), term, 0.0))
+                result.set(select(here, vector_math.fold_lanes(code, total.get(), Value.__add__), result.get()))
+        return result.get()
 
     def _integer_as_float(self, expr: Expr) -> Value:
         """Vectors of 64-bit integers are slow, so what differs from lane to lane is computed in floats if it can be."""
@@ -95,7 +132,7 @@ class Scope(Terms):
         return coefficient(expr, self.vector) if self.vector else 0
 
     def first_lane(self) -> Self:
-        return replace(self, vector=None, lanes=1, count=None, known={})
+        return replace(self, vector=None, lanes=1, count=None, known={}, wraps=None)
 
     def address(self, read: Read) -> Pointer:
         """Of the first lane's element, unchecked."""
@@ -108,15 +145,44 @@ class Scope(Terms):
         return sum(slope * step for slope, step in zip(slopes, self.storage[read.tensor].strides, strict=True) if slope)
 
     def read(self, read: Read) -> Value:
-        return vector_math.widen(self._read(read))
+        return vector_math.widen(self._read_wrapped(read, *self.wraps) if self.wraps else self._read(read))
+
+    def _read_wrapped(self, read: Read, index: str, rows: Int) -> Value:
+        """A read that lacks one of the two indices in the lanes is repeated along it."""
+        assert self.vector
+        used, width = free_indices(read), self.segment.symbols.dims[self.vector].size or 1
+        if (index in used) == (self.vector in used):
+            return self._read(read)
+        if index in used:
+            along, count, order = index, rows, [lane // width for lane in range(self.lanes)]
+        else:
+            along, count, order = self.vector, width, [lane % width for lane in range(self.lanes)]
+        lanes = max(2, 1 << max(order).bit_length())
+        values = self.first_lane().across(along, self.indices[along], lanes, count)._read(read)
+        return self.code.let(values.pick(order))
+
+    def _read_strided(self, read: Read, stride: int) -> Value:
+        """Elements that lie a few apart are loaded with those between them, a register of results at a time."""
+        code, pointer = self.code, self.code.pin(self.address(read))
+        lanes, count = min(self.lanes, self.segment.plan.isa.lanes), self.lanes if self.count is None else self.count
+        wide, parts = 1 << (lanes * stride - 1).bit_length(), []
+        for first in range(0, self.lanes, lanes):
+            mask = llvm.first_lanes((least(count - first, lanes) - 1) * stride + 1, wide)
+            parts.append(
+                code.let(code.load(pointer + first * stride, wide, mask).pick(range(0, lanes * stride, stride)))
+            )
+        return vector_math.joined(code, parts)
 
     def _read(self, read: Read) -> Value:
         code, kind = self.code, self.storage[read.tensor].base.kind
         step = self.segment.plan.nest.step(read, self.vector) if self.vector else "still"
+        plan = self.segment.plan
+        if step == "scattered" and self.vector and (stride := short_stride(plan.nest, plan.isa, read, self.vector)):
+            return self._read_strided(read, stride)
         if step == "scattered":
             staging = self.staging.as_kind(kind)
             with code.loop(0, self.count if self.count is not None else self.lanes) as lane:
-                code.store(staging + lane, self._lane(lane)._read(read))
+                code.store(staging + lane, self.lane(lane)._read(read))
             return code.load(
                 staging, self.lanes, None if self.count is None else llvm.first_lanes(self.count, self.lanes)
             )
@@ -135,9 +201,8 @@ class Scope(Terms):
         self._masked(lambda mask: result.set(code.load(pointer, self.lanes, mask)))
         return result.get()
 
-    def _lane(self, lane: Value) -> Scope:
-        assert self.vector
-        return self.first_lane().at({self.vector: self.indices[self.vector] + lane})
+    def lane(self, lane: Int) -> Scope:
+        return self.first_lane().at({self.vector: self.indices[self.vector] + lane}) if self.vector else self
 
     def _masked(self, access: Callable[[Value | None], None]) -> None:
         """Only AVX-512 masks for free. Elsewhere a full vector takes a path of its own."""
@@ -157,7 +222,7 @@ class Scope(Terms):
             staging = self.staging.as_kind(kind)
             code.store(staging, stored)
             with code.loop(0, self.count if self.count is not None else self.lanes) as lane:
-                code.store(self._lane(lane).address(element), code.load(staging + lane))
+                code.store(self.lane(lane).address(element), code.load(staging + lane))
         else:
             pointer = self.address(element)
             self._masked(lambda mask: code.store(pointer, stored, mask))

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from ragtune.operators import Operator
 from ragtune.runtime.target import Target
 from tuner import portfolio
 from tuner.backends.blocks import choices_up_to
-from tuner.backends.cpu.isa import Isa
-from tuner.backends.cpu.loop_tiling import vector_index
+from tuner.backends.cpu.algorithms import SWITCHES, algorithm_knobs, stages_of
+from tuner.backends.cpu.isa import Isa, isa_of
+from tuner.backends.cpu.lanes import narrow_rows, vector_index
+from tuner.backends.cpu.loop_tiling import tile_loops
 from tuner.backends.cpu.microkernels import micro_kernels
-from tuner.backends.cpu.plan import Plan
-from tuner.backends.cpu.product_tiling import is_weights
-from tuner.backends.cpu.schedule import NestSchedule, nest_of
+from tuner.backends.cpu.nodes import Jam, VectorReduction
+from tuner.backends.cpu.schedule import LoopsSchedule, NestSchedule, nest_of
 from tuner.backends.cpu.slots import BALANCES
 from tuner.backends.cpu.tiling import plan_of
-from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction
+from tuner.backends.cpu.variants import choices_of
+from tuner.lowering.nest import Nest
+from tuner.lowering.products import is_weights
+from tuner.lowering.stages import Contraction, Loops, Scan, SoftmaxContraction
+from tuner.lowering.structure import statement_of
+from tuner.lowering.tiles import walk
 from tuner.space import Knob, KnobValue, Schedule, Space
 
 _FLAG = (False, True)
@@ -30,24 +38,41 @@ _TILE_ROWS = (2, 3, 4, 5, 6, 8, 12)
 _BEST_TILE = {"avx512": (6, 4), "avx2": (6, 2), "sse2": (4, 2), "neon": (6, 4)}
 
 
+@functools.lru_cache(maxsize=256)
 def space_of(operator: Operator, target: Target, threads: int) -> Space:
-    plan = plan_of(operator, Schedule({}), target)
-    knobs = [*_tile_knobs(plan, threads), *_loop_knobs(plan), *_nest_knobs(operator, plan)]
+    isa, knobs = isa_of(target), algorithm_knobs(operator, isa_of(target))
+    algorithm = tuple(knob.name for knob in knobs)
+    nests = [choice.nest for choice in choices_of(operator, {knob.name: knob.default for knob in knobs})]
+    # Without its rewrites an operator has other stages, whose knobs a schedule may set too.
+    nests.append(nest_of(operator, NestSchedule()))
+    for nest in nests:
+        knobs += [*_tile_knobs(nest, target, threads), *_loop_knobs(nest, isa)]
+    knobs += _nest_knobs(operator, nests, {knob.name: knob.default for knob in knobs if knob.name in algorithm})
     if threads > 1:
         knobs += [
             Knob("balance", BALANCES, "equal_cost", "how tasks go to threads"),
             Knob("tasks_per_thread", (2, 4, 8, 16, 32, 64), 16, "how finely the work is cut"),
         ]
-    knobs = [knob for knob in knobs if len(knob.choices) > 1]
+    knobs = [knob for knob in _merged(knobs) if len(knob.choices) > 1]
     # Packed weights are laid out for one tile width.
-    fixed = {"tile_vectors"} if any(isinstance(stage, Contraction) for stage in plan.nest.stages) else set()
-    swappable = tuple(knob.name for knob in knobs if knob.name in _SWAPPABLE - fixed)
+    fixed = {"tile_vectors"} if any(isinstance(stage, Contraction) for n in nests for stage in n.stages) else set()
+    swappable = tuple(knob.name for knob in knobs if knob.name in (_SWAPPABLE - fixed) | (set(algorithm) & SWITCHES))
     return Space(
         tuple(knobs),
-        lambda schedule: _objection(schedule, plan.isa),
+        lambda schedule: _objection(schedule, isa),
         swappable,
         lambda schedule: plan_of(operator, schedule, target),
+        algorithm,
     )
+
+
+def _merged(knobs: Iterable[Knob]) -> list[Knob]:
+    """Of knobs with one name, the first gives the default, and all give their choices."""
+    found: dict[str, Knob] = {}
+    for knob in knobs:
+        first = found.setdefault(knob.name, knob)
+        found[knob.name] = replace(first, choices=tuple(dict.fromkeys(first.choices + knob.choices)))
+    return list(found.values())
 
 
 def _objection(schedule: Schedule, isa: Isa) -> str | None:
@@ -76,21 +101,22 @@ def _sized(name: str, choices: Sequence[int], wanted: float, text: str) -> Knob:
     return Knob(name, tuple(choices), min(choices, key=lambda choice: abs(math.log(choice / wanted))), text)
 
 
-def _tile_knobs(plan: Plan, threads: int) -> Iterator[Knob]:
-    products = [stage for stage in plan.nest.stages if isinstance(stage, Contraction)]
-    softmaxes = [stage for stage in plan.nest.stages if isinstance(stage, SoftmaxContraction)]
+def _tile_knobs(nest: Nest, target: Target, threads: int) -> Iterator[Knob]:
+    products = [stage for stage in nest.stages if isinstance(stage, Contraction)]
+    softmaxes = [stage for stage in nest.stages if isinstance(stage, SoftmaxContraction)]
     if not products and not softmaxes:
         return
-    isa, (rows, vectors) = plan.isa, _BEST_TILE[plan.isa.name]
+    isa, program = isa_of(target), nest.symbols.program
+    rows, vectors = _BEST_TILE[isa.name]
     # A panel of queries computes every score beside its own rows, so under a condition a narrow one wastes less.
     narrow = isa.name == "avx512" and any(stage.condition for stage in softmaxes)
 
     def largest(indices: Sequence[str]) -> float:
-        return max(plan.dims[index].size or math.inf for index in indices)
+        return max(nest.symbols.dims[index].size or math.inf for index in indices)
 
     columns = largest([stage.columns.index for stage in products] + [stage.queries.index for stage in softmaxes])
     fitting = math.ceil(min(columns / isa.lanes, 2 if narrow else vectors))
-    kernels = micro_kernels(plan.program.precision, plan.target)
+    kernels = micro_kernels(program.precision, target)
     tile_rows = list(kernels.values())[-1].tile_rows or (8 if narrow else rows)
     yield Knob("tile_rows", _TILE_ROWS, tile_rows, "rows of the register tile (keys, before a softmax)")
     yield Knob("tile_vectors", (1, 2, 3, 4), fitting, "vectors in a row of the register tile")
@@ -99,12 +125,12 @@ def _tile_knobs(plan: Plan, threads: int) -> Iterator[Knob]:
         "unroll", (1, 2, 4), 4 if isa.name == "neon" else 1, "steps of the reduction in one turn of the tile's loop"
     )
     # Columns that are not weights are packed again for each block of rows.
-    repacks = any(not is_weights(plan.symbols, stage.columns) for stage in products)
-    row_blocks = (48, 96, 192, 384, 768, *([1536] if plan.program.one_matrix and threads <= 2 else []))
+    repacks = any(not is_weights(nest.symbols, stage.columns) for stage in products)
+    row_blocks = (48, 96, 192, 384, 768, *([1536] if program.one_matrix and threads <= 2 else []))
     yield Knob(
         "row_block",
         row_blocks,
-        row_blocks[-1] if repacks and len(plan.nest.stages) == 1 else 192,
+        row_blocks[-1] if repacks and (len(nest.stages) == 1 or any(stage.fold for stage in products)) else 192,
         "rows in a piece of work",
     )
     yield Knob("pack_rows", _FLAG, False, "copy the broadcast side, which lets a short tile be padded")
@@ -115,9 +141,9 @@ def _tile_knobs(plan: Plan, threads: int) -> Iterator[Knob]:
         depth = largest([stage.rows.depth for stage in products])
         panels = choices_up_to((1, 2, 4, 8, 16, 32), columns / isa.lanes)
         block = min(depth, 512)
-        wanted = plan.target.l2_bytes / (1 if repacks else 2) / (4 * block * fitting * isa.lanes)
+        wanted = target.l2_bytes / (1 if repacks else 2) / (4 * block * fitting * isa.lanes)
         # One matrix fills its blocks, whose partial sums then share the cache, and has to give every thread work.
-        wanted /= 4 * threads if plan.program.one_matrix else 1
+        wanted /= 4 * threads if program.one_matrix else 1
         yield _sized("column_panels", panels, wanted, "tile widths in a piece of work")
         blocks = choices_up_to((64, 128, 256, 512, 1024, 2048), depth)
         yield _sized("depth_block", blocks, 512, "words of the reduction that are summed at one go")
@@ -130,46 +156,72 @@ def _tile_knobs(plan: Plan, threads: int) -> Iterator[Knob]:
         yield Knob("pack_values", _FLAG, True, "copy a block's values side by side")
 
 
-def _loop_knobs(plan: Plan) -> Iterator[Knob]:
-    loops = [stage for stage in plan.nest.stages if isinstance(stage, Loops)]
+def _loop_knobs(nest: Nest, isa: Isa) -> Iterator[Knob]:
+    loops, dims = [stage for stage in nest.stages if isinstance(stage, Loops)], nest.symbols.dims
     if not loops:
         return
-    widest = (1, 2, 4, 8, 16, 24) if plan.isa.registers == 32 else (1, 2, 4, 8, 12)
+    widest = (1, 2, 4, 8, 16, 24) if isa.registers == 32 else (1, 2, 4, 8, 12)
     # A sum down the rows goes through memory once for each part of a row, so it wants rows whole.
-    sums_rows = all(
-        stage.reduction and vector_index(plan.nest, stage, plan.isa.lanes) in stage.target.dims for stage in loops
+    sums_rows = any(
+        stage.reduction
+        and dims[stage.reduction.index].ragged
+        and vector_index(nest, stage, isa) in stage.target.dims
+        and all(not dims[name].ragged or dims[name].block for name in stage.target.dims if not _scans(stage))
+        for stage in loops
     )
-    yield Knob(
-        "loop_vectors",
-        widest,
-        widest[-1] if sums_rows and len(plan.nest.stages) == 1 else 4,
-        "vectors in one turn of a plain loop",
-    )
+    statements = {statement_of(stage.target.name) for stage in nest.stages}
+    whole_rows = sums_rows and len(statements) == 1 and len(loops) <= 2
+    yield Knob("loop_vectors", widest, widest[-1] if whole_rows else 4, "vectors in one turn of a plain loop")
     yield Knob(
         "loop_rows",
         (1, 4, 16, 64),
-        4 if len(loops) == len(plan.nest.stages) > 1 else 16,
+        4 if len(loops) == len(nest.stages) > 1 else 16,
         "rows in a piece of plain loops",
     )
     yield Knob("loop_tail", ("split", "pad"), "split", "full vectors and a tail, or one loop padded under a mask")
-    gathers = any(tensor.index_into for tensor in plan.program.inputs)
-    if any(plan.dims[index].ragged for stage in loops for index in stage.reduced):
+    gathers = any(tensor.index_into for tensor in nest.symbols.program.inputs)
+    if any(dims[index].ragged for stage in loops for index in stage.reduced):
         yield Knob(
             "lookahead", (0, 4, 8, 16, 32, 64, 128), 64 if gathers else 0, "rows ahead that a ragged reduction fetches"
         )
+    if narrow := [found for stage in loops if (found := narrow_rows(nest, stage, isa))]:
+        width = max(dims[minor].size or 1 if minor else 1 for _, minor in narrow)
+        rows = (16 if 16 * width <= 4 * isa.lanes else 8) if isa.has_masks else 0
+        yield Knob("narrow_rows", (0, 4, 8, 16, 32, 64), rows, "narrow rows that lie in one vector under a mask")
+    jammed = LoopsSchedule(jam_rows=2, fetch_rows=1)
+    thin = [node for stage in loops for node, _ in walk(tile_loops(nest, isa, stage, jammed, {}))]
+    if any(isinstance(node, Jam) for node in thin):
+        yield Knob("jam_rows", (1, 2, 4, 8), isa.registers // 8, "rows of a thin product that share their loads")
+    if any(isinstance(node, Jam) or (isinstance(node, VectorReduction) and node.lookahead) for node in thin):
+        sums = tuple(count for count in (4, 8, 16) if count < isa.registers)
+        yield Knob("jam_sums", sums, sums[-1], "registers of sums in a thin product")
+        yield Knob("fetch_rows", (0, 4, 8, 16, 32), 16, "rows ahead that a thin product fetches")
+    if any(isinstance(node, VectorReduction) and node.resumes for node in thin):
+        yield Knob("sum_rows", (4, 8, 16, 32), 16, "rows that a thin product takes through all their heads at once")
 
 
-def _nest_knobs(operator: Operator, plan: Plan) -> Iterator[Knob]:
-    nest, program = plan.nest, plan.program
-    if any(group.over_tokens for group in nest.groups):
+def _scans(stage: Loops) -> bool:
+    return isinstance(stage.reduction, Scan)
+
+
+def _nest_knobs(operator: Operator, nests: Sequence[Nest], algorithm: Mapping[str, KnobValue]) -> Iterator[Knob]:
+    program = nests[0].symbols.program
+
+    def changes(**knobs: KnobValue) -> bool:
+        return any(stages_of(operator, {**base, **knobs}) != stages_of(operator, base) for base in (algorithm, {}))
+
+    if any(group.over_tokens for nest in nests for group in nest.groups):
         yield Knob("fuse_tokens", _FLAG, True, "one loop over all tokens, padded once, instead of one a segment")
-    if len(nest.stages) > 1:
-        yield Knob("fuse_stages", ("none", "rows", "segment"), "rows", "how far producers and consumers share a loop")
+    if any(len(nest.stages) > 1 for nest in nests):
+        # Threads share a long segment by its blocks, so a short one can go through all its stages at once.
+        linear = nests[-1].is_linear and all(isinstance(stage, Loops) for stage in nests[-1].stages)
+        fusion = "segment" if linear and algorithm.get("split_block") else "rows"
+        yield Knob("fuse_stages", ("none", "rows", "segment"), fusion, "how far producers and consumers share a loop")
         yield Knob("side_by_side", _FLAG, True, "launch independent stages together")
         yield Knob("storage_multiple", (1, 4, 16), 16, "rows of an intermediate are padded to a multiple of this")
-    if nest_of(operator, NestSchedule(fuse_epilogue=False)).stages != nest.stages:
+    if changes(fuse_epilogue=False):
         yield Knob("fuse_epilogue", _FLAG, True, "apply what follows a reduction as its result leaves the registers")
-    if nest_of(operator, NestSchedule(transpose=True)).stages != nest.stages:
+    if changes(transpose=True):
         yield Knob("transpose", _FLAG, False, "swap the rows and columns of products that are not the result")
     if any(program.layout(tensor) == "flat" for tensor in program.arguments):
         yield Knob("prelude", _FLAG, True, "find where segments start once a batch, not in every task")

@@ -9,12 +9,23 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tuner.backends.blocks import Sizes, round_each_up
+from tuner.backends.cpu.lanes import short_stride
 from tuner.backends.cpu.loop_tiling import VECTOR_PIECE
-from tuner.backends.cpu.nodes import BlockLoad, RowsLoad, TileDot, VectorReduction, vectors_of
+from tuner.backends.cpu.nodes import (
+    BlockLoad,
+    Jam,
+    NarrowRows,
+    RowsLoad,
+    TileDot,
+    VectorLoop,
+    VectorReduction,
+    vectors_of,
+)
 from tuner.backends.cpu.plan import Plan
-from tuner.lowering.stages import Loops, SoftmaxContraction, Stage
+from tuner.lowering.guards import chosen
+from tuner.lowering.stages import Contraction, Loops, Scan, SoftmaxContraction, Stage
 from tuner.lowering.tiles import ByLength, Loop, Node, Pieces, Softmax, TiledStage, blocks_of, find, walk
-from tuner.ops.ir import SEGMENT
+from tuner.ops.ir import SEGMENT, Apply, Expr, Read, free_indices
 from tuner.ops.samples import Lengths
 
 _MOST_SEGMENTS = 256
@@ -27,6 +38,16 @@ _CYCLES = {
     "loop_loads": 0.7, "turns": 1.0, "loops": 6.0, "gathered": 1.0, "pieces": 30.0,
 }  # fmt: skip
 """Roughly what one of each costs on any core. The cost model learns where that is wrong."""
+_ALGORITHM_CYCLES = {"operations": 0.35, "shared": 3.0, "idle": 1.0}
+_COSTLY = {"exp": 10, "log": 20, "tanh": 20, "erf": 20, "sqrt": 10, "/": 6}
+"""In operations."""
+
+
+def _operations(term: Expr) -> int:
+    """Of a vector of the term. Subscripts are scalars, and what is computed only as a fallback does not count."""
+    if not isinstance(term, Apply):
+        return 0
+    return _COSTLY.get(term.op, 1) + sum(map(_operations, term.args))
 
 
 class Tally:
@@ -35,21 +56,31 @@ class Tally:
     def __init__(self, plan: Plan, threads: int, batches: Sequence[Lengths]) -> None:
         self.sums: defaultdict[str, float] = defaultdict(float)
         self.largest: defaultdict[str, float] = defaultdict(float)
-        self._plan, self._threads = plan, threads
+        self._threads, self._tasks = threads, threads * plan.driver.tasks_per_thread
         every = {name: np.concatenate([batch[name] for batch in batches]) for name in plan.program.offsets}
         count = len(next(iter(every.values())))
         segments = {name: sizes[:: math.ceil(count / _MOST_SEGMENTS)].astype(float) for name, sizes in every.items()}
         tokens = {name: np.array([batch[name].sum() for batch in batches], float) for name in every}
-        for pieces in plan.pieces:
-            self._lengths = tokens if pieces.group.over_tokens else segments
-            sampled = len(next(iter(self._lengths.values())))
-            self._weight = (1 if pieces.group.over_tokens else count / len(batches)) / sampled
-            self._add_pieces(pieces, sampled)
+        for self._plan in plan.variants:
+            for pieces in self._plan.pieces:
+                offered = tokens if pieces.group.over_tokens else segments
+                own, before = chosen(self._plan.guard, offered), self.sums["useful"]
+                self._lengths = {name: sizes[own] for name, sizes in offered.items()}
+                self._weight = (1 if pieces.group.over_tokens else count / len(batches)) / len(own)
+                if own.any():
+                    self._add_pieces(pieces, int(own.sum()))
+                if self._plan.is_short:
+                    self.sums["short"] += self.sums["useful"] - before
 
     @property
     def cycles(self) -> float:
         """Of all threads together."""
         return sum(self.sums[name] * cost for name, cost in _CYCLES.items())
+
+    @property
+    def all_cycles(self) -> float:
+        """With what tiles do not change, but an algorithm does."""
+        return self.cycles + sum(self.sums[name] * cost for name, cost in _ALGORITHM_CYCLES.items())
 
     def _add_pieces(self, pieces: Pieces, count: int) -> None:
         self._chosen, cycles, useful = np.ones(count, bool), self.cycles, self.sums["useful"]
@@ -78,7 +109,7 @@ class Tally:
 
     def _add_balance(self, work: Sizes, pieces: Sizes, cycles: float, multiply_adds: float) -> None:
         """Threads end up to a task apart, and a task is no smaller than a piece."""
-        threads, wanted = self._threads, self._threads * self._plan.driver.tasks_per_thread
+        threads, wanted = self._threads, self._tasks
         if threads > 1:
             piece = float((work * work / np.maximum(pieces, 1)).sum() / work.sum() / (work.sum() * self._weight))
             task = min(max(piece, 1 / wanted, _SMALLEST_TASK / max(multiply_adds, 1)), 1)
@@ -98,7 +129,9 @@ class Tally:
 
     def _extent(self, index: str) -> Sizes:
         if index != SEGMENT and (offsets := self._plan.dims[index].offsets):
-            return self._lengths[offsets][self._chosen]
+            dim, lengths = self._plan.dims[index], self._lengths[offsets][self._chosen]
+            blocks = np.ceil(lengths / (dim.block or 1))
+            return lengths / np.maximum(blocks, 1) if dim.within else blocks
         size = 1 if index == SEGMENT else self._plan.dims[index].size or self._plan.dims[index].typical or 1
         return np.full(int(self._chosen.sum()), float(size))
 
@@ -139,6 +172,7 @@ class Tally:
         self._note(prepacked=load.place == "bound")
         if load.place == "scratch":
             self._count("packed" if load.along_depth == is_rows else "transposed", vectors)
+            self._count("operations", vectors * _operations(load.operand.term))
 
     def _add_softmax(self, stage: SoftmaxContraction, around: Sequence[Node], repeats: Sizes) -> None:
         *_, queries, keys, panel = (node for node in around if isinstance(node, Loop))
@@ -166,6 +200,8 @@ class Tally:
         self._note(packs_rows=tile.padded, prefetch=bool(dot.prefetch))
         if isinstance(stage, SoftmaxContraction):
             return
+        finish = stage.fold.term if isinstance(stage, Contraction) and stage.fold else stage.value
+        self._count("operations", repeats * rows * columns / tile.lanes * _operations(finish))
         height, width, steps = map(min, map(self._typical, indices), (row_block, column_block, depth_block))
         step_bytes = 4 * steps / tile.kernel.packing.depth
         # One side of a tile is used again by the next tile, while the other side's block streams past it.
@@ -212,8 +248,14 @@ class Tally:
 
     def _add_loops(self, tiled: TiledStage, pieces: Pieces) -> None:
         plan, stage, lanes, vectors = self._plan, tiled.stage, self._plan.isa.lanes, vectors_of(tiled.body)
+        assert isinstance(stage, Loops)
+        operations = _operations(stage.reduction.term if stage.reduction else stage.value) + bool(stage.reduction)
+        if narrow := find(tiled.body, NarrowRows):
+            self._add_narrow_rows(stage, narrow[0], operations)
+            return
+        reduced = () if isinstance(stage.reduction, Scan) else stage.reduced
         vector, padded = (vectors.index, vectors.tail == "pad") if vectors else (None, False)
-        repeats = self._volume([name for name in (*stage.target.dims, *stage.reduced) if name != vector])
+        repeats = self._volume([name for name in (*stage.target.dims, *reduced) if name != vector])
         length = self._extent(vector) if vector else np.ones_like(repeats)
         wide = max(lanes, vectors.masked if padded else vectors.lanes) if vectors else lanes
         if padded:
@@ -227,20 +269,49 @@ class Tally:
         self._count("issued", repeats * issued)
         self._count("wasted", repeats * (issued - length / lanes))
         self._count("tail", repeats * masked)
-        self._count("loop_loads", repeats * issued * (steps.count("contiguous") + (not stage.reduced)))
-        self._count("gathered", repeats * issued * lanes * steps.count("scattered"))
-        self._count("turns", repeats * turns)
-        if vector in stage.reduced:
-            self._count("loops", repeats * (1 + wide / lanes / 2))  # It ends in a sum across its vectors and lanes.
-        elif stage.reduced:
+        # Rows that are jammed, and the dot products of one vector, share their turns and some of their loads.
+        jammed = (
+            min([self._typical(jam.index) for jam in jams] + [jams[0].rows]) if (jams := find(tiled.body, Jam)) else 1
+        )
+        dots = max((loop.vectors.lanes for loop in find(tiled.body, VectorLoop) if vector in reduced), default=1)
+        loads = (1 / jammed + 1 / dots) if dots > 1 else steps.count("contiguous") / jammed + (not reduced)
+        self._count("operations", repeats * issued * operations)
+        self._count("loop_loads", repeats * issued * loads)
+        self._count("gathered", repeats * issued * sum(self._gathered(stage, read, vector) for read in stage.reads))
+        self._count("turns", repeats * turns / jammed / dots)
+        self._note(jam_rows=jammed, dots=dots)
+        if vector in reduced:
+            # It ends in a sum across its vectors and lanes.
+            self._count("loops", repeats * (1 + wide / lanes / 2) / min(dots * jammed, 6))
+        elif reduced:
             self._count("loops", turns * self._volume([name for name in stage.target.dims if name != vector]))
             self._count("column_passes", repeats * turns)
             self._note(lookahead=find(tiled.body, VectorReduction)[0].lookahead)
         else:
             self._count("loops", repeats)
-        self._note(loop_vectors=wide / lanes, gathers=any(tensor.index_into for tensor in plan.program.inputs))
+        self._note(loop_vectors=wide / lanes, gathers=any(tensor.index_into for tensor in plan.symbols.program.inputs))
         self._note(loop_padded=padded)
         if all(isinstance(each, Loops) for each in pieces.group.stages):
             for index, size in pieces.sizes:
                 self._note(loop_rows=size / VECTOR_PIECE if index == vector else size)
         self.sums["code"] += wide / lanes
+
+    def _gathered(self, stage: Loops, read: Read, vector: str | None) -> float:
+        """The loads of a scattered read, for each vector of terms."""
+        plan = self._plan
+        if not vector or plan.nest.step(read, vector) != "scattered":
+            return 0.0
+        once = stage.reduction and stage.reduction.index not in free_indices(read)
+        steps = self._typical(stage.reduced[0]) if once else 1.0
+        return (short_stride(plan.nest, plan.isa, read, vector) or plan.isa.lanes) / steps
+
+    def _add_narrow_rows(self, stage: Loops, node: NarrowRows, operations: int) -> None:
+        lanes, width = self._plan.isa.lanes, self._typical(node.minor) if node.minor else 1
+        repeats = self._volume([name for name in stage.target.dims if name not in (node.index, node.minor)])
+        turns = repeats * np.maximum(np.ceil(self._extent(node.index) / (node.lanes // width)), 1)
+        useful, issued = repeats * self._extent(node.index) * width / lanes, turns * node.lanes / lanes
+        for name, amounts in {"useful": useful, "wasted": issued - useful, "turns": turns, "loops": repeats}.items():
+            self._count(name, amounts)
+        for name, each in {"issued": 1, "tail": 1, "loop_loads": 1, "operations": operations + 1}.items():
+            self._count(name, issued * each)
+        self._note(loop_vectors=node.lanes / lanes, narrow_rows=node.lanes // width)

@@ -8,43 +8,50 @@ from dataclasses import replace
 from ragtune.operators import Operator
 from ragtune.runtime.target import Target
 from tuner import portfolio
-from tuner.backends.cpu.isa import isa_of
-from tuner.backends.cpu.loop_tiling import VECTOR_PIECE, tile_loops, vector_index
-from tuner.backends.cpu.plan import Plan
+from tuner.backends.cpu.isa import Isa, isa_of
+from tuner.backends.cpu.lanes import narrow_rows, vector_index
+from tuner.backends.cpu.loop_tiling import VECTOR_PIECE, tile_loops
+from tuner.backends.cpu.plan import Plan, Variant
 from tuner.backends.cpu.product_tiling import ProductTiler
 from tuner.backends.cpu.schedule import (
     ContractionSchedule,
     DriverSchedule,
     LoopsSchedule,
-    NestSchedule,
     SoftmaxSchedule,
     StageSchedules,
-    nest_of,
     stage_schedules,
 )
+from tuner.backends.cpu.variants import choices_of
 from tuner.backends.knobs import read_knobs
+from tuner.lowering.guards import Guard
 from tuner.lowering.nest import Group, Nest
-from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction, Stage
+from tuner.lowering.stages import Contraction, Loops, Scan, SoftmaxContraction, Stage
 from tuner.lowering.tiles import ByLength, Launch, Node, Pieces, TiledStage
 from tuner.space import Schedule
 
+_WINDOWS = 4
+
 
 def plan_of(operator: Operator, schedule: Schedule, target: Target) -> Plan:
-    knobs = portfolio.long_side(schedule)
-    nest = nest_of(operator, read_knobs(NestSchedule, knobs))
-    short = None
-    if portfolio.is_portfolio(schedule):
-        short = int(schedule[portfolio.THRESHOLD]), stage_schedules(nest, portfolio.short_side(schedule))
-    return lower(nest, stage_schedules(nest, knobs), read_knobs(DriverSchedule, knobs), target, short)
+    variants = []
+    for choice in choices_of(operator, schedule):
+        nest, short = choice.nest, None
+        if choice.short_knobs is not None:
+            short = int(schedule[portfolio.THRESHOLD]), stage_schedules(nest, choice.short_knobs)
+        multiple = int(schedule.get("storage_multiple", 1))
+        variant = lower(nest, stage_schedules(nest, choice.knobs), target, multiple, choice.guard, short)
+        variants.append(replace(variant, is_short=choice.is_short))
+    return Plan(tuple(variants), read_knobs(DriverSchedule, schedule), target)
 
 
 def lower(
     nest: Nest,
     stages: StageSchedules,
-    driver: DriverSchedule,
     target: Target,
+    storage_multiple: int = 1,
+    guard: Guard = (),
     short: tuple[int, StageSchedules] | None = None,
-) -> Plan:
+) -> Variant:
     """`short` is a portfolio's threshold, and the schedules for lengths below it. Both sides have the same pieces."""
     isa, products = isa_of(target), ProductTiler(nest, target)
 
@@ -59,7 +66,7 @@ def lower(
         raise TypeError(f"the schedule of {stage.target.name} is for another kind of stage")
 
     def pieces(group: Group) -> Pieces:
-        chunks, index = _chunks(nest, group, stages, isa.lanes), _length_index(nest, group)
+        chunks, index = _chunks(nest, group, stages, isa), _length_index(nest, group)
         body = tuple(tile(stage, stages, chunks) for stage in group.stages)
         if short and index:
             other = tuple(tile(stage, short[1], chunks) for stage in group.stages)
@@ -69,17 +76,19 @@ def lower(
     launches = (Launch(number, body=tuple(map(pieces, groups))) for number, groups in enumerate(nest.launches, 1))
     intermediates = [stage.target for stage in nest.stages if not nest.symbols.is_argument(stage.target.name)]
     if not any(len(tensor.dims) > 1 for tensor in intermediates):
-        driver = replace(driver, storage_multiple=1)  # There are no rows to pad.
-    return Plan(tuple(launches), driver, nest, target, isa)
+        storage_multiple = 1  # There are no rows to pad.
+    return Variant(tuple(launches), guard, storage_multiple, nest, isa)
 
 
 def _length_index(nest: Nest, group: Group) -> str | None:
     """The index whose extent a portfolio goes by. Over all tokens, that is the size of the batch."""
     indices = (name for stage in group.stages for name in (*stage.target.dims, *stage.reduced))
-    return next((name for name in indices if nest.symbols.dims[name].ragged), None)
+    return next(
+        (name for name in indices if nest.symbols.dims[name].ragged and not nest.symbols.dims[name].block), None
+    )
 
 
-def _chunks(nest: Nest, group: Group, schedules: StageSchedules, lanes: int) -> dict[str, int]:
+def _chunks(nest: Nest, group: Group, schedules: StageSchedules, isa: Isa) -> dict[str, int]:
     """The size of a piece along each index that the group is cut by, slowest first."""
     rows: dict[str, int] = {}
     columns: dict[str, int] = {}
@@ -89,17 +98,24 @@ def _chunks(nest: Nest, group: Group, schedules: StageSchedules, lanes: int) -> 
             case Contraction(), ContractionSchedule() as contraction:
                 rows[stage.rows.index] = contraction.row_block
                 # A piece starts at a panel of every stage's packed weights.
-                block = contraction.column_panels * contraction.tile_vectors * lanes
+                block = contraction.column_panels * contraction.tile_vectors * isa.lanes
                 columns[stage.columns.index] = math.lcm(block, columns.get(stage.columns.index, 1))
                 columns_first |= contraction.stationary == "columns"
             case SoftmaxContraction(), SoftmaxSchedule() as softmax:
                 rows[stage.queries.index] = softmax.row_block
             case Loops(), LoopsSchedule() as loops:
-                vectors.add(vector_index(nest, stage, lanes))
+                vectors.add(vector_index(nest, stage, isa, loops.lanes))
                 loop_rows = max(loop_rows, loops.loop_rows)
+                if loops.narrow_rows and (narrow := narrow_rows(nest, stage, isa)):
+                    vectors.update(narrow)
+                if isinstance(stage.reduction, Scan) and stage.reduction.window.width:
+                    # A piece starts by reading a window's worth of the rows before it.
+                    loop_rows = max(loop_rows, _WINDOWS * stage.reduction.window.width)
     if not rows:
         dims = nest.symbols.dims
         splits = sorted((n for n in group.splits if dims[n].size != 1), key=lambda n: not dims[n].ragged)
+        if splits and dims[splits[0]].counts_blocks:
+            return {splits[0]: 1}
         return {name: loop_rows * (VECTOR_PIECE if name in vectors else 1) for name in splits[:1]}
     slowest, sizes = columns if columns_first else rows, rows | columns
     return {name: sizes.get(name, 1) for name in sorted(group.splits, key=lambda name: name not in slowest)}

@@ -90,6 +90,40 @@ def fold_lanes(code: Code, x: Value, merge: Callable[[Value, Value], Value]) -> 
     return x
 
 
+def joined(code: Code, parts: Sequence[Value]) -> Value:
+    """One vector from a power of two of them."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = joined(code, parts[: len(parts) // 2]), joined(code, parts[len(parts) // 2 :])
+    return code.let(low.pick(range(2 * low.lanes), high))
+
+
+def sum_each(code: Code, vectors: Sequence[Value]) -> Value:
+    """The sum of each vector's lanes, in a lane of its own. Neighbouring vectors share their shuffles."""
+    count, parts = len(vectors), list(vectors)
+    while parts[0].lanes * len(parts) > count:
+        if len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [
+                code.let(a.pick(range(0, 2 * a.lanes, 2), b) + a.pick(range(1, 2 * a.lanes, 2), b)) for a, b in pairs
+            ]
+        else:
+            (x,) = parts
+            parts = [code.let(x.pick(range(0, x.lanes, 2)) + x.pick(range(1, x.lanes, 2)))]
+    return joined(code, parts)
+
+
+def fold_rows(code: Code, x: Value, width: int, neutral: float, merge: Callable[[Value, Value], Value]) -> Value:
+    """Merge the rows of this width that lie one after another in the lanes. The first lanes hold the result."""
+    rows = x.lanes // width
+    while rows > 1:
+        half, padding = (rows + 1) // 2, value_of(neutral, lanes=x.lanes)
+        lanes = 1 << (half * width - 1).bit_length()
+        upper = [half * width + lane if half * width + lane < rows * width else x.lanes for lane in range(lanes)]
+        x, rows = code.let(merge(x.pick(range(lanes)), x.pick(upper, padding))), half
+    return x
+
+
 larger, smaller = (functools.partial(extreme, select, op) for op in ("max", "min"))
 
 

@@ -23,7 +23,7 @@ from tuner.backends.gpu.nodes import BlockDot, BlockSoftmax, SharedLoad
 from tuner.backends.gpu.panel import Panel
 from tuner.backends.gpu.scope import Edges, Scope
 from tuner.backends.gpu.tile import BlockTile, make_tile
-from tuner.lowering.fusion import LOWEST_FLOAT
+from tuner.lowering.stages import LOWEST_FLOAT
 from tuner.lowering.tiles import Loop, Node, Store, find
 
 _LOG2_E = 1 / math.log(2)

@@ -11,6 +11,7 @@ from ragtune.runtime.bundle import read_bundle
 from ragtune.runtime.target import Target
 from tuner.backends import get_backend
 from tuner.backends.cpu.build import build_bundle
+from tuner.backends.cpu.plan import Plan
 from tuner.backends.cpu.schedule import DriverSchedule, NestSchedule, nest_of, stage_schedules
 from tuner.backends.cpu.tiling import lower
 from tuner.lowering.tiles import describe
@@ -55,7 +56,7 @@ def test_each_stage_can_have_a_schedule_of_its_own(operator, seed):
     nest = nest_of(operator, NestSchedule(fuse_stages=("rows", "segment")[seed % 2]))
     names = [stage.target.name for stage in nest.stages]
     stages = {name: stage_schedules(nest, space.sample(rng))[name] for name in names}
-    plan = lower(nest, stages, DriverSchedule(), cpus.HOST)
+    plan = Plan((lower(nest, stages, cpus.HOST),), DriverSchedule(), cpus.HOST)
     for each in stages.values():
         assert not hasattr(each, "tile_rows") or f"# {each.tile_rows} x " in describe(plan.launches)
     assert len({each.tile_rows for each in stages.values() if hasattr(each, "tile_rows")}) > 1
