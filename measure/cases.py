@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -37,6 +37,8 @@ _HARD_LENGTHS = [19, 3, 4]
 _MOST_EMULATED_WORK = 2e6
 """For each hard case. There are about ten, and qemu is slow."""
 _KEPT_TILE_CASES = 64
+_KEPT_REWRITES = 6
+_LONGEST_PAIR = 1025
 _EDGE_BATCHES: tuple[list[int], ...] = ([], [0, 0, 0], [0, 1, 0, 1], [5, 0])
 _COMMON_EDGES = [tile + step for tile in (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512) for step in (0, 1)]
 _SPREADS = (Spread(), Spread(positive=True), *(Spread(4.0**-power) for power in range(1, 27)))
@@ -55,7 +57,8 @@ class Cases:
         self._sampler = Sampler(self.program, _well_conditioned_spread(self._small))
         self._weights: dict[int, Guarded] = {}
         self._planned: dict[bool, list[tuple[int, Case]]] = {}
-        self._tile_case = functools.lru_cache(maxsize=_KEPT_TILE_CASES)(self._make_tile_case)
+        self._tile_cases = functools.lru_cache(maxsize=_KEPT_TILE_CASES)(self._make_tile_cases)
+        self._rewrite_cases = functools.lru_cache(maxsize=_KEPT_REWRITES)(self._make_rewrite_cases)
 
     def plan(self, held_out: bool) -> BatchPlan:
         return plan_for(self.workload, held_out, self._memory_bytes, self.brief)
@@ -76,30 +79,45 @@ class Cases:
         """Whichever set is at hand, for a check that times nothing."""
         return self.planned(next(iter(self._planned), False))
 
-    def edges(self, tile_lengths: Sequence[int]) -> list[Case]:
-        """Empty and tiny batches, one with a NaN, lengths around the schedule's tiles, and hard values."""
-        around_tiles = filter(None, map(self._tile_case, sorted(set(tile_lengths))))
-        return [*self._fixed_cases, *around_tiles, *self._hard_cases]
+    def edges(self, tile_lengths: Sequence[int], rewritten: Sequence[Mapping[str, int]] = ()) -> list[Case]:
+        """Empty and tiny batches, one with a NaN, lengths around the schedule's tiles, and hard values.
+
+        The NaN and the hard values also go through each `rewritten` segment, which may be long.
+        """
+        around_tiles = [case for length in sorted(set(tile_lengths)) for case in self._tile_cases(length)]
+        rewrites = [case for lengths in rewritten for case in self._rewrite_cases(tuple(lengths.items()))]
+        return [*self._fixed_cases, *around_tiles, *self._usual_hard_cases, *rewrites]
 
     @functools.cached_property
     def _fixed_cases(self) -> list[Case]:
         batches = [batch for lengths in _EDGE_BATCHES for batch in _batches(self.program, lengths)]
-        return [*(self._edge_case(batch, 0, ()) for batch in batches), self._nan_case()]
+        short = next(_batches(self.program, [7, 3, 2]))
+        return [*(self._edge_case(batch, 0, ()) for batch in batches), self._nan_case(short, math.inf)]
 
-    def _nan_case(self) -> Case:
+    def _nan_case(self, lengths: Lengths, work_limit: float) -> Case:
         """The NaN must reach no row that the reference keeps clean."""
-        program, lengths = self._small, next(_batches(self.program, [7, 3, 2]))
+        program = self._small
         arrays = self._sampler.inputs(lengths, 0, small_tables=True)
         for tensor in program.inputs:
             if program.layout(tensor) == "packed" and not tensor.is_integer:
                 arrays[tensor.name][5:6] = np.nan
-        case = Case(program, lengths, self._guarded(arrays), math.inf)
+        kind = Case if work_limit == math.inf else HardCase  # A sample of the rows may miss those that the NaN reaches.
+        case = kind(program, lengths, self._guarded(arrays), work_limit)
         case.label += " with a NaN in row 5"
         return case
 
     @functools.cached_property
-    def _hard_cases(self) -> list[Case]:
-        program, lengths = self._small, next(_batches(self.program, _HARD_LENGTHS))
+    def _usual_hard_cases(self) -> list[Case]:
+        return self._hard_cases(next(_batches(self.program, _HARD_LENGTHS)))
+
+    def _make_rewrite_cases(self, segment: tuple[tuple[str, int], ...]) -> list[Case]:
+        others = [0] * ((self.program.segments or 1) - 1)
+        lengths = {name: np.array([length, *others]) for name, length in segment}
+        hard = self._hard_cases(lengths)
+        return [self._nan_case(lengths, _HARD_REFERENCE_WORK), *hard] if hard else []
+
+    def _hard_cases(self, lengths: Lengths) -> list[Case]:
+        program = self._small
         if not self._has_room(lengths) or (self.brief and work_of(program, lengths).sum() > _MOST_EMULATED_WORK):
             return []
         noise, cases = self._sampler.inputs(lengths, 0, small_tables=True), list[Case]()
@@ -110,10 +128,16 @@ class Cases:
             cases[-1].label += f" with {words}"
         return cases
 
-    def _make_tile_case(self, length: int) -> Case | None:
-        """A batch of its own, since a kernel may tile the batch's rows as well as a segment's."""
-        batch = next(_batches(self.program, [length]))
-        return self._edge_case(batch, length, _COMMON_EDGES) if self._has_room(batch) else None
+    def _make_tile_cases(self, length: int) -> list[Case]:
+        """A batch of its own, since a kernel may tile the batch's rows as well as a segment's.
+
+        With several offsets, the length also meets a short one, for which the kernel may have another algorithm.
+        """
+        several = len(self.program.offsets) > 1
+        given = [[length]] if length <= _LONGEST_PAIR or not several else []
+        given += [[length, *[1] * (len(self.program.offsets) - 1)]] if several else []
+        batches = (next(_batches(self.program, lengths)) for lengths in given)
+        return [self._edge_case(batch, length, _COMMON_EDGES) for batch in batches if self._has_room(batch)]
 
     def _has_room(self, batch: Lengths) -> bool:
         program = self._small

@@ -45,6 +45,14 @@ class Candidate:
             for length in backend.edge_lengths(operator, Schedule(library.schedule), library.target)
         ]
 
+    def rewritten_lengths(self) -> list[dict[str, int]]:
+        backend, operator = get_backend(self.task.target.backend), self.task.workload.operator
+        return [
+            lengths
+            for library in self.manifest.libraries
+            for lengths in backend.rewritten_lengths(operator, Schedule(library.schedule), library.target)
+        ]
+
     def call(self, case: Case | PaddedCase) -> timing.Call:
         """What is timed. Weights are bound, as they are in a program that serves."""
         constants = {name: case.arrays[name] for name in self.manifest.signature.constants}

@@ -165,7 +165,7 @@ class Runner:
         with self._phase("load", Step("loading", max(request.limits.call_seconds, self._kind.load_seconds), number)):
             candidate = self._kind(*key)
         with self._phase("prepare", Step("computing the reference", _PREPARE_SECONDS)):
-            checks = [*cases.edges(candidate.edge_lengths()), *batches]
+            checks = [*cases.edges(candidate.edge_lengths(), candidate.rewritten_lengths()), *batches]
         usual_scales = [max(scales) for scales in zip(*(batch.scales for batch in batches), strict=True)]
         with self._phase("check", Step("being checked", _PREPARE_SECONDS)):
             for case in checks:
