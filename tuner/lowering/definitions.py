@@ -44,6 +44,8 @@ class Symbols:
     """Pointwise tensors that are never inlined."""
     exact: set[str] = field(default_factory=set)
     """The indices of sums that stay in float32, whatever the program's precision."""
+    shifts: set[str] = field(default_factory=set)
+    """The indices of the maxima that shift a softmax. They may pass over a NaN, which the weights carry."""
     rewrites: list[tuple[str, str]] = field(default_factory=list)
     """Each rule that was applied, and the user's tensor that it was applied to."""
 

@@ -57,8 +57,10 @@ def _expand_softmax(definition: Statement, symbols: Symbols) -> list[Statement]:
     maximum, shift, total, scale = (symbols.fresh_tensor(target.name, others) for _ in range(4))
     weight = make("exp", make("-", softmax.term, read_of(shift)))
     share = make("*", weight, read_of(scale))
+    largest = rebind(replace(softmax, op="max"), symbols)
+    symbols.shifts.add(largest.index)
     return [
-        Statement(maximum, rebind(replace(softmax, op="max"), symbols)),
+        Statement(maximum, largest),
         Statement(shift, make("maximum", read_of(maximum), Number(LOWEST_FLOAT))),
         Statement(total, rebind(replace(softmax, op="sum", term=weight), symbols)),
         Statement(scale, make("where", make("==", read_of(total), 0), 0, make("/", 1, read_of(total)))),

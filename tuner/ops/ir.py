@@ -49,7 +49,7 @@ class Dim:
     block: int | None = None
     """A rewrite has cut the segment into blocks of this length. The index counts them, unless `within` is set."""
     within: str | None = None
-    """The index that counts the blocks. This one runs over the places in the current block, of which the last is short."""
+    """The index that counts the blocks. This one runs over the places in a block. The last block is short."""
 
     @property
     def ragged(self) -> bool:

@@ -1,4 +1,4 @@
-"""Rewrites: other algorithms for the same result. Each is a rule on definitions, and none looks at an operator's kind."""
+"""Rewrites: other algorithms for the same result. Each is a rule on definitions, blind to an operator's kind."""
 
 from __future__ import annotations
 

@@ -113,9 +113,7 @@ def _guarded(site: Site, polynomial: _Polynomial) -> Expr:
     def total(term: Expr) -> Read:
         if term not in sums:
             sums[term] = site.define(site.dims, Reduce("sum", reduction.index, term))
-            exact = site.added[-1].value
-            assert isinstance(exact, Reduce)
-            site.symbols.exact.add(exact.index)
+            site.symbols.exact.add(site.last_index)
         return sums[term]
 
     sides = [side for side in (polynomial.row, polynomial.column) if side]

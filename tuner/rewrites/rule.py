@@ -51,6 +51,12 @@ class Site:
         assert isinstance(self.definition.value, Reduce)
         return self.definition.value
 
+    @property
+    def last_index(self) -> str:
+        """Of the reduction that was defined last."""
+        assert isinstance(self.added[-1].value, Reduce)
+        return self.added[-1].value.index
+
     def define(self, order: Iterable[str], value: Expr, like: str | None = None) -> Read:
         """A new tensor, with those of these indices that the value uses."""
         used = free_indices(value)
@@ -73,7 +79,7 @@ class Site:
             return tests
         if not (window := window_of(reduction.condition, reduction.index)):
             return None
-        first, last = (edge and constant_of(edge) for edge in (window.first, window.last))
+        first, last = (constant_of(edge) if edge else None for edge in (window.first, window.last))
         same_extent = extent_of(dim) == extent_of(dims[window.row]) if window.row in dims else False
         if window.last and (last is None or last < 0):
             tests.append(make(">=", make("+", Index(window.row), window.last), 0))

@@ -96,6 +96,7 @@ def _blocks(site: Site, cut: Cut, softmax: Reduce, keep_weights: bool) -> tuple[
     order = cut.order((*(name for name in site.dims if name != cut.index), cut.index))
     score = cut(softmax.term)
     shift = make("maximum", site.define(order, _within(cut, "max", score, softmax.condition)), _LOWEST)
+    site.symbols.shifts.add(site.last_index)
     weights = make("exp", make("-", score, shift))
     if keep_weights:
         weights = site.define(order, weights)

@@ -30,7 +30,9 @@ def test_a_folder_becomes_a_checked_bundle(cli):
     options = ("--lengths", cli.write("lengths.txt", "3\n12\n99\n"), "--batch-size", 4, "--strategy", "random")
     options += ("--compare",)
     done = cli.run("model", "my model", *options, "--trials", 2, "--dump-passes", "passes", "--out", "m.ragtune")
-    assert re.search(r"over padding +[\d.]+x.*\n.*use ragtune bench.*\n.*\nshare of peak +\d+%", done.stdout), done.stdout
+    assert re.search(r"over padding +[\d.]+x.*\n.*use ragtune bench.*\n.*\nshare of peak +\d+%", done.stdout), (
+        done.stdout
+    )
     assert "33.3% of them were cut to 40" in done.stderr
     assert all(text in done.stdout for text in ("after 2 trials", "against transformers", "attention", "model.embed"))
     assert_matches(cli.folder / "m.ragtune", folder, 1e-4)

@@ -16,17 +16,19 @@ from tuner.backends.cpu.nodes import (
     NarrowRows,
     RegisterTile,
     ScanLoop,
+    SegmentsInLanes,
     TileDot,
     VectorLoop,
     VectorReduction,
     vectors_of,
 )
 from tuner.backends.cpu.plan import Plan
+from tuner.backends.cpu.tiny_segments import shape_of
 from tuner.lowering.algebra import evaluate, reads
 from tuner.lowering.band import FIRST_ROW, LAST_ROW, START, STOP, band_of
 from tuner.lowering.guards import chosen
 from tuner.lowering.stages import SoftmaxContraction, Stage
-from tuner.lowering.tiles import ByLength, Node, TiledStage, find
+from tuner.lowering.tiles import ByLength, Node, Pieces, TiledStage, find
 from tuner.ops.ir import SEGMENT, Dim, Expr, Index, Length
 from tuner.ops.samples import Lengths
 
@@ -40,10 +42,20 @@ def work_of(plan: Plan, lengths: Lengths) -> list[Work]:
         shapes, repeats = np.unique(np.array(columns, np.int64).T, axis=0, return_counts=True)
         for shape, repeat in zip(shapes.tolist(), repeats.tolist(), strict=True):
             given = dict(zip(lengths, shape, strict=True))
-            for work in _work(pieces.body, variant.dims, given) if chosen(variant.guard, given) else ():
+            for work in _work_of_pieces(pieces, variant.dims, given) if chosen(variant.guard, given) else ():
                 useful, computed = totals.get(work.arithmetic, (0.0, 0.0))
                 totals[work.arithmetic] = useful + repeat * work.useful, computed + repeat * work.computed
     return [Work(name, *sums) for name, sums in totals.items()]
+
+
+def _work_of_pieces(pieces: Pieces, dims: Mapping[str, Dim], lengths: Mapping[str, int]) -> Iterator[Work]:
+    tiny, length = find(pieces.body, SegmentsInLanes), max(lengths.values())
+    if not tiny or length > tiny[0].rows:
+        yield from _work(pieces.body, dims, lengths)
+        return
+    for stage in pieces.group.stages:
+        shape = shape_of((dims[name] for name in (*stage.reduced, *stage.target.dims)), tiny[0].rows)
+        yield Work(None, float(shape.width * (length if shape.rows else 1)), float(shape.stride))
 
 
 def _work(nodes: Iterable[Node], dims: Mapping[str, Dim], lengths: Mapping[str, int]) -> Iterator[Work]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 
 from tuner.backends.codegen.tir import Int, Span, Value
 from tuner.backends.cpu.folding import TileFolder
@@ -20,6 +21,7 @@ from tuner.lowering.tiles import Fold, Loop, Node, Store, TiledStage, find
 
 _FETCH_RATE = 4
 """Elements of the next segment that are fetched at each step of a tile."""
+_SHALLOW = 128
 
 
 class ContractionEmitter(ProductEmitter):
@@ -132,24 +134,42 @@ class ContractionEmitter(ProductEmitter):
             self.scope.at({dot.rows.index: row}).prefetch(read_of(self.store.target), dot.columns.index, span)
 
     def _finish(self, span: Span, first_column: Value) -> None:
-        code, dot, lanes = self.code, self.dot, self.tile.lanes
-        rows, columns = self.block(dot.rows.index), self.block(dot.columns.index)
-        width = code.let(least(columns[1] - first_column, self.tile.width))
-        with code.loop(*span) as row, code.loop(0, width, lanes) as column:
-            total = code.variable(code.load(self.sums.first + ((row - span[0]) * self.tile.width + column), lanes))
-            place = (first_column - columns[0]) * self.row_block + (row - rows[0]) * self.tile.width
-            partial = self.partial + (place + column)
-            if isinstance(self.first, Value):
-                with code.when(~self.first):
-                    total.set(total.get() + code.load(partial, lanes))
-            with code.when(self.last):
-                count = self.scope.remaining(dot.columns.index, lanes, width - column)
-                scope = self.scope.at({dot.rows.index: row})
-                scope = scope.across(dot.columns.index, first_column + column, lanes, count)
-                if self.folder:
-                    self.folder.add(scope, total.get(), row - rows[0], first_column + column - columns[0])
-                else:
-                    scope = scope.with_total(total.get())
-                    scope.write(self.store.target, scope.number(self.store.value))
-            with code.otherwise():
-                code.store(partial, total.get())
+        """After a shallow tile, a loop and a mask for each vector would cost as much as the multiplying did."""
+        code, tile = self.code, self.tile
+        width = code.let(least(self.block(self.dot.columns.index)[1] - first_column, tile.width))
+        size = self.scope.segment.symbols.dims[self.dot.columns.index].size or tile.width
+        unrolls = self.columns.depth <= _SHALLOW and tile.vectors > 1 and size >= tile.width
+        if unrolls:
+            with code.when(width >= tile.width), code.loop(*span) as row:
+                self._finish_vectors(span, row, first_column, [(at, None) for at in range(0, tile.width, tile.lanes)])
+        if unrolls and self.scope.is_whole(self.dot.columns.index, tile.width):
+            return
+        others = code.otherwise() if unrolls else nullcontext()
+        with others, code.loop(*span) as row, code.loop(0, width, tile.lanes) as column:
+            count = self.scope.remaining(self.dot.columns.index, tile.lanes, width - column)
+            self._finish_vectors(span, row, first_column, [(column, count)])
+
+    def _finish_vectors(
+        self, span: Span, row: Value, first_column: Value, vectors: Sequence[tuple[Int, Int | None]]
+    ) -> None:
+        """Each vector is its column in the tile, and how many of its lanes are real."""
+        code, dot, lanes, width = self.code, self.dot, self.tile.lanes, self.tile.width
+        place = row - self.block(dot.rows.index)[0], first_column - self.block(dot.columns.index)[0]
+        sums = code.pin(self.sums.first + (row - span[0]) * width)
+        partial = code.pin(self.partial + (place[1] * self.row_block + place[0] * width))
+        totals = [code.variable(code.load(sums + column, lanes)) for column, _ in vectors]
+        if isinstance(self.first, Value):
+            with code.when(~self.first):
+                for total, (column, _) in zip(totals, vectors, strict=True):
+                    total.set(total.get() + code.load(partial + column, lanes))
+        with code.when(self.last):
+            outer = self.scope.at({dot.rows.index: row})
+            scopes = [outer.across(dot.columns.index, first_column + at, lanes, count) for at, count in vectors]
+            if self.folder:
+                self.folder.add(scopes, [total.get() for total in totals], place[0], place[1] + vectors[0][0])
+            else:
+                for scope, total in zip(scopes, totals, strict=True):
+                    scope.write(self.store.target, scope.with_total(total.get()).number(self.store.value))
+        with code.otherwise():
+            for total, (column, _) in zip(totals, vectors, strict=True):
+                code.store(partial + column, total.get())

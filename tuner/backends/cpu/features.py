@@ -21,7 +21,7 @@ _SIZES = (
     "block_rows", "block_columns", "block_depth", "block_keys", "depth_a_word", "loop_vectors", "lookahead",
     "packs_rows", "packs_values", "prepacked", "fetches_weights", "masked", "gathers",
 )  # fmt: skip
-_WHERE_USED = ("prefetch", "rows_stay", "loop_rows", "loop_padded", "jam_rows", "dots", "narrow_rows")
+_WHERE_USED = ("prefetch", "rows_stay", "loop_rows", "loop_padded", "jam_rows", "dots", "narrow_rows", "tiny_rows")
 _BYTES_A_CYCLE = 16
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 
 from tuner.backends.codegen.tir import Int, Span, Value, select, value_of
 from tuner.backends.cpu import llvm, vector_math
@@ -40,13 +41,20 @@ class TileFolder:
             for pointer in (self.totals, self.parts):
                 self.code.store(pointer + at, value_of(self.neutral, lanes=self.lanes))
 
-    def add(self, scope: Scope, product: Value, row: Int, column: Int) -> None:
-        """A vector of a tile, whose row and column count from the start of their blocks."""
-        term = scope.with_total(product, PRODUCT).number(self.reduction.term)
-        if scope.count is not None:
-            term = select(llvm.first_lanes(scope.count, self.lanes), term, self.neutral)
-        pointer = self.code.pin(self.parts + (row * self.lanes if self.keeps_rows else column))
-        self.code.store(pointer, self.merge(self.code.load(pointer, self.lanes), self.code.let(term)))
+    def add(self, scopes: Sequence[Scope], products: Sequence[Value], row: Int, column: Int) -> None:
+        """Neighbouring vectors in a row of a tile. The row and the column count from the start of their blocks."""
+        code, terms = self.code, []
+        for scope, product in zip(scopes, products, strict=True):
+            term = scope.with_total(product, PRODUCT).number(self.reduction.term)
+            if scope.count is not None:
+                term = select(llvm.first_lanes(scope.count, self.lanes), term, self.neutral)
+            terms.append(code.let(term))
+        if self.keeps_rows:
+            terms = [functools.reduce(lambda a, b: code.let(self.merge(a, b)), terms)]
+        first = code.pin(self.parts + (row * self.lanes if self.keeps_rows else column))
+        for number, term in enumerate(terms):
+            pointer = first + number * self.lanes
+            code.store(pointer, self.merge(code.load(pointer, self.lanes), term))
 
     def end_block(self, kept: Span) -> None:
         code, lanes = self.code, self.lanes

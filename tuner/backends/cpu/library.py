@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
+from ragtune.runtime.executors.cpu.convention import SEGMENTS
 from tuner.backends.codegen.tir import Int, Span, Value, compare, divide_up, select, value_of
 from tuner.backends.cpu import slots
 from tuner.backends.cpu.contraction import ContractionEmitter
@@ -14,9 +16,11 @@ from tuner.backends.cpu.layout import LibraryLayout, VariantPart
 from tuner.backends.cpu.llvm import Code, Pointer, least
 from tuner.backends.cpu.loops import LoopsEmitter
 from tuner.backends.cpu.memory import STAGING_BYTES, ScratchAllocator, Segment
+from tuner.backends.cpu.nodes import SegmentsInLanes
 from tuner.backends.cpu.online_softmax import OnlineSoftmaxEmitter
 from tuner.backends.cpu.plan import Plan
 from tuner.backends.cpu.scope import Scope
+from tuner.backends.cpu.segment_lanes import emit_tiny_segments
 from tuner.backends.cpu.weights import PackedWeights
 from tuner.lowering.nest import Group
 from tuner.lowering.stages import Contraction, Loops, Scan, SoftmaxContraction
@@ -101,6 +105,9 @@ class LibraryEmitter:
     def _task(self, unit: _Unit, frame: Pointer, state: Pointer, task: Pointer) -> None:
         code, part, prelude = self.code, unit.part, self.plan.driver.prelude
         first, last, first_piece, last_piece, scratch = (code.load(task + slot) for slot in range(slots.FIRST, 6))
+        frame = code.preload(frame, [SEGMENTS, *part.slots.arguments.values(), *part.slots.extents.values()])
+        regions = [part.slots.regions[name] for name in unit.tensors if name in part.slots.regions]
+        state = code.preload(state, [slots.SHARED_AT, slots.PACKED_AT, *regions])
         # Without the prelude's tables, a task adds up the sizes of the segments before its own.
         running = {name: code.variable(0) for name in unit.tensors if name in part.slots.flat and not prelude}
         if running:
@@ -109,8 +116,18 @@ class LibraryEmitter:
                 for name, start in running.items():
                     start.set(start.get() + segment.elements_held(name))
 
-        with code.loop(first, least(last, self._segment_count(unit, frame, state))) as index:
+        stop, staging = least(last, self._segment_count(unit, frame, state)), Pointer.at(scratch, "float32")
+        tiny = find(unit.body, SegmentsInLanes)
+        if tiny:
+            assert isinstance(unit.source, Group)
+            left = emit_tiny_segments(part.segment(frame, None), unit.source, tiny[0], (first, stop))
+            stop = select(left, stop, first)
+
+        with code.loop(first, stop) as index:
             segment, chosen = self._segment(unit, frame, index)
+            if tiny:
+                long = value_of(segment.length(self.plan.program.offsets[0])) > tiny[0].rows
+                chosen = long if chosen is None else chosen & long
 
             def flat_start(name: str) -> Int:
                 return code.load(part.table(frame, state, name) + index) if prelude else running[name].get()
@@ -118,7 +135,7 @@ class LibraryEmitter:
             with code.when(chosen):
                 shared = (name for name in unit.tensors if name not in part.slots.private)
                 storage = {name: segment.storage(name, state, flat_start) for name in shared}
-                scope = Scope(code, segment, storage, Pointer.at(scratch, "float32"), {}, unit.chunks, {SEGMENT: index})
+                scope = Scope(code, segment, storage, staging, {}, unit.chunks, {SEGMENT: index})
                 self._pieces(unit, scope, (first_piece, last_piece), state, scratch)
             for name, start in running.items():
                 start.set(start.get() + segment.elements_held(name))
@@ -126,7 +143,9 @@ class LibraryEmitter:
     def _pieces(self, unit: _Unit, scope: Scope, wanted: Span, state: Pointer, scratch: Value) -> None:
         code, segment, layout = self.code, scope.segment, unit.part.slots
         counts, storage = self._piece_counts(unit, segment), dict(scope.storage)
-        with code.loop(wanted[0], least(wanted[1], _product(counts.values()))) as piece:
+        count = _product(counts.values())
+        is_whole = isinstance(count, int) and count == 1
+        with nullcontext(value_of(0)) if is_whole else code.loop(wanted[0], least(wanted[1], count)) as piece:
             pieces = self._spans(unit, segment, counts, piece)
             for name in (name for name in unit.tensors if name in layout.private):
                 address = scratch + code.load(state + layout.regions[name])
@@ -156,8 +175,8 @@ class LibraryEmitter:
             if isinstance(node, ByLength):  # The short side comes first.
                 with code.when(scope.segment.extent(node.index) < node.threshold) if node.short else code.otherwise():
                     self._stages(unit, node.body, scope, scratch, packed)
+            if not isinstance(node, TiledStage):
                 continue
-            assert isinstance(node, TiledStage)
             allocator = ScratchAllocator(code, scratch)
             if isinstance(node.stage, Contraction):
                 weights = unit.part.weights.get(node.stage.target.name)

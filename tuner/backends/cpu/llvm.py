@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import overload
 
 import tvm
 from tvm import tirx
 
 from tuner.backends.codegen.tir import BYTES, Builder, Int, Node, Operand, Value, alike, type_name, value_of
+
+_CACHE_LINE = 64
+_LINES_AHEAD = 48
 
 
 def intrinsic(name: str, *operands: Operand) -> Value:
@@ -75,6 +78,8 @@ class Pointer:
     offset: Int = 0
     buffer: Node = None
     """A TIR buffer that starts at `base`, if one is declared."""
+    known: Mapping[int, Value] = field(default_factory=dict)
+    """By offset, the elements that were loaded already and cannot change."""
 
     def __add__(self, elements: Int) -> Pointer:
         return replace(self, offset=self.offset + elements)
@@ -154,6 +159,10 @@ class Code(Builder):
         self.emit(tirx.DeclBuffer(buffer, data=pointer.node()))
         return Pointer(buffer.data, pointer.kind, 0, buffer)
 
+    def preload(self, pointer: Pointer, offsets: Iterable[int]) -> Pointer:
+        """Load these elements here, once. LLVM would load them again after every store, which might change them."""
+        return replace(pointer, known={offset: self.load(pointer + offset) for offset in offsets})
+
     def variable(self, initial: Operand, lanes: int = 1) -> Variable:
         return Variable(self, value_of(initial, lanes=lanes))
 
@@ -177,6 +186,8 @@ class Code(Builder):
 
     def load(self, pointer: Pointer, lanes: int = 1, mask: Value | None = None) -> Value:
         """Lanes outside the mask are not touched, and read as 0."""
+        if lanes == 1 and isinstance(pointer.offset, int) and pointer.offset in pointer.known:
+            return pointer.known[pointer.offset]
         if mask is None:
             buffer, index = self._access(pointer, lanes)
             return self.let(Value(tirx.BufferLoad(buffer, [index]), pointer.kind, lanes))
@@ -196,6 +207,13 @@ class Code(Builder):
     def prefetch(self, pointer: Pointer, level: int = 2) -> None:
         """Any address will do: a prefetch never faults."""
         self._effect("llvm.prefetch", pointer.node(), *(tirx.IntImm("int32", n) for n in (0, 4 - level, 1)))
+
+    def prefetch_stream(self, pointer: Pointer, elements: int) -> None:
+        """For a loop that goes on through memory, this many elements a turn: ask for those of a later turn."""
+        line = _CACHE_LINE // BYTES[pointer.kind]
+        first = self.pin(pointer + _LINES_AHEAD * line)
+        for place in range(0, elements, line):
+            self.prefetch(first + place, 1)
 
     def _effect(self, name: str, *args: Node) -> None:
         self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", name, *args)))

@@ -23,7 +23,7 @@ class LoopsEmitter:
         self.stage, self.allocator = stage, allocator
 
     def emit(self, scopes: list[Scope], nodes: Iterable[Node]) -> None:
-        """Follow the tile IR. There is a scope for each of a turn's neighbouring vectors, in each row that is jammed."""
+        """Follow the tile IR. There is a scope for each of a turn's vectors, in each row that is jammed."""
         for node in nodes:
             match node:
                 case Loop():
@@ -66,7 +66,9 @@ class LoopsEmitter:
             return
         (start, stop), width = scope.span(node.index), scope.extent(node.minor) if node.minor else 1
         with scope.code.loop(start, stop, node.lanes // width) as first:
-            self.emit([scope.across_rows(node.index, first, stop, node.minor, node.lanes)], node.body)
+            rows = scope.across_rows(node.index, first, stop, node.minor, node.lanes)
+            rows.prefetch_streams(node.index, self.stage.value, read_of(self.stage.target))
+            self.emit([rows], node.body)
 
     def _scan(self, scopes: list[Scope], loop: ScanLoop) -> None:
         emit_scan(scopes, loop.scan, self.allocator, lambda inner: self.emit(inner, loop.body))

@@ -53,10 +53,11 @@ class TensorSlots:
         targets = [stage.target.name for stage in nest.stages if stage.target.name not in self.arguments]
         self.shared = [name for name in targets if name not in self.private]
         top = slots.STATE_SLOTS - 1 - sum(len(each.regions) for each in earlier)
-        self.regions = {name: top - n for n, name in enumerate(targets)}
+        self.regions: dict[str, int] = {name: top - n for n, name in enumerate(targets)}
         """The state slot with each intermediate's distance, in bytes, from the start of its scratch."""
         flat = [name for name in (*names, *self.shared) if _is_flat(nest.stored_dims(name))]
-        self.flat = {name: n for n, name in enumerate(flat, sum(len(each.flat) for each in earlier))}
+        first = sum(len(each.flat) for each in earlier)
+        self.flat: dict[str, int] = {name: n for n, name in enumerate(flat, first)}
         """Tensors whose segments start at sums of products, and the number of the table that the prelude gives each."""
 
 

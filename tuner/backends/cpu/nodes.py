@@ -241,6 +241,21 @@ class NarrowRows(Node):
 
 
 @dataclass(frozen=True)
+class SegmentsInLanes(Node):
+    """Segments of up to `rows` rows go through all of a group's stages together. The nodes after it take the others."""
+
+    rows: int
+    segments: int
+    """That share a vector."""
+
+    def text(self) -> str:
+        return f"if its length <= {self.rows}, all that follows stays in registers"
+
+    def note(self) -> str:
+        return f"{self.segments} segments in the lanes"
+
+
+@dataclass(frozen=True)
 class ScanLoop(Node):
     """The loop over a scan's rows. The body sees each row's total."""
 

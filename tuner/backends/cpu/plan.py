@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ragtune.runtime.target import Target
 from tuner.backends.cpu.isa import Isa
 from tuner.backends.cpu.microkernels.record import MicroKernel
-from tuner.backends.cpu.nodes import Jam, NarrowRows, PanelsLoad, TileDot, VectorLoop, VectorReduction
+from tuner.backends.cpu.nodes import Jam, NarrowRows, PanelsLoad, SegmentsInLanes, TileDot, VectorLoop, VectorReduction
 from tuner.backends.cpu.schedule import DriverSchedule
 from tuner.lowering.definitions import Symbols
 from tuner.lowering.guards import Guard, describe_guard
@@ -72,6 +72,8 @@ class Variant:
                     sizes.add(node.rows)
                 case NarrowRows():
                     sizes.add(node.lanes // (self.dims[node.minor].size or 1 if node.minor else 1))
+                case SegmentsInLanes():
+                    sizes.add(node.rows)
                 case ByLength():
                     sizes.add(node.threshold)
                 case TileDot():

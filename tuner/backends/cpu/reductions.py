@@ -17,6 +17,7 @@ from tuner.backends.cpu.scope import Scope
 from tuner.backends.cpu.steps import steps_of
 from tuner.backends.cpu.turns import each_turn
 from tuner.lowering.algebra import coefficient, reads
+from tuner.lowering.definitions import Symbols
 from tuner.lowering.stages import is_all_or_nothing, scales_its_terms
 from tuner.ops.ir import Expr, Read, Reduce, free_indices
 
@@ -31,12 +32,19 @@ MERGES: dict[str, tuple[float, Merge]] = {
 }
 
 
+def merge_of(symbols: Symbols, reduction: Reduce) -> tuple[float, Merge]:
+    """With the value that changes nothing."""
+    if reduction.index in symbols.shifts:
+        return -math.inf, lambda old, new: select(new > old, new, old)
+    return MERGES[reduction.op]
+
+
 class Total:
     """A running reduction, and under a condition whether (for a mean, how often) each lane has had a term."""
 
     def __init__(self, scope: Scope, reduction: Reduce, lanes: int, weight: Value | float) -> None:
         self.code, self.reduction, self.weight = scope.code, reduction, weight
-        self.neutral, self.merge = MERGES[reduction.op]
+        self.neutral, self.merge = merge_of(scope.segment.symbols, reduction)
         self.value, self.part = (self.code.variable(self.neutral, lanes) for _ in range(2))
         counted = reduction.condition is not None and reduction.op != "sum"
         self.terms: Variable | None = self.code.variable(value_of(0, "int32"), lanes) if counted else None
@@ -177,7 +185,7 @@ class _Reducer:
 
         counters = [total.terms for total in totals if total.terms]
         count = merged(counters, Value.__add__) if counters else self.scopes[0].extent(self.reduction.index)
-        return finished(op, merged([total.value for total in totals], MERGES[op][1]), count, self.weight)
+        return finished(op, merged([total.value for total in totals], totals[0].merge), count, self.weight)
 
 
 def reduce_narrow_rows(scope: Scope, node: NarrowRows, reduction: Reduce) -> Scope:
@@ -187,10 +195,12 @@ def reduce_narrow_rows(scope: Scope, node: NarrowRows, reduction: Reduce) -> Sco
     total, rows = Total(scope, reduction, node.lanes, weight), node.lanes // width
 
     inner = scope.across_rows(node.index, 0, extent, node.minor, node.lanes)
+    inner.prefetch_streams(node.index, reduction.term)
     total.value.set(total.term(inner, _real_lanes(inner)))
     with code.loop(rows, extent, rows * BLOCK) as start:
         with code.loop(start, least(start + rows * BLOCK, extent), rows) as first:
             inner = scope.across_rows(node.index, first, extent, node.minor, node.lanes)
+            inner.prefetch_streams(node.index, reduction.term)
             total.add(inner, _real_lanes(inner))
         total.end_block()
     value = vector_math.fold_rows(code, total.value.get(), width, total.neutral, total.merge)
@@ -211,7 +221,8 @@ def _look_ahead(scope: Scope, term: Expr, index: str, rows: int, level: int) -> 
             position = scope.first_lane().integer(gather.subscripts[0])
             later = least(later, scope.indices[index] + (scope.segment.rows_left(index) - 1 - position))
         pointer = scope.code.pin(scope.at({index: scope.code.let(later)}).address(read))
-        for line in range(0, scope.lanes, 64 // tir.BYTES[pointer.kind]):
+        # A gathered row may start anywhere in a cache line, and no neighbour fetches the line that it ends in.
+        for line in (*range(0, scope.lanes, 64 // tir.BYTES[pointer.kind]), *([scope.lanes - 1] if gathers else [])):
             scope.code.prefetch(pointer + line, level)
 
 

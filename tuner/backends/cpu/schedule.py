@@ -85,6 +85,7 @@ class LoopsSchedule:
     lookahead: int = 0
     lanes: Lanes = "auto"
     narrow_rows: int = 0
+    tiny_rows: int = 0
     jam_rows: int = 1
     jam_sums: int = 8
     sum_rows: int = 16

@@ -12,7 +12,7 @@ from tuner.backends.codegen.storage import TensorView
 from tuner.backends.codegen.terms import Terms
 from tuner.backends.codegen.tir import Int, Span, Value, compare, select, value_of
 from tuner.backends.cpu import llvm, vector_math
-from tuner.backends.cpu.lanes import short_stride
+from tuner.backends.cpu.lanes import short_stride, stride_of
 from tuner.backends.cpu.llvm import Code, Pointer, greatest, least
 from tuner.backends.cpu.memory import Segment
 from tuner.lowering.algebra import coefficient, make, reads
@@ -56,7 +56,8 @@ class Scope(Terms):
             return self.across(index, start, lanes, stop - start)
         width = self.segment.symbols.dims[minor].size or 1
         rows = self.code.let(least(stop - start, lanes // width))
-        return replace(self.at({index: start}).across(minor, 0, lanes, rows * width), wraps=(index, rows))
+        inner = self.at({index: start}).across(minor, 0, lanes)
+        return replace(inner, count=self.code.let(rows * width), wraps=(index, rows))
 
     def with_total(self, total: Value, name: Read = TOTAL) -> Scope:
         return replace(self, known={name: self.code.let(total)})
@@ -226,6 +227,13 @@ class Scope(Terms):
         else:
             pointer = self.address(element)
             self._masked(lambda mask: code.store(pointer, stored, mask))
+
+    def prefetch_streams(self, index: str, *terms: Expr) -> None:
+        """In a loop along the index, ask for the arguments' later rows, where these vectors are the whole of a row."""
+        nest = self.segment.plan.nest
+        for read in dict.fromkeys(reads(*terms)):
+            if 0 < (stride_of(nest, read, index) or 0) <= self.lanes:
+                self.code.prefetch_stream(self.address(read), self.lanes)
 
     def prefetch(self, term: Expr, index: str, span: Span) -> None:
         """Ask for the memory that the term reads along an index. The other indices may be past their ends."""

@@ -20,6 +20,7 @@ from tuner.backends.cpu.nodes import Jam, VectorReduction
 from tuner.backends.cpu.schedule import LoopsSchedule, NestSchedule, nest_of
 from tuner.backends.cpu.slots import BALANCES
 from tuner.backends.cpu.tiling import plan_of
+from tuner.backends.cpu.tiny_segments import segments_in_lanes
 from tuner.backends.cpu.variants import choices_of
 from tuner.lowering.nest import Nest
 from tuner.lowering.products import is_weights
@@ -48,6 +49,7 @@ def space_of(operator: Operator, target: Target, threads: int) -> Space:
     for nest in nests:
         knobs += [*_tile_knobs(nest, target, threads), *_loop_knobs(nest, isa)]
     knobs += _nest_knobs(operator, nests, {knob.name: knob.default for knob in knobs if knob.name in algorithm})
+    knobs += _tiny_knobs(operator, {knob.name: knob.default for knob in _merged(knobs)}, isa)
     if threads > 1:
         knobs += [
             Knob("balance", BALANCES, "equal_cost", "how tasks go to threads"),
@@ -182,7 +184,10 @@ def _loop_knobs(nest: Nest, isa: Isa) -> Iterator[Knob]:
     gathers = any(tensor.index_into for tensor in nest.symbols.program.inputs)
     if any(dims[index].ragged for stage in loops for index in stage.reduced):
         yield Knob(
-            "lookahead", (0, 4, 8, 16, 32, 64, 128), 64 if gathers else 0, "rows ahead that a ragged reduction fetches"
+            "lookahead",
+            (0, 4, 8, 16, 32, 64, 128, 256),
+            64 if gathers else 0,
+            "rows ahead that a ragged reduction fetches",
         )
     if narrow := [found for stage in loops if (found := narrow_rows(nest, stage, isa))]:
         width = max(dims[minor].size or 1 if minor else 1 for _, minor in narrow)
@@ -198,6 +203,15 @@ def _loop_knobs(nest: Nest, isa: Isa) -> Iterator[Knob]:
         yield Knob("fetch_rows", (0, 4, 8, 16, 32), 16, "rows ahead that a thin product fetches")
     if any(isinstance(node, VectorReduction) and node.resumes for node in thin):
         yield Knob("sum_rows", (4, 8, 16, 32), 16, "rows that a thin product takes through all their heads at once")
+
+
+def _tiny_knobs(operator: Operator, default: Mapping[str, KnobValue], isa: Isa) -> Iterator[Knob]:
+    nest = choices_of(operator, default)[-1].nest
+    found = [segments_in_lanes(nest, group, isa, rows) for rows in (2, 4, 8, 16) for group in nest.groups]
+    if choices := sorted({node.rows for node in found if node}):
+        # Where 16 rows fit too, 8 take at most half the registers.
+        rows = 8 if 16 in choices else 0
+        yield Knob("tiny_rows", (0, *choices), rows, "segments of up to this many rows share the lanes of a vector")
 
 
 def _scans(stage: Loops) -> bool:

@@ -16,13 +16,16 @@ from tuner.backends.cpu.nodes import (
     Jam,
     NarrowRows,
     RowsLoad,
+    SegmentsInLanes,
     TileDot,
     VectorLoop,
     VectorReduction,
     vectors_of,
 )
 from tuner.backends.cpu.plan import Plan
+from tuner.backends.cpu.tiny_segments import shape_of
 from tuner.lowering.guards import chosen
+from tuner.lowering.nest import Group
 from tuner.lowering.stages import Contraction, Loops, Scan, SoftmaxContraction, Stage
 from tuner.lowering.tiles import ByLength, Loop, Node, Pieces, Softmax, TiledStage, blocks_of, find, walk
 from tuner.ops.ir import SEGMENT, Apply, Expr, Read, free_indices
@@ -87,10 +90,31 @@ class Tally:
         counts = np.ones(count) * math.prod(np.ceil(self._extent(name) / size) for name, size in pieces.sizes)
         volumes = (self._volume([*stage.target.dims, *stage.reduced]) for stage in pieces.group.stages)
         work = sum(volumes, np.ones(count))
-        self._count("pieces", counts)
         self._add_intermediates(pieces)
-        self._add_stages(pieces.body, pieces)
+        for node in find(pieces.body, SegmentsInLanes):
+            self._add_tiny_segments(node, pieces.group)
+        if self._chosen.any():
+            self._count("pieces", counts[self._chosen])
+            self._add_stages(pieces.body, pieces)
         self._add_balance(work, counts, self.cycles - cycles, (self.sums["useful"] - useful) * self._plan.isa.lanes)
+
+    def _add_tiny_segments(self, node: SegmentsInLanes, group: Group) -> None:
+        """Those that it takes are no longer chosen. A turn costs the same, however few of its segments are tiny."""
+        (lengths,), lanes = self._lengths.values(), self._plan.isa.lanes
+        self._chosen = tiny = lengths <= node.rows
+        turns = np.full(len(tiny), (1 - (1 - tiny.mean()) ** node.segments) / node.segments)
+        self._count("turns", turns * node.segments)
+        for stage in group.stages:
+            indices = (*stage.reduced, *stage.target.dims)
+            issued = (
+                turns * node.segments * shape_of(map(self._plan.dims.__getitem__, indices), node.rows).stride / lanes
+            )
+            self._count("useful", self._volume(indices) / lanes)
+            self._count("issued", issued)
+            self._count("operations", issued * (2 + sum(map(_operations, stage.terms))))
+            self._count("loop_loads", issued)
+        self._note(tiny_rows=node.rows)
+        self._chosen = ~tiny
 
     def _add_stages(self, nodes: Iterable[Node], pieces: Pieces) -> None:
         for node in nodes:
@@ -130,7 +154,7 @@ class Tally:
     def _extent(self, index: str) -> Sizes:
         if index != SEGMENT and (offsets := self._plan.dims[index].offsets):
             dim, lengths = self._plan.dims[index], self._lengths[offsets][self._chosen]
-            blocks = np.ceil(lengths / (dim.block or 1))
+            blocks: Sizes = np.ceil(lengths / (dim.block or 1))
             return lengths / np.maximum(blocks, 1) if dim.within else blocks
         size = 1 if index == SEGMENT else self._plan.dims[index].size or self._plan.dims[index].typical or 1
         return np.full(int(self._chosen.sum()), float(size))

@@ -21,6 +21,7 @@ from tuner.backends.cpu.schedule import (
     StageSchedules,
     stage_schedules,
 )
+from tuner.backends.cpu.tiny_segments import segments_in_lanes
 from tuner.backends.cpu.variants import choices_of
 from tuner.backends.knobs import read_knobs
 from tuner.lowering.guards import Guard
@@ -71,6 +72,10 @@ def lower(
         if short and index:
             other = tuple(tile(stage, short[1], chunks) for stage in group.stages)
             body = ByLength(index, short[0], True, body=other), ByLength(index, short[0], False, body=body)
+        own = stages[group.stages[0].target.name]
+        rows = own.tiny_rows if isinstance(own, LoopsSchedule) else 0
+        if all(not each.low and rows < (each.high or math.inf) for each in guard):
+            body = (*filter(None, [segments_in_lanes(nest, group, isa, rows)]), *body)
         return Pieces(group, tuple(chunks.items()), body=body)
 
     launches = (Launch(number, body=tuple(map(pieces, groups))) for number, groups in enumerate(nest.launches, 1))
