@@ -9,7 +9,7 @@ from tuner.backends.codegen.tir import Int, Span, Value
 from tuner.backends.cpu.folding import TileFolder
 from tuner.backends.cpu.llvm import Pointer, greatest, least
 from tuner.backends.cpu.memory import ScratchAllocator
-from tuner.backends.cpu.nodes import PanelsLoad, TileDot
+from tuner.backends.cpu.nodes import SHALLOW, PanelsLoad, TileDot
 from tuner.backends.cpu.products import ProductEmitter
 from tuner.backends.cpu.scope import Scope
 from tuner.backends.cpu.tile import Panel, Rows, row_tiles
@@ -21,7 +21,6 @@ from tuner.lowering.tiles import Fold, Loop, Node, Store, TiledStage, find
 
 _FETCH_RATE = 4
 """Elements of the next segment that are fetched at each step of a tile."""
-_SHALLOW = 128
 
 
 class ContractionEmitter(ProductEmitter):
@@ -138,7 +137,7 @@ class ContractionEmitter(ProductEmitter):
         code, tile = self.code, self.tile
         width = code.let(least(self.block(self.dot.columns.index)[1] - first_column, tile.width))
         size = self.scope.segment.symbols.dims[self.dot.columns.index].size or tile.width
-        unrolls = self.columns.depth <= _SHALLOW and tile.vectors > 1 and size >= tile.width
+        unrolls = self.columns.depth <= SHALLOW and tile.vectors > 1 and size >= tile.width
         if unrolls:
             with code.when(width >= tile.width), code.loop(*span) as row:
                 self._finish_vectors(span, row, first_column, [(at, None) for at in range(0, tile.width, tile.lanes)])

@@ -15,6 +15,8 @@ from tuner.ops.ir import Reduce, show
 
 ROW_HEADER = 16
 """Words before the first packed row. The last of them is its scale."""
+SHALLOW = 128
+"""Up to this depth, storing a tile is a large part of its time."""
 
 Place = Literal["in place", "scratch", "bound"]
 Prefetch = Literal["next panel", "next rows", "next segment", "next head", "result"]

@@ -97,7 +97,11 @@ class OnlineSoftmaxEmitter(ProductEmitter):
         code, dot, stage, first = self.code, self.score_dot, self.stage, self.block(self.query)[0]
         with row_tiles(code, (self.needed.start, self.needed.stop), tile) as (span, _):
             if dot.prefetch:
-                with code.when(compare("<=", first, self.block(self.query, 0)[0])):
+                # One panel does the fetching. Under a condition it is the last, which tends to need the most keys.
+                start, stop = self.block(self.query, 0)
+                with code.when(
+                    compare(">=", first + self.width, stop) if stage.condition else compare("<=", first, start)
+                ):
                     terms = (stage.keys.term, stage.keys.depth), (stage.values.term, stage.values.index)
                     self._prefetch(span, self.key, *terms)
             place = code.let(span[0] - self.block(self.key)[0])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tuner.backends.codegen.tir import Int, Span, Value, divide_up, select, value_of
 from tuner.backends.cpu import dots, llvm, neon, vector_math
+from tuner.backends.cpu.lanes import stride_of
 from tuner.backends.cpu.llvm import Pointer, least
 from tuner.backends.cpu.nodes import BlockLoad, PanelsLoad, RowsLoad
 from tuner.backends.cpu.product_tiling import loads_along_depth
@@ -15,6 +16,7 @@ from tuner.backends.cpu.tile import Panel, Rows
 from tuner.lowering.algebra import reads
 
 _WORDS_AHEAD = 4
+_ROWS_AHEAD = 32
 _SHORT_SUM = 124
 """What the positive steps of a column that meet in one 16-bit sum may add up to, and likewise the negative ones.
 
@@ -50,7 +52,7 @@ class Packer:
             with code.loop(0, self.count) as item, code.loop(0, self.words, self.lanes) as word:
                 store(item, word, words(item, word, True))
         else:
-            self._transpose(self.count, self.words, lambda item, word: words(item, word, False), store)
+            self._transpose(False, words, store)
 
     def to_panels(self, panel: Panel, load: PanelsLoad) -> None:
         """panels[item // width, word, item % width]
@@ -73,7 +75,7 @@ class Packer:
         if load.streams:
             self._stream(panel, load, scales)
         elif load.along_depth:
-            self._transpose(self.words, self.count, lambda word, item: words(item, word, True), store)
+            self._transpose(True, words, store)
         else:
             with code.loop(0, self.words) as word, code.loop(0, self.count, self.lanes) as item:
                 store(word, item, words(item, word, False))
@@ -152,12 +154,15 @@ class Packer:
         return words
 
     def _transpose(
-        self, lines: Int, length: Int, load: Callable[[Int, Int], Value], store: Callable[[Int, Int, Value], None]
+        self, along_depth: bool, words: Callable[[Int, Int, bool], Value], store: Callable[[Int, Int, Value], None]
     ) -> None:
         """Load vectors across the lines and store them along the lines, a square of registers at a time."""
         code, lanes = self.code, self.lanes
+        lines, length = (self.words, self.count) if along_depth else (self.count, self.words)
         with code.loop(0, length, lanes) as place, code.loop(0, lines, lanes) as line:
-            square = [load(line, code.let(least(place + n, length - 1))) for n in range(lanes)]
+            self._fetch_next_square(along_depth, *((place, line) if along_depth else (line, place)))
+            places = [code.let(least(place + n, length - 1)) for n in range(lanes)]
+            square = [words(at, line, True) if along_depth else words(line, at, False) for at in places]
             for size in (2**n for n in range(lanes.bit_length() - 1)):
                 lows = [lane - size + lanes if lane & size else lane for lane in range(lanes)]
                 highs = [lane + lanes if lane & size else lane + size for lane in range(lanes)]
@@ -166,6 +171,17 @@ class Packer:
                     square[n], square[n + size] = code.let(a.pick(lows, b)), code.let(a.pick(highs, b))
             for n, vector in enumerate(square):
                 store(line + n, place, vector)
+
+    def _fetch_next_square(self, along_depth: bool, item: Int, word: Int) -> None:
+        """The later rows of a ragged argument, which a CPU cannot guess: each is read a line at a time, in turn."""
+        operand, nest = self.operand, self.scope.segment.plan.nest
+        row, along = (operand.index, operand.depth) if along_depth else (operand.depth, operand.index)
+        corner = {operand.index: self.items[0] + item, operand.depth: self.steps[0] + word * self.packing.depth}
+        for read in dict.fromkeys(reads(operand.term)) if nest.symbols.dims[row].ragged else ():
+            if (stride := stride_of(nest, read, row)) and nest.step(read, along) == "contiguous":
+                first = self.code.pin(self.scope.at(corner).address(read))
+                for later in range(_ROWS_AHEAD, _ROWS_AHEAD + self.lanes):
+                    self.code.prefetch(first + later * stride)
 
     def _find_scales(self, scales: Callable[[Int], Pointer], short_sums: bool) -> None:
         """An item's largest magnitude over 127, or with `short_sums`, its largest sum of one sign over `_SHORT_SUM`.

@@ -10,7 +10,7 @@ from tuner.backends.cpu.isa import isa_of
 from tuner.backends.cpu.microkernels import micro_kernels
 from tuner.backends.cpu.microkernels.portable import MULTIPLY_ADD
 from tuner.backends.cpu.microkernels.record import MicroKernel
-from tuner.backends.cpu.nodes import PanelsLoad, Place, Prefetch, RegisterTile, RowsLoad, TileDot
+from tuner.backends.cpu.nodes import SHALLOW, PanelsLoad, Place, Prefetch, RegisterTile, RowsLoad, TileDot
 from tuner.backends.cpu.schedule import ContractionSchedule, ProductSchedule, SoftmaxSchedule
 from tuner.lowering.algebra import coefficient, make, parts, reads
 from tuner.lowering.nest import Nest
@@ -52,6 +52,8 @@ class ProductTiler:
         kernel = self.kernels["float32"] if depth in self.symbols.exact else kernel
         in_place = self._in_place(rows, depth, kernel) or self._is_triangle(stage, kernel)
         tile = self._tile(kernel, schedule, padded=schedule.pack_rows or not in_place)
+        if (needed := math.ceil((self.dims[columns.index].size or tile.width) / self.lanes)) < tile.vectors:
+            tile = tile.narrowed(needed)  # The knobs were chosen for a wider stage.
         block, size = schedule.depth_block * kernel.packing.depth, self.dims[depth].size
         if size:  # A fixed depth is cut evenly.
             block = round_up(math.ceil(size / math.ceil(size / block)), self.lanes * kernel.packing.depth)
@@ -154,7 +156,7 @@ class ProductTiler:
             found.append("next rows")
         if isinstance(read := columns.operand.term, Read) and self._follows_on(read.tensor):
             found.append("next segment")
-        if columns.streams:
+        if columns.streams or columns.depth <= SHALLOW:
             found.append("result")
         return tuple(found)
 
