@@ -171,13 +171,14 @@ def _loop_knobs(nest: Nest, isa: Isa) -> Iterator[Knob]:
         and all(not dims[name].ragged or dims[name].block for name in stage.target.dims if not _scans(stage))
         for stage in loops
     )
+    passes = [stage for stage in loops if not _merges_blocks(nest, stage)]
     statements = {statement_of(stage.target.name) for stage in nest.stages}
-    whole_rows = sums_rows and len(statements) == 1 and len(loops) <= 2
+    whole_rows = sums_rows and len(statements) == 1 and len(passes) <= 2
     yield Knob("loop_vectors", widest, widest[-1] if whole_rows else 4, "vectors in one turn of a plain loop")
     yield Knob(
         "loop_rows",
         (1, 4, 16, 64),
-        4 if len(loops) == len(nest.stages) > 1 else 16,
+        4 if len(loops) == len(nest.stages) and len(passes) > 1 else 16,
         "rows in a piece of plain loops",
     )
     yield Knob("loop_tail", ("split", "pad"), "split", "full vectors and a tail, or one loop padded under a mask")
@@ -200,7 +201,7 @@ def _loop_knobs(nest: Nest, isa: Isa) -> Iterator[Knob]:
     if any(isinstance(node, Jam) or (isinstance(node, VectorReduction) and node.lookahead) for node in thin):
         sums = tuple(count for count in (4, 8, 16) if count < isa.registers)
         yield Knob("jam_sums", sums, sums[-1], "registers of sums in a thin product")
-        yield Knob("fetch_rows", (0, 4, 8, 16, 32), 16, "rows ahead that a thin product fetches")
+        yield Knob("fetch_rows", (0, 4, 8, 16, 32, 64), 16, "rows ahead that a thin product fetches")
     if any(isinstance(node, VectorReduction) and node.resumes for node in thin):
         yield Knob("sum_rows", (4, 8, 16, 32), 16, "rows that a thin product takes through all their heads at once")
 
@@ -212,6 +213,13 @@ def _tiny_knobs(operator: Operator, default: Mapping[str, KnobValue], isa: Isa) 
         # Where 16 rows fit too, 8 take at most half the registers.
         rows = 8 if 16 in choices else 0
         yield Knob("tiny_rows", (0, *choices), rows, "segments of up to this many rows share the lanes of a vector")
+
+
+def _merges_blocks(nest: Nest, stage: Loops) -> bool:
+    """Whether it is a small stage of a split, which sees no rows."""
+    dims = nest.symbols.dims
+    has_rows = any(dims[name].ragged and not dims[name].counts_blocks for name in (*stage.target.dims, *stage.reduced))
+    return not has_rows and any(dim.block for dim in dims.values())
 
 
 def _scans(stage: Loops) -> bool:
