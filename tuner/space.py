@@ -9,9 +9,11 @@ import math
 import random
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ragtune.errors import InputError
 from tuner import portfolio
+from tuner.ops.samples import Lengths
 
 KnobValue = int | str | bool
 
@@ -82,6 +84,8 @@ class Space:
     """Equal for legal schedules that compile to the same code, of which a search need try only one."""
     algorithm: tuple[str, ...] = ()
     """The knobs that choose an algorithm or a structure. The others choose its tiles."""
+    reached: Callable[[Any, Lengths], Hashable] = lambda code, lengths: code
+    """Of a code key, the part that segments of these lengths run."""
 
     @property
     def default(self) -> Schedule:
@@ -107,6 +111,19 @@ class Space:
             schedule = Schedule(dict(zip(names, values, strict=True)))
             if self.objection(schedule) is None:
                 yield schedule
+
+    def for_lengths(self, lengths: Lengths) -> Space:
+        """The same space, in which schedules that differ only for other lengths count as one."""
+        return replace(self, code_key=lambda schedule: self.reached(self.code_key(schedule), lengths))
+
+    def simplest(self, schedule: Schedule) -> Schedule:
+        """With the default for each knob that changes nothing."""
+        code = self.code_key(schedule)
+        for knob in (knob for knob in self.knobs if schedule[knob.name] != knob.default):
+            simpler = schedule.changed({knob.name: knob.default})
+            if self.objection(simpler) is None and self.code_key(simpler) == code:
+                schedule = simpler
+        return schedule
 
     def algorithm_of(self, schedule: Schedule) -> dict[str, KnobValue]:
         """The schedule's knobs that choose an algorithm, with a portfolio's threshold if it switches between two."""

@@ -32,6 +32,7 @@ _DISTANT_HINTS = 2
 _TRIALS_BEFORE_STOPPING = 16
 """Of its own, however much earlier jobs tried."""
 _SMALLEST_ROUND = 4
+_TYPICAL_LENGTHS = 512
 _BOARDS_FOR_A_SPARE_ROUND = 2
 ROUNDS_AT_ONCE = 8
 """The most that one step proposes."""
@@ -122,8 +123,9 @@ class Planner:
         features = self._cached_features()
         may_stop = self._job.until_no_gain and self._task.trials_done >= _TRIALS_BEFORE_STOPPING
         strategy = get_strategy(self._job.strategy, features, self._job.seed, self._hints, self._ranker, may_stop)
+        space = self._spaces.allowed.for_lengths(self._workload.quantiles(_TYPICAL_LENGTHS))
         with cores.spare():
-            proposals = strategy.propose(self._spaces.allowed, self._history, count)
+            proposals = strategy.propose(space, self._history, count)
         return [Trial(role="search", schedule=dict(one.schedule), predicted=one.predicted) for one in proposals]
 
     def _cached_features(self) -> Features:

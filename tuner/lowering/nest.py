@@ -10,7 +10,7 @@ for launch in launches:                  # a barrier follows each
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tuner.lowering.algebra import coefficient, rewrite
@@ -19,6 +19,7 @@ from tuner.lowering.stages import PRODUCT, TOTAL, Contraction, Loops, Scan, Soft
 from tuner.ops.ir import SEGMENT, Apply, Dim, Expr, Index, Length, Read, free_indices, walk
 
 Fusion = Literal["none", "rows", "segment"]
+Step = Literal["still", "contiguous", "scattered"]
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,13 @@ class Group:
         return {read.tensor for stage in self.stages for read in stage.reads}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Nest:
     symbols: Symbols
     launches: tuple[tuple[Group, ...], ...]
     short: frozenset[str] = frozenset()
     """The offsets whose lengths are known to be small."""
+    _steps: dict[tuple[Read, str], Step] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def groups(self) -> list[Group]:
@@ -81,8 +83,13 @@ class Nest:
     def stored_dims(self, name: str) -> list[Dim]:
         return [self.symbols.dims[self.symbols.tensors[name].dims[at]] for at in self.stored_order(name)]
 
-    def step(self, read: Read, index: str) -> Literal["still", "contiguous", "scattered"]:
+    def step(self, read: Read, index: str) -> Step:
         """How a read moves through memory as the index grows."""
+        if (read, index) not in self._steps:
+            self._steps[read, index] = self._step(read, index)
+        return self._steps[read, index]
+
+    def _step(self, read: Read, index: str) -> Step:
         moving = [at for at, subscript in enumerate(read.subscripts) if index in free_indices(subscript)]
         if not moving:
             return "still"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from tuner.lowering.algebra import is_product, reads
@@ -68,7 +69,7 @@ class _Stage:
     def reduced(self) -> tuple[str, ...]:
         return ()
 
-    @property
+    @functools.cached_property
     def reads(self) -> list[Read]:
         return [read for read in reads(*self.terms) if read not in (TOTAL, PRODUCT)]
 

@@ -13,6 +13,7 @@ Rules that every back end and the reference keep:
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -107,12 +108,20 @@ class Read:
     tensor: str
     subscripts: tuple[Expr, ...]
 
+    @functools.cached_property
+    def indices(self) -> frozenset[str]:
+        return frozenset[str]().union(*map(free_indices, self.subscripts))
+
 
 @dataclass(frozen=True)
 class Apply:
     op: str
     """One of `+ - * / // %`, `neg`, COMPARISONS, LOGIC or FUNCTIONS. As a number, a comparison is 0 or 1."""
     args: tuple[Expr, ...]
+
+    @functools.cached_property
+    def indices(self) -> frozenset[str]:
+        return frozenset[str]().union(*map(free_indices, self.args))
 
 
 @dataclass(frozen=True)
@@ -224,14 +233,17 @@ def with_children(expr: Expr, new: tuple[Expr, ...]) -> Expr:
 
 
 def walk(expr: Expr) -> Iterator[Expr]:
-    yield expr
-    for child in children(expr):
-        yield from walk(child)
+    waiting = [expr]
+    while waiting:
+        yield (node := waiting.pop())
+        waiting += reversed(children(node))
 
 
 def free_indices(expr: Expr) -> frozenset[str]:
     if isinstance(expr, Index):
         return frozenset({expr.name})
+    if isinstance(expr, Read | Apply):
+        return expr.indices
     inner = frozenset[str]().union(*map(free_indices, children(expr)))
     if isinstance(expr, Reduce):
         return inner | {expr.index} if expr.op == "softmax" else inner - {expr.index}

@@ -7,7 +7,7 @@ import itertools
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -18,7 +18,7 @@ from tuner.costmodel.model import TaskModel
 from tuner.costmodel.ranker import Ranker
 from tuner.search.evolution import evolve, mutate
 from tuner.search.pairing import pairings
-from tuner.search.random_search import draw_new, step_rng
+from tuner.search.random_search import LISTED, draw_new, step_rng
 from tuner.search.stopping import has_converged
 from tuner.search.strategy import Proposal
 from tuner.space import Schedule, Space
@@ -31,6 +31,8 @@ _TRIALS_TO_PAIR = 24
 _ELITE = 6
 _SHORTLIST = 192
 _MOST_WAITING = 128
+_MOST_DRAWS = 300
+"""A large space may hold few different kernels. These draws find none once nearly all have been tried."""
 _EXPLORATION_WEIGHT = 2.0
 """The standard deviations that the upper confidence bound adds to a predicted speed."""
 
@@ -49,6 +51,7 @@ class ModelSearch:
         untried = _Untried(space, [trial.schedule for trial in own])
         given = filter(None, map(space.adapt, (space.default, *self.hints)))
         proposals = [Proposal(schedule) for schedule in given if untried.take(schedule)][:count]
+        given_count = len(proposals)
         # Portfolios do not breed, unless the user's fixed knobs make every schedule one.
         elite = fastest([trial for trial in own if len(trial.schedule) == len(space.knobs)], _ELITE) or [space.default]
 
@@ -67,7 +70,10 @@ class ModelSearch:
                 proposals += _pick(model, candidates, waiting[-_MOST_WAITING:], count - len(proposals))
             for proposal in proposals:
                 untried.take(proposal.schedule)
-        return proposals + _explore(space, elite, untried, count - len(proposals), rng)
+        proposals += _explore(space, elite, untried, count - len(proposals), rng)
+        # A knob that the timings cannot judge keeps its default, which is the best guess for other lengths.
+        found = [replace(each, schedule=space.simplest(each.schedule)) for each in proposals[given_count:]]
+        return proposals[:given_count] + found
 
     def _fit(self, space: Space, known: Sequence[Trial]) -> TaskModel:
         if space not in self._encoders:
@@ -133,6 +139,8 @@ def _explore(space: Space, elite: list[Schedule], untried: _Untried, count: int,
     """Without a model, variations of what is known to be good teach more than uniform draws, so they come first."""
     variations = (mutate(space, rng.choice(elite), rng, rate=0.5) for _ in range(20 * count))
     found = list(itertools.islice((each for each in variations if each in space and untried.take(each)), count))
-    while len(found) < count and (drawn := draw_new(space, untried.seen, count - len(found), rng)):
+    draws = space.size if space.size <= LISTED else _MOST_DRAWS
+    while len(found) < count and draws > 0 and (drawn := draw_new(space, untried.seen, count - len(found), rng)):
         found += filter(untried.take, drawn)
+        draws -= len(drawn)
     return list(map(Proposal, found))

@@ -10,7 +10,7 @@ from tuner.search.strategy import Proposal
 from tuner.space import Schedule, Space
 from tuner.trial import Trial
 
-_LISTED = 2048
+LISTED = 2048
 """A space this small is listed whole, so that its last untried schedules are found."""
 
 
@@ -39,7 +39,7 @@ def draw_new(space: Space, tried: Collection[Schedule], count: int, rng: random.
             repeats += 1
         else:
             drawn[schedule], repeats = None, 0
-    if len(drawn) < count and space.size <= _LISTED:
+    if len(drawn) < count and space.size <= LISTED:
         left = [schedule for schedule in space if schedule not in tried and schedule not in drawn]
         drawn.update(dict.fromkeys(rng.sample(left, min(count - len(drawn), len(left)))))
     return list(drawn)

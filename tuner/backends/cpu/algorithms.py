@@ -95,8 +95,9 @@ def _split_sizes(operator: Operator) -> tuple[int, int]:
     nest, row = nest_of(operator, NestSchedule()), 1
     dims = nest.symbols.dims
     for stage in nest.stages:
-        if any(dims[name].ragged for name in stage.reduced):
-            row = max(row, math.prod(dims[name].size or 1 for name in (*stage.target.dims, *stage.reduced)))
+        own = [dims[name] for name in (*stage.target.dims, *stage.reduced)]
+        if any(dim.ragged for dim in own):
+            row = max(row, math.prod(dim.size or 1 for dim in own))
     block = next(size for size in _BLOCKS if size >= max(256, _BLOCK_ELEMENTS / row))
     length = next(
         (size for size in _SPLIT_LENGTHS if size >= max(4096, 16 * _BLOCK_ELEMENTS / row)), _SPLIT_LENGTHS[-1]

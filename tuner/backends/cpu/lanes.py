@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Literal
 
@@ -36,6 +37,7 @@ def short_stride(nest: Nest, isa: Isa, read: Read, index: str) -> int | None:
     return stride if 1 < stride <= _LONGEST_STRIDE and isa.has_masks else None
 
 
+@functools.lru_cache(maxsize=4096)
 def vector_index(nest: Nest, stage: Loops, isa: Isa, choice: Lanes = "auto") -> str | None:
     """Of those that the choice allows, the index that costs the fewest loads an element."""
     dims, reduction = nest.symbols.dims, stage.reduction
@@ -74,6 +76,7 @@ def _is_unless(node: Expr) -> bool:
     return isinstance(node, Apply) and node.op == UNLESS
 
 
+@functools.lru_cache(maxsize=4096)
 def narrow_rows(nest: Nest, stage: Loops, isa: Isa) -> tuple[str, str | None] | None:
     """The ragged index and the narrow one, if any, whose elements lie side by side in every tensor that has both."""
     dims, reduction = nest.symbols.dims, stage.reduction

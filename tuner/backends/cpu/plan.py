@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from ragtune.runtime.target import Target
@@ -12,10 +12,11 @@ from tuner.backends.cpu.microkernels.record import MicroKernel
 from tuner.backends.cpu.nodes import Jam, NarrowRows, PanelsLoad, SegmentsInLanes, TileDot, VectorLoop, VectorReduction
 from tuner.backends.cpu.schedule import DriverSchedule
 from tuner.lowering.definitions import Symbols
-from tuner.lowering.guards import Guard, describe_guard
+from tuner.lowering.guards import Guard, chosen, describe_guard
 from tuner.lowering.nest import Group, Nest
 from tuner.lowering.tiles import ByLength, Launch, Loop, Pieces, TiledStage, describe, find, walk
 from tuner.ops.ir import Dim, Program
+from tuner.ops.samples import Lengths
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,20 @@ class Plan:
 
     def boundaries(self) -> set[int]:
         return {size for variant in self.variants for size in variant.boundaries()}
+
+    def reached(self, lengths: Lengths) -> Hashable:
+        """Equal for plans that run the same code on each segment of these lengths."""
+        parts = []
+        for variant in self.variants:
+            own = chosen(variant.guard, lengths)
+            longest = max(each[own].max(initial=0) for each in lengths.values())
+            tiny = find(variant.launches, SegmentsInLanes)
+            if len(tiny) == len(variant.pieces) == 1 and longest <= tiny[0].rows:
+                code: Hashable = tiny[0], variant.pieces[0].group.stages
+            else:
+                code = variant.launches, variant.storage_multiple
+            parts += [(own.tobytes(), code)] if own.any() else []
+        return self.driver, *parts
 
     def describe(self) -> str:
         texts = []

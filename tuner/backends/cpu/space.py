@@ -17,6 +17,7 @@ from tuner.backends.cpu.lanes import narrow_rows, vector_index
 from tuner.backends.cpu.loop_tiling import tile_loops
 from tuner.backends.cpu.microkernels import micro_kernels
 from tuner.backends.cpu.nodes import Jam, VectorReduction
+from tuner.backends.cpu.plan import Plan
 from tuner.backends.cpu.schedule import LoopsSchedule, NestSchedule, nest_of
 from tuner.backends.cpu.slots import BALANCES
 from tuner.backends.cpu.tiling import plan_of
@@ -65,6 +66,7 @@ def space_of(operator: Operator, target: Target, threads: int) -> Space:
         swappable,
         lambda schedule: plan_of(operator, schedule, target),
         algorithm,
+        Plan.reached,
     )
 
 
