@@ -6,7 +6,9 @@ import random
 import numpy as np
 from pydantic import TypeAdapter
 
-from ragtune import load
+from measure.cases import Cases
+from measure.check import WrongResult
+from ragtune import Workload, load
 from ragtune.operators import Operator
 from ragtune.runtime.target import INSTRUCTION_SETS, host_flags, host_target
 from tuner.backends import get_backend
@@ -63,3 +65,16 @@ def check(op, built, batches, threads=(1, 3)):
         assert_matches(op, first, arrays)
         for kernel in kernels:
             np.testing.assert_array_equal(kernel(**arrays, out=np.full_like(first, np.nan)), first)
+
+
+def check_as_a_board_does(op, built, schedule, target=HOST):
+    """Between guard zones, on empty batches, a NaN and hard values, in each algorithm that the kernel holds."""
+    shapes = {"lengths": [dict.fromkeys(op.offsets_arguments, 5)]}
+    cases, kernel = Cases(Workload.parse({"operator": op.canonical(), "shapes": shapes}), 1 << 33), load(built)
+    for case in cases.edges([], BACKEND.rewritten_lengths(op, schedule, target)):
+        with np.errstate(all="ignore"):
+            kernel(**case.arrays, out=case.outs[0].array)
+        try:
+            case.verify([1.0])
+        except WrongResult as error:
+            raise WrongResult(f"{case.label}: {error}") from None

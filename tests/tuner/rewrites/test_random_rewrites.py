@@ -1,20 +1,15 @@
 """Random expressions of each rule's kind, under random algorithms, structures and tiles, against the reference."""
 
-import os
 import random
 
-import numpy as np
 import pytest
 import rewritten
-from cpus import BACKEND, HOST, TARGETS, check
+from cpus import BACKEND, HOST, TARGETS, check, check_as_a_board_does
 
-from measure.cases import Cases
-from measure.check import WrongResult
-from ragtune import Workload, load
 from tuner.rewrites import RULES
 
 LENGTHS = [0, 1, 2, 3, 5, 15, 16, 17, 33, 64, 65, 130, 300]
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, int(os.environ.get("REWRITES", "10"))))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 10))]
 
 
 def schedule_with(rule, op, target, rng):
@@ -47,13 +42,4 @@ def test_a_rewritten_kernel_is_right_on_noise_and_on_hard_values(rule, seed):
     mixed = {name: rng.sample(LENGTHS, len(LENGTHS)) for name in op.offsets_arguments}
     one_row = {name: [300, 70] if number else [1, 2] for number, name in enumerate(op.offsets_arguments)}
     check(op, built, [mixed, one_row, dict.fromkeys(op.offsets_arguments, ())])
-
-    shapes = {"lengths": [dict.fromkeys(op.offsets_arguments, 5)]}
-    cases, kernel = Cases(Workload.parse({"operator": op.canonical(), "shapes": shapes}), 1 << 33), load(built)
-    for case in cases.edges([], BACKEND.rewritten_lengths(op, schedule, target)):
-        with np.errstate(all="ignore"):
-            kernel(**case.arrays, out=case.outs[0].array)
-        try:
-            case.verify([1.0])
-        except WrongResult as error:
-            pytest.fail(f"{case.label}: {error}")
+    check_as_a_board_does(op, built, schedule, target)

@@ -109,6 +109,13 @@ def test_schedules_with_the_same_code_are_tried_once():
     assert len(history) == len({space.code_key(trial.schedule) for trial in history}) == 6 * 3
 
 
+def test_knobs_that_the_lengths_never_reach_cost_no_trials_and_keep_their_defaults():
+    space = replace(SPACE, reached=lambda schedule, lengths: (schedule["c"], schedule["order"])).for_lengths({})
+    history = search("model", 0, 100, space)
+    assert len(history) == len({(trial.schedule["c"], trial.schedule["order"]) for trial in history}) == 7 * 3
+    assert {trial.schedule[name] for trial in history for name in "abde"} == {8}
+
+
 def test_with_leave_to_stop_a_search_ends_only_once_it_has_stopped_gaining():
     strategy, history = get_strategy("model", features, may_stop=True), []
     while len(history) < 200 and (proposals := strategy.propose(SPACE, history, 8)):
