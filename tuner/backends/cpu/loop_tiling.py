@@ -19,6 +19,8 @@ VECTOR_PIECE = 64
 _ANY_SIZE = 2**20
 _WINDOW_WORDS = 1 << 16
 """A scan's scratch, which should stay in the second-level cache."""
+_BLOCK_LOOKAHEAD = 16
+"""A segment that is long enough to be cut into blocks comes from beyond the caches."""
 _MOST_REGISTERS = 8
 _MOST_DOTS = 8
 """Each reads a row of its own, and a CPU follows only so many streams."""
@@ -50,7 +52,9 @@ class _LoopTiler:
         along = reduction is not None and index == reduction.index
         vectors = self._vectors(index, self.schedule.loop_vectors) if index else None
         if reduction:
-            lookahead = self.schedule.lookahead if not along and self.dims[reduction.index].ragged else 0
+            dim = self.dims[reduction.index]
+            lookahead = self.schedule.lookahead or (_BLOCK_LOOKAHEAD if dim.within else 0)
+            lookahead = lookahead if dim.ragged and not along else 0
             body = (VectorReduction(reduction, vectors if along else None, lookahead), *body)
         return self._outer_loops([index], *((VectorLoop(vectors, body=body),) if vectors and not along else body))
 
