@@ -8,7 +8,7 @@ import statistics
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +64,10 @@ def read(name: str, folder: Path = RECORDINGS) -> Recording:
     workload, target = Workload.parse(stored["workload"]), Target(**stored["target"])
     rows = {Schedule(dict(zip(stored["knobs"], values, strict=True))): rest for values, *rest in stored["trials"]}
     space = get_backend("cpu").space(workload.operator, target, stored["threads"])
+    default = next(iter(rows))
+    # The space as it was recorded. A schedule that lacks a later knob gives the code that it gave without it.
+    knobs = tuple(replace(knob, default=default[knob.name]) for knob in space.knobs if knob.name in default)
+    space = replace(space, knobs=knobs)
     if difference := _difference(list(rows), space):
         raise RagtuneError(f"the recording {name} is of another space, as {difference}: {RECORD_AGAIN}")
     return Recording(
@@ -79,11 +83,7 @@ def read(name: str, folder: Path = RECORDINGS) -> Recording:
 
 
 def _difference(recorded: Sequence[Schedule], space: Space) -> str | None:
-    then, now = recorded[0], space.default
-    changes = [f"{knob} is new" for knob in now if knob not in then]
-    changes += [f"{knob} is gone" for knob in then if knob not in now]
-    changes += [f"{knob} has another default" for knob in now if then.get(knob, now[knob]) != now[knob]]
-    if changes:
+    if changes := [f"{knob} is gone" for knob in recorded[0] if knob not in space.default]:
         return "the knob " + " and the knob ".join(changes)
     illegal = sum(schedule not in space for schedule in recorded)
     return f"{illegal} of its schedules are no longer legal" if illegal else None

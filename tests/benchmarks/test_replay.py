@@ -102,12 +102,17 @@ def test_a_recording_of_another_generator_is_used_with_a_warning(train_prior, mo
     assert f"layer_norm has the times of generator {then}, and this is {then + 1}" in done.stderr
 
 
+def test_a_recording_keeps_its_own_knobs_and_defaults(work, monkeypatch):
+    space = recording.read("layer_norm", work).space
+    knobs = (*(replace(knob, default=knob.choices[-1]) for knob in space.knobs), Knob("novel", (1, 2), 1, ""))
+    monkeypatch.setattr(type(BACKEND), "space", lambda *_: replace(space, knobs=knobs))
+    assert recording.read("layer_norm", work).space.knobs == space.knobs
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda space: {"knobs": (*space.knobs, Knob("novel", (1, 2), 1, ""))}, "the knob novel is new"),
         (lambda space: {"knobs": space.knobs[1:]}, " is gone"),
-        (lambda space: {"knobs": tuple(replace(knob, default=0) for knob in space.knobs)}, " has another default"),
         (lambda space: {"objection": lambda each: None if each == space.default else "no"}, "3 of its schedules"),
     ],
 )
