@@ -132,21 +132,22 @@ class Cases:
         """A batch of its own, since a kernel may tile the batch's rows as well as a segment's.
 
         With several offsets, the length also meets a short one, for which the kernel may have another algorithm.
+        Such a pair may give one long sum that cancels, so it is judged as hard values are.
         """
         several = len(self.program.offsets) > 1
-        given = [[length]] if length <= _LONGEST_PAIR or not several else []
-        given += [[length, *[1] * (len(self.program.offsets) - 1)]] if several else []
-        batches = (next(_batches(self.program, lengths)) for lengths in given)
-        return [self._edge_case(batch, length, _COMMON_EDGES) for batch in batches if self._has_room(batch)]
+        given: list[tuple[list[int], type[Case]]] = [([length], Case)] if length <= _LONGEST_PAIR or not several else []
+        given += [([length, *[1] * (len(self.program.offsets) - 1)], HardCase)] if several else []
+        batches = ((next(_batches(self.program, lengths)), kind) for lengths, kind in given)
+        return [self._edge_case(batch, length, _COMMON_EDGES, kind) for batch, kind in batches if self._has_room(batch)]
 
     def _has_room(self, batch: Lengths) -> bool:
         program = self._small
         tensors = [tensor for tensor in program.arguments if not is_weight(program, tensor)]
         return sum(bytes_of(program, tensor, batch) for tensor in tensors) <= self._memory_bytes / _KEPT_TILE_CASES
 
-    def _edge_case(self, lengths: Lengths, seed: int, edges: Sequence[int]) -> Case:
+    def _edge_case(self, lengths: Lengths, seed: int, edges: Sequence[int], kind: type[Case] = Case) -> Case:
         inputs = self._guarded(self._sampler.inputs(lengths, seed, small_tables=True))
-        return Case(self._small, lengths, inputs, _EDGE_REFERENCE_WORK, edges)
+        return kind(self._small, lengths, inputs, _EDGE_REFERENCE_WORK, edges)
 
     def _timed_case(self, lengths: Lengths, seed: int, limit: float) -> Case:
         return Case(self.program, lengths, self._guarded(self._sampler.inputs(lengths, seed)), limit, _COMMON_EDGES)

@@ -57,11 +57,11 @@ def _distances(rng, widths):
 
 
 def expand(rng):
-    return _distances(rng, [5, 16, 100, 600])
+    return _distances(rng, [9, 16, 100, 600])
 
 
 def unroll_sums(rng):
-    return _distances(rng, [2, 3, 4])
+    return _distances(rng, [2, 3, 4, 7])
 
 
 def share_rows(rng):

@@ -9,7 +9,7 @@ from tuner.ops.ir import Reduce, Statement
 from tuner.rewrites import expand, hoist, reorder, scan, share_rows, split, unroll
 from tuner.rewrites.rule import Algorithm, Rule, Site
 
-RULES = (hoist.RULE, reorder.RULE, expand.RULE, scan.RULE, unroll.RULE, share_rows.RULE, split.RULE)
+RULES = (hoist.RULE, reorder.RULE, unroll.RULE, expand.RULE, scan.RULE, share_rows.RULE, split.RULE)
 """In the order that they are applied. Each sees what the earlier ones made."""
 _PASSES = 4
 """A rule may apply to its own results, as along a chain of products."""

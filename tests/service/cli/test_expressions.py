@@ -39,7 +39,7 @@ def test_explain_prints_the_nest_and_the_padding(cli):
     assert "loop_vectors" in text
     assert "for segment b, d by " in text
     assert "7,680 elements" in text
-    assert "bound by memory" in text and "Rewrites" not in text
+    assert "bound by memory" in text and "Rewrites\n  split_block in out, where length" in text
 
 
 def test_a_parse_error_reaches_the_user_with_its_place(cli):

@@ -15,7 +15,7 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 10
 def schedule_with(rule, op, target, rng):
     """Half are near the default. The rule is on, and starts at lengths that a test can afford."""
     space = BACKEND.space(op, target, 2)
-    held = {rule: {"split_block": 64, "unroll_sums": 4}.get(rule, True), "split_from": rng.choice([0, 256])}
+    held = {rule: {"split_block": 64, "unroll_sums": 8}.get(rule, True), "split_from": rng.choice([0, 256])}
     held |= {"split_block": rng.choice([64, 128])}
     space = space.fix({name: value for name, value in held.items() if name in space.default})
     return space.sample(rng) if rng.random() < 0.5 else space.default

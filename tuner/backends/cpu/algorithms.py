@@ -80,7 +80,9 @@ def _candidates(operator: Operator, isa: Isa) -> Iterator[Knob]:
     yield Knob("chunk", (32, 48, 64, 96, 128), 64, "rows in a chunk of a causal product")
     for name in ("hoist", "reorder", "expand", "scan", "share_rows"):
         yield Knob(name, _FLAG, True, summaries[name])
-    yield Knob("unroll_sums", (0, 4, 8), 4, f"{summaries['unroll_sums']}, up to this many")
+    # Rows then fill the lanes. Wider ones must be gathered, which pays only if each meets many others.
+    unrolled = 4 if nest_of(operator, NestSchedule()).is_linear else 8
+    yield Knob("unroll_sums", (0, 4, 8), unrolled, f"{summaries['unroll_sums']}, up to this many")
     yield Knob("split_block", blocks, block, f"{summaries['split_block']}: the rows in a block")
     yield Knob(
         "few_rows", (0, 2, 4, 8, 16, 32, 128), isa.lanes, "a product with fewer rows reads its operands in place"

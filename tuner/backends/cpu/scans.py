@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from tuner.backends.codegen.tir import Int, Value, compare
+from tuner.backends.codegen.tir import Int, Value, compare, select
 from tuner.backends.cpu.llvm import greatest, least
 from tuner.backends.cpu.memory import ScratchAllocator
 from tuner.backends.cpu.reductions import BLOCK, MERGES, Total, finished, weight_of
@@ -32,13 +32,18 @@ class _Running:
         self.totals = [Total(scope, replace(scan, condition=None), scope.lanes, weight) for scope in scopes]
         self.count = self.code.variable(0)
 
+    def take_one(self) -> None:
+        """Ending a block is left to the caller."""
+        taken = self.count.get()
+        step = self.code.let(self.start + taken * self.direction)
+        for scope, total in zip(self.scopes, self.totals, strict=True):
+            total.add(scope.at({self.scan.index: step}))
+        self.count.set(taken + 1)
+
     def take_until(self, count: Int) -> None:
         with self.code.repeat(self.count, self.code.let(count)):
             taken = self.count.get()
-            step = self.code.let(self.start + taken * self.direction)
-            for scope, total in zip(self.scopes, self.totals, strict=True):
-                total.add(scope.at({self.scan.index: step}))
-            self.count.set(taken + 1)
+            self.take_one()
             if self.scan.op in ("sum", "mean"):
                 with self.code.when(compare("==", taken & (BLOCK - 1), BLOCK - 1)):
                     for total in self.totals:
@@ -62,11 +67,23 @@ class _ScanEmitter:
         """A window that is open to the left grows from the first row on, and one open to the right from the last."""
         forward = self.window.last is not None
         running = self._running(0, 1) if forward else self._running(self.length - 1, -1)
-        with self.code.loop(*self.rows) as turn:
-            row = turn if forward else self.code.let(self.rows[1] - 1 - turn)
-            count = self._inside(row + self.last + 1 if forward else self.length - row - self.first)
+        code, position = self.code, self.code.variable(self.rows[0])
+
+        def row_at(turn: Value) -> Value:
+            return turn if forward else code.let(self.rows[1] - 1 - turn)
+
+        with code.repeat(position, self.rows[1]):
+            turn = position.get()
+            wanted = code.let(turn + self.last + 1 if forward else self.length - row_at(turn) - self.first)
+            count = self._inside(wanted)
             running.take_until(count)
-            self._finish(row, running.values(), count)
+            self._finish(row_at(turn), running.values(), count)
+            # Until the block or the terms end, each row takes exactly one more, and needs no test.
+            run = least(least(self.rows[1] - 1 - turn, self.length - count), BLOCK - 1 - (count & (BLOCK - 1)))
+            position.set(turn + 1 + select(wanted < 0, 0, run))
+            with code.loop(turn + 1, position.get()) as later:
+                running.take_one()
+                self._finish(row_at(later), running.values(), code.let(greatest(running.count.get(), 1)))
 
     def closed(self, width: int, allocator: ScratchAllocator) -> None:
         """The windows of `width` rows in a row all meet one step (van Herk, 1992; Gil and Werman, 1993).

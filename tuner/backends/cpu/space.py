@@ -200,7 +200,10 @@ def _loop_knobs(nest: Nest, isa: Isa) -> Iterator[Knob]:
     thin = [node for stage in loops for node, _ in walk(tile_loops(nest, isa, stage, jammed, {}))]
     if any(isinstance(node, Jam) for node in thin):
         yield Knob("jam_rows", (1, 2, 4, 8), isa.registers // 8, "rows of a thin product that share their loads")
-    if any(isinstance(node, Jam) or (isinstance(node, VectorReduction) and node.lookahead) for node in thin):
+    if any(
+        isinstance(node, Jam) or (isinstance(node, VectorReduction) and node.lookahead == jammed.fetch_rows)
+        for node in thin
+    ):
         sums = tuple(count for count in (4, 8, 16) if count < isa.registers)
         yield Knob("jam_sums", sums, sums[-1], "registers of sums in a thin product")
         yield Knob("fetch_rows", (0, 4, 8, 16, 32, 64), 16, "rows ahead that a thin product fetches")

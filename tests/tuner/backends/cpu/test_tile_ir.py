@@ -58,7 +58,7 @@ def test_each_stage_can_have_a_schedule_of_its_own(operator, seed):
     stages = {name: stage_schedules(nest, space.sample(rng))[name] for name in names}
     plan = Plan((lower(nest, stages, cpus.HOST),), DriverSchedule(), cpus.HOST)
     for each in stages.values():
-        assert not hasattr(each, "tile_rows") or f"# {each.tile_rows} x " in describe(plan.launches)
+        assert not hasattr(each, "row_block") or f" by {each.row_block}:" in describe(plan.launches)
     assert len({each.tile_rows for each in stages.values() if hasattr(each, "tile_rows")}) > 1
     cpus.check(operator, build_bundle(operator, Schedule({}), plan, 2, 0), [[0, 1, 17], [210, 5]])
 
