@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ from ragtune.runtime.kernel import Kernel
 
 SEED = 7919
 """Far from the seeds that trials and finals draw with."""
+_WARMING_CALLS = 12
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,28 @@ Implementation = Callable[[RaggedBatch], Prepared]
 def interleaved(prepared: Sequence[Sequence[Prepared]], seconds: float, fewest_passes: int) -> list[timing.Timing]:
     """A turn has all the batches, since a library's threads take long to stop spinning after it."""
     effort = timing.Effort(seconds, fewest_passes, turn_seconds=math.inf)
-    return timing.time_in_turns(prepared, effort, lambda _: cores.settle())
+    slow = set[int]()
+
+    def before_turn(number: int) -> None:
+        cores.settle()
+        if number not in slow and not _warm_up(prepared[number][0]):
+            slow.add(number)
+
+    return timing.time_in_turns(prepared, effort, before_turn)
+
+
+def _warm_up(call: Prepared) -> bool:
+    """Whether the call is quick enough to need it.
+
+    Some last-level caches keep data only once it has been read several times. Implementations that share their weights
+    would keep them there for each other, and one with a copy of its own would start each turn cold.
+    """
+    deadline = time.perf_counter() + timing.WARM_BELOW_SECONDS
+    for made in range(_WARMING_CALLS):
+        call()
+        if time.perf_counter() > deadline:
+            return made > 0
+    return True
 
 
 def of_kernel(kernel: Kernel) -> Implementation:

@@ -71,12 +71,27 @@ class LoopsEmitter:
             self.emit([rows], node.body)
 
     def _scan(self, scopes: list[Scope], loop: ScanLoop) -> None:
-        emit_scan(scopes, loop.scan, self.allocator, lambda inner: self.emit(inner, loop.body))
+        def finish(rows: list[Scope]) -> None:
+            for scope in rows if loop.scan.window.last is not None else ():
+                scope.prefetch_streams(loop.scan.window.row, read_of(self.stage.target))
+            self.emit(rows, loop.body)
+
+        emit_scan(scopes, loop.scan, self.allocator, finish)
 
     def _reduction(self, scopes: list[Scope], node: VectorReduction) -> list[Scope]:
+        if node.lookahead and not node.along:
+            self._fetch_later_results(scopes)
         totals = reduce(scopes, node)
         if node.resumes:
             later, target = scopes[0].span(node.reduction.index)[0] > 0, read_of(self.stage.target)
             assert not isinstance(later, bool)
             totals = [new + select(later, each.read(target), 0.0) for each, new in zip(scopes, totals, strict=True)]
         return [scope.with_total(total) for scope, total in zip(scopes, totals, strict=True)]
+
+    def _fetch_later_results(self, scopes: list[Scope]) -> None:
+        """Those of later segments. A store that misses the cache would hold up the rows that are fetched ahead."""
+        nest, target = scopes[0].segment.plan.nest, read_of(self.stage.target)
+        if nest.symbols.is_argument(target.tensor) and not any(dim.ragged for dim in nest.stored_dims(target.tensor)):
+            for scope in scopes:
+                if scope.vector and nest.step(target, scope.vector) == "contiguous":
+                    scope.code.prefetch_stream(scope.address(target), scope.lanes)

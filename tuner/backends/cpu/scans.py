@@ -37,7 +37,10 @@ class _Running:
         taken = self.count.get()
         step = self.code.let(self.start + taken * self.direction)
         for scope, total in zip(self.scopes, self.totals, strict=True):
-            total.add(scope.at({self.scan.index: step}))
+            here = scope.at({self.scan.index: step})
+            if self.direction > 0:
+                here.prefetch_streams(self.scan.index, self.scan.term)
+            total.add(here)
         self.count.set(taken + 1)
 
     def take_until(self, count: Int) -> None:

@@ -23,6 +23,7 @@ from tuner.backends.cpu.slots import BALANCES
 from tuner.backends.cpu.tiling import plan_of
 from tuner.backends.cpu.tiny_segments import segments_in_lanes
 from tuner.backends.cpu.variants import choices_of
+from tuner.lowering.algebra import reads
 from tuner.lowering.nest import Nest
 from tuner.lowering.products import is_weights
 from tuner.lowering.stages import Contraction, Loops, Scan, SoftmaxContraction
@@ -37,6 +38,8 @@ _SWAPPABLE = {
 }  # fmt: skip
 """Knobs that act within a piece of work, and leave the pieces themselves as they are."""
 _TILE_ROWS = (2, 3, 4, 5, 6, 8, 12)
+_LOOKAHEADS = (4, 8, 16, 32, 64, 128, 256)
+_WORDS_IN_FLIGHT = 2048
 _BEST_TILE = {"avx512": (6, 4), "avx2": (6, 2), "sse2": (4, 2), "neon": (6, 4)}
 
 
@@ -184,13 +187,9 @@ def _loop_knobs(nest: Nest, isa: Isa) -> Iterator[Knob]:
         "rows in a piece of plain loops",
     )
     yield Knob("loop_tail", ("split", "pad"), "split", "full vectors and a tail, or one loop padded under a mask")
-    gathers = any(tensor.index_into for tensor in nest.symbols.program.inputs)
     if any(dims[index].ragged for stage in loops for index in stage.reduced):
         yield Knob(
-            "lookahead",
-            (0, 4, 8, 16, 32, 64, 128, 256),
-            64 if gathers else 0,
-            "rows ahead that a ragged reduction fetches",
+            "lookahead", (0, *_LOOKAHEADS), _gather_lookahead(nest, loops), "rows ahead that a ragged reduction fetches"
         )
     if narrow := [found for stage in loops if (found := narrow_rows(nest, stage, isa))]:
         width = max(dims[minor].size or 1 if minor else 1 for _, minor in narrow)
@@ -209,6 +208,13 @@ def _loop_knobs(nest: Nest, isa: Isa) -> Iterator[Knob]:
         yield Knob("fetch_rows", (0, 4, 8, 16, 32, 64), 16, "rows ahead that a thin product fetches")
     if any(isinstance(node, VectorReduction) and node.resumes for node in thin):
         yield Knob("sum_rows", (4, 8, 16, 32), 16, "rows that a thin product takes through all their heads at once")
+
+
+def _gather_lookahead(nest: Nest, loops: Sequence[Loops]) -> int:
+    """As many gathered rows as hide the wait for memory. More would push each other out of the first-level cache."""
+    gathered = [read for stage in loops for read in stage.reads if reads(*read.subscripts)]
+    rows = [math.prod(dim.size or 1 for dim in nest.stored_dims(read.tensor)[1:]) for read in gathered]
+    return max((n for n in _LOOKAHEADS[1:-1] if n * max(rows) <= _WORDS_IN_FLIGHT), default=4) if rows else 0
 
 
 def _tiny_knobs(operator: Operator, default: Mapping[str, KnobValue], isa: Isa) -> Iterator[Knob]:
