@@ -91,6 +91,9 @@ class Pointer:
         distance = value_of(self.offset * BYTES[self.kind]).node
         return tirx.call_intrin(_pointer_type(kind or self.kind), "tirx.handle_add_byte_offset", self.base, distance)
 
+    def address(self) -> Value:
+        return Value(tirx.reinterpret("uint64", self.node()), "uint64", 1).cast("int64")
+
     @staticmethod
     def at(address: Value, kind: str) -> Pointer:
         return Pointer(tirx.reinterpret(_pointer_type(kind), address.node), kind)

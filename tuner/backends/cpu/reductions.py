@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tuner.backends.codegen import tir
-from tuner.backends.codegen.tir import Int, Span, Value, select, value_of
+from tuner.backends.codegen.tir import Int, Span, Value, compare, select, value_of
 from tuner.backends.cpu import llvm, vector_math
 from tuner.backends.cpu.llvm import Variable, least
 from tuner.backends.cpu.nodes import NarrowRows, VectorReduction, Vectors
@@ -221,9 +221,17 @@ def _look_ahead(scope: Scope, term: Expr, index: str, rows: int, level: int) -> 
             position = scope.first_lane().integer(gather.subscripts[0])
             later = least(later, scope.indices[index] + (scope.segment.rows_left(index) - 1 - position))
         pointer = scope.code.pin(scope.at({index: scope.code.let(later)}).address(read))
-        # A gathered row may start anywhere in a cache line, and no neighbour fetches the line that it ends in.
-        for line in (*range(0, scope.lanes, 64 // tir.BYTES[pointer.kind]), *([scope.lanes - 1] if gathers else [])):
+        for line in range(0, scope.lanes, 64 // tir.BYTES[pointer.kind]):
             scope.code.prefetch(pointer + line, level)
+        if gathers:  # No neighbour fetches the line that a gathered row ends in.
+            with scope.code.when(_may_straddle(scope, read)):
+                scope.code.prefetch(pointer + (scope.lanes - 1), level)
+
+
+def _may_straddle(scope: Scope, read: Read) -> Value | bool:
+    """Whether the tensor's rows may start inside a cache line."""
+    first, row = scope.storage[read.tensor].base, scope.segment.plan.nest.stored_dims(read.tensor)[-1]
+    return bool((row.size or 1) * tir.BYTES[first.kind] % 64) or compare("!=", first.address() & 63, 0)
 
 
 def _follows_rows(scope: Scope, gather: Read, index: str) -> bool:
