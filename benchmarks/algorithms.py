@@ -50,7 +50,7 @@ class _Subject:
 @click.option("--tune-main-only", is_flag=True, help="Run no job for the other sizes.")
 @click.option("--tune-one-thread", is_flag=True, help="Run the bundles that are tuned on one thread on more too.")
 @click.option("--release", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Its ragtune command.")
-@click.option("--release-trials", type=click.IntRange(min=0), default=16, help="0 leaves the release out.")
+@click.option("--release-trials", type=click.IntRange(min=0), default=32, help="0 leaves the release out.")
 @click.option("--cache", type=click.Path(file_okay=False, path_type=Path), default="build/algorithms")
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="Of the service. 0 is any free one.")
 @click.option("--bench-seconds", type=float, default=0.5, help="Of interleaved timing a cell, in three passes or more.")

@@ -84,12 +84,17 @@ def _candidates(operator: Operator, isa: Isa) -> Iterator[Knob]:
     unrolled = 4 if nest_of(operator, NestSchedule()).is_linear else 8
     yield Knob("unroll_sums", (0, 4, 8), unrolled, f"{summaries['unroll_sums']}, up to this many")
     yield Knob("split_block", blocks, block, f"{summaries['split_block']}: the rows in a block")
-    yield Knob(
-        "few_rows", (0, 2, 4, 8, 16, 32, 128), isa.lanes, "a product with fewer rows reads its operands in place"
-    )
+    few = _few_rows(nest_of(operator, NestSchedule()), isa)
+    yield Knob("few_rows", (0, 2, 4, 8, 16, 32, 128), few, "a product with fewer rows reads its operands in place")
     yield Knob("fuse_products", _FLAG, True, "two products with only a pointwise term between them are one stage")
     yield Knob("fuse_reductions", _FLAG, True, "a reduction of a product takes its tiles as they are finished")
     yield Knob("recompute", ("never", "once", "always"), "once", "how often a pointwise term is computed, not stored")
+
+
+def _few_rows(nest: Nest, isa: Isa) -> int:
+    """A dot product that about fills one vector is mostly the adding up of its lanes, so tiles overtake it sooner."""
+    depths = (nest.symbols.dims[stage.rows.depth].size for stage in nest.stages if isinstance(stage, Contraction))
+    return 4 if any(size and isa.lanes // 2 < size <= isa.lanes for size in depths) else isa.lanes
 
 
 def _split_sizes(operator: Operator) -> tuple[int, int]:
