@@ -40,6 +40,7 @@ _SWAPPABLE = {
 _TILE_ROWS = (2, 3, 4, 5, 6, 8, 12)
 _LOOKAHEADS = (4, 8, 16, 32, 64, 128, 256)
 _WORDS_IN_FLIGHT = 2048
+_PAGE_WORDS = 1024
 _BEST_TILE = {"avx512": (6, 4), "avx2": (6, 2), "sse2": (4, 2), "neon": (6, 4)}
 
 
@@ -51,7 +52,7 @@ def space_of(operator: Operator, target: Target, threads: int) -> Space:
     # Without its rewrites an operator has other stages, whose knobs a schedule may set too.
     nests.append(nest_of(operator, NestSchedule()))
     for nest in nests:
-        knobs += [*_tile_knobs(nest, target, threads), *_loop_knobs(nest, isa)]
+        knobs += [*_tile_knobs(nest, target, threads), *_loop_knobs(nest, target)]
     knobs += _nest_knobs(operator, nests, {knob.name: knob.default for knob in knobs if knob.name in algorithm})
     knobs += _tiny_knobs(operator, {knob.name: knob.default for knob in _merged(knobs)}, isa)
     if threads > 1:
@@ -163,8 +164,8 @@ def _tile_knobs(nest: Nest, target: Target, threads: int) -> Iterator[Knob]:
         yield Knob("pack_values", _FLAG, True, "copy a block's values side by side")
 
 
-def _loop_knobs(nest: Nest, isa: Isa) -> Iterator[Knob]:
-    loops, dims = [stage for stage in nest.stages if isinstance(stage, Loops)], nest.symbols.dims
+def _loop_knobs(nest: Nest, target: Target) -> Iterator[Knob]:
+    loops, dims, isa = [stage for stage in nest.stages if isinstance(stage, Loops)], nest.symbols.dims, isa_of(target)
     if not loops:
         return
     widest = (1, 2, 4, 8, 16, 24) if isa.registers == 32 else (1, 2, 4, 8, 12)
@@ -205,7 +206,8 @@ def _loop_knobs(nest: Nest, isa: Isa) -> Iterator[Knob]:
     ):
         sums = tuple(count for count in (4, 8, 16) if count < isa.registers)
         yield Knob("jam_sums", sums, sums[-1], "registers of sums in a thin product")
-        yield Knob("fetch_rows", (0, 4, 8, 16, 32, 64), 16, "rows ahead that a thin product fetches")
+        ahead = 0 if _follows_each_row(nest, target) else 16
+        yield Knob("fetch_rows", (0, 4, 8, 16, 32, 64), ahead, "rows ahead that a thin product fetches")
     if any(isinstance(node, VectorReduction) and node.resumes for node in thin):
         yield Knob("sum_rows", (4, 8, 16, 32), 16, "rows that a thin product takes through all their heads at once")
 
@@ -215,6 +217,13 @@ def _gather_lookahead(nest: Nest, loops: Sequence[Loops]) -> int:
     gathered = [read for stage in loops for read in stage.reads if reads(*read.subscripts)]
     rows = [math.prod(dim.size or 1 for dim in nest.stored_dims(read.tensor)[1:]) for read in gathered]
     return max((n for n in _LOOKAHEADS[1:-1] if n * max(rows) <= _WORDS_IN_FLIGHT), default=4) if rows else 0
+
+
+def _follows_each_row(nest: Nest, target: Target) -> bool:
+    """Intel's cores follow a stream in each page. If rows take most of one, fetching them only fills a queue."""
+    inputs = (nest.stored_dims(tensor.name) for tensor in nest.symbols.program.inputs)
+    rows = [math.prod(dim.size or 1 for dim in dims[1:]) for dims in inputs if dims and dims[0].ragged]
+    return "intel" in target.model.lower() and min(rows, default=0) > _PAGE_WORDS // 2
 
 
 def _tiny_knobs(operator: Operator, default: Mapping[str, KnobValue], isa: Isa) -> Iterator[Knob]:
