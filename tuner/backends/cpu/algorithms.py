@@ -109,6 +109,8 @@ def _split_sizes(operator: Operator) -> tuple[int, int]:
     length = next(
         (size for size in _SPLIT_LENGTHS if size >= max(4096, 16 * _BLOCK_ELEMENTS / row)), _SPLIT_LENGTHS[-1]
     )
+    if any(isinstance(stage, Contraction) for stage in nest.stages) and block == 256:
+        length = 4 * block  # Its tiles take a head at a time, and a block's rows stay in cache for the next head.
     # A block's scores stay in cache while its values are summed, so attention with few queries gains at any length.
     nodes = (node for statement in nest.symbols.program.statements for node in walk(statement.value))
     weighs = (

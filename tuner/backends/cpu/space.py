@@ -125,7 +125,7 @@ def _tile_knobs(nest: Nest, target: Target, threads: int) -> Iterator[Knob]:
     columns = largest([stage.columns.index for stage in products] + [stage.queries.index for stage in softmaxes])
     fitting = math.ceil(min(columns / isa.lanes, 2 if narrow else vectors))
     kernels = micro_kernels(program.precision, target)
-    tile_rows = list(kernels.values())[-1].tile_rows or (8 if narrow else rows)
+    tile_rows = list(kernels.values())[-1].tile_rows or (8 if isa.name == "avx512" and fitting <= 2 else rows)
     yield Knob("tile_rows", _TILE_ROWS, tile_rows, "rows of the register tile (keys, before a softmax)")
     yield Knob("tile_vectors", (1, 2, 3, 4), fitting, "vectors in a row of the register tile")
     yield Knob("tail_step", (1, 2, 4), 2 if softmaxes else 1, "a short last tile has code for multiples of this")
