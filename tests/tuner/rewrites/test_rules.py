@@ -1,13 +1,11 @@
 """What each rewrite promises: its cost, its accuracy, and that the search and the check can see it."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 from cpus import BACKEND, HOST, bundle, check, check_as_a_board_does, inputs, operator, schedule_for
 from expressions import expression
 
+from benchmarks import cases
 from measure.check import WrongResult
 from ragtune import Workload, load
 from tuner.backends.cpu import schedule as cpu_schedule
@@ -17,7 +15,6 @@ from tuner.ops.reference import reference
 from tuner.rewrites import expand
 from tuner.search import features_of
 
-EXAMPLES = Path(__file__).parents[3] / "examples"
 DISTANCES = expression(
     {"i": "offsets", "j": "other_offsets", "d": 96},
     {"x": "id", "y": "jd"},
@@ -26,7 +23,7 @@ DISTANCES = expression(
 
 
 def example(name):
-    return Workload.parse(json.loads((EXAMPLES / f"{name}.json").read_text()))
+    return Workload.parse(cases.example(name))
 
 
 def rules_of(op, schedule):

@@ -40,7 +40,8 @@ def stages_of(operator: Operator, knobs: Knobs) -> object:
 
 def algorithm_knobs(operator: Operator, isa: Isa) -> list[Knob]:
     """The default takes every rewrite that nearly always wins."""
-    plain, knobs = nest_of(operator, NestSchedule()), list(_candidates(operator, isa))
+    plain = nest_of(operator, NestSchedule())
+    knobs = list(_candidates(operator, plain, isa))
     if any(group.over_tokens and isinstance(stage, Contraction) for group in plain.groups for stage in group.stages):
         # Variants would cost its products their one loop over all tokens.
         knobs = [replace(each, default=0) if each.name in ("few_rows", "split_block") else each for each in knobs]
@@ -70,9 +71,9 @@ def _splits_only_linear_work(operator: Operator, knobs: Knobs) -> bool:
     return all(nest.is_linear for nest in nests if nest.launches not in whole)
 
 
-def _candidates(operator: Operator, isa: Isa) -> Iterator[Knob]:
+def _candidates(operator: Operator, plain: Nest, isa: Isa) -> Iterator[Knob]:
     summaries = {rule.name: rule.summary for rule in RULES}
-    block, length = _split_sizes(operator)
+    block, length = _split_sizes(operator, plain)
     yield Knob("reorder_from", _REORDER_LENGTHS, 0, "shorter segments get the order of products that suits them")
     # The check runs a segment of each of these lengths, which bounds them.
     lengths, blocks = (tuple(n for n in sizes if n <= 16 * block) for sizes in (_SPLIT_LENGTHS, _BLOCKS))
@@ -81,10 +82,10 @@ def _candidates(operator: Operator, isa: Isa) -> Iterator[Knob]:
     for name in ("hoist", "reorder", "expand", "scan", "share_rows"):
         yield Knob(name, _FLAG, True, summaries[name])
     # Rows then fill the lanes. Wider ones must be gathered, which pays only if each meets many others.
-    unrolled = 4 if nest_of(operator, NestSchedule()).is_linear else 8
+    unrolled = 4 if plain.is_linear else 8
     yield Knob("unroll_sums", (0, 4, 8), unrolled, f"{summaries['unroll_sums']}, up to this many")
     yield Knob("split_block", blocks, block, f"{summaries['split_block']}: the rows in a block")
-    few = _few_rows(nest_of(operator, NestSchedule()), isa)
+    few = _few_rows(plain, isa)
     yield Knob("few_rows", (0, 2, 4, 8, 16, 32, 128), few, "a product with fewer rows reads its operands in place")
     yield Knob("fuse_products", _FLAG, True, "two products with only a pointwise term between them are one stage")
     yield Knob("fuse_reductions", _FLAG, True, "a reduction of a product takes its tiles as they are finished")
@@ -97,10 +98,9 @@ def _few_rows(nest: Nest, isa: Isa) -> int:
     return 4 if any(size and isa.lanes // 2 < size <= isa.lanes for size in depths) else isa.lanes
 
 
-def _split_sizes(operator: Operator) -> tuple[int, int]:
+def _split_sizes(operator: Operator, nest: Nest) -> tuple[int, int]:
     """The rows in a block, and the length from which a segment is split."""
-    nest, row = nest_of(operator, NestSchedule()), 1
-    dims = nest.symbols.dims
+    dims, row = nest.symbols.dims, 1
     for stage in nest.stages:
         own = [dims[name] for name in (*stage.target.dims, *stage.reduced)]
         if any(dim.ragged for dim in own):

@@ -29,6 +29,7 @@ from tuner.lowering.products import is_weights
 from tuner.lowering.stages import Contraction, Loops, Scan, SoftmaxContraction
 from tuner.lowering.structure import statement_of
 from tuner.lowering.tiles import walk
+from tuner.ops.ir import Dim
 from tuner.space import Knob, KnobValue, Schedule, Space
 
 _FLAG = (False, True)
@@ -212,17 +213,21 @@ def _loop_knobs(nest: Nest, target: Target) -> Iterator[Knob]:
         yield Knob("sum_rows", (4, 8, 16, 32), 16, "rows that a thin product takes through all their heads at once")
 
 
+def _row_words(dims: Sequence[Dim]) -> int:
+    return math.prod(dim.size or 1 for dim in dims[1:])
+
+
 def _gather_lookahead(nest: Nest, loops: Sequence[Loops]) -> int:
     """As many gathered rows as hide the wait for memory. More would push each other out of the first-level cache."""
     gathered = [read for stage in loops for read in stage.reads if reads(*read.subscripts)]
-    rows = [math.prod(dim.size or 1 for dim in nest.stored_dims(read.tensor)[1:]) for read in gathered]
+    rows = [_row_words(nest.stored_dims(read.tensor)) for read in gathered]
     return max((n for n in _LOOKAHEADS[1:-1] if n * max(rows) <= _WORDS_IN_FLIGHT), default=4) if rows else 0
 
 
 def _follows_each_row(nest: Nest, target: Target) -> bool:
     """Intel's cores follow a stream in each page. If rows take most of one, fetching them only fills a queue."""
     inputs = (nest.stored_dims(tensor.name) for tensor in nest.symbols.program.inputs)
-    rows = [math.prod(dim.size or 1 for dim in dims[1:]) for dims in inputs if dims and dims[0].ragged]
+    rows = [_row_words(dims) for dims in inputs if dims and dims[0].ragged]
     return "intel" in target.model.lower() and min(rows, default=0) > _PAGE_WORDS // 2
 
 
