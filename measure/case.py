@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from measure.check import Reference, WrongResult, first_of
 from measure.guards import Guarded
+from ragtune.runtime.arrays import Array
 from tuner.ops import rounding
-from tuner.ops.ir import Program
+from tuner.ops.close_calls import close_calls, has_jumps
+from tuner.ops.ir import Apply, Program
 from tuner.ops.reference import ReferenceRows, reference_rows
 from tuner.ops.samples import Lengths, dtype_of, shape_of, work_of
 
@@ -22,9 +25,18 @@ _FEW_OUTPUTS = 64
 class Output:
     """Memory for one result of a call, and what that should hold."""
 
-    def __init__(self, program: Program, lengths: Lengths, expected: ReferenceRows) -> None:
-        self.expected, self.tolerance = expected, program.tolerance_of(expected.tensor)
-        self.guarded = Guarded(shape_of(program, expected.tensor, lengths), dtype_of(expected.tensor))
+    def __init__(
+        self,
+        program: Program,
+        lengths: Lengths,
+        arrays: Mapping[str, Array],
+        expected: ReferenceRows,
+        work_limit: float,
+    ) -> None:
+        tensor = expected.tensor
+        self._program, self._rerun = program, (program, arrays, expected, work_limit)
+        self.expected, self.tolerance = expected, program.tolerance_of(tensor)
+        self.guarded = Guarded(shape_of(program, tensor, lengths), dtype_of(tensor), program.is_updated(tensor))
         self.reference = Reference(expected.positions, expected.values)
 
     def verify(self, usual_scale: float) -> float:
@@ -32,8 +44,37 @@ class Output:
         out = self.guarded.array
         # One fast scan finds NaNs in rows that the reference skips.
         if not self.is_written_and_finite() and self.reference.is_finite:
-            raise WrongResult(f"out{first_of(~np.isfinite(out))} is not finite")
-        return self.reference.check(out, self.tolerance, usual_scale / 10 if out.size < _FEW_OUTPUTS else 0)
+            raise WrongResult(f"out{first_of(~np.isfinite(np.atleast_1d(out)))} is not finite")
+        # A large angle magnifies its own rounding, on any inputs.
+        has_angles = any(isinstance(node, Apply) and node.op in ("sin", "cos") for node in self._program.nodes())
+        return self.compare(usual_scale / 10 if out.size < _FEW_OUTPUTS else 0, with_leeway=has_angles)
+
+    def compare(self, least_scale: float, with_leeway: bool) -> float:
+        """Raises WrongResult. What may excuse a difference is worked out only once there is one."""
+        out = self.guarded.array
+        with contextlib.suppress(WrongResult):
+            return self.reference.check(out, self.tolerance, least_scale)
+        reference = self._without_close_calls
+        least_scale = max(least_scale, self.reference.scale)
+        try:
+            return reference.check(out, self.tolerance, least_scale)
+        except WrongResult:
+            if not with_leeway:
+                raise
+        if math.isinf(self._leeway):
+            return 0.0
+        return reference.check(out, self.tolerance + self._leeway / self.reference.scale, least_scale)
+
+    @functools.cached_property
+    def _without_close_calls(self) -> Reference:
+        if not has_jumps(self._program):
+            return self.reference
+        judged = close_calls(*self._rerun) <= self.tolerance * self.reference.scale / 4
+        return Reference(self.expected.positions, self.expected.values, judged)
+
+    @functools.cached_property
+    def _leeway(self) -> float:
+        return rounding.leeway(*self._rerun)
 
     def is_written_and_finite(self) -> bool:
         """Raises WrongResult unless exactly the output was written."""
@@ -58,12 +99,12 @@ class Case:
         work_limit: float,
         edges: Sequence[int] = (),
     ) -> None:
-        self.inputs, self._program, self._work_limit = inputs, program, work_limit
+        self.inputs = inputs
         self.arrays = {name: guarded.array for name, guarded in inputs.items()}
         self.work = float(work_of(program, lengths).sum())
         self.label = ", ".join(f"lengths {reprlib.repr(each.tolist())}" for each in lengths.values())
         expected = (reference_rows(program, self.arrays, work_limit, edges, output=name) for name in program.outputs)
-        self._outputs = [Output(program, lengths, rows) for rows in expected]
+        self._outputs = [Output(program, lengths, self.arrays, rows, work_limit) for rows in expected]
         self.outs = [output.guarded for output in self._outputs]
         self.scales = [output.reference.scale for output in self._outputs]
 
@@ -77,16 +118,7 @@ class HardCase(Case):
 
     def verify(self, usual_scales: Sequence[float]) -> float:
         """Raises WrongResult. It adds nothing to the error that is reported, which is that on usual inputs."""
-        for number, output in enumerate(self._outputs):
+        for output in self._outputs:
             output.is_written_and_finite()
-            reference, out = output.reference, output.guarded.array
-            try:
-                reference.check(out, output.tolerance)
-            except WrongResult:
-                if math.isfinite(leeway := self._leeways[number]):
-                    reference.check(out, output.tolerance + leeway / reference.scale)
+            output.compare(0.0, with_leeway=True)
         return 0.0
-
-    @functools.cached_property
-    def _leeways(self) -> list[float]:
-        return [rounding.leeway(self._program, self.arrays, each.expected, self._work_limit) for each in self._outputs]

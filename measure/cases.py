@@ -16,13 +16,14 @@ from ragtune import Workload
 from ragtune.runtime.arrays import Array
 from tuner.ops import program_of
 from tuner.ops.hard_values import hard_inputs
-from tuner.ops.ir import Program
+from tuner.ops.ir import Apply, Program, Rank
 from tuner.ops.reference import reference_rows
 from tuner.ops.samples import (
     Lengths,
     Sampler,
     Spread,
     bytes_of,
+    elements,
     is_weight,
     sample_inputs,
     with_small_tables,
@@ -54,7 +55,7 @@ class Cases:
         self.workload, self.brief, self._memory_bytes = workload, brief, memory_bytes
         self.program = program_of(workload.operator)
         self._small = with_small_tables(self.program)
-        self._sampler = Sampler(self.program, _well_conditioned_spread(self._small))
+        self._sampler = Sampler(self.program, _well_conditioned_spread(self._small), workload.shapes.indices)
         self._weights: dict[int, Guarded] = {}
         self._planned: dict[bool, list[tuple[int, Case]]] = {}
         self._tile_cases = functools.lru_cache(maxsize=_KEPT_TILE_CASES)(self._make_tile_cases)
@@ -170,7 +171,11 @@ def _batches(program: Program, lengths: Sequence[int]) -> Iterator[Lengths]:
     parts = [lengths[start : start + size] for start in range(0, max(len(lengths), 1), size)] if size else [lengths]
     for part in parts:
         padded = np.array([*part, *itertools.repeat(0, (size or 0) - len(part))], np.int64)
-        yield {name: np.roll(padded, shift) for shift, name in enumerate(program.offsets)}
+        batch = {name: np.roll(padded, shift) for shift, name in enumerate(program.offsets)}
+        for tensor in program.inputs:  # Indices need something to point at.
+            if tensor.index_into and (into := program.dims[tensor.index_into].offsets):
+                batch[into] = np.maximum(batch[into], elements(program, tensor.dims, batch) > 0)
+        yield batch
 
 
 def _well_conditioned_spread(program: Program) -> Spread:
@@ -180,14 +185,22 @@ def _well_conditioned_spread(program: Program) -> Spread:
     """
     lengths, rng = next(_batches(program, [96])), np.random.default_rng(0)
     rounding, margin = _ROUNDING.get(program.precision, _FLOAT32_ROUNDING)
-    for spread in _SPREADS:
+    floats = [result.name for result in program.results if not result.is_integer]
+    # At any width, a nudge takes some terms over a jump.
+    jumps = any(isinstance(n, Rank) or (isinstance(n, Apply) and n.op in ("int", "floor")) for n in program.nodes())
+
+    def values(arrays: Mapping[str, Array]) -> Array:
+        return reference_rows(program, arrays, _EDGE_REFERENCE_WORK, output=floats[0]).values
+
+    for spread in _SPREADS if floats else ():
         arrays = sample_inputs(program, lengths, 0, spread)
-        exact = reference_rows(program, arrays, _EDGE_REFERENCE_WORK).values
+        exact = values(arrays)
         for tensor in program.inputs:
             if not tensor.is_integer and not is_weight(program, tensor):
                 arrays[tensor.name] = arrays[tensor.name] * rng.normal(1, _NUDGE, arrays[tensor.name].shape)
         if np.isfinite(exact).all():
-            moved = np.abs(reference_rows(program, arrays, _EDGE_REFERENCE_WORK).values - exact).max(initial=0)
+            moves = np.abs(values(arrays) - exact)
+            moved = np.median(moves) if jumps and moves.size else moves.max(initial=0)
             if moved * rounding / _NUDGE <= np.abs(exact).max(initial=0) * program.tolerance / margin:
                 return spread
     return _SPREADS[0]

@@ -20,6 +20,8 @@ def scale_of(values: Array) -> float:
 
 def difference(output: Array, expected: Array, scale: float | None = None) -> float:
     """The largest, as a share of `scale`, by default the expected output's. A NaN on either side gives NaN."""
+    if expected.dtype.kind in "biu":
+        output, expected = output.astype(np.int64), expected.astype(np.int64)
     with np.errstate(invalid="ignore"):
         return _largest(output - expected) / (scale or scale_of(expected))
 
@@ -27,15 +29,17 @@ def difference(output: Array, expected: Array, scale: float | None = None) -> fl
 class Reference:
     """Some rows of a result: `output[positions]` should be `values`. Where those are not finite, anything passes."""
 
-    def __init__(self, positions: Array, values: Array) -> None:
-        self._positions, self._finite = positions, np.isfinite(values)
+    def __init__(self, positions: Array, values: Array, judged: Array | bool = True) -> None:
+        self._positions, self._finite = positions, np.isfinite(values) & judged
         self.is_finite = bool(self._finite.all())
         self._values = values if self.is_finite else np.where(self._finite, values, 0)
         self.scale = scale_of(self._values)
 
     def check(self, output: Array, tolerance: float, least_scale: float = 0.0) -> float:
         """The output's error, as a share of the scale. Raises WrongResult if that is beyond `tolerance`."""
-        found = output[self._positions]
+        found = np.atleast_1d(output)[self._positions]
+        if found.dtype.kind in "biu":
+            found = found.astype(np.int64)
         if not self.is_finite:
             found[~self._finite] = 0
         error = difference(found, self._values, max(self.scale, least_scale))
@@ -55,4 +59,4 @@ def first_of(values: Array) -> list[int]:
 
 
 def _largest(values: Array) -> float:
-    return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
+    return float(np.maximum(float(values.max(initial=0)), -float(values.min(initial=0))))

@@ -19,7 +19,9 @@ _LANES = 509
 
 
 class Guarded:
-    def __init__(self, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
+    def __init__(self, shape: Sequence[int], dtype: np.dtype[Any], zeroed: bool = False) -> None:
+        """`zeroed` is for a result that a call writes only some of."""
+        self._zeroed = zeroed
         size = math.prod(shape) * dtype.itemsize
         lines = -(-(size + 2 * _GUARD_BYTES) // (8 * _LANES))
         self.memory = aligned_empty((lines * 8 * _LANES,), np.dtype(np.uint8))
@@ -40,6 +42,8 @@ class Guarded:
 
     def poison(self) -> None:
         self.memory.view(np.uint32).fill(_POISON)
+        if self._zeroed:
+            self.array[...] = 0
 
     def is_unchanged(self) -> bool:
         return self._sums is not None and np.array_equal(self._sums, self._checksums())

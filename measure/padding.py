@@ -89,9 +89,18 @@ class PaddedCase:
         self.inputs = {name: Guarded.holding(offsets) for name, offsets in sample_offsets(program, full).items()}
         for tensor in program.inputs:
             own, shape = case.inputs[tensor.name], shape_of(program, tensor, full)
-            self.inputs[tensor.name] = own if shape == own.array.shape else _repeated(own.array, shape)
+            if tensor.pages:  # The pool stays as it is, so the padded segments share its pages.
+                self.inputs[tensor.name] = _repeated(own.array[own.array >= 0], shape)
+            elif shape == own.array.shape or program.layout(tensor) == "shared":
+                self.inputs[tensor.name] = own
+            else:
+                self.inputs[tensor.name] = _repeated(own.array, shape)
+        self.inputs |= {name: case.inputs[name] for name in program.named_sizes}
         self.arrays = {name: guarded.array for name, guarded in self.inputs.items()}
-        self.outs = [Guarded(shape_of(program, result, full), dtype_of(result)) for result in program.results]
+        self.outs = [
+            Guarded(own.array.shape if result.batch_wide else shape_of(program, result, full), dtype_of(result))
+            for result, own in zip(program.results, case.outs, strict=True)
+        ]
         self.work = float(work_of(program, full).sum())
 
 

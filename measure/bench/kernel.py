@@ -125,7 +125,7 @@ def draw_batches(
     if needed > (available := within_memory_limit(psutil.virtual_memory().available)):
         sizes = f"it takes {needed / 2**30:,.1f} GiB, and {available / 2**30:,.1f} GiB is free"
         raise InputError(f"the workload is too big for this machine's memory: {sizes}")
-    sampler, batches = Sampler(program), []
+    sampler, batches = Sampler(program, laws=workload.shapes.indices), []
     names = kernel.manifest.signature.constants
     for seed, lengths in enumerate(drawn):
         arrays = sampler.inputs(lengths, seed)

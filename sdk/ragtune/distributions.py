@@ -1,4 +1,4 @@
-"""Parametric length distributions. Each maps quantiles in (0, 1) to lengths."""
+"""Parametric length distributions, each of which maps quantiles in (0, 1) to lengths, and the laws of indices."""
 
 from __future__ import annotations
 
@@ -71,6 +71,26 @@ class Zipf(_Distribution):
 
 
 Distribution = Annotated[Uniform | Normal | Lognormal | Zipf, Field(discriminator="name")]
+
+
+class IndexLaw(Counted):
+    """How an input's indices come. With `zipf`, the k-th most popular has weight `k ** -exponent`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    name: Literal["uniform", "zipf", "distinct"]
+    exponent: Annotated[float, Field(strict=True, gt=0, le=50)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _only_zipf_has_an_exponent(self) -> Self:
+        if (self.name == "zipf") != (self.exponent is not None):
+            raise ValueError('zipf takes an exponent, as in {"name": "zipf", "exponent": 1.1}, and no other law does')
+        return self
 
 
 def _standard_normal(quantiles: Quantiles) -> NDArray[np.float64]:

@@ -27,6 +27,9 @@ MAX_NAMES = 16
 """Dimensions in an expression, and inputs."""
 
 MAX_RANK = 6
+MAX_RANKS = 4096
+"""The size of a `topk`'s index."""
+
 MAX_STATEMENTS = 32
 MAX_STATEMENT_CHARACTERS = 2000
 MAX_DEPTH = 32

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
@@ -13,12 +13,17 @@ from ragtune.limits import (
     MAX_INTEGER,
     MAX_NAMES,
     MAX_RANK,
+    MAX_RANKS,
     MAX_STATEMENT_CHARACTERS,
     MAX_STATEMENTS,
 )
 from ragtune.validation import AtMost, Counted
 
 Size = Annotated[int, Field(strict=True, ge=1, le=MAX_FIELD_SIZE)]
+_Reach = Annotated[int, Field(strict=True, ge=0, le=MAX_FIELD_SIZE)]
+_Count = Annotated[int, Field(strict=True, ge=1, le=MAX_INTEGER)]
+FloatType = Literal["float32", "bfloat16", "float16"]
+IntegerType = Literal["int8", "uint8", "int32", "int64"]
 Flag = Annotated[bool, Field(strict=True)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,63}$")]
 _Dims = Annotated[tuple[Name, ...], AtMost(MAX_RANK)]
@@ -31,7 +36,7 @@ class _Fields(Counted):
 
 
 class _Operator(_Fields):
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    dtype: FloatType = "float32"
     precision: Literal["float32", "float16", "bfloat16", "int8"] | None = None
     import_seconds: ClassVar[float] = 0
     """How long the service may take to compile it when a job is submitted."""
@@ -52,6 +57,11 @@ class _Operator(_Fields):
         """The batch size, if the operator allows only one."""
         return None
 
+    @property
+    def drawn_inputs(self) -> tuple[str, ...]:
+        """The inputs that hold or choose indices, for which a workload's shapes may give a law."""
+        return ()
+
     def canonical(self) -> dict[str, Any]:
         """The JSON form without defaults, so that a new field changes no old hash."""
         fields = self.model_dump(mode="json", exclude_defaults=True)
@@ -64,7 +74,25 @@ class _Operator(_Fields):
         return {"precision": self.dtype}
 
 
-class Linear(_Operator):
+class WithWeights(_Operator):
+    """An operator whose weights may be stored as integers, with a scale for each group along a row."""
+
+    weights: Literal["int8", "int4"] | None = None
+    group_size: Size = 128
+    row_fields: ClassVar[tuple[str, ...]] = ("in_features",)
+    """Those that give the length of a weight's rows."""
+
+    @model_validator(mode="after")
+    def _groups_are_whole(self) -> Self:
+        if not self.weights and self.group_size != WithWeights.model_fields["group_size"].default:
+            raise ValueError("group_size is for stored integers: set weights to int8 or int4")
+        for name in self.row_fields if self.weights else ():
+            if (size := getattr(self, name)) % self.group_size:
+                raise ValueError(f"group_size must divide {name}: {self.group_size} does not divide {size}")
+        return self
+
+
+class Linear(WithWeights):
     kind: Literal["linear"]
     in_features: Size
     out_features: Size
@@ -72,15 +100,21 @@ class Linear(_Operator):
     activation: Literal["none", "relu", "gelu", "gelu_tanh", "silu"] = "none"
 
 
-class Attention(_Operator):
-    kind: Literal["attention"]
+_Window = Annotated[
+    Annotated[Size, Tag("value")] | Annotated[tuple[_Reach | None, _Reach | None], Tag("list")],
+    Discriminator(lambda value: "list" if isinstance(value, list | tuple) else "value"),
+]
+
+
+class AttentionFields(_Operator):
     heads: Size
     head_dim: Size
     causal: Flag = False
     kv_heads: Size | None = None
     scale: Annotated[float, Field(strict=True, ge=-1e30, le=1e30)] | None = None
-    window: Size | None = None
-    cross: Flag = False
+    window: _Window | None = None
+    softcap: Annotated[float, Field(strict=True, ge=1e-30, le=1e30)] | None = None
+    lse: Flag = False
 
     @model_validator(mode="after")
     def _heads_share_evenly(self) -> Self:
@@ -89,14 +123,84 @@ class Attention(_Operator):
         return self
 
     @property
-    def offsets_arguments(self) -> tuple[str, ...]:
-        return ("offsets", "kv_offsets") if self.cross else ("offsets",)
+    def reach(self) -> tuple[int | None, int | None]:
+        """How many keys a query sees before its own, and after it. None is all of them."""
+        before, after = (self.window - 1,) * 2 if isinstance(self.window, int) else self.window or (None, None)
+        return before, 0 if self.causal else after
+
+    def canonical(self) -> dict[str, Any]:
+        fields, (before, after) = super().canonical(), self.reach
+        if before is not None and before < MAX_FIELD_SIZE and (self.causal or before == after):
+            fields["window"] = before + 1
+        elif before is None and (self.causal or after is None):
+            fields.pop("window", None)
+        return fields
 
     def _derived_defaults(self) -> dict[str, Any]:
         return {**super()._derived_defaults(), "kv_heads": self.heads, "scale": self.head_dim**-0.5}
 
 
-class GroupedMatmul(_Operator):
+class Attention(AttentionFields):
+    kind: Literal["attention"]
+    cross: Flag = False
+
+    @property
+    def offsets_arguments(self) -> tuple[str, ...]:
+        return ("offsets", "kv_offsets") if self.cross else ("offsets",)
+
+
+class PagedAttention(AttentionFields):
+    kind: Literal["paged_attention"]
+    page_size: Size
+    causal: Flag = True
+    cache_dtype: FloatType | None = None
+
+    @property
+    def offsets_arguments(self) -> tuple[str, ...]:
+        return ("offsets", "kv_offsets")
+
+    @property
+    def drawn_inputs(self) -> tuple[str, ...]:
+        return ("block_table",)
+
+    def _derived_defaults(self) -> dict[str, Any]:
+        return {**super()._derived_defaults(), "cache_dtype": self.dtype}
+
+
+class Moe(WithWeights):
+    kind: Literal["moe"]
+    experts: Size
+    top_k: Annotated[int, Field(strict=True, ge=1, le=MAX_RANKS)]
+    features: Size
+    hidden: Size
+    normalize: Flag = True
+    row_fields: ClassVar[tuple[str, ...]] = ("features", "hidden")
+
+    @model_validator(mode="after")
+    def _has_enough_experts(self) -> Self:
+        if self.top_k > self.experts:
+            raise ValueError(f"top_k is {self.top_k}, but there are only {self.experts} experts")
+        return self
+
+    @property
+    def drawn_inputs(self) -> tuple[str, ...]:
+        return ("router_logits",)
+
+
+class EmbeddingBag(_Operator):
+    kind: Literal["embedding_bag"]
+    features: Size
+    rows: _Count
+    """Of a typical table. A call may bring any."""
+    reduce: Literal["sum", "mean", "max", "min"] = "sum"
+    weighted: Flag = False
+
+    @property
+    def drawn_inputs(self) -> tuple[str, ...]:
+        return ("indices",)
+
+
+class GroupedMatmul(WithWeights):
     kind: Literal["grouped_matmul"]
     groups: Size
     in_features: Size
@@ -110,7 +214,7 @@ class GroupedMatmul(_Operator):
 class SegmentReduce(_Operator):
     kind: Literal["segment_reduce"]
     features: Size
-    reduce: Literal["sum", "mean", "max"] = "sum"
+    reduce: Literal["sum", "mean", "max", "min"] = "sum"
 
 
 class SegmentSoftmax(_Operator):
@@ -143,7 +247,14 @@ class Triangular(_Operator):
 class CallSize(_Fields):
     """A size that is known only at the call."""
 
-    typical: Annotated[int, Field(strict=True, ge=1, le=MAX_INTEGER)]
+    typical: _Count
+
+
+class Pages(_Fields):
+    """A table's row has an entry for every `size` places of the ragged dimension `of`. Later entries are ignored."""
+
+    of: Name
+    size: Size
 
 
 class Indices(_Fields):
@@ -151,21 +262,46 @@ class Indices(_Fields):
 
     dims: _Dims
     index_into: Name
+    dtype: IntegerType | None = None
+    """A call may bring any integer type."""
+    skip: Annotated[int, Field(strict=True, ge=-MAX_INTEGER, le=MAX_INTEGER)] | None = None
+    """A value that is allowed besides. A read through it gives 0."""
+    pages: Pages | None = None
+
+
+class TypedInput(_Fields):
+    dims: _Dims
+    dtype: Literal[FloatType, IntegerType, "bool", "int4"] | None = None
+    """int4 is int8 that stays between -8 and 7."""
+
+
+class Output(_Fields):
+    name: Name
+    dtype: Literal[FloatType, IntegerType, "bool"] | None = None
+    dims: _Dims | None = None
+    """For a scatter whose subscripts do not say them."""
 
 
 def _form(value: object) -> str:
     return "object" if isinstance(value, dict | BaseModel) else "name" if isinstance(value, str) else "value"
 
 
+def _input_form(value: object) -> str:
+    indexes = isinstance(value, dict) and not value.keys().isdisjoint(("index_into", "skip", "pages"))
+    return "index" if indexes or isinstance(value, Indices) else _form(value)
+
+
 _Dimension = Annotated[
-    Annotated[int, Field(strict=True, ge=1, le=MAX_INTEGER), Tag("value")]
-    | Annotated[Name, Tag("name")]
-    | Annotated[CallSize, Tag("object")],
+    Annotated[_Count, Tag("value")] | Annotated[Name, Tag("name")] | Annotated[CallSize, Tag("object")],
     Discriminator(_form),
 ]
 _Input = Annotated[
-    Annotated[_Dims, Tag("value")] | Annotated[Indices, Tag("object")],
-    Discriminator(_form, custom_error_type="input", custom_error_message="must be a list of dimensions"),
+    Annotated[_Dims, Tag("value")] | Annotated[Indices, Tag("index")] | Annotated[TypedInput, Tag("object")],
+    Discriminator(_input_form, custom_error_type="input", custom_error_message="must be a list of dimensions"),
+]
+_Output = Annotated[
+    Annotated[Name, Tag("name")] | Annotated[Output, Tag("object")],
+    Discriminator(_form, custom_error_type="output", custom_error_message="must be a name, or an object with one"),
 ]
 
 
@@ -176,6 +312,7 @@ class Expression(_Operator):
     dims: Annotated[dict[Name, _Dimension], AtMost(MAX_NAMES)]
     inputs: Annotated[dict[Name, _Input], AtMost(MAX_NAMES)]
     compute: Annotated[tuple[_Statement, ...], Field(min_length=1), AtMost(MAX_STATEMENTS)]
+    outputs: Annotated[tuple[_Output, ...], Field(min_length=1), AtMost(MAX_NAMES)] | None = None
 
     @field_validator("dims", "inputs")
     @classmethod
@@ -200,6 +337,24 @@ class Expression(_Operator):
     @property
     def offsets_arguments(self) -> tuple[str, ...]:
         return tuple(sorted({dim for dim in self.dims.values() if isinstance(dim, str)}))
+
+    @property
+    def drawn_inputs(self) -> tuple[str, ...]:
+        return tuple(
+            name
+            for name, given in self.inputs.items()
+            if not isinstance(given, TypedInput) or given.dtype in (None, *get_args(FloatType))
+        )
+
+    def canonical(self) -> dict[str, Any]:
+        fields = super().canonical()
+        for name, given in self.inputs.items():
+            if isinstance(given, TypedInput) and given.dtype in (None, self.dtype):
+                fields["inputs"][name] = list(given.dims)
+        for at, output in enumerate(self.outputs or ()):
+            if isinstance(output, Output) and output == Output(name=output.name):
+                fields["outputs"][at] = output.name
+        return fields
 
     def __hash__(self) -> int:
         return hash(json.dumps(self.canonical()))
@@ -229,7 +384,10 @@ class WholeModel(_Operator):
 Operator = Annotated[
     Linear
     | Attention
+    | PagedAttention
     | GroupedMatmul
+    | Moe
+    | EmbeddingBag
     | SegmentReduce
     | SegmentSoftmax
     | LayerNorm

@@ -18,9 +18,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, ConfigDict, PlainValidator, model_validator
 
-from ragtune.distributions import Distribution
+from ragtune.distributions import Distribution, IndexLaw
 from ragtune.limits import MAX_BATCH_SIZE, MAX_BATCH_SIZES, MAX_LENGTH, MAX_LENGTHS, MAX_NAMES
-from ragtune.validation import Counted
+from ragtune.validation import AtMost, Counted
 
 DEFAULT_BATCH_SIZE = 32
 FORMS = ("lengths", "histogram", "distribution", "batches")
@@ -169,6 +169,8 @@ class Shapes(Counted):
     histogram: Annotated[dict[str, int], BeforeValidator(_histogram)] | None = None
     distribution: Distribution | None = None
     batches: Annotated[list[list[Entry]], PlainValidator(_batches, list[list[Entry]])] | None = None
+    indices: Annotated[dict[str, IndexLaw], AtMost(MAX_NAMES)] | None = None
+    """By input, how tuning draws its indices."""
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
@@ -181,16 +183,17 @@ class Shapes(Counted):
 
     def canonical_for(self, arguments: Sequence[str], segments: int | None) -> Shapes:
         """These shapes with samples counted and everything sorted, checked against an operator's needs."""
+        indices = dict(sorted(self.indices.items())) if self.indices else None
         if self.batches:
             batches = [_all_fitted(batch, arguments) for batch in self.batches]
             _check_sizes(map(len, batches), segments)
             batches.sort(key=lambda batch: batch if len(arguments) == 1 else [_row_of(entry) for entry in batch])
-            return Shapes.model_construct(batches=batches)
+            return Shapes.model_construct(batches=batches, indices=indices)
         weights = self.batch_size or {str(segments or DEFAULT_BATCH_SIZE): 1}
         _check_sizes(map(int, weights), segments)
         if self.distribution:
             _fitted(0, arguments)
-            return Shapes.model_construct(batch_size=weights, distribution=self.distribution)
+            return Shapes.model_construct(batch_size=weights, distribution=self.distribution, indices=indices)
         repeats: Iterable[int]
         if self.histogram:
             entries, repeats = list(map(histogram_entry, self.histogram)), self.histogram.values()
@@ -201,7 +204,7 @@ class Shapes(Counted):
         histogram: dict[str, int] = {}
         for _, key, count in sorted(zip(rows, map(histogram_key, fitted), repeats, strict=True)):
             histogram[key] = histogram.get(key, 0) + count
-        return Shapes.model_construct(batch_size=weights, histogram=histogram)
+        return Shapes.model_construct(batch_size=weights, histogram=histogram, indices=indices)
 
     @functools.cached_property
     def tabulated(self) -> Tabulated:

@@ -12,8 +12,8 @@ from pydantic_core import PydanticKnownError, core_schema
 
 _SHOWN = 5
 _MOST_FIELDS = 100
-_TAGGED_FIELDS = ("operator", "distribution")
-_MAPS = (("dims",), ("inputs",))
+_TAGGED_FIELDS = ("operator", "distribution", "window")
+_MAPS = (("dims",), ("inputs",), ("outputs",))
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,12 @@ class Workload(Counted):
     @classmethod
     def _canonical_shapes(cls, shapes: Shapes, info: ValidationInfo) -> Shapes:
         operator = info.data.get("operator")
-        return shapes.canonical_for(operator.offsets_arguments, operator.segments) if operator else shapes
+        if not operator:
+            return shapes
+        if unknown := set(shapes.indices or ()) - set(operator.drawn_inputs):
+            choices = ", ".join(operator.drawn_inputs) or "this operator has none"
+            raise ValueError(f"indices names {reprlib.repr(min(unknown))}, which is no input with indices: {choices}")
+        return shapes.canonical_for(operator.offsets_arguments, operator.segments)
 
     @classmethod
     def parse(cls, value: object) -> Workload:

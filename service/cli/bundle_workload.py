@@ -43,7 +43,8 @@ def workload_of(
 ) -> Workload:
     shapes: dict[str, Any] = dict((manifest.workload or {}).get("shapes", {}))
     if lengths:
-        tuned_size, shapes = shapes.get("batch_size"), load_lengths(lengths, parse_columns(columns)).shapes
+        tuned_size, laws = shapes.get("batch_size"), shapes.get("indices")
+        shapes = load_lengths(lengths, parse_columns(columns)).shapes | ({"indices": laws} if laws else {})
         if "batches" not in shapes and tuned_size:
             shapes.setdefault("batch_size", tuned_size)
     elif columns:

@@ -37,6 +37,8 @@ def load_workload(path: str, lengths: str | None, columns: Sequence[str], batch_
     replaced = fields.get("shapes")
     if lengths is not None:
         fields["shapes"] = load_lengths(lengths, parse_columns(columns)).shapes
+        if isinstance(replaced, dict) and "indices" in replaced:
+            fields["shapes"]["indices"] = replaced["indices"]
     elif "shapes" not in fields and "operator" in fields:
         raise InputError(f"{files.display_name(path)} has no shapes: add them, or give --lengths FILE")
     if isinstance(fields.get("shapes"), dict):

@@ -7,7 +7,7 @@ from measure.case import Case
 from measure.check import Reference, WrongResult, difference
 from measure.guards import Guarded
 from tuner.ops.ir import Dim, Tensor
-from tuner.ops.parser import parse_program
+from tuner.ops.parser import Result, parse_program
 
 
 def test_the_worst_element_is_named_by_its_place_in_the_whole_output():
@@ -32,7 +32,12 @@ def test_two_outputs_do_not_agree_if_either_has_a_nan():
 
 def test_each_result_of_a_call_is_held_to_its_own_bound():
     dims, results = [Dim("i", offsets="offsets")], {"rough": "bfloat16", "exact": "float32"}
-    program = parse_program(dims, [Tensor("x", ("i",))], ["rough[i] = x[i]", "exact[i] = 2 * x[i]"], results=results)
+    program = parse_program(
+        dims,
+        [Tensor("x", ("i",))],
+        ["rough[i] = x[i]", "exact[i] = 2 * x[i]"],
+        results={n: Result(t) for n, t in results.items()},
+    )
     x = np.array([1, 2, 3], np.float32)
     inputs = {"x": Guarded.holding(x), "offsets": Guarded.holding(np.array([0, 3]))}
     case = Case(program, {"offsets": np.array([3])}, inputs, math.inf)

@@ -73,8 +73,9 @@ def check_as_a_board_does(op, built, schedule, target=HOST):
     cases, kernel = Cases(Workload.parse({"operator": op.canonical(), "shapes": shapes}), 1 << 33), load(built)
     for case in cases.edges([], BACKEND.rewritten_lengths(op, schedule, target)):
         with np.errstate(all="ignore"):
-            kernel(**case.arrays, out=case.outs[0].array)
+            outs = tuple(out.array for out in case.outs)
+            kernel(**case.arrays, out=outs if len(outs) > 1 else outs[0])
         try:
-            case.verify([1.0])
+            case.verify([1.0] * len(case.outs))
         except WrongResult as error:
             raise WrongResult(f"{case.label}: {error}") from None

@@ -23,6 +23,10 @@ def signature_of(program: Program) -> Signature:
                 "index_into": tensor.index_into and extent_of(program.dims[tensor.index_into]),
                 "dims": list(map(extent_of, dims)),
                 "constant": program.is_constant(tensor.name),
+                "skip": tensor.skip,
+                "pages": tensor.pages and (program.dims[tensor.pages[0]].offsets, tensor.pages[1]),
+                "bits": tensor.bits,
+                "updated": tensor.name in program.outputs and program.is_updated(tensor),
             }
         )
 
@@ -33,4 +37,5 @@ def signature_of(program: Program) -> Signature:
         sizes=tuple(sizes_of(program)),
         segments=program.segments,
         one_matrix=program.one_matrix,
+        returns_tuple=program.returns_tuple,
     )

@@ -71,6 +71,11 @@ def reads(*exprs: Expr) -> list[Read]:
     return [node for expr in exprs for node in walk(expr) if isinstance(node, Read)]
 
 
+def subscript_reads(expr: Expr) -> list[Read]:
+    """The reads that go into a subscript."""
+    return [inner for read in reads(expr) for inner in reads(*read.subscripts)]
+
+
 def is_product(expr: Expr) -> bool:
     """Whether it may end in a multiplication, which a compiler would merge with an addition that follows.
 
@@ -102,6 +107,8 @@ def coefficient(expr: Expr, index: str) -> int | None:
 
 def constant_of(expr: Expr) -> int | None:
     """The value of a sum of lengths and numbers, if the lengths cancel."""
+    if not is_index_arithmetic(expr):
+        return None
     named = rewrite(expr, lambda node: Index(f"@{node.dim}") if isinstance(node, Length) else node)
     if any(coefficient(named, name) != 0 for name in free_indices(named)):
         return None
@@ -120,8 +127,10 @@ def interval(expr: Expr, ranges: Mapping[str, Interval]) -> Interval | None:
     if len(found) < len(expr.args):
         return None
     (low, high), (other_low, other_high) = found[0], found[-1]
+    if expr.op in ("//", "%") and not isinstance(expr.args[1], Number | Length):
+        return None  # Any other divisor may be negative, or move.
     match expr.op:
-        case "+" | "minimum" | "maximum" | "//":  # a divisor is positive, and does not move
+        case "+" | "minimum" | "maximum" | "//":
             return make(expr.op, low, other_low), make(expr.op, high, other_high)
         case "-":
             return make("-", low, other_high), make("-", high, other_low)
@@ -135,6 +144,11 @@ def interval(expr: Expr, ranges: Mapping[str, Interval]) -> Interval | None:
             ends = make("*", low, other_low), make("*", high, other_high)
             return ends[::-1] if any(isinstance(arg, Number) and arg.value < 0 for arg in expr.args) else ends
     return None
+
+
+def is_index_arithmetic(expr: Expr) -> bool:
+    """Whether `evaluate` takes it."""
+    return all(node.op in _ON_ARRAYS if isinstance(node, Apply) else not isinstance(node, Read) for node in walk(expr))
 
 
 def evaluate(expr: Expr, values: Mapping[Expr, Any]) -> Any:
@@ -170,6 +184,9 @@ def stays_inside(subscript: Expr, dim: Dim, dims: Mapping[str, Dim]) -> bool:
         return True
     if _crosses_blocks(subscript, dim, dims):
         return True
+    match subscript:
+        case Apply(op="%", args=(_, Number(value=divisor))) if 0 < divisor <= (dim.size or 0):
+            return True
     sizes = {name: dims[name].size for name in free_indices(subscript) if name in dims}
     match interval(subscript, {name: (Number(0), Number(size - 1)) for name, size in sizes.items() if size}):
         case (Number(value=low), Number(value=high)):

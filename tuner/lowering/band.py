@@ -6,7 +6,17 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tuner.lowering.algebra import Interval, coefficient, constant_of, interval, join, make, parts, reads, substitute
+from tuner.lowering.algebra import (
+    Interval,
+    coefficient,
+    constant_of,
+    interval,
+    is_index_arithmetic,
+    join,
+    make,
+    parts,
+    substitute,
+)
 from tuner.ops.ir import Apply, Expr, Index, Number, free_indices
 
 FIRST_ROW, LAST_ROW, START, STOP = (Index(f"@{name}") for name in ("first_row", "last_row", "start", "stop"))
@@ -72,7 +82,7 @@ class Window:
 def window_of(condition: Expr, step: str) -> Window | None:
     """The condition as a window that moves a step with each step of one other index, if it is no more than that."""
     rows = free_indices(condition) - {step}
-    if len(rows) != 1 or reads(condition):
+    if len(rows) != 1 or not is_index_arithmetic(condition):
         return None
     (row,), firsts, lasts = rows, list[Expr](), list[Expr]()
     for part in parts("and", condition):

@@ -45,7 +45,7 @@ def centre(definitions: list[Statement], symbols: Symbols) -> list[Statement]:
 
 def _through_copies(read: Read, definitions: dict[str, Statement], symbols: Symbols) -> Read:
     source = definitions.get(read.tensor)
-    if source is None or not isinstance(source.value, Read) or symbols.unproven(read):
+    if source is None or source.target.is_integer or not isinstance(source.value, Read) or symbols.unproven(read):
         return read
     original = value_at(source, read)
     assert isinstance(original, Read)

@@ -1,22 +1,15 @@
-"""The normal form of a program: every definition is one reduction of a pointwise term, or is pointwise.
-
-No tensor keeps a `b` dimension here, since a segment only ever sees its own slice, and no two reductions share an
-index, so that substitution cannot capture one.
-
-No definition reads a result. A result that a later statement needs is computed as a float32 intermediate and copied
-out, so its readers do not see it rounded, and fusion may do with the intermediate as it does with any other.
-"""
+"""Definitions, the form that a program is lowered in (see normal_form.py), and the symbols that they use."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
-from tuner.lowering.algebra import extent_of, join, make, reads, rewrite, stays_inside, substitute
+from tuner.lowering.algebra import extent_of, join, make, reads, stays_inside, substitute
 from tuner.ops.ir import (
-    SEGMENT,
+    Apply,
     Dim,
     Expr,
     Index,
@@ -28,9 +21,36 @@ from tuner.ops.ir import (
     Statement,
     Tensor,
     children,
-    free_indices,
-    with_children,
 )
+
+Step = TypeVar("Step")
+LOG_TOTAL = "@logsumexp"
+"""Of a read of a softmax: the logarithm of that row's denominator. Whatever computes the softmax gives this too."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """The batch's tokens, once for each slot, sorted by a key. The rows with one key are a segment of their own."""
+
+    key: Expr
+    token: str
+    slot: str | None
+    """The key's indices."""
+    row: str
+    """The index of the sorted rows. Its dimension's offsets have its own name."""
+    group: str
+    """An index that stands for the key, in a stage over those rows."""
+    tokens: Tensor
+    """By row, its token's place in the batch."""
+    slots: Tensor | None
+    rows: Tensor
+    """By token and slot, the row, or -1 if the key is outside its dimension."""
+    starts: Tensor
+    """By key, its first row. One more follows the last."""
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.rows, self.tokens, self.starts, *filter(None, [self.slots]))
 
 
 @dataclass(frozen=True)
@@ -48,6 +68,10 @@ class Symbols:
     """The indices of the maxima that shift a softmax. They may pass over a NaN, which the weights carry."""
     rewrites: list[tuple[str, str]] = field(default_factory=list)
     """Each rule that was applied, and the user's tensor that it was applied to."""
+    routes: dict[str, Route] = field(default_factory=dict)
+    """By the index of their rows."""
+    row_major: set[str] = field(default_factory=set)
+    """Intermediates that a route reads across segments, so that their axes must stay in order."""
 
     def fresh_index(self, like: str, **changes: Any) -> str:
         name = next(_names(like, self.dims))
@@ -70,10 +94,21 @@ class Symbols:
         assert dim.within and dim.block
         return make("+", make("*", Index(dim.within), dim.block), Index(place))
 
-    def fresh_tensor(self, like: str, dims: tuple[str, ...]) -> Tensor:
+    def fresh_tensor(self, like: str, dims: tuple[str, ...], **changes: Any) -> Tensor:
         name = next(_names(like, self.tensors))
-        self.tensors[name] = Tensor(name, dims)
+        self.tensors[name] = replace(Tensor(name, dims, batch_wide=self.tensors[like].batch_wide), **changes)
         return self.tensors[name]
+
+    def route_of(self, tensor: Tensor) -> Route | None:
+        """The one whose rows it has."""
+        return self.routes.get(tensor.dims[0]) if tensor.dims else None
+
+    def is_shared(self, name: str) -> bool:
+        """Whether every segment sees the whole of it."""
+        tensor = self.tensors[name]
+        if tensor.batch_wide or self.route_of(tensor):
+            return True
+        return self.is_argument(name) and self.program.layout(self.program.tensor(name)) == "shared"
 
     def is_argument(self, name: str) -> bool:
         return name in self.program.outputs or any(tensor.name == name for tensor in self.program.inputs)
@@ -91,6 +126,8 @@ class Symbols:
                 dim = self.dims[self.tensors[each.tensor].dims[at]]
                 last = each.subscripts[0] if dim.upto else make("-", Length(dim.name), 1)
                 tests += [make("<=", 0, each.subscripts[at]), make("<=", each.subscripts[at], last)]
+            if each != read and (skip := self.tensors[each.tensor].skip) is not None:
+                tests.append(make("!=", each, skip))
         return join("and", tests) if tests else None
 
     def _inside(self, read: Read, at: int, dim: Dim) -> bool:
@@ -99,9 +136,21 @@ class Symbols:
             return isinstance(subscript, Index) and read.subscripts[0] == Index(self.dims[subscript.name].upto or "")
         if any(map(self.unproven, _outermost_reads(subscript))):
             return False
-        if isinstance(subscript, Read) and (into := self.tensors[subscript.tensor].index_into):
-            return extent_of(self.dims[into]) == extent_of(dim)
-        return stays_inside(subscript, dim, self.dims)
+        if any(self.tensors[each.tensor].skip is not None for each in reads(subscript)):
+            return False
+        if isinstance(subscript, Read) and (into := (indices := self.tensors[subscript.tensor]).index_into):
+            checked = not indices.pages or self.page_reader(subscript) is not None
+            return checked and extent_of(self.dims[into]) == extent_of(dim)
+        return self.page_reader(read) is not None or stays_inside(subscript, dim, self.dims)
+
+    def page_reader(self, read: Read) -> Expr | None:
+        """If this reads a table of pages at an entry that its segment uses, the position whose page that is."""
+        if not (pages := self.tensors[read.tensor].pages):
+            return None
+        match read.subscripts:
+            case (Apply(op="//", args=(position, Number(value=size))),) if size == pages[1]:
+                return position if stays_inside(position, self.dims[pages[0]], self.dims) else None
+        return None
 
 
 def _outermost_reads(expr: Expr) -> list[Read]:
@@ -147,64 +196,48 @@ def reduction_behind(read: Expr, op: str, definitions: Sequence[Statement], symb
 
 
 def is_read_once(name: str, definitions: Sequence[Statement]) -> bool:
-    return len({(d.target.name, use) for d in definitions for use in reads(d.value) if use.tensor == name}) == 1
+    readers = (each for each in definitions if not is_log_total(each))
+    return len({(d.target.name, use) for d in readers for use in reads(d.value) if use.tensor == name}) == 1
 
 
-def normalise(program: Program) -> tuple[Symbols, list[Statement]]:
-    tensors = [*program.inputs, *(statement.target for statement in program.statements)]
-    symbols = Symbols(
-        program,
-        dict(program.dims),
-        {t.name: replace(t, dims=tuple(d for d in t.dims if d != SEGMENT)) for t in tensors},
-    )
-    sliced = {tensor.name for tensor in tensors if SEGMENT in tensor.dims}
-    used = {read.tensor for statement in program.statements for read in reads(statement.value)}
-    unrounded = {
-        name: symbols.fresh_tensor(name, symbols.tensors[name].dims) for name in program.outputs if name in used
-    }
-
-    def simplify(node: Expr) -> Expr:
-        if isinstance(node, Read):
-            name = unrounded[node.tensor].name if node.tensor in unrounded else node.tensor
-            return Read(name, node.subscripts[1:] if node.tensor in sliced else node.subscripts)
-        if isinstance(node, Length) and (size := program.dims[node.dim].size):
-            return Number(size)
-        return node
-
-    definitions: list[Statement] = []
-    for statement in program.statements:
-        target = symbols.tensors[statement.target.name]
-        value = _hoist(rewrite(statement.value, simplify), target.name, target.dims, symbols, definitions)
-        if intermediate := unrounded.get(target.name):
-            definitions.append(Statement(intermediate, value))
-            value = read_of(intermediate)
-        definitions.append(Statement(target, value))
-    return symbols, prune(definitions, symbols)
+def is_log_total(definition: Statement) -> bool:
+    return isinstance(definition.value, Apply) and definition.value.op == LOG_TOTAL
 
 
-def _hoist(expr: Expr, owner: str, scope: tuple[str, ...], symbols: Symbols, definitions: list[Statement]) -> Expr:
-    """Give each reduction a definition of its own, and read that instead."""
-    if not isinstance(expr, Reduce):
-        return with_children(expr, tuple(_hoist(child, owner, scope, symbols, definitions) for child in children(expr)))
-    inner = scope if expr.op == "softmax" else (*(name for name in scope if name != expr.index), expr.index)
-    condition = expr.condition
-    if upto := symbols.dims[expr.index].upto:
-        condition = join("and", filter(None, (condition, make("<=", Index(expr.index), Index(upto)))))
-    reduction = Reduce(expr.op, expr.index, _hoist(expr.term, owner, inner, symbols, definitions), condition)
-    target = symbols.fresh_tensor(owner, tuple(name for name in scope if name in free_indices(reduction)))
-    definitions.append(Statement(target, reduction if expr.op == "softmax" else rebind(reduction, symbols)))
-    return read_of(target)
+def with_log_total(definitions: list[Statement], softmax: Read, value: Expr, symbols: Symbols) -> list[Statement]:
+    """The definitions, now that the softmax's logarithm is this value, in the indices that the read has."""
+    changed = []
+    for definition in definitions:
+        if is_log_total(definition) and (own := reads(definition.value)[0]).tensor == softmax.tensor:
+            names = [subscript.name for subscript in softmax.subscripts if isinstance(subscript, Index)]
+            definition = Statement(definition.target, substitute(value, dict(zip(names, own.subscripts, strict=True))))
+            if not is_log_total(definition):
+                symbols.stored.discard(definition.target.name)
+        changed.append(definition)
+    return in_order(changed, lambda each: [each.target.name], lambda each: reads(each.value))
+
+
+def in_order(
+    steps: Sequence[Step], makes: Callable[[Step], list[str]], uses: Callable[[Step], list[Read]]
+) -> list[Step]:
+    """Each after those that it reads, and otherwise as they were."""
+    waiting, ordered = list(steps), []
+    while waiting:
+        unmade = {name for step in waiting for name in makes(step)}
+        at = next(n for n, step in enumerate(waiting) if unmade.isdisjoint(read.tensor for read in uses(step)))
+        ordered.append(waiting.pop(at))
+    return ordered
 
 
 def rebind(reduction: Reduce, symbols: Symbols) -> Reduce:
     """The same reduction, over a new index."""
     index = symbols.fresh_index(reduction.index)
     term, *condition = (substitute(child, {reduction.index: Index(index)}) for child in children(reduction))
-    return type(reduction)(reduction.op, index, term, *condition)
+    return replace(reduction, index=index, term=term, condition=condition[0] if condition else None)
 
 
 def prune(definitions: list[Statement], symbols: Symbols) -> list[Statement]:
-    """Drop what no output needs."""
+    """Drop what no output needs. A sort is kept by its `rows`, which whatever has its other tensors ends in."""
     needed, kept = set(symbols.program.outputs), []
     for definition in reversed(definitions):
         if definition.target.name in needed:

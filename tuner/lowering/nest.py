@@ -14,8 +14,19 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tuner.lowering.algebra import coefficient, rewrite
-from tuner.lowering.definitions import Symbols
-from tuner.lowering.stages import PRODUCT, TOTAL, Contraction, Loops, Scan, SoftmaxContraction, Stage
+from tuner.lowering.definitions import Route, Symbols
+from tuner.lowering.stages import (
+    PRODUCT,
+    TOTAL,
+    Contraction,
+    Loops,
+    Scan,
+    Scattering,
+    Selection,
+    SoftmaxContraction,
+    Sort,
+    Stage,
+)
 from tuner.ops.ir import SEGMENT, Apply, Dim, Expr, Index, Length, Read, free_indices, walk
 
 Fusion = Literal["none", "rows", "segment"]
@@ -32,7 +43,13 @@ class Group:
 
     @property
     def targets(self) -> set[str]:
-        return {stage.target.name for stage in self.stages}
+        return {tensor.name for stage in self.stages for tensor in stage.targets}
+
+    @property
+    def scattering(self) -> Scattering | None:
+        """Its one stage, if all segments add into that one's target. Threads then share the target."""
+        stage = self.stages[0]
+        return stage if isinstance(stage, Scattering) and stage.target.batch_wide else None
 
     @property
     def sources(self) -> set[str]:
@@ -61,7 +78,7 @@ class Nest:
 
         def degree(stage: Stage) -> int:
             scans = isinstance(stage, Loops) and isinstance(stage.reduction, Scan)
-            dims = (self.symbols.dims[name] for name in (*stage.target.dims, *(() if scans else stage.reduced)))
+            dims = (self.symbols.dims[name] for name in (stage.target.dims if scans else stage.indices))
             return sum(dim.unbounded and dim.offsets not in self.short for dim in dims)
 
         return all(degree(stage) <= 1 for stage in self.stages)
@@ -69,13 +86,19 @@ class Nest:
     def private(self, group: Group) -> set[str]:
         """The intermediates that only this group sees. They need room for one piece, not for the batch."""
         elsewhere = {name for other in self.groups if other is not group for name in other.sources}
-        return {name for name in group.targets - elsewhere if not self.symbols.is_argument(name)}
+        own = set() if _spans_segments(group.stages[0]) else group.targets - elsewhere
+        return {name for name in own if not self.symbols.is_argument(name)}
+
+    def route_of(self, group: Group) -> Route | None:
+        """If the group runs on sorted rows, a key at a time, in place of the batch's segments."""
+        return self.symbols.route_of(group.stages[0].target)
 
     def stored_order(self, name: str) -> list[int]:
         """A tensor's axes, outermost first. An intermediate is laid out to suit the tile that writes it."""
         dims = self.symbols.tensors[name].dims
         stage = next((stage for stage in self.stages if stage.target.name == name), None)
         tiled = isinstance(stage, Contraction) and not stage.fold and not self.symbols.is_argument(name)
+        tiled = tiled and name not in self.symbols.row_major
         last = stage.columns.index if tiled and isinstance(stage, Contraction) else None
         outer = [at for at, dim in enumerate(dims) if dim != last]
         return outer + [at for at, dim in enumerate(dims) if dim == last]
@@ -106,7 +129,8 @@ def build_nest(symbols: Symbols, stages: Sequence[Stage], fusion: Fusion, *, tok
         if joined:
             groups[-1] = joined
         else:
-            groups.append(Group((stage,), _splits_of(stage, symbols)))
+            once = _spans_segments(stage) and not isinstance(stage, Scattering)
+            groups.append(Group((stage,), _splits_of(stage, symbols), once))
     launches: list[list[Group]] = []
     for group in groups:
         needs = [n for n, launch in enumerate(launches) if any(other.targets & group.sources for other in launch)]
@@ -117,12 +141,23 @@ def build_nest(symbols: Symbols, stages: Sequence[Stage], fusion: Fusion, *, tok
     nest = Nest(symbols, tuple(map(tuple, launches)))
     if not tokens:
         return nest
-    marked = (tuple(replace(g, over_tokens=_ignores_segments(g, nest)) for g in launch) for launch in launches)
+    marked = (
+        tuple(replace(g, over_tokens=g.over_tokens or _ignores_segments(g, nest)) for g in launch)
+        for launch in launches
+    )
     return Nest(symbols, tuple(marked))
 
 
+def _spans_segments(stage: Stage) -> bool:
+    return stage.target.batch_wide or isinstance(stage, Sort)
+
+
 def _splits_of(stage: Stage, symbols: Symbols) -> tuple[str, ...]:
+    if isinstance(stage, Scattering | Sort):
+        return ()
     whole = stage.values.index if isinstance(stage, SoftmaxContraction) else None
+    if isinstance(stage, Selection):
+        whole = stage.rank.rank
     if isinstance(stage, Loops) and isinstance(stage.reduction, Scan) and not stage.reduction.window.width:
         whole = stage.reduction.window.row
     dims = (symbols.dims[name] for name in stage.target.dims)
@@ -130,6 +165,13 @@ def _splits_of(stage: Stage, symbols: Symbols) -> tuple[str, ...]:
 
 
 def _joined(group: Group, stage: Stage, symbols: Symbols, fusion: Fusion) -> Group | None:
+    first = group.stages[0]
+    if (
+        _spans_segments(first)
+        or _spans_segments(stage)
+        or symbols.route_of(first.target) != symbols.route_of(stage.target)
+    ):
+        return None
     inside = [read for read in stage.reads if read.tensor in group.targets]
 
     def own_piece(name: str) -> bool:
@@ -143,6 +185,8 @@ def _joined(group: Group, stage: Stage, symbols: Symbols, fusion: Fusion) -> Gro
     by_rows = any(symbols.dims[name].ragged for name in splits)
     if _would_undo_a_split(group, stage, symbols):
         allowed = False
+    elif symbols.route_of(stage.target):  # One key may have all the rows, so threads must be able to share them.
+        allowed = fusion != "none" and splits == group.splits
     elif any(map(is_square, group.targets)):
         # Whatever the schedule, memory stays linear in the length if it can: such a tensor lives a few rows at a time.
         needed = any(is_square(read.tensor) for read in inside)
@@ -160,7 +204,7 @@ def _would_undo_a_split(group: Group, stage: Stage, symbols: Symbols) -> bool:
 
     if has_blocks(group.splits):
         return not has_blocks(stage.target.dims)
-    indices = [symbols.dims[name] for name in (*stage.target.dims, *stage.reduced)]
+    indices = [symbols.dims[name] for name in stage.indices]
     merges = any(has_blocks(each.reduced) and not has_blocks(each.target.dims) for each in group.stages)
     if merges:
         merged = {symbols.dims[name].offsets for each in group.stages for name in each.reduced}
@@ -171,19 +215,16 @@ def _would_undo_a_split(group: Group, stage: Stage, symbols: Symbols) -> bool:
 def _ignores_segments(group: Group, nest: Nest) -> bool:
     """Whether each token is computed alone, so that the loops over segments and over tokens can be one."""
     symbols = nest.symbols
-    indices = {name for stage in group.stages for name in (*stage.target.dims, *stage.reduced)}
+    indices = {name for stage in group.stages for name in stage.indices}
     ragged = [name for name in indices if symbols.dims[name].ragged]
-    if len(ragged) != 1 or ragged[0] not in group.splits or symbols.dims[ragged[0]].block:
+    if len(ragged) != 1 or ragged[0] not in group.splits or symbols.dims[ragged[0]].block or nest.route_of(group):
         return False
     token = Index(ragged[0])
-
-    def is_shared(name: str) -> bool:
-        return symbols.is_argument(name) and symbols.program.layout(symbols.program.tensor(name)) == "shared"
 
     def is_packed(name: str) -> bool:
         dims = nest.stored_dims(name)
         into = symbols.tensors[name].index_into
-        local = into is not None and symbols.dims[into].ragged
+        local = into is not None and symbols.dims[into].ragged and into not in symbols.routes
         ragged_axes = [axis for axis, dim in enumerate(dims) if dim.ragged]
         return ragged_axes == [0] and not local
 
@@ -195,7 +236,7 @@ def _ignores_segments(group: Group, nest: Nest) -> bool:
 
     def sees_segment(node: Expr) -> bool:
         if isinstance(node, Read):
-            return node not in (TOTAL, PRODUCT) and not is_shared(node.tensor)
+            return node not in (TOTAL, PRODUCT) and not symbols.is_shared(node.tensor)
         return node in (token, Index(SEGMENT)) or (isinstance(node, Length) and symbols.dims[node.dim].ragged)
 
     terms = [rewrite(term, hide_token) for stage in group.stages for term in stage.terms]

@@ -5,12 +5,26 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tuner.lowering.algebra import as_float32, factors_of, join, parts, reads, swap
-from tuner.lowering.definitions import Symbols, is_read_once, reduction_behind
+from tuner.lowering.definitions import Symbols, is_log_total, is_read_once, reduction_behind
 from tuner.lowering.stages import TOTAL, Contraction, Loops, Operand, SoftmaxContraction, Stage
 from tuner.lowering.structure import Structure
-from tuner.ops.ir import SEGMENT, Apply, Expr, Length, Number, Read, Reduce, Statement, free_indices, walk
+from tuner.ops.ir import (
+    SEGMENT,
+    Apply,
+    Expr,
+    Length,
+    Number,
+    Read,
+    Reduce,
+    Statement,
+    free_indices,
+    is_integer,
+    is_wide,
+    walk,
+)
 
 _SMALLEST_SIDE = 4
 """A product with fewer rows or columns than this would leave a register tile nearly empty."""
@@ -25,6 +39,16 @@ def is_weights(symbols: Symbols, operand: Operand) -> bool:
         and all(symbols.program.is_constant(read.tensor) for read in sources)
         and not any(isinstance(node, Length) for node in walk(operand.term))
     )
+
+
+def is_float_operand(read: Read, term: Expr, symbols: Symbols) -> bool:
+    """Whether the term could take the read's value from a register of floats: it goes into no exact integer."""
+    for node in walk(term):
+        if node != read and read in reads(node):
+            exact = is_integer(node, symbols.tensors) and is_wide(node, symbols.tensors)
+            if exact or isinstance(node, Read):
+                return False
+    return not symbols.tensors[read.tensor].is_integer
 
 
 def is_finite(factor: Expr) -> bool:
@@ -83,7 +107,11 @@ def as_contraction(stage: Stage, symbols: Symbols, structure: Structure) -> Cont
     choice, options = structure.product_of(stage.target.name), list(contractions(stage, symbols))
     if choice != "tiles":
         options = [option for option in options if choice == "auto" and not _is_thin(option, symbols, structure)]
-    if structure.transpose and options and not symbols.is_argument(stage.target.name):
+    if (
+        structure.transpose
+        and options
+        and not (symbols.is_argument(stage.target.name) or symbols.route_of(stage.target))
+    ):
         return next((option for option in options if option.columns.index == options[0].rows.index), options[0])
     return options[0] if options else None
 
@@ -102,8 +130,11 @@ def _longest_first(indices: Sequence[str], symbols: Symbols) -> list[str]:
 
 def two_products(
     consumer: Statement, definitions: list[Statement], symbols: Symbols, structure: Structure
-) -> SoftmaxContraction | None:
-    """The consumer, the scores that weigh its values, and any softmax between them, if nothing else reads those."""
+) -> tuple[SoftmaxContraction, Read | None] | None:
+    """The consumer, the scores that weigh its values, and any softmax between them, if nothing else reads those.
+
+    Beside it is the read of the softmax, if the stage gives that one's logarithm too.
+    """
     outer, dims = consumer.value, consumer.target.dims
     if type(outer) is not Reduce or outer.op != "sum" or any(symbols.dims[name].upto for name in dims):
         return None
@@ -123,6 +154,8 @@ def two_products(
             inner = private(scores, "sum")
             if not inner or inner.condition or not symbols.dims[inner.index].size or row == columns[-1]:
                 continue
+            if not is_float_operand(scores, score, symbols) or scores in reads(*filter(None, [condition])):
+                continue
             if product := _split_product(inner, row, outer.index, symbols):
                 (queries, keys, total), operand = product, Operand(values, columns[-1], outer.index)
                 term, normalised = swap(score, scores, total), score != weights
@@ -137,11 +170,17 @@ def two_products(
         if outer.condition is not None and set(parts("and", outer.condition)) != set(parts("and", softmax.condition)):
             continue
         if stage := fused(weights, join("*", rest), softmax.term, softmax.condition):
-            return stage
+            assert isinstance(weights, Read)
+            if not any(is_log_total(each) and reads(each.value)[0].tensor == weights.tensor for each in definitions):
+                return stage, None
+            rows = tuple(name for name in dims if name != stage.values.index)
+            if {*rows, outer.index} == free_indices(weights):
+                return replace(stage, log_total=symbols.fresh_tensor(consumer.target.name, rows)), weights
     # With fixed sizes on both sides, as in a feed-forward layer, the operands are weights that `bind` packs.
     if structure.chains and dims and symbols.dims[outer.index].ragged:
         values = [factor for factor in factors if dims[-1] in free_indices(factor)]
         rest = [factor for factor in factors if factor not in values]
         if values and rest and not (outer.condition and dims[-1] in free_indices(outer.condition)):
-            return fused(join("*", rest), join("*", values), join("*", rest), outer.condition)
+            stage = fused(join("*", rest), join("*", values), join("*", rest), outer.condition)
+            return (stage, None) if stage else None
     return None

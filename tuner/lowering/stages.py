@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from tuner.lowering.algebra import is_product, reads
 from tuner.lowering.band import Window, window_of
-from tuner.ops.ir import Expr, Read, Reduce, Statement, Tensor, children, free_indices
+from tuner.lowering.definitions import Route, Symbols
+from tuner.ops.ir import Apply, Expr, Rank, Read, Reduce, Scatter, Statement, Tensor, children, free_indices
 
 LOWEST_FLOAT = -float.fromhex("0x1.fffffep127")
 """Exactly float32's lowest, which is the usual mask."""
@@ -19,6 +20,8 @@ PRODUCT = Read("@product", ())
 """In a contraction's `fold`: what the product just gave."""
 UNLESS = "@unless"
 """UNLESS(test, value, reduction) is the value where the test holds. Elsewhere, and only there, the reduction is run."""
+SORT = "@sort"
+"""SORT(key) defines a route's `rows`, and with them its other tensors."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,15 @@ class _Stage:
     @property
     def reduced(self) -> tuple[str, ...]:
         return ()
+
+    @property
+    def indices(self) -> tuple[str, ...]:
+        """All that it loops over."""
+        return (*self.target.dims, *self.reduced)
+
+    @property
+    def targets(self) -> tuple[Tensor, ...]:
+        return (self.target,)
 
     @functools.cached_property
     def reads(self) -> list[Read]:
@@ -124,6 +136,12 @@ class SoftmaxContraction(_Stage):
     condition: Expr | None
     normalised: bool = True
     """Without this there is no softmax, and the scores themselves weigh the values."""
+    log_total: Tensor | None = None
+    """Where the logarithm of each row's denominator is stored. It has the target's dimensions, but for the values'."""
+
+    @property
+    def targets(self) -> tuple[Tensor, ...]:
+        return (self.target, self.log_total) if self.log_total else (self.target,)
 
     @property
     def terms(self) -> tuple[Expr, ...]:
@@ -135,7 +153,73 @@ class SoftmaxContraction(_Stage):
         return (self.keys.index, self.keys.depth)
 
 
-Stage = Loops | Contraction | SoftmaxContraction
+@dataclass(frozen=True)
+class Selection(_Stage):
+    """The places of the largest terms, in order. The rank's index, if it has one, is the target's last."""
+
+    rank: Rank
+
+    @property
+    def terms(self) -> tuple[Expr, ...]:
+        return children(self.rank)
+
+    @property
+    def reduced(self) -> tuple[str, ...]:
+        return (self.rank.index,)
+
+    @property
+    def indices(self) -> tuple[str, ...]:
+        return (*(name for name in self.target.dims if name != self.rank.rank), self.rank.index)
+
+
+@dataclass(frozen=True)
+class Scattering(_Stage):
+    """Its value is the scatter's term."""
+
+    scatter: Scatter
+
+    @property
+    def terms(self) -> tuple[Expr, ...]:
+        return children(self.scatter)
+
+    @property
+    def indices(self) -> tuple[str, ...]:
+        return self.scatter.indices
+
+    @property
+    def element(self) -> Read:
+        """Where a term goes."""
+        return Read(self.target.name, self.scatter.subscripts)
+
+
+@dataclass(frozen=True)
+class Sort(_Stage):
+    """A stable sort of the whole batch's rows. Its value is the key."""
+
+    route: Route
+
+    @property
+    def targets(self) -> tuple[Tensor, ...]:
+        return self.route.tensors
+
+
+Stage = Loops | Contraction | SoftmaxContraction | Selection | Scattering | Sort
+
+
+def is_sort(value: Expr) -> bool:
+    return isinstance(value, Apply) and value.op == SORT
+
+
+def as_stage(definition: Statement, symbols: Symbols) -> Stage:
+    target, value = definition.target, definition.value
+    if isinstance(value, Rank):
+        return Selection(target, TOTAL, value)
+    if isinstance(value, Scatter):
+        return Scattering(target, value.term, value)
+    if is_sort(value):
+        route = next(each for each in symbols.routes.values() if each.rows == target)
+        return Sort(target, route.key, route)
+    return as_loops(definition)
 
 
 def as_loops(definition: Statement) -> Loops:

@@ -67,6 +67,8 @@ class Pieces(Node):
     group: Group
     sizes: tuple[tuple[str, int], ...]
     """A piece's size along each index that the group is cut by, slowest first."""
+    key: str | None = field(default=None, kw_only=True)
+    """The index that takes the segment's place, if the group runs on sorted rows."""
 
     @property
     def chunks(self) -> dict[str, int]:
@@ -74,7 +76,8 @@ class Pieces(Node):
 
     def text(self) -> str:
         cuts = (f", {index} by {size}" for index, size in self.sizes)
-        return f"for {'all tokens' if self.group.over_tokens else 'segment b'}{''.join(cuts)}:"
+        outer = self.key or ("all tokens" if self.group.over_tokens else "segment b")
+        return f"for {outer}{''.join(cuts)}:"
 
     def note(self) -> str:
         return "parallel"
@@ -141,6 +144,9 @@ class Softmax(Node):
     def text(self) -> str:
         softmax = "online softmax of " if self.stage.normalised else ""
         return f"weight = {softmax}{_term(self.stage.score, 'dot')}{_where(self.stage.condition)}"
+
+    def note(self) -> str:
+        return f"its logsumexp goes to {self.stage.log_total.name}" if self.stage.log_total else ""
 
 
 @dataclass(frozen=True)

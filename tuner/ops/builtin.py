@@ -9,10 +9,21 @@ from dataclasses import replace
 
 from ragtune import operators
 from ragtune.errors import InputError
-from ragtune.operators import Attention, GroupedMatmul, LayerNorm, Linear, Operator, Triangular
-from tuner.ops.expression import dim_of, expression_program
+from ragtune.operators import (
+    Attention,
+    EmbeddingBag,
+    GroupedMatmul,
+    LayerNorm,
+    Linear,
+    Moe,
+    Operator,
+    PagedAttention,
+    Triangular,
+    WithWeights,
+)
+from tuner.ops.expression import dim_of, expression_program, typed_tensor
 from tuner.ops.ir import Dim, Program, Tensor
-from tuner.ops.parser import parse_program
+from tuner.ops.parser import Result, parse_program
 
 ACTIVATIONS = {
     "none": "{y}",
@@ -44,6 +55,12 @@ def program_of(operator: Operator) -> Program:
             return _linear(operator)
         case Attention():
             return _attention(operator)
+        case PagedAttention():
+            return _paged_attention(operator)
+        case Moe():
+            return _moe(operator)
+        case EmbeddingBag():
+            return _embedding_bag(operator)
         case GroupedMatmul():
             return _grouped_matmul(operator)
         case _:
@@ -51,61 +68,139 @@ def program_of(operator: Operator) -> Program:
 
 
 def _program(
-    op: Operator, dims: Mapping[str, int | str | Dim], inputs: dict[str, str], compute: Sequence[str]
+    op: Operator,
+    dims: Mapping[str, int | str | Dim],
+    inputs: Mapping[str, str | Tensor],
+    compute: Sequence[str],
+    results: Mapping[str, Result] | None = None,
 ) -> Program:
     return parse_program(
         [of if isinstance(of, Dim) else dim_of(name, of) for name, of in dims.items()],
-        [Tensor(name, tuple(indices), op.dtype) for name, indices in inputs.items()],
+        [of if isinstance(of, Tensor) else Tensor(name, tuple(of), op.dtype) for name, of in inputs.items()],
         compute,
         dtype=op.dtype,
         precision=op.precision or op.dtype,
         segments=op.segments,
+        results=results,
     )
 
 
+class _Weights:
+    """An operator's weights, as floats or as integers with scales. The dimension `K` counts the groups of `k`."""
+
+    def __init__(self, op: WithWeights, **rows: int) -> None:
+        self._op = op
+        self.inputs: dict[str, Tensor] = {}
+        self.dims = {name.upper(): size // op.group_size for name, size in rows.items() if op.weights}
+
+    def read(self, name: str, scales: str, dims: str, lead: str | None = None) -> str:
+        """`lead` is the first subscript, if that is not the first dimension's own index."""
+        op, outer, step = self._op, ",".join([lead or dims[0], *dims[1:-1]]), dims[-1]
+        self.inputs[name] = typed_tensor(name, tuple(dims), op.weights or op.dtype)
+        if not op.weights:
+            return f"{name}[{outer},{step}]"
+        self.inputs[scales] = Tensor(scales, (*dims[:-1], step.upper()))
+        return f"({name}[{outer},{step}] * {scales}[{outer},{step} // {op.group_size}])"
+
+
 def _linear(op: Linear) -> Program:
+    weights = _Weights(op, k=op.in_features)
+    weight = weights.read("weight", "scales", "nk")
     return _program(
         op,
-        {"i": "offsets", "k": op.in_features, "n": op.out_features},
-        {"x": "ik", "weight": "nk"} | ({"bias": "n"} if op.bias else {}),
+        {"i": "offsets", "k": op.in_features, "n": op.out_features, **weights.dims},
+        {"x": "ik", **weights.inputs, **({"bias": "n"} if op.bias else {})},
         [
-            "y[i,n] = sum(k, x[i,k] * weight[n,k])" + (" + bias[n]" if op.bias else ""),
+            f"y[i,n] = sum(k, x[i,k] * {weight})" + (" + bias[n]" if op.bias else ""),
             "out[i,n] = " + ACTIVATIONS[op.activation].format(y="y[i,n]"),
         ],
     )
 
 
-def _attention(op: Attention) -> Program:
-    kv_heads = op.kv_heads or op.heads
-    group = "h" if kv_heads == op.heads else f"h // {op.heads // kv_heads}"
-    scale = op.head_dim**-0.5 if op.scale is None else op.scale
-    own = "i + len(j) - len(i)" if op.cross else "i"  # the last query lines up with the last key
-    limits = []
-    if op.causal:
-        limits.append(f"j <= {own}")
-    elif op.window:
-        limits.append(f"j < {own} + {op.window}")
-    if op.window:
-        limits.append(f"j > {own} - {op.window}")
-    mask = f", {' and '.join(limits)}" if limits else ""
+def _grouped_matmul(op: GroupedMatmul) -> Program:
+    weights = _Weights(op, k=op.in_features)
+    weight = weights.read("weight", "scales", "bnk")
     return _program(
         op,
-        {"i": "offsets", "j": op.offsets_arguments[-1], "h": op.heads, "g": kv_heads, "d": op.head_dim},
-        {"q": "ihd", "k": "jgd", "v": "jgd"},
+        {"i": "offsets", "k": op.in_features, "n": op.out_features, **weights.dims},
+        {"x": "ik", **weights.inputs},
+        [f"out[i,n] = sum(k, x[i,k] * {weight})"],
+    )
+
+
+def _moe(op: Moe) -> Program:
+    weights = _Weights(op, f=op.features, h=op.hidden)
+    gate, up, down = (
+        weights.read(name, f"{name}_scales", dims, "expert[i,k]")
+        for name, dims in (("gate", "ehf"), ("up", "ehf"), ("down", "efh"))
+    )
+    if op.normalize:
+        shares = ["share[i,k] = softmax(k, topk(e, router_logits[i,e], k))"]
+    else:
+        shares = ["p[i,e] = softmax(e, router_logits[i,e])", "share[i,k] = p[i,expert[i,k]]"]
+    return _program(
+        op,
+        {"i": "offsets", "e": op.experts, "k": op.top_k, "f": op.features, "h": op.hidden, **weights.dims},
+        {"x": "if", "router_logits": "ie", **weights.inputs},
         [
-            f"s[h,i,j] = sum(d, q[i,h,d] * k[j,{group},d]) * {scale!r}",
-            f"p[h,i,j] = softmax(j, s[h,i,j]{mask})",
-            f"out[i,h,d] = sum(j, p[h,i,j] * v[j,{group},d]{mask})",
+            "expert[i,k] = argtopk(e, router_logits[i,e], k)",
+            *shares,
+            f"hidden[i,k,h] = silu(sum(f, x[i,f] * {gate})) * sum(f, x[i,f] * {up})",
+            f"y[i,k,f] = sum(h, hidden[i,k,h] * {down})",
+            "out[i,f] = sum(k, share[i,k] * y[i,k,f])",
         ],
     )
 
 
-def _grouped_matmul(op: GroupedMatmul) -> Program:
+def _embedding_bag(op: EmbeddingBag) -> Program:
+    inputs: dict[str, str | Tensor] = {"table": "nd", "indices": Tensor("indices", ("i",), "int64", "n")}
     return _program(
         op,
-        {"i": "offsets", "k": op.in_features, "n": op.out_features},
-        {"x": "ik", "weight": "bnk"},
-        ["out[i,n] = sum(k, x[i,k] * weight[b,n,k])"],
+        {"i": "offsets", "n": Dim("n", typical=op.rows), "d": op.features},
+        inputs | ({"weights": "i"} if op.weighted else {}),
+        [f"out[b,d] = {op.reduce}(i, {'weights[i] * ' if op.weighted else ''}table[indices[i],d])"],
+    )
+
+
+def _attention(op: Attention) -> Program:
+    return _attend(op, {}, {"k": "jgd", "v": "jgd"}, "j")
+
+
+def _paged_attention(op: PagedAttention) -> Program:
+    # The pool and the table are drawn as large as a batch needs.
+    dims: dict[str, int | Dim] = {"n": Dim("n", typical=1), "t": op.page_size, "m": Dim("m", typical=1)}
+    inputs = {name: Tensor(name, tuple("ntgd"), op.cache_dtype or op.dtype) for name in ("k_cache", "v_cache")}
+    inputs["block_table"] = Tensor("block_table", tuple("bm"), "int64", "n", pages=("j", op.page_size))
+    return _attend(op, dims, inputs, f"block_table[b,j // {op.page_size}],j % {op.page_size}")
+
+
+def _attend(
+    op: Attention | PagedAttention, dims: Mapping[str, int | Dim], inputs: Mapping[str, str | Tensor], key: str
+) -> Program:
+    """`inputs` start with the keys and the values, and `key` is the subscripts of key `j` in them."""
+    kv_heads, (keys, values, *_), (before, after) = op.kv_heads or op.heads, inputs, op.reach
+    group = "h" if kv_heads == op.heads else f"h // {op.heads // kv_heads}"
+    scale = op.head_dim**-0.5 if op.scale is None else op.scale
+    own = "i + len(j) - len(i)" if len(op.offsets_arguments) > 1 else "i"  # the last query lines up with the last key
+    limits = []
+    if after is not None:
+        limits.append(f"j < {own} + {after + 1}" if after else f"j <= {own}")
+    if before is not None:
+        limits.append(f"j > {own} - {before + 1}")
+    mask = f", {' and '.join(limits)}" if limits else ""
+    product = f"sum(d, q[i,h,d] * {keys}[{key},{group},d])"
+    score = f"tanh({product} * {scale / op.softcap!r}) * {op.softcap!r}" if op.softcap else f"{product} * {scale!r}"
+    return _program(
+        op,
+        {"i": "offsets", "j": op.offsets_arguments[-1], "h": op.heads, "g": kv_heads, "d": op.head_dim, **dims},
+        {"q": "ihd", **inputs},
+        [
+            f"s[h,i,j] = {score}",
+            f"p[h,i,j] = softmax(j, s[h,i,j]{mask})",
+            f"out[i,h,d] = sum(j, p[h,i,j] * {values}[{key},{group},d]{mask})",
+            *([f"lse[i,h] = logsumexp(j, s[h,i,j]{mask})"] if op.lse else []),
+        ],
+        {"out": Result(), "lse": Result("float32")} if op.lse else None,
     )
 
 

@@ -9,11 +9,14 @@ import numpy as np
 
 from ragtune.runtime.arrays import Array
 from tuner.ops.ir import Program
+from tuner.ops.samples import integer_range
 
 Change = Callable[[Array, np.random.Generator, float], Any]
 """From noise, a generator and the type's largest number, to values that broadcast to the noise's shape."""
 
 _LARGE = 10000.1
+_TIMESTAMP = 1_700_000_000
+"""In seconds. float32 cannot tell it from its neighbours."""
 _LARGEST = {"float32": (2 - 2**-23) * 2.0**127, "bfloat16": (2 - 2**-7) * 2.0**127, "float16": 65504.0}
 
 
@@ -55,6 +58,7 @@ def hard_inputs(program: Program, noise: Mapping[str, Array], seed: int = 0) -> 
     """Each kind of hard value, in words, with the inputs to put in place of `noise`'s. Weights stay as they are."""
     rng = np.random.default_rng(seed)
     names = [each.name for each in program.inputs if not each.is_integer and not program.is_constant(each.name)]
+    yield from _hard_integers(program, noise, rng)
     if not names:
         return
 
@@ -67,3 +71,16 @@ def hard_inputs(program: Program, noise: Mapping[str, Array], seed: int = 0) -> 
         groups = [[name] for name in names] if kind in _ONE_INPUT_AT_A_TIME else [names]
         for group in groups:
             yield f"{kind} in {' and '.join(group)}", {name: changed(name, change) for name in group}
+
+
+def _hard_integers(
+    program: Program, noise: Mapping[str, Array], rng: np.random.Generator
+) -> Iterator[tuple[str, dict[str, Array]]]:
+    tensors = [each for each in program.inputs if each.is_integer and not each.index_into]
+    tensors = [each for each in tensors if not program.is_constant(each.name)]
+    if wide := [each.name for each in tensors if noise[each.name].itemsize > 1]:
+        yield f"timestamps in {' and '.join(wide)}", {name: noise[name] + _TIMESTAMP for name in wide}
+        yield f"negative numbers in {' and '.join(wide)}", {name: noise[name] - 50 for name in wide}
+    if narrow := {each.name: integer_range(each) for each in tensors if each.name not in wide}:
+        ends = {name: rng.choice(pair, noise[name].shape).astype(noise[name].dtype) for name, pair in narrow.items()}
+        yield f"extremes in {' and '.join(narrow)}", ends

@@ -1,27 +1,41 @@
-"""Statements as text in, a checked program out. Python's parser gives the tree; nothing is evaluated."""
+"""Statements as text in, a checked program out."""
 
 from __future__ import annotations
 
 import ast
 import itertools
-import math
-import re
-import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import NoReturn
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from ragtune.errors import InputError
-from ragtune.limits import MAX_DEPTH, MAX_INTEGER, MAX_RANK, MAX_REDUCTIONS, MAX_TERMS
+from ragtune.limits import MAX_RANK, MAX_REDUCTIONS, MAX_TERMS
 from tuner.ops import ir
-from tuner.ops.ir import SEGMENT, Apply, Dim, Expr, Index, Length, Number, Program, Read, Reduce, Statement, Tensor
+from tuner.ops.ir import (
+    SEGMENT,
+    Apply,
+    Dim,
+    Expr,
+    Index,
+    Number,
+    Program,
+    Rank,
+    Read,
+    Reduce,
+    Scatter,
+    Statement,
+    Tensor,
+)
+from tuner.ops.term_parser import Names, TermParser
 
-_OPERATORS: dict[type[ast.AST], str] = {
-    ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%",
-    ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!=",
-    ast.And: "and", ast.Or: "or", ast.BitAnd: "and", ast.BitOr: "or", ast.Not: "not", ast.USub: "neg",
-}  # fmt: skip
-_NAME = re.compile(r"(?<![\w.])(?!(?:and|or|not)\b)[A-Za-z_]\w*")
+
+@dataclass(frozen=True)
+class Result:
+    """What is declared of a result. Without a type, it has the operator's, or int64 if it holds places."""
+
+    dtype: str | None = None
+    dims: tuple[str, ...] | None = None
 
 
 def parse_program(
@@ -32,26 +46,30 @@ def parse_program(
     dtype: str = "float32",
     precision: str = "float32",
     segments: int | None = None,
-    results: Mapping[str, str] | None = None,
+    results: Mapping[str, Result] | None = None,
 ) -> Program:
-    """`results` names the results in order, each with its type. Without it, the last statement is one of `dtype`."""
-    by_name = {dim.name: dim for dim in dims}
-    tensors = {tensor.name: tensor for tensor in inputs}
-    statements = []
+    """`results` are in the order that a call returns them. Without them, the last statement is the only one."""
+    names = Names({dim.name: dim for dim in dims}, {t.name: t for t in inputs}, frozenset(t.name for t in inputs))
+    statements: list[Statement] = []
     terms = reductions = 0
     for number, text in enumerate(compute):
-        statement = _Parser(text, f"compute[{number}]", by_name, tensors).statement()
-        tensors[statement.target.name] = statement.target
-        statements.append(statement)
+        parser = _StatementParser(text, f"compute[{number}]", names)
+        statement = parser.statement(results or {})
         nodes = list(itertools.islice(ir.walk(statement.value), MAX_TERMS + 1))
         terms += len(nodes)
         reductions += sum(isinstance(node, Reduce) for node in nodes)
         if terms > MAX_TERMS or reductions > MAX_REDUCTIONS:
             limits = f"{MAX_TERMS} terms and {MAX_REDUCTIONS} reductions"
             raise InputError(f"compute[{number}]: the expression is too large here: it may have {limits} in all")
-    results = results or {statements[-1].target.name: dtype}
-    typed = [Statement(replace(s.target, dtype=results.get(s.target.name, "float32")), s.value) for s in statements]
-    return Program(by_name, tuple(inputs), tuple(typed), tuple(results), segments, precision)
+        is_last = number == len(compute) - 1
+        result = results.get(statement.target.name) if results else Result() if is_last else None
+        statements += parser.define(statement, result, dtype, is_last)
+    outputs = tuple(results or [statements[-1].target.name])
+    defined = [each.target.name for each in statements if each.target.name not in names.aliases.values()]
+    for at, name in enumerate(outputs):
+        if name not in defined:
+            raise InputError(f"outputs[{at}]: no statement computes {name}: the choices are {', '.join(defined)}")
+    return Program(names.dims, tuple(inputs), tuple(statements), outputs, segments, precision)
 
 
 def shape_problem(names: Sequence[str], dims: Mapping[str, Dim]) -> str | None:
@@ -66,181 +84,130 @@ def shape_problem(names: Sequence[str], dims: Mapping[str, Dim]) -> str | None:
     return None
 
 
-class _Parser:
-    def __init__(self, text: str, place: str, dims: Mapping[str, Dim], tensors: Mapping[str, Tensor]) -> None:
-        self.text = re.sub(r"\s", " ", text).strip()
-        self.place, self.dims, self.tensors = place, dims, tensors
-
-    def fail(self, where: ast.expr | int, problem: str) -> NoReturn:
-        column = where if isinstance(where, int) else where.col_offset
-        start = max(0, column - 60)
-        excerpt = self.text[start : column + 40].encode("ascii", "replace").decode()
-        raise InputError(f"{self.place}, column {column + 1}: {problem}\n  {excerpt}\n  {' ' * (column - start)}^")
-
-    def statement(self) -> Statement:
-        if stray := re.search(r"[^A-Za-z0-9_ .,()\[\]+\-*/%<>=!&|]", self.text):
-            self.fail(stray.start(), f"{stray[0]!a} cannot appear in a statement")
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                # Names are masked, so that a user may call something `in` or `lambda`.
-                body = ast.parse(_NAME.sub(lambda name: "x" * len(name[0]), self.text)).body
-        except SyntaxError as error:
-            self.fail((error.offset or len(self.text) + 1) - 1, error.msg)
-        except (RecursionError, MemoryError):
-            self.fail(0, f"terms nest at most {MAX_DEPTH} deep")
-        if len(body) != 1 or not isinstance(body[0], ast.Assign) or len(body[0].targets) != 1:
-            self.fail(0, "a statement looks like name[i,d] = term")
-        left = body[0].targets[0]
+class _StatementParser(TermParser):
+    def statement(self, results: Mapping[str, Result]) -> Statement:
+        """Its target has the type of its value."""
+        match self.tree():
+            case [ast.Assign(targets=[left], value=right)]:
+                adds = False
+            case [ast.AugAssign(target=left, op=ast.Add(), value=right)]:
+                adds = True
+            case _:
+                self.fail(0, "a statement looks like name[i,d] = term, or name[col[e],d] += term")
         name, subscripts = self.split(left)
-        indices = tuple(map(self.name, subscripts))
-        if name in self.tensors or name == "inf" or (not indices and (name in self.dims or name == SEGMENT)):
+        if name in self.tensors or name == "inf" or (not subscripts and (name in self.dims or name == SEGMENT)):
             self.fail(left, f"the name {name} is already in use")
+        declared = results.get(name, Result()).dims
+        if adds or any(isinstance(each, ast.Subscript) for each in subscripts) or declared is not None:
+            return self.scatter(left, right, adds, declared)
+        indices = tuple(map(self.name, subscripts))
         if len(set(indices)) < len(indices):
             self.fail(left, "an index appears twice on the left")
         if problem := shape_problem(indices, self.dims):
             self.fail(left, problem)
-        return Statement(Tensor(name, indices), self.term(body[0].value, frozenset({SEGMENT, *indices}), 0))
+        value = self.term(right, frozenset({SEGMENT, *indices}), 0)
+        exact = "bool" if ir.is_condition(value) else "int64" if ir.is_integer(value, self.tensors) else "float32"
+        return Statement(Tensor(name, indices, exact, batch_wide=self.follows_a_scatter(indices, value)), value)
 
-    def name(self, node: ast.expr) -> str:
-        if not isinstance(node, ast.Name):
-            self.fail(node, "expected a name")
-        return self.text[node.col_offset : node.end_col_offset]
-
-    def dim(self, node: ast.expr) -> str:
-        if (name := self.name(node)) not in self.dims:
-            self.fail(node, f"{name} is not a dimension: the dimensions are {', '.join(self.dims)}")
-        return name
-
-    def split(self, node: ast.expr) -> tuple[str, list[ast.expr]]:
-        if not isinstance(node, ast.Subscript):
-            return self.name(node), []
-        return self.name(node.value), node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-
-    def term(self, node: ast.expr, scope: frozenset[str], depth: int) -> Expr:
-        if depth > MAX_DEPTH:
-            self.fail(node, f"terms nest at most {MAX_DEPTH} deep")
-        depth += 1
-        match node:
-            case ast.Constant(value=int() as whole) if whole > MAX_INTEGER:
-                self.fail(node, f"an integer is at most {MAX_INTEGER}: write a larger number as in 1e12")
-            case ast.Constant(value=int() | float() as value):
-                return Number(value)
-            case ast.Name() if self.name(node) == "inf":
-                return Number(math.inf)
-            case ast.Name() if self.name(node) in scope:
-                return Index(self.name(node))
-            case ast.Name() if self.name(node) in self.dims:
-                self.fail(node, f"the index {self.name(node)} is neither on the left nor reduced over")
-            case ast.Name() | ast.Subscript():
-                return self.read(node, scope, depth)
-            case ast.Call(keywords=[]):
-                return self.call(node, scope, depth)
-            case ast.UnaryOp(op=ast.UAdd()):
-                return self.term(node.operand, scope, depth)
-            case ast.UnaryOp() if type(node.op) in _OPERATORS:
-                return self.apply(node, _OPERATORS[type(node.op)], self.term(node.operand, scope, depth))
-            case ast.BinOp() if type(node.op) in _OPERATORS:
-                sides = (self.term(side, scope, depth) for side in (node.left, node.right))
-                return self.apply(node, _OPERATORS[type(node.op)], *sides)
-            case ast.BoolOp():
-                parts = [self.term(value, scope, depth + len(node.values)) for value in node.values]
-                return self.chain(node, _OPERATORS[type(node.op)], parts)
-            case ast.Compare() if all(type(op) in _OPERATORS for op in node.ops):
-                terms = [self.term(side, scope, depth + len(node.ops)) for side in (node.left, *node.comparators)]
-                links = [Apply(_OPERATORS[type(op)], (terms[n], terms[n + 1])) for n, op in enumerate(node.ops)]
-                return self.chain(node, "and", links)
-        self.fail(node, "this is not a term: use numbers, indices, tensors, + - * /, comparisons and functions")
-
-    def chain(self, node: ast.expr, op: str, parts: Sequence[Expr]) -> Expr:
-        return parts[0] if len(parts) == 1 else self.apply(node, op, self.chain(node, op, parts[:-1]), parts[-1])
-
-    def apply(self, node: ast.expr, op: str, *args: Expr) -> Expr:
-        if op == "neg" and isinstance(args[0], Number):
-            return Number(-args[0].value)
-        if op in ("+", "-", "*") and self.magnitude(Apply(op, args)) > 2**62:
-            self.fail(node, "this index arithmetic could pass 64 bits: start it with 1.0 * to compute in floats")
-        if op in ("//", "%"):
-            divisor = args[1]
-            if not all(ir.is_integer(arg, self.tensors) for arg in args):
-                self.fail(node, f"{op} takes indices and whole numbers")
-            if not isinstance(divisor, Length) and not (isinstance(divisor, Number) and divisor.value > 0):
-                self.fail(node, f"the right side of {op} is a positive whole number or a len()")
-        conditions = args[:1] if op == "where" else args
-        if op in (*ir.LOGIC, "where") and not all(map(ir.is_condition, conditions)):
-            self.fail(node, f"{op} takes a comparison, such as j <= i")
-        return Apply(op, args)
-
-    def magnitude(self, expr: Expr) -> float:
-        """The most that index arithmetic can come to. It is 0 for any other term."""
-        if not ir.is_integer(expr, self.tensors):
-            return 0
-        match expr:
-            case Number():
-                return abs(expr.value)
-            case Apply(op="*"):
-                return math.prod(map(self.magnitude, expr.args))
-            case Apply():
-                return sum(map(self.magnitude, expr.args))
-            case Index(name=name) | Length(dim=name) if name != SEGMENT:
-                return self.dims[name].size or MAX_INTEGER
-        return MAX_INTEGER
-
-    def read(self, node: ast.expr, scope: frozenset[str], depth: int) -> Expr:
-        name, nodes = self.split(node)
-        if name not in self.tensors:
-            self.fail(node, f"{name} is not defined: the tensors so far are {', '.join(self.tensors)}")
-        tensor = self.tensors[name]
-        if len(nodes) != len(tensor.dims):
-            self.fail(node, f"{name}[{','.join(tensor.dims)}] takes {len(tensor.dims)} subscripts, not {len(nodes)}")
-        subscripts = tuple(self.term(item, scope, depth) for item in nodes)
-        for item, subscript, dim in zip(nodes, subscripts, tensor.dims, strict=True):
+    def scatter(self, left: ast.expr, right: ast.expr, adds: bool, declared: tuple[str, ...] | None) -> Statement:
+        name, nodes = self.split(left)
+        subscripts = tuple(self.term(node, frozenset({SEGMENT, *self.dims}), 0) for node in nodes)
+        if declared is not None and len(declared) != len(nodes):
+            self.fail(left, f"outputs gives {name} {len(declared)} dimensions, and here it has {len(nodes)}")
+        dims = declared or tuple(self.dim_behind(*pair, name) for pair in zip(nodes, subscripts, strict=True))
+        if problem := shape_problem(dims, self.dims):
+            self.fail(left, problem)
+        for node, subscript, dim in zip(nodes, subscripts, dims, strict=True):
             if problem := self.subscript_problem(subscript, dim):
-                self.fail(item, f"{name}[{','.join(tensor.dims)}]: {problem}")
-        return Read(name, subscripts)
+                self.fail(node, f"{name}[{','.join(dims)}]: {problem}")
+        used = (node.name for each in subscripts for node in ir.walk(each) if isinstance(node, Index))
+        free = frozenset[str]().union(*map(ir.free_indices, subscripts)) - {SEGMENT}
+        indices = sorted(dict.fromkeys(each for each in used if each in free), key=lambda n: not self.dims[n].ragged)
+        term = self.term(right, frozenset({SEGMENT, *indices}), 0)
+        exact = ir.is_integer(term, self.tensors)
+        whole_batch = SEGMENT not in dims and not any(self.dims[dim].ragged for dim in dims)
+        target = Tensor(name, dims, "int64" if exact else "float32", batch_wide=whole_batch)
+        return Statement(target, Scatter(subscripts, term, tuple(indices), adds))
 
-    def subscript_problem(self, subscript: Expr, name: str) -> str | None:
-        if not ir.is_integer(subscript, self.tensors):
-            return "a subscript is made of indices, whole numbers and + - * // %"
-        if name == SEGMENT:
-            return None if subscript == Index(SEGMENT) else "a segment reads only its own slice, b"
-        dim = self.dims[name]
-        if isinstance(subscript, Number) and not 0 <= subscript.value < (dim.size or math.inf):
-            return f"{subscript.value} is outside {name}"
-        if dim.size and isinstance(subscript, Read):
-            into = self.dims[self.tensors[subscript.tensor].index_into or name]
-            if into.size and into.size > dim.size:
-                return f"{subscript.tensor} indexes {into.name}, of size {into.size}, but {name} has size {dim.size}"
-        if isinstance(subscript, Index) and (index := self.dims.get(subscript.name)):
-            if index.ragged and dim.ragged and index.offsets != dim.offsets:
-                return f"{index.name} runs over {index.offsets}, but {name} over {dim.offsets}"
-            if index.size and dim.size and index.size > dim.size:
-                return f"{index.name} has size {index.size}, but {name} has size {dim.size}"
-        return None
+    def dim_behind(self, node: ast.expr, subscript: Expr, target: str) -> str:
+        if isinstance(subscript, Index):
+            return subscript.name
+        into = self.tensors[subscript.tensor].index_into if isinstance(subscript, Read) else None
+        if not (dim := into or self.ranked_dim(subscript)):
+            example = f'{{"name": "{target}", "dims": [...]}}'
+            self.fail(node, f"this subscript does not say its dimension: give them in outputs, as in {example}")
+        return dim
 
-    def call(self, node: ast.Call, scope: frozenset[str], depth: int) -> Expr:
-        op, args = self.name(node.func), node.args
-        if op in ir.REDUCTIONS:
-            if len(args) not in (2, 3):
-                self.fail(node, f"write {op}(index, term) or {op}(index, term, condition)")
-            index = self.dim(args[0])
-            if op == "softmax" and index not in scope:
-                self.fail(args[0], f"softmax keeps its index, so {index} must be on the left or reduced over")
-            term, *condition = (self.term(arg, scope | {index}, depth) for arg in args[1:])
-            if condition and not self.is_on_indices(condition[0]):
-                self.fail(args[2], "a reduction's condition compares indices, as in j <= i; for values, use where")
-            return Reduce(op, index, term, *condition)
-        counts = {**ir.FUNCTIONS, "len": 1}
-        if op not in counts:
-            self.fail(node, f"{op} is not a function: the choices are {', '.join((*counts, *ir.REDUCTIONS))}")
-        if len(args) != counts[op]:
-            self.fail(node, f"{op} takes {counts[op]} arguments, not {len(args)}")
-        if op == "len":
-            return Length(self.dim(args[0]))
-        return self.apply(node, op, *(self.term(arg, scope, depth) for arg in args))
+    def ranked_dim(self, expr: Expr) -> str | None:
+        """The dimension whose places a rank gave, if this is one of those or arithmetic on one."""
+        if isinstance(expr, Rank):
+            return expr.index if expr.op == "argtopk" else None
+        if isinstance(expr, Apply) and not ir.is_condition(expr) and ir.is_integer(expr, self.tensors):
+            return next(filter(None, map(self.ranked_dim, expr.args)), None)
+        return self.names.places.get(expr.tensor) if isinstance(expr, Read) else None
 
-    def is_on_indices(self, expr: Expr) -> bool:
-        if not isinstance(expr, Apply) or not ir.is_condition(expr):
+    def follows_a_scatter(self, indices: Sequence[str], value: Expr) -> bool:
+        """Whether it is made from a tensor that all segments added into, and from nothing of any one segment."""
+        nodes = list(ir.walk(value))
+        read = [self.tensors[node.tensor] for node in nodes if isinstance(node, Read)]
+        dims = {*indices, *(dim for tensor in read for dim in tensor.dims)}
+        dims |= {node.index for node in nodes if isinstance(node, Reduce)}
+        dims |= {node.dim for node in nodes if isinstance(node, ir.Length)}
+        if SEGMENT in dims or Index(SEGMENT) in nodes or any(self.dims[dim].ragged for dim in dims):
             return False
-        if expr.op in ir.LOGIC:
-            return all(map(self.is_on_indices, expr.args))
-        return all(ir.is_integer(arg, self.tensors) for arg in expr.args)
+        computed = [tensor for tensor in read if tensor.name not in self.names.inputs]
+        return bool(computed) and all(tensor.batch_wide for tensor in computed)
+
+    def define(self, statement: Statement, result: Result | None, dtype: str, is_last: bool) -> list[Statement]:
+        """Make its name known. A result is converted as it is stored, and later statements see it as it was."""
+        target, value, names = statement.target, statement.value, self.names
+        updates = isinstance(value, Scatter) and not value.adds
+        if updates and not result:
+            self.fail(0, f"{target.name} is written in place, so it must be among the outputs. To add, write +=")
+        if result is None:
+            self.declare(target, value)
+            return [statement]
+        stored = replace(target, dtype=result.dtype or ("int64" if self.ranked_dim(value) else dtype))
+        if not (stored.batch_wide or SEGMENT in stored.dims or self.is_ragged(stored)):
+            self.refuse_shared(stored)
+        self.tensors[target.name] = stored
+        if isinstance(value, Scatter) and updates:
+            names.updated.add(target.name)
+            return [Statement(stored, replace(value, term=self.converted(value.term, stored)))]
+        if not isinstance(value, Scatter) and (is_last or not (target.is_integer or stored.is_integer)):
+            return [Statement(stored, self.converted(value, stored))]
+        if isinstance(value, Scatter) and stored.dtype == target.dtype:
+            return [Statement(stored, value)]
+        exact = replace(target, name=f"{target.name}'0")
+        names.aliases[target.name] = exact.name
+        self.declare(exact, value)
+        copy = Read(exact.name, tuple(map(Index, exact.dims)))
+        return [Statement(exact, value), Statement(stored, self.converted(copy, stored))]
+
+    def is_ragged(self, tensor: Tensor) -> bool:
+        return any(self.dims[dim].ragged for dim in tensor.dims)
+
+    def refuse_shared(self, result: Tensor) -> None:
+        raise InputError(
+            f"{self.place}: the result needs a ragged dimension, or else one slice for each "
+            f"segment, as in {result.name}[{','.join(('b', *result.dims))}]"
+        )
+
+    def declare(self, target: Tensor, value: Expr) -> None:
+        self.tensors[target.name] = target
+        if target.is_integer and not isinstance(value, Scatter) and not self.holds_data(value):
+            self.names.magnitudes[target.name] = self.magnitude(value)
+        if dim := self.ranked_dim(value):
+            self.names.places[target.name] = dim
+
+    def converted(self, value: Expr, result: Tensor) -> Expr:
+        """For a result of integers, an integer that its type can hold."""
+        if result.dtype == "bool":
+            return value if ir.is_condition(value) else Apply("!=", (value, Number(0)))
+        if not result.is_integer:
+            return value
+        whole = value if ir.is_integer(value, self.tensors) else Apply("int", (value,))
+        if result.dtype == "int64":
+            return whole
+        limits = np.iinfo(result.dtype)
+        return Apply("minimum", (Apply("maximum", (whole, Number(int(limits.min)))), Number(int(limits.max))))

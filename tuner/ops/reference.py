@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ragtune.runtime.arrays import Array
 from tuner.ops import ir, reference_terms
-from tuner.ops.ir import SEGMENT, Program, Tensor
+from tuner.ops.ir import SEGMENT, Program, Scatter, Statement, Tensor
 from tuner.ops.reference_terms import SegmentInterpreter, exact_dtype
 from tuner.ops.samples import elements, work_of
 
@@ -27,12 +27,16 @@ class ReferenceRows:
 
     tensor: Tensor
     positions: NDArray[np.int64]
-    values: NDArray[np.float64]
+    values: Array
+    """float64, or int64 for a result of integers."""
+    edges: Sequence[int] = ()
+    """That the rows were chosen with."""
 
 
-def reference(program: Program, arrays: Mapping[str, ArrayLike], output: str | None = None) -> NDArray[np.float64]:
+def reference(program: Program, arrays: Mapping[str, ArrayLike], output: str | None = None) -> Array:
     """The whole of an output, by default the first. `arrays` are a call's arguments, offsets included."""
-    return reference_rows(program, arrays, output=output).values
+    rows = reference_rows(program, arrays, output=output)
+    return rows.values if rows.tensor.dims else rows.values.reshape(())
 
 
 def reference_rows(
@@ -49,18 +53,21 @@ def reference_rows(
     A sample has the longest segment, the first and the last row of each segment that it visits, and as room allows
     the rows that end at `edges` (tile sizes and their neighbours) before any others.
     """
-    batch = _SplitArguments(program, arrays)
+    batch = _SplitArguments(program, arrays, interpreter)
     tensor = program.tensor(output or program.outputs[0])
+    if tensor.batch_wide:
+        with np.errstate(all="ignore"):
+            whole = np.atleast_1d(batch.dense(0, tensor.name))
+        return ReferenceRows(tensor, np.arange(len(whole)), whole)
     dims = [name for name in tensor.dims if name != SEGMENT]
     row_dim = next((name for name in dims if program.dims[name].ragged), None)
     flat = program.layout(tensor) == "flat"
     tail = () if flat else tuple(batch.sizes[name] for name in dims if name != row_dim)
-    positions, values = [np.zeros(0, np.int64)], [np.zeros((0, *tail))]
+    positions, values = [np.zeros(0, np.int64)], [np.zeros((0, *tail), exact_dtype(tensor))]
 
     with np.errstate(all="ignore"):
         for number, rows in _chosen_rows(batch, row_dim, work_limit, edges, np.random.default_rng(seed)):
-            extents = batch.extents(number)
-            segment = interpreter(program, number, extents, functools.cache(functools.partial(batch.dense, number)))
+            extents, segment = batch.extents(number), batch.segment(number)
             if row_dim is None:
                 positions.append(np.array([number]))
                 values.append(segment.block(tensor.name, [np.arange(extents[name]) for name in dims])[None])
@@ -79,14 +86,16 @@ def reference_rows(
                 rows, block = places[kept], block[kept]
             positions.append(batch.starts(tensor)[number] + rows)
             values.append(block)
-    return ReferenceRows(tensor, np.concatenate(positions), np.concatenate(values))
+    return ReferenceRows(tensor, np.concatenate(positions), np.concatenate(values), edges)
 
 
 class _SplitArguments:
     """A call's arguments, taken apart by segment."""
 
-    def __init__(self, program: Program, arrays: Mapping[str, ArrayLike]) -> None:
-        self.program = program
+    def __init__(
+        self, program: Program, arrays: Mapping[str, ArrayLike], interpreter: Callable[..., SegmentInterpreter]
+    ) -> None:
+        self.program, self._interpreter = program, interpreter
         self.lengths: dict[str, Array] = {name: np.diff(np.asarray(arrays[name], np.int64)) for name in program.offsets}
         self.sizes = {name: dim.size or 0 for name, dim in program.dims.items()}
         self._arrays = {tensor.name: np.asarray(arrays[tensor.name]) for tensor in program.inputs}
@@ -95,7 +104,11 @@ class _SplitArguments:
         self._starts: dict[str, NDArray[np.int64]] = {}
         for name, dim in program.dims.items():
             if dim.typical:
-                self.sizes[name] = self._size_at_call(name)
+                self.sizes[name] = int(np.asarray(arrays[name])) if name in program.named_sizes else self._size_of(name)
+
+    def segment(self, number: int) -> SegmentInterpreter:
+        inputs = functools.cache(functools.partial(self.dense, number))
+        return self._interpreter(self.program, number, self.extents(number), inputs)
 
     def extents(self, number: int) -> dict[str, int]:
         return {
@@ -125,7 +138,12 @@ class _SplitArguments:
         return stored
 
     def dense(self, number: int, name: str) -> Array:
-        tensor, array = self.program.tensor(name), self._arrays[name]
+        tensor = self.program.tensor(name)
+        if tensor.batch_wide:
+            if name not in self._shared:
+                self._shared[name] = self._batch_wide(next(s for s in self.program.statements if s.target == tensor))
+            return self._shared[name]
+        array = self._arrays[name]
         dtype, layout = exact_dtype(tensor), self.program.layout(tensor)
         if layout == "shared":
             if name in self._tables:
@@ -143,16 +161,25 @@ class _SplitArguments:
         dense[stored] = array[start:end]
         return dense
 
-    def _size_at_call(self, name: str) -> int:
-        for tensor in self.program.inputs:
-            if name in tensor.dims and self.program.layout(tensor) != "flat":
-                return int(self._arrays[tensor.name].shape[tensor.dims.index(name)])
-        return self.program.dims[name].typical or 0
+    def _batch_wide(self, statement: Statement) -> Array:
+        shape = [self.sizes[name] for name in statement.target.dims]
+        if not isinstance(statement.value, Scatter):
+            no_segment = self._interpreter(self.program, 0, self.sizes, functools.partial(self.dense, 0))
+            return no_segment.computed(statement, [np.arange(size) for size in shape])
+        total = np.zeros(shape, exact_dtype(statement.target))
+        for number in np.flatnonzero(elements(self.program, statement.value.indices, self.lengths)):
+            self.segment(int(number)).scatter(statement, total)
+        return total
+
+    def _size_of(self, name: str) -> int:
+        program = self.program
+        tensor = next(each for each in program.inputs if name in each.dims and program.layout(each) != "flat")
+        return int(self._arrays[tensor.name].shape[tensor.dims.index(name)])
 
 
 def _gathered(program: Program) -> set[str]:
     """The tensors that are read through integers from another."""
-    reads = [node for each in program.statements for node in ir.walk(each.value) if isinstance(node, ir.Read)]
+    reads = [node for node in program.nodes() if isinstance(node, ir.Read)]
     return {read.tensor for read in reads if sum(isinstance(node, ir.Read) for node in ir.walk(read)) > 1}
 
 
@@ -160,7 +187,7 @@ def _chosen_rows(
     batch: _SplitArguments, row_dim: str | None, limit: float, edges: Sequence[int], rng: np.random.Generator
 ) -> Iterator[tuple[int, NDArray[np.int64]]]:
     """The segments to compute, in order, and the rows of each. A result with no ragged dimension has one row."""
-    work = work_of(batch.program, batch.lengths)
+    work = work_of(batch.program, batch.lengths, in_numpy=True)
     counts = elements(batch.program, [row_dim] if row_dim else [], batch.lengths).astype(np.int64)
     segments = np.flatnonzero(counts)
     if (work[segments] + _VISIT_WORK).sum() <= limit or not len(segments):

@@ -11,6 +11,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -27,8 +28,10 @@ _FLOAT32 = np.finfo(np.float32)
 _FUNCTION_ERROR = 2.0**-21
 _SUM_ERROR = 2.0**-22
 _PRODUCT_ERRORS = {"bfloat16": 2.0**-8, "int8": 2.0**-7}
-_RANGES = {"tanh": (-1.0, 1.0), "erf": (-1.0, 1.0)}
-_APPROXIMATE = ("/", "sqrt", "exp", "log", "tanh", "erf")
+_RANGES = {"tanh": (-1.0, 1.0), "erf": (-1.0, 1.0), "sigmoid": (0.0, 1.0)}
+_APPROXIMATE = ("/", "sqrt", "exp", "log", "tanh", "erf", "pow", "sigmoid", "silu")
+_POWERS = ("exp", "sigmoid", "silu")
+_ANGLE_ERROR = 2.0**-50
 
 
 def leeway(program: Program, arrays: Mapping[str, Array], exact: ReferenceRows, work_limit: float) -> float:
@@ -39,7 +42,7 @@ def leeway(program: Program, arrays: Mapping[str, Array], exact: ReferenceRows, 
     finite, largest = np.isfinite(exact.values), 0.0
     for seed in range(_RUNS):
         interpreter = functools.partial(_RoundingInterpreter, rng=np.random.default_rng(seed))
-        rounded = reference_rows(program, arrays, work_limit, output=exact.tensor.name, interpreter=interpreter).values
+        rounded = reference_rows(program, arrays, work_limit, exact.edges, 0, exact.tensor.name, interpreter).values
         with np.errstate(all="ignore"):
             stored = rounded.astype(dtype_of(exact.tensor)).astype(np.float64)
         if not np.isfinite(stored[finite]).all():
@@ -74,12 +77,33 @@ class _RoundingInterpreter(SegmentInterpreter):
                 moved = value + (rounded - value) * self._rng.uniform(-2, 2, value.shape)
                 return np.where(np.isfinite(rounded) & (rounded != 0), moved, rounded)
             case Apply(op=op) if op in _APPROXIMATE:
-                return self._approximated(value, op == "exp").clip(*_RANGES.get(op, (-np.inf, np.inf)))
+                return self._approximated(value, op in _POWERS).clip(*_RANGES.get(op, (-np.inf, np.inf)))
+            case Apply(op="sin" | "cos" | "gelu", args=(argument,)):
+                size = np.abs(self._exact.value(argument, scope))
+                error = _FUNCTION_ERROR * size if expr.op == "gelu" else _FUNCTION_ERROR + _ANGLE_ERROR * size
+                return _float32(value + error * self._rng.uniform(-1, 1, value.shape))
+            case Reduce(op="logsumexp"):
+                return _float32(value + _FUNCTION_ERROR * self._rng.uniform(-1, 1, value.shape))
             case Reduce(op="softmax"):
                 return self._approximated(value, True)
             case Reduce(op="sum" | "mean"):
                 return self._summed(expr, scope, value)
         return value
+
+    def _as_float(self, value: Array) -> Array:
+        return value if value.dtype.kind == "f" else _float32(value)
+
+    def scatter(self, statement: ir.Statement, into: Array) -> None:
+        """A sum is rounded in proportion to its terms, which may cancel."""
+        super().scatter(statement, into)
+        scatter = statement.value
+        assert isinstance(scatter, ir.Scatter)
+        if scatter.adds and not statement.target.is_integer:
+            sizes = np.zeros_like(into)
+            self._exact.scatter(replace(statement, value=replace(scatter, term=Apply("abs", (scatter.term,)))), sizes)
+            into += np.where(sizes < _FLOAT32.max / 64, _SUM_ERROR * sizes, np.nan) * self._rng.uniform(
+                -1, 1, into.shape
+            )
 
     def _approximated(self, value: Array, is_power: bool) -> Array:
         """A power's error grows with its exponent."""
@@ -119,7 +143,7 @@ def _float32(value: Array) -> Array:
 
 def _subtracted_means(program: Program) -> set[Expr]:
     """Those that are used in no other way."""
-    nodes = [node for statement in program.statements for node in ir.walk(statement.value)]
+    nodes = list(program.nodes())
     subtractions = Counter(node.args[1] for node in nodes if isinstance(node, Apply) and node.op == "-")
     only_subtracted = {node for node, uses in Counter(nodes).items() if subtractions[node] == uses}
     found = set(only_subtracted)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from tuner.lowering.algebra import make, rewrite
-from tuner.lowering.definitions import is_read_once, renaming, value_at
-from tuner.ops.ir import Apply, Expr, Index, Number, Read, Reduce
+from tuner.lowering.algebra import make, rewrite, substitute
+from tuner.lowering.definitions import LOG_TOTAL, is_log_total, is_read_once, renaming, value_at
+from tuner.ops.ir import Apply, Expr, Index, Number, Read, Reduce, Scatter
 from tuner.rewrites.rule import Site
 
 
@@ -51,7 +51,11 @@ class Cut:
         names = source and renaming(node, site.symbols)
         if not source or not names or not is_read_once(node.tensor, site.definitions):
             return node
-        if isinstance(source.value, Reduce) and type(source.value) is not Reduce:
+        if isinstance(source.value, Reduce | Scatter) and type(source.value) is not Reduce:
+            return node
+        if source.target.is_integer or source.target.batch_wide or is_log_total(source):
+            return node
+        if node.tensor in site.symbols.row_major:
             return node
         value = value_at(source, node)
         if isinstance(value, Reduce) and value.op == "softmax":
@@ -64,4 +68,10 @@ class Cut:
                 value = Reduce("sum", value.index, value.term, self.condition)
             dims = tuple(name.name for name in names.values())
             self._done[node] = site.define(self.order(dims), value, like=node.tensor)
+            if isinstance(value, Reduce) and value.op == "softmax":
+                whole = {
+                    self.outer: make("//", Index(self.index), self.size),
+                    self.inner: make("%", Index(self.index), self.size),
+                }
+                site.log_totals.append((node, Apply(LOG_TOTAL, (substitute(self._done[node], whole),))))
         return self._done[node]

@@ -133,4 +133,9 @@ def _guarded(site: Site, polynomial: _Polynomial) -> Expr:
     return value if reduction.op == "sum" else make("/", value, site.symbols.dims[reduction.index].size or 1)
 
 
-RULE = Rule("expand", "a polynomial in a sum is expanded into matrix products, and redone where it cancels", _expand)
+RULE = Rule(
+    "expand",
+    "a polynomial in a sum is expanded into matrix products, and redone where it cancels",
+    _expand,
+    splits_sums=True,
+)

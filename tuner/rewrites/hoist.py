@@ -69,4 +69,4 @@ def _indices(terms: Sequence[Expr]) -> set[str]:
     return {name for term in terms for name in free_indices(term)} - {SEGMENT}
 
 
-RULE = Rule("hoist", "factors and terms that do not change are moved out of a reduction", _hoist)
+RULE = Rule("hoist", "factors and terms that do not change are moved out of a reduction", _hoist, splits_sums=True)

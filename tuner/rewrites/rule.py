@@ -18,6 +18,7 @@ LONG = 1 << 16
 class Algorithm:
     """Which rewrites apply. Each rule reads the field of its own name, and is off if that is false or 0."""
 
+    route: bool = False
     hoist: bool = False
     reorder: bool = False
     expand: bool = False
@@ -41,6 +42,8 @@ class Site:
     algorithm: Algorithm
     structure: Structure
     added: list[Statement] = field(default_factory=list)
+    log_totals: list[tuple[Read, Expr]] = field(default_factory=list)
+    """A read of each softmax that the rule replaces, and what the logarithm of its denominator now is."""
 
     @property
     def dims(self) -> tuple[str, ...]:
@@ -102,3 +105,5 @@ class Rule:
     summary: str
     apply: Callable[[Site], Expr | None]
     """The definition's new value, or None, with nothing added, where the rule does not apply."""
+    splits_sums: bool = False
+    """It takes a term's sums apart in floats, which would lose the difference of two large integers."""

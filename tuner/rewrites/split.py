@@ -12,7 +12,7 @@ import math
 
 from tuner.lowering.algebra import Interval, factors_of, join, make, parts, reads, substitute
 from tuner.lowering.band import may_hold
-from tuner.lowering.definitions import is_read_once, reduction_behind
+from tuner.lowering.definitions import is_read_once, read_of, reduction_behind
 from tuner.lowering.stages import LOWEST_FLOAT
 from tuner.ops.ir import Expr, Index, Length, Number, Read, Reduce, free_indices
 from tuner.rewrites.cutting import Cut
@@ -38,7 +38,7 @@ def _split(site: Site) -> Expr | None:
             continue
         same = not reduction.condition or set(parts("and", reduction.condition)) == set(parts("and", softmax.condition))
         if same and isinstance(weights, Read) and is_read_once(weights.tensor, site.definitions):
-            return _weighted_sum(site, softmax, join("*", (factor for factor in factors if factor != weights)))
+            return _weighted_sum(site, weights, softmax, join("*", (factor for factor in factors if factor != weights)))
     cut = _cut(site)
     blocks = site.define([cut.outer, *others], _within(cut, reduction.op, cut(reduction.term), reduction.condition))
     return _mean(site, cut, blocks) if reduction.op == "mean" else _merged(site, cut, reduction.op, blocks)
@@ -65,7 +65,7 @@ def _mean(site: Site, cut: Cut, blocks: Read) -> Expr:
     return make("+", pivot, _merged(site, cut, "sum", make("-", make("*", blocks, share), make("*", pivot, share))))
 
 
-def _weighted_sum(site: Site, softmax: Reduce, values: Expr) -> Expr:
+def _weighted_sum(site: Site, read: Read, softmax: Reduce, values: Expr) -> Expr:
     dims = site.symbols.dims
     rows = [name for name in site.dims if name not in free_indices(values)]
     cut = _cut(site, inner_last=all(site.structure.is_few(dims[name]) for name in rows))
@@ -78,7 +78,7 @@ def _weighted_sum(site: Site, softmax: Reduce, values: Expr) -> Expr:
     totals = site.define(
         [cut.outer, *site.dims], _within(cut, "sum", make("*", weights, cut(values)), softmax.condition)
     )
-    _, rescale, scale = _across_blocks(site, cut, peak, denominator)
+    _, rescale, scale = _across_blocks(site, cut, read, peak, denominator)
     return make("*", _merged(site, cut, "sum", make("*", rescale, totals)), scale)
 
 
@@ -86,7 +86,7 @@ def _softmax(site: Site) -> Expr:
     softmax, cut = site.reduction, _cut(site)
     cut.takes_producers = False  # The last pass reads the scores again.
     _, peak, denominator = _blocks(site, cut, softmax, keep_weights=False)
-    maximum, _, scale = _across_blocks(site, cut, peak, denominator)
+    maximum, _, scale = _across_blocks(site, cut, read_of(site.definition.target), peak, denominator)
     share = make("*", make("exp", make("-", softmax.term, maximum)), scale)
     return make("where", softmax.condition, share, 0) if softmax.condition else share
 
@@ -106,11 +106,12 @@ def _blocks(site: Site, cut: Cut, softmax: Reduce, keep_weights: bool) -> tuple[
     return weights, make("where", make("==", denominator, 0), _LOWEST, shift), denominator
 
 
-def _across_blocks(site: Site, cut: Cut, peak: Expr, denominator: Read) -> tuple[Read, Read, Read]:
+def _across_blocks(site: Site, cut: Cut, softmax: Read, peak: Expr, denominator: Read) -> tuple[Read, Read, Read]:
     """The segment's maximum, each block's rescale to it, and one over the segment's denominator."""
     maximum = _merged(site, cut, "max", peak)
     rescale = site.define([cut.outer, *site.dims], make("exp", make("-", peak, maximum)))
     total = _merged(site, cut, "sum", make("*", rescale, denominator))
+    site.log_totals.append((softmax, make("+", maximum, make("log", total))))
     return maximum, rescale, site.define(site.dims, make("where", make("==", total, 0), 0, make("/", 1, total)))
 
 

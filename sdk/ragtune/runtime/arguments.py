@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+import reprlib
 from array import array
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -10,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ragtune.errors import InputError
-from ragtune.runtime.arrays import INT64, Array, dtype_named, index_bound, read_offsets, view_of
+from ragtune.limits import MAX_INTEGER
+from ragtune.runtime.arrays import INT64, NUMBERS, Array, dtype_named, index_bound, is_dense, read_offsets, view_of
 from ragtune.runtime.memory import LONG_ROW, ReusedMemory
 
 if TYPE_CHECKING:
@@ -35,13 +38,17 @@ class Batch:
         for name in signature.offsets:
             self.offsets[name] = offsets = read_offsets(name, given[name])
             segments[name] = len(offsets) - 1
-        self.settle(signature, segments, shapes)
+        self.settle(signature, segments, given, shapes)
 
-    def settle(self, signature: Signature, segments: Mapping[str, int], shapes: Mapping[str, Shape]) -> None:
+    def settle(
+        self, signature: Signature, segments: Mapping[str, int], given: Mapping[str, Any], shapes: Mapping[str, Shape]
+    ) -> None:
+        """`given` has the sizes that the call takes by name."""
         first = signature.offsets[0]
         self.sizes: dict[str, int] = {}
         for name in signature.sizes:
-            self.sizes[name] = _size(name, signature, shapes)
+            named = name in signature.named_sizes
+            self.sizes[name] = _named_size(name, given[name]) if named else _size(name, signature, shapes)
         self.segments: int = segments[first]
         for name, count in segments.items():
             if count != self.segments:
@@ -76,6 +83,16 @@ def _size(name: str, signature: Signature, shapes: Mapping[str, Shape]) -> int:
     return shapes[source][axis] if axis < len(shapes[source]) else 0
 
 
+def _named_size(name: str, value: Any) -> int:
+    try:
+        size = -1 if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        size = -1
+    if not 0 <= size <= MAX_INTEGER:
+        raise InputError(f"{name} is a size: a whole number from 0 to {MAX_INTEGER}, not {reprlib.repr(value)}")
+    return size
+
+
 def _label(argument: Argument, signature: Signature) -> str:
     for at, output in enumerate(signature.outputs):
         if output is argument:
@@ -86,10 +103,10 @@ def _label(argument: Argument, signature: Signature) -> str:
 class ArgumentLayout:
     """The shape of an argument of the signature, with what can be worked out before any call."""
 
-    __slots__ = ("_argument", "_fixed", "_rows", "_signature", "index_into", "is_static", "label", "name")
+    __slots__ = ("_argument", "_fixed", "_rows", "_signature", "bits", "index_into", "is_static", "label", "name")
 
     def __init__(self, argument: Argument, signature: Signature) -> None:
-        self.name, self.index_into = argument.name, argument.index_into
+        self.name, self.index_into, self.bits = argument.name, argument.index_into, argument.bits
         self.label = _label(argument, signature)
         """What a caller knows it as."""
         self._argument, self._signature = argument, signature
@@ -143,6 +160,7 @@ class ArgumentLayout:
     def check_indices(self, values: Array, batch: Batch) -> None:
         into = self._argument.index_into or 0
         limits: Any
+        used = self._used_pages(values.shape, batch) if self._argument.pages else None
         if into not in batch.offsets:
             limits = into if isinstance(into, int) else batch.sizes[into]
             if index_bound(values) <= limits:
@@ -154,11 +172,34 @@ class ArgumentLayout:
         else:
             limits = np.repeat(batch.extents(into), self._elements(batch).astype(np.int64))
         flat = values.reshape(-1).view(np.uint64)  # negatives become huge
-        if (outside := flat >= limits).any():
+        outside = flat >= limits
+        if self._argument.skip is not None:
+            outside &= values.reshape(-1) != self._argument.skip
+        if used is not None:
+            outside &= used.reshape(-1)
+        if outside.any():
             at = int(outside.argmax())
             place, limit = [int(n) for n in np.unravel_index(at, values.shape)], np.broadcast_to(limits, flat.shape)[at]
             raise InputError(
                 f"{self.name}{place} is {values.flat[at]}, but it indexes a dimension of size {int(limit)}"
+            )
+
+    def _used_pages(self, shape: Shape, batch: Batch) -> Array:
+        assert self._argument.pages
+        offsets, size = self._argument.pages
+        lengths = batch.extents(offsets)
+        if (short := lengths > shape[1] * size).any():
+            at = int(short.argmax())
+            room = f"{self.name}[{at}] has {shape[1]} pages of {size}"
+            raise InputError(f"{room}, but {offsets} gives that segment {int(lengths[at])} rows")
+        return np.arange(shape[1]) * size < lengths[:, None]
+
+    def check_bits(self, values: Array) -> None:
+        limit = 1 << (self.bits or 8) - 1
+        if values.min(initial=0) < -limit or values.max(initial=0) >= limit:
+            place = [int(n) for n in np.unravel_index(((values < -limit) | (values >= limit)).argmax(), values.shape)]
+            raise InputError(
+                f"{self.name}{place} is {values[*place]}, but int{self.bits} is from {-limit} to {limit - 1}"
             )
 
     def check_constant(self, actual: Shape) -> None:
@@ -182,6 +223,8 @@ class Parameter(ArgumentLayout):
 
     def view(self, value: Any, copies: ReusedMemory | None = None) -> Array:
         """Indices of another type become int64, in `copies` if it is given."""
+        if isinstance(value, NUMBERS) and not self._argument.dims and self._argument.layout == "shared":
+            return self._scalar(value)
         if self.index_into and isinstance(value, (list, tuple)):
             value = np.asarray(value, None if value else np.int64)
         values = value if type(value) is np.ndarray else view_of(self.label, value)
@@ -193,3 +236,27 @@ class Parameter(ArgumentLayout):
             wanted = "hold integers" if self.index_into else f"have dtype {self.dtype}"
             raise InputError(f"{self.label} must {wanted}, not {values.dtype}")
         return values
+
+    def check_in_place(self, value: Any) -> None:
+        """Whether a kernel can read it where it lies."""
+        values = view_of(self.label, value)
+        if values.dtype != self.dtype or not is_dense(values):
+            raise InputError(
+                f"bind_view needs {self.label} as a contiguous, aligned array of {self.dtype}: bind copies any"
+            )
+
+    def _scalar(self, number: Any) -> Array:
+        if self.dtype.kind not in "iub":
+            try:
+                with np.errstate(over="raise"):
+                    return np.asarray(float(number)).astype(self.dtype)
+            except (OverflowError, FloatingPointError):
+                raise InputError(
+                    f"{self.label} is {reprlib.repr(number)}, which is too large for {self.dtype}"
+                ) from None
+        low, high = (0, 1) if self.dtype.kind == "b" else (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
+        if not isinstance(number, (int, np.integer, np.bool_)) or not low <= int(number) <= high:
+            raise InputError(
+                f"{self.label} is {self.dtype}: a whole number from {low} to {high}, not {reprlib.repr(number)}"
+            )
+        return np.asarray(int(number), self.dtype)

@@ -14,6 +14,9 @@ from ragtune.errors import InputError
 
 Array = NDArray[Any]
 INT64 = np.dtype(np.int64)
+NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+OF_NO_LIBRARY = (np.ndarray, np.generic, int, float)
+"""Inputs that say nothing of what kind of array a result should be."""
 _UINT64 = np.dtype(np.uint64)
 _SHORT_LIST = 80  # below this, Python's lists are quicker than NumPy's calls
 _SHORT_ARRAY = 8192  # below this, `argmax` is quicker than `max`, which takes a microsecond to start
@@ -56,7 +59,7 @@ def like(example: Any, result: Array) -> Any:
 def like_first(inputs: Iterable[Any], result: Any) -> Any:
     """The result, like the first of the inputs that is not NumPy's. One in a device's memory stays as it is."""
     for value in inputs:
-        if not isinstance(value, (np.ndarray, np.generic)):
+        if not isinstance(value, OF_NO_LIBRARY):
             return like(value, result) if isinstance(result, np.ndarray) else result
     return result
 

@@ -35,8 +35,9 @@ class Kernel:
         self._signature = signature = bundle.manifest.signature
         self._inputs = [Parameter(argument, signature) for argument in signature.inputs]
         self._results = [Parameter(argument, signature) for argument in signature.outputs]
-        self._unbound = {parameter.name for parameter in self._inputs} | set(signature.offsets)
-        self._optional = set(signature.offsets if signature.one_matrix else ())
+        self._unbound = {parameter.name for parameter in self._inputs} | {*signature.offsets, *signature.named_sizes}
+        self._optional = set(signature.offsets if signature.one_matrix else signature.named_sizes)
+        self._returns_tuple = signature.returns_tuple or len(self._results) > 1
         self._bound: dict[str, Shape] = {}
         self._checked = self._inputs
         """The inputs that each call checks against its batch."""
@@ -59,17 +60,29 @@ class Kernel:
 
     def bind(self, /, **constants: Any) -> Self:
         """A kernel that has these arguments already. They are copied to its device, and weights are packed, once."""
-        if not constants.keys() <= self._unbound - set(self._signature.offsets):
-            self._refuse_names(constants, [name for name in self._names() if name not in self._signature.offsets])
+        return self._bind(constants, in_place=False)
+
+    def bind_view(self, /, **arrays: Any) -> Self:
+        """As `bind`, but each call reads these arrays where they lie, as they then are. Weights are still packed."""
+        return self._bind(arrays, in_place=True)
+
+    def _bind(self, constants: Mapping[str, Any], in_place: bool) -> Self:
+        bindable = [parameter.name for parameter in self._inputs if parameter.name in self._unbound]
+        if not constants.keys() <= set(bindable):
+            self._refuse_names(constants, bindable)
         kernel, given = copy.copy(self), {}
         kernel._unbound = self._unbound - constants.keys()
         kernel._tracked = self._tracked + autograd.tracked_inputs(constants.values())
         with self.executable.session(constants, (), None) as session:
             for parameter in self._inputs:
                 if parameter.name in constants:
-                    given[parameter.name] = session.view(parameter, constants[parameter.name])
-                    parameter.check_constant(given[parameter.name].shape)
-            kernel.executable = session.bind(given, kernel._unbound)
+                    given[parameter.name] = values = session.view(parameter, constants[parameter.name])
+                    parameter.check_constant(values.shape)
+                    if parameter.bits and isinstance(values, np.ndarray):
+                        parameter.check_bits(values)
+                    if in_place and isinstance(values, np.ndarray):
+                        parameter.check_in_place(constants[parameter.name])
+            kernel.executable = session.bind(given, kernel._unbound, in_place)
         kernel._bound = self._bound | {name: values.shape for name, values in given.items()}
         kernel._checked = [each for each in self._checked if not (each.is_static and each.name in given)]
         return kernel
@@ -104,11 +117,15 @@ class Kernel:
             return autograd.call(run, (*arguments.values(), *self._tracked), out)
         shortcut = self.executable.shortcut
         result = shortcut(arguments) if shortcut and self._record is None else None
-        return self._call(arguments, out, stream) if result is None else result
+        if result is None:
+            return self._call(arguments, out, stream)
+        return (result,) if self._returns_tuple else result
 
     def _call(self, arguments: Mapping[str, Any], out: Any, stream: Any) -> Any:
-        several = len(self._results) > 1
+        several = self._returns_tuple
         outs = () if out is None else self._checked_tuple(out) if several else (out,)
+        if self._signature.named_sizes:
+            arguments = {**self._sizes_of(outs, arguments), **arguments}
         with self.executable.session(arguments, outs, stream) as session:
             given, shapes = {}, self._bound.copy()
             for parameter in self._checked:
@@ -122,6 +139,8 @@ class Kernel:
                     indices = given.get(parameter.name, self.executable.constants.get(parameter.name))
                     if isinstance(indices, np.ndarray):  # Those in a device's memory are never read back.
                         parameter.check_indices(indices, batch)
+                elif parameter.bits and isinstance(given.get(parameter.name), np.ndarray):
+                    parameter.check_bits(given[parameter.name])
             destinations = []
             for at, value in enumerate(outs):
                 destinations.append(session.view(self._results[at], value))
@@ -130,11 +149,24 @@ class Kernel:
         if self._record is not None and batch.has_lengths:
             self._record.add(batch.offsets, batch.segments)
         if outs:
-            return out
+            return outs if several else out
         inputs = [arguments[name] for name in given]
         return tuple(like_first(inputs, each) for each in results) if several else like_first(inputs, results[0])
 
+    def _sizes_of(self, outs: Sequence[Any], arguments: Mapping[str, Any]) -> dict[str, int]:
+        """A size that is not given by name is that of an `out` that has it."""
+        sizes: dict[int | str, int] = {}
+        for output, out in zip(self._signature.outputs, outs, strict=False):
+            if output.layout != "flat":
+                sizes |= dict(zip(reversed(output.dims), reversed(getattr(out, "shape", ())), strict=False))
+        for name in self._signature.named_sizes:
+            if name not in arguments and name not in sizes:
+                raise InputError(f"{name} is missing: no input gives this size, so the call takes it, as in {name}=100")
+        return {name: int(sizes[name]) for name in self._signature.named_sizes if name in sizes}
+
     def _checked_tuple(self, out: Any) -> tuple[Any, ...]:
+        if len(self._results) == 1 and not isinstance(out, tuple):
+            return (out,)
         if not isinstance(out, tuple) or len(out) != len(self._results):
             raise InputError(f"out must be a tuple of arrays, for {', '.join(each.name for each in self._results)}")
         return out
@@ -142,11 +174,15 @@ class Kernel:
     def _check_names(self, positional: tuple[object, ...], arguments: Mapping[str, Any]) -> None:
         if positional:
             raise InputError(f"give the arguments by name: {', '.join(f'{name}=...' for name in self._names())}")
-        if arguments.keys() != self._unbound and arguments.keys() != self._unbound - self._optional:
+        if not self._unbound - self._optional <= arguments.keys() <= self._unbound:
             self._refuse_names(arguments, self._names())
 
     def _names(self) -> list[str]:
-        names = [*(parameter.name for parameter in self._inputs), *self._signature.offsets]
+        names = [
+            *(parameter.name for parameter in self._inputs),
+            *self._signature.offsets,
+            *self._signature.named_sizes,
+        ]
         return [name for name in names if name in self._unbound]
 
     def _refuse_names(self, given: Collection[str], expected: Collection[str]) -> NoReturn:

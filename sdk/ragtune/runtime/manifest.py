@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, Self
+import functools
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from ragtune.errors import BundleError
 from ragtune.operators import Expression, Operator
@@ -16,7 +17,7 @@ FORMAT_VERSION = 3
 
 1  one operator, with libraries for CPUs
 2  other back ends' libraries, and whole models
-3  several results, and tensors of integers or bools that are not indices
+3  several results, tensors of integers or bools that are not indices, skipped indices, pages and scatters
 """
 CALLING_CONVENTION = 1
 _FLOATS = ("float32", "bfloat16", "float16")
@@ -26,7 +27,21 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Argument(Frozen):
+class _Extended(Frozen):
+    later_fields: ClassVar[tuple[str, ...]]
+    """Those of format 3. They are written only where they are set, since an older release refuses what is unknown."""
+
+    @property
+    def is_extended(self) -> bool:
+        return any(getattr(self, name) is not type(self).model_fields[name].default for name in self.later_fields)
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        unset = [name for name in self.later_fields if getattr(self, name) is type(self).model_fields[name].default]
+        return {name: value for name, value in handler(self).items() if name not in unset}
+
+
+class Argument(_Extended):
     name: str
     dtype: Literal["float32", "bfloat16", "float16", "int8", "uint8", "int32", "int64", "bool"]
     layout: Literal["packed", "flat", "triangle", "per_segment", "shared"]
@@ -36,17 +51,34 @@ class Argument(Frozen):
     """For indices, the extent that they must stay below. A library gets them as int64."""
     constant: bool = False
     """A weight, which is best given to `bind`."""
+    skip: int | None = None
+    """An index that is allowed besides."""
+    pages: tuple[str, Annotated[int, Field(ge=1)]] | None = None
+    """For a table of pages: the offsets whose lengths say how many entries of a row are used, and a page's size."""
+    bits: Literal[4] | None = None
+    """For int8 that must fit in fewer."""
+    updated: bool = False
+    """A result that is written only in some places. The others keep what `out` holds, or else are 0."""
+    later_fields: ClassVar[tuple[str, ...]] = ("skip", "pages", "bits", "updated")
 
 
-class Signature(Frozen):
+class Signature(_Extended):
     inputs: tuple[Argument, ...]
     offsets: tuple[str, ...] = Field(min_length=1)
     outputs: tuple[Argument, ...] = Field(min_length=1)
     sizes: tuple[str, ...] = ()
-    """Extents that the inputs' shapes give."""
+    """Extents that the inputs' shapes give, or else the call, by name."""
     segments: int | None = None
     one_matrix: bool = False
     """The offsets may be left out: the first input is one packed triangle, whose size says them."""
+    returns_tuple: bool = False
+    """Even of one result."""
+    later_fields: ClassVar[tuple[str, ...]] = ("returns_tuple",)
+
+    @functools.cached_property
+    def named_sizes(self) -> tuple[str, ...]:
+        shaped = {dim for argument in self.inputs if argument.layout != "flat" for dim in argument.dims}
+        return tuple(name for name in self.sizes if name not in shaped)
 
     @property
     def constants(self) -> list[str]:
@@ -56,7 +88,9 @@ class Signature(Frozen):
     @property
     def format_needed(self) -> int:
         known = all(argument.dtype in _FLOATS or argument.index_into for argument in self.inputs)
-        return 1 if known and len(self.outputs) == 1 and self.outputs[0].dtype in _FLOATS else 3
+        known = known and not any(each.is_extended for each in (self, *self.inputs, *self.outputs))
+        first, *others = self.outputs
+        return 1 if known and not others and first.dtype in _FLOATS and first.layout != "shared" else 3
 
     @model_validator(mode="after")
     def _names_are_declared(self) -> Self:
@@ -65,6 +99,8 @@ class Signature(Frozen):
                 raise ValueError(f"{argument.name} is packed, but no offsets give its rows")
             if argument.index_into and argument.dtype != "int64":
                 raise ValueError(f"{argument.name} holds indices, so it must be int64")
+            if argument.pages and (argument.pages[0] not in self.offsets or len(argument.dims) != 1):
+                raise ValueError(f"{argument.name} holds pages, but has no row for each segment of some offsets")
             for dim in (*argument.dims, argument.index_into):
                 if isinstance(dim, str) and dim not in self.offsets + self.sizes:
                     raise ValueError(f"{argument.name} has the unknown dimension {dim}")

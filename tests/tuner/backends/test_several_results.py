@@ -13,7 +13,7 @@ from expressions import expression
 import ragtune
 from tuner.ops import builtin
 from tuner.ops.ir import TOLERANCES, Dim, Tensor
-from tuner.ops.parser import parse_program
+from tuner.ops.parser import Result, parse_program
 from tuner.ops.reference import reference
 from tuner.ops.samples import sample_inputs
 
@@ -64,7 +64,7 @@ CASES = {
 @pytest.fixture(params=CASES, ids=lambda plain: plain.__name__)
 def case(request):
     inputs, compute, results = CASES[request.param]
-    program = parse_program(DIMS, inputs, compute, results=results)
+    program = parse_program(DIMS, inputs, compute, results={n: Result(t) for n, t in results.items()})
     arrays = sample_inputs(program, LENGTHS)
     wide = {name: array if array.dtype.kind == "i" else array.astype(np.float64) for name, array in arrays.items()}
     return program, compute, arrays, request.param(**wide)

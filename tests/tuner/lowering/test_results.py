@@ -6,7 +6,7 @@ from tuner.lowering.fusion import fuse
 from tuner.lowering.nest import build_nest
 from tuner.lowering.stages import Contraction, SoftmaxContraction
 from tuner.ops.ir import Dim, Tensor
-from tuner.ops.parser import parse_program
+from tuner.ops.parser import Result, parse_program
 
 DIMS = [Dim("i", offsets="offsets"), Dim("j", offsets="offsets"), Dim("d", size=16), Dim("e", size=16)]
 INPUTS = [Tensor("x", ("i", "d")), Tensor("w", ("e", "d"))]
@@ -19,7 +19,7 @@ ATTENTION = [
 
 
 def nest_of(compute, results, fusion="rows"):
-    program = parse_program(DIMS, INPUTS, compute, results=dict.fromkeys(results, "bfloat16"))
+    program = parse_program(DIMS, INPUTS, compute, results=dict.fromkeys(results, Result("bfloat16")))
     return build_nest(*fuse(program), fusion, tokens=True, side_by_side=True)
 
 

@@ -103,8 +103,7 @@ class Segment(ABC):
 
     def start(self, name: str, strides: Sequence[Int], size: Int) -> Int:
         """The elements before this segment's, in a tensor with no ragged dimension after its first."""
-        dims, program = self.stored_dims(name), self.symbols.program
+        dims = self.stored_dims(name)
         if dims and dims[0].offsets:
             return _wide(self.starts[dims[0].offsets]) * strides[self.stored_order(name)[0]]
-        shared = self.symbols.is_argument(name) and program.layout(program.tensor(name)) == "shared"
-        return 0 if shared else _wide(self.index) * size
+        return 0 if self.symbols.is_shared(name) else _wide(self.index) * size

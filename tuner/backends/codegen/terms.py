@@ -6,6 +6,8 @@ each dialect's `functions`.
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -14,13 +16,19 @@ from typing import Self
 from tuner.backends.codegen.dialect import extreme
 from tuner.backends.codegen.storage import Segment
 from tuner.backends.codegen.tir import BYTES, Int, Span, Value, compare, position
-from tuner.lowering.algebra import is_product, reads
+from tuner.lowering.algebra import is_product, reads, rewrite
 from tuner.lowering.band import FIRST_ROW, LAST_ROW, START, STOP, Band, band_of
 from tuner.lowering.stages import PRODUCT, TOTAL
 from tuner.ops import ir
-from tuner.ops.ir import Apply, Expr, Index, Length, Number, Read
+from tuner.ops.ir import Apply, Expr, Index, Length, Number, Read, Tensor
 
 _ARITHMETIC: dict[str, Callable[[Value, Value], Value]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+QUOTIENT = "@quotient"
+"""A division that is rounded as IEEE 754 says. It is among a dialect's functions."""
+
+
+def _is_power_of_two(number: float) -> bool:
+    return number > 0 and int(number).bit_count() == 1
 
 
 class Terms(ABC):
@@ -61,9 +69,11 @@ class Terms(ABC):
         return self.integer(expr).cast("float32")
 
     def _apply(self, expr: Apply) -> Value:
-        dialect = self.segment.dialect
+        code, dialect = self.segment.code, self.segment.dialect
         if expr.op == "where":
             return dialect.select(self.test(expr.args[0]), *map(self.number, expr.args[1:]))
+        if expr.op == "floor":
+            return self._floor(expr.args[0])
         operands = [self.number(arg) for arg in expr.args]
         match expr.op, operands:
             case "+" | "*", (x, y):
@@ -76,7 +86,27 @@ class Terms(ABC):
                 return dialect.select(x < y if expr.op == "maximum" else x > y, y, x)
             case "maximum" | "minimum", (x, y):
                 return extreme(dialect.select, "max" if expr.op == "maximum" else "min", x, y)
-        return dialect.functions[expr.op](self.segment.code, *operands)
+            case "sigmoid" | "silu", (x,):
+                power = code.let(dialect.functions["exp"](code, x * -1.0))
+                return dialect.functions["/"](code, x if expr.op == "silu" else dialect.constant(1), power + 1.0)
+            case "gelu", (x,):
+                return x * 0.5 * (dialect.functions["erf"](code, code.let(x * math.sqrt(0.5))) + 1.0)
+            case "pow", (x, _) if isinstance(times := expr.args[1], Number) and times.value in (1, 2, 3):
+                return functools.reduce(operator.mul, [x] * int(times.value))
+        return dialect.functions[expr.op](code, *operands)
+
+    def _floor(self, term: Expr) -> Value:
+        """A quotient that is a whole number must come out as one, which a product with a reciprocal may not."""
+
+        def exactly(node: Expr) -> Expr:
+            return Apply(QUOTIENT, node.args) if isinstance(node, Apply) and node.op == "/" else node
+
+        code = self.segment.code
+        return code.let(self.segment.dialect.functions["floor"](code, self.number(rewrite(term, exactly))))
+
+    def stored(self, target: Tensor, expr: Expr) -> Value:
+        """The term as the target takes it: an integer, or float32."""
+        return self.integer(expr) if target.is_integer and expr != TOTAL else self.number(expr)
 
     def integer(self, expr: Expr) -> Value:
         segment = self.segment
@@ -102,6 +132,13 @@ class Terms(ABC):
         if expr.op == "where":
             test = self.test(expr.args[0])
             return dialect.select(test, *(self.integer(arg).cast(kind) for arg in expr.args[1:]))
+        if ir.is_condition(expr):
+            return dialect.select(self.test(expr), position(1, kind), 0)
+        if expr.op == "int":
+            whole, limit = self._floor(expr.args[0]), dialect.constant(ir.LARGEST_WHOLE)
+            return dialect.select(whole > limit * -1.0, dialect.select(whole < limit, whole, limit), limit * -1.0).cast(
+                kind
+            )
         match expr.op, [self.integer(arg).cast(kind) for arg in expr.args]:
             case "neg", (x,):
                 return 0 - x
@@ -111,10 +148,20 @@ class Terms(ABC):
                 return dialect.greatest(x, y)
             case "minimum", (x, y):
                 return dialect.least(x, y)
-            case "//" | "%", (x, y):
+            case "//" | "%", (x, y) if isinstance(divisor := expr.args[1], Number) and _is_power_of_two(divisor.value):
+                return x >> int(divisor.value).bit_length() - 1 if expr.op == "//" else x & int(divisor.value) - 1
+            case "//" | "%", (x, y) if isinstance(expr.args[1], Number | Length):
                 return self._floored(expr.op, x, y)
-            case _, operands:
-                return _ARITHMETIC[expr.op](*operands)
+            case "//" | "%", (x, y):
+                x, y, negative = (*(self.segment.code.let(dialect.select(y < 0, 0 - n, n)) for n in (x, y)), y < 0)
+                result = self.segment.code.let(self._floored(expr.op, x, y))
+                return dialect.select(negative, 0 - result, result) if expr.op == "%" else result
+            case _, (x, y):
+                return self._combined(expr, x, y)
+        raise ValueError(f"{expr.op} is not an operation on integers")
+
+    def _combined(self, expr: Apply, x: Value, y: Value) -> Value:
+        return _ARITHMETIC[expr.op](x, y)
 
     def _floored(self, op: str, x: Value, y: Value) -> Value:
         """A division that rounds down, where the machine's rounds towards zero. It is 0 unless `y` is positive."""

@@ -14,7 +14,17 @@ from typing import Any
 
 from tvm import tirx
 
-BYTES = {"float32": 4, "int32": 4, "int64": 8, "float16": 2, "uint16": 2, "uint32": 4, "int8": 1, "uint8": 1}
+BYTES = {
+    "float32": 4,
+    "float64": 8,
+    "int32": 4,
+    "int64": 8,
+    "float16": 2,
+    "uint16": 2,
+    "uint32": 4,
+    "int8": 1,
+    "uint8": 1,
+}
 Node = Any
 
 

@@ -24,9 +24,10 @@ from tuner.backends.cpu.nodes import (
 )
 from tuner.backends.cpu.plan import Plan
 from tuner.backends.cpu.tiny_segments import shape_of
-from tuner.lowering.algebra import evaluate, reads
+from tuner.lowering.algebra import evaluate, is_index_arithmetic
 from tuner.lowering.band import FIRST_ROW, LAST_ROW, START, STOP, band_of
 from tuner.lowering.guards import chosen
+from tuner.lowering.routes import route_lengths
 from tuner.lowering.stages import SoftmaxContraction, Stage
 from tuner.lowering.tiles import ByLength, Node, Pieces, TiledStage, find
 from tuner.ops.ir import SEGMENT, Dim, Expr, Index, Length
@@ -38,10 +39,12 @@ Counts = NDArray[np.int64]
 def work_of(plan: Plan, lengths: Lengths) -> list[Work]:
     totals: dict[str | None, tuple[float, float]] = {}
     for variant, pieces in [(each, pieces) for each in plan.variants for pieces in each.pieces]:
-        columns = [[sum(each.tolist())] if pieces.group.over_tokens else each.tolist() for each in lengths.values()]
+        route = variant.nest.route_of(pieces.group)
+        own = route_lengths(variant.symbols, route, lengths) if route else lengths
+        columns = [[sum(each.tolist())] if pieces.group.over_tokens else each.tolist() for each in own.values()]
         shapes, repeats = np.unique(np.array(columns, np.int64).T, axis=0, return_counts=True)
         for shape, repeat in zip(shapes.tolist(), repeats.tolist(), strict=True):
-            given = dict(zip(lengths, shape, strict=True))
+            given = dict(zip(own, shape, strict=True))
             for work in _work_of_pieces(pieces, variant.dims, given) if chosen(variant.guard, given) else ():
                 useful, computed = totals.get(work.arithmetic, (0.0, 0.0))
                 totals[work.arithmetic] = useful + repeat * work.useful, computed + repeat * work.computed
@@ -69,9 +72,9 @@ def _work(nodes: Iterable[Node], dims: Mapping[str, Dim], lengths: Mapping[str, 
 
 def _extents(stage: Stage, dims: Mapping[str, Dim], lengths: Mapping[str, int]) -> Iterator[dict[str, int]]:
     """Of a segment, or for a stage that works within blocks, of its whole blocks and then of its last."""
-    extents = {n: lengths[d.offsets] if d.offsets else d.size or d.typical or 1 for n, d in dims.items()}
+    extents = {n: lengths.get(d.offsets, 0) if d.offsets else d.size or d.typical or 1 for n, d in dims.items()}
     blocks = {name: divmod(extents[name], dim.block) for name, dim in dims.items() if dim.block}
-    if not any(dims[name].within for name in (*stage.target.dims, *stage.reduced)):
+    if not any(dims[name].within for name in stage.indices):
         yield extents | {name: whole + bool(rest) for name, (whole, rest) in blocks.items()}
         return
     yield extents | {n: dims[n].block or 0 if dims[n].within else whole for n, (whole, _) in blocks.items()}
@@ -105,7 +108,7 @@ class _Segment:
         first = np.arange(0, self.extents[row], height)
         last = np.minimum(first + height, self.extents[row]) - 1
         steps = np.full(len(first), self.extents[step])
-        if condition is not None and not reads(condition):
+        if condition is not None and is_index_arithmetic(condition):
             values: dict[Expr, object] = {Length(name): extent for name, extent in self.extents.items()}
             values.update({Index(name): extent // 2 for name, extent in {**self.extents, SEGMENT: 0}.items()})
             values |= {FIRST_ROW: first, LAST_ROW: last, START: 0, STOP: steps}
@@ -133,7 +136,7 @@ class _Segment:
 
     def _loops(self, tiled: TiledStage) -> Work:
         stage, vectors, narrow = tiled.stage, vectors_of(tiled.body), find(tiled.body, NarrowRows)
-        indices = (*stage.target.dims, *(() if find(tiled.body, ScanLoop) else stage.reduced))
+        indices = stage.target.dims if find(tiled.body, ScanLoop) else stage.indices
         if narrow:
             index, rows = narrow[0].index, narrow[0].lanes // self._volume(filter(None, [narrow[0].minor]))
         else:

@@ -8,18 +8,24 @@ from dataclasses import replace
 
 from ragtune.operators import Operator
 from tuner.backends.cpu.isa import Isa
-from tuner.backends.cpu.lanes import vector_index
+from tuner.backends.cpu.lanes import Lanes, rank_index, vector_index
 from tuner.backends.cpu.schedule import NestSchedule, nest_of
-from tuner.backends.cpu.variants import PRODUCT_KNOB, choices_of, few_rows_offsets
+from tuner.backends.cpu.variants import PRODUCT_KNOB, choices_of, few_rows_offsets, spans_segments
 from tuner.lowering.nest import Nest
 from tuner.lowering.products import contractions
-from tuner.lowering.stages import Contraction, Loops
+from tuner.lowering.stages import Contraction, Loops, Selection
 from tuner.lowering.structure import statement_of
 from tuner.ops.ir import Reduce, walk
 from tuner.rewrites import RULES
 from tuner.space import Knob, KnobValue
 
-SWITCHES = {*(rule.name for rule in RULES), "chunk", "recompute", "fuse_products", "fuse_reductions"}
+SWITCHES = {
+    *(rule.name for rule in RULES if rule.name != "route"),
+    "chunk",
+    "recompute",
+    "fuse_products",
+    "fuse_reductions",
+}
 """Those that a portfolio may set otherwise for short segments."""
 _FLAG = (False, True)
 _BLOCKS = (0, 64, 128, 256, 512, 1024, 4096, 16384, 65536)
@@ -42,7 +48,10 @@ def algorithm_knobs(operator: Operator, isa: Isa) -> list[Knob]:
     """The default takes every rewrite that nearly always wins."""
     plain = nest_of(operator, NestSchedule())
     knobs = list(_candidates(operator, plain, isa))
-    if any(group.over_tokens and isinstance(stage, Contraction) for group in plain.groups for stage in group.stages):
+    by_tokens = any(
+        group.over_tokens and isinstance(stage, Contraction) for group in plain.groups for stage in group.stages
+    )
+    if by_tokens or spans_segments(operator, {"route": True}):
         # Variants would cost its products their one loop over all tokens.
         knobs = [replace(each, default=0) if each.name in ("few_rows", "split_block") else each for each in knobs]
     if not _splits_only_linear_work(operator, {knob.name: knob.default for knob in knobs}):
@@ -79,7 +88,7 @@ def _candidates(operator: Operator, plain: Nest, isa: Isa) -> Iterator[Knob]:
     lengths, blocks = (tuple(n for n in sizes if n <= 16 * block) for sizes in (_SPLIT_LENGTHS, _BLOCKS))
     yield Knob("split_from", tuple(sorted({*lengths, length})), length, "shorter segments are not split")
     yield Knob("chunk", (32, 48, 64, 96, 128), 64, "rows in a chunk of a causal product")
-    for name in ("hoist", "reorder", "expand", "scan", "share_rows"):
+    for name in ("route", "hoist", "reorder", "expand", "scan", "share_rows"):
         yield Knob(name, _FLAG, True, summaries[name])
     # Rows then fill the lanes. Wider ones must be gathered, which pays only if each meets many others.
     unrolled = 4 if plain.is_linear else 8
@@ -102,7 +111,7 @@ def _split_sizes(operator: Operator, nest: Nest) -> tuple[int, int]:
     """The rows in a block, and the length from which a segment is split."""
     dims, row = nest.symbols.dims, 1
     for stage in nest.stages:
-        own = [dims[name] for name in (*stage.target.dims, *stage.reduced)]
+        own = [dims[name] for name in stage.indices]
         if any(dim.ragged for dim in own):
             row = max(row, math.prod(dim.size or 1 for dim in own))
     block = next(size for size in _BLOCKS if size >= max(256, _BLOCK_ELEMENTS / row))
@@ -137,13 +146,17 @@ def _product_knobs(nests: list[Nest]) -> Iterator[Knob]:
         yield Knob(PRODUCT_KNOB + name, ("auto", "tiles", "loops"), "auto", f"how the products of {name} are computed")
 
 
+def _lane_index(nest: Nest, stage: Loops | Selection, isa: Isa, choice: Lanes) -> str | None:
+    return vector_index(nest, stage, isa, choice) if isinstance(stage, Loops) else rank_index(nest, stage, isa, choice)
+
+
 def _lanes_knobs(nests: list[Nest], isa: Isa) -> Iterator[Knob]:
     others: dict[str, set[str]] = {}
     for nest in nests:
-        for stage in (stage for stage in nest.stages if isinstance(stage, Loops)):
+        for stage in (stage for stage in nest.stages if isinstance(stage, Loops | Selection)):
             for choice in ("result", "reduction"):
-                index = vector_index(nest, stage, isa, choice)
-                if index and index != vector_index(nest, stage, isa) and nest.symbols.dims[index].size != 1:
+                index = _lane_index(nest, stage, isa, choice)
+                if index and index != _lane_index(nest, stage, isa, "auto") and nest.symbols.dims[index].size != 1:
                     others.setdefault(statement_of(stage.target.name), set()).add(choice)
     for name, choices in others.items() if len(others) <= _MOST_STATEMENTS else ():
         yield Knob(f"lanes.{name}", ("auto", *sorted(choices)), "auto", f"whose index is in the lanes, for {name}")

@@ -23,7 +23,7 @@ from tuner.space import Schedule, Space
 
 class CpuBackend(Backend):
     device_kind = "CPU"
-    generator_version = 4
+    generator_version = 5
     hosts_models = True
 
     def local_target(self, device: str) -> Target:

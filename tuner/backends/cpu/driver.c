@@ -11,7 +11,7 @@
 enum { THREADS, SEGMENTS, SCRATCH, SCRATCH_BYTES, PACKED };
 enum { PACKED_BYTES, SHARED_BYTES, THREAD_BYTES, PACKED_AT, SHARED_AT, BALANCE, TASKS_PER_THREAD };
 /* ACTIVE has a bit for each variant that may have a segment. LINEAR_OFFSETS is null unless work goes by their rows. */
-enum { ACTIVE = TASKS_PER_THREAD + 1, LINEAR_OFFSETS, LONGEST, LAUNCHES, GROUPS };
+enum { ACTIVE = TASKS_PER_THREAD + 1, LINEAR_OFFSETS, LONGEST, MOST_SEGMENTS, LAUNCHES, GROUPS };
 enum { IN_ORDER, LONGEST_FIRST, EQUAL_COST };
 #define STATE_SLOTS 8192
 
@@ -185,7 +185,7 @@ static int64_t enter(const int64_t *frame, int pack_only) {
     int64_t shared = frame[PACKED] ? 0 : state[PACKED_BYTES];
     int64_t tasks = shared + state[SHARED_BYTES];
     int64_t weights = tasks + aligned(groups * (3 * threads * state[TASKS_PER_THREAD] + 4) * sizeof(Task));
-    int64_t blocks = weights + aligned((threads > 1 ? frame[SEGMENTS] + 1 : 0) * sizeof(Weight));
+    int64_t blocks = weights + aligned((threads > 1 ? state[MOST_SEGMENTS] + 1 : 0) * sizeof(Weight));
     int64_t needed = blocks + threads * state[THREAD_BYTES] + 64;
     if (frame[SCRATCH_BYTES] < needed) return needed;
 

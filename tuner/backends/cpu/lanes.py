@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import replace
 from typing import Literal
 
 from tuner.backends.cpu.isa import Isa
 from tuner.lowering.algebra import coefficient, reads
 from tuner.lowering.definitions import read_of
 from tuner.lowering.nest import Nest
-from tuner.lowering.stages import UNLESS, Loops, Scan
-from tuner.ops.ir import Apply, Expr, Index, Read, children, free_indices, walk
+from tuner.lowering.stages import TOTAL, UNLESS, Loops, Scan, Selection
+from tuner.ops.ir import Apply, Expr, Index, Read, Reduce, children, free_indices, walk
 
 Lanes = Literal["auto", "result", "reduction"]
 _LONGEST_STRIDE = 4
@@ -72,6 +73,15 @@ def vector_index(nest: Nest, stage: Loops, isa: Isa, choice: Lanes = "auto") -> 
     return index
 
 
+def rank_index(nest: Nest, stage: Selection, isa: Isa, choice: Lanes = "auto") -> str:
+    """With a result in each lane, every rank takes registers of its own."""
+    rank, dims = stage.rank, nest.symbols.dims
+    if rank.rank and (dims[rank.rank].size or 1) > isa.registers // 2:
+        return rank.index
+    as_maximum = Loops(replace(stage.target, dims=stage.indices[:-1]), TOTAL, Reduce("max", rank.index, *stage.terms))
+    return vector_index(nest, as_maximum, isa, choice) or rank.index
+
+
 def _is_unless(node: Expr) -> bool:
     return isinstance(node, Apply) and node.op == UNLESS
 
@@ -85,7 +95,7 @@ def narrow_rows(nest: Nest, stage: Loops, isa: Isa) -> tuple[str, str | None] | 
     index = reduction.index if reduction else next(iter(wide[-2:-1] if minor else wide[-1:]), None)
     if not index or not dims[index].ragged or dims[index].counts_blocks or any(dims[name].upto for name in wide):
         return None
-    if isinstance(reduction, Scan) or (reduction and reduction.condition):
+    if isinstance(reduction, Scan) or (reduction and reduction.condition) or stage.target.is_integer:
         return None
     term, accesses = (reduction.term, []) if reduction else (stage.value, [read_of(stage.target)])
 

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ragtune.runtime.executors.cpu.convention import SEGMENTS
-from tuner.backends.codegen.tir import Int, Value, compare, round_up, select, value_of
+from tuner.backends.codegen.storage import stored_kind
+from tuner.backends.codegen.tir import BYTES, Int, Value, compare, round_up, select, value_of
 from tuner.backends.cpu import slots, vector_math
 from tuner.backends.cpu.llvm import Code, Pointer, greatest
 from tuner.backends.cpu.memory import Segment, TensorSlots, capped_product, capped_sum
@@ -73,17 +74,28 @@ class LibraryLayout:
             slots.THREAD_BYTES: thread_bytes,
             slots.BALANCE: slots.BALANCES.index(driver.balance),
             slots.TASKS_PER_THREAD: driver.tasks_per_thread,
+            slots.MOST_SEGMENTS: greatest(code.load(frame + SEGMENTS), self._most_keys()),
             slots.LAUNCHES: len(launch_sizes),
             **dict(enumerate(itertools.accumulate(launch_sizes, initial=0), slots.GROUPS)),
         }.items():
             code.store(state + slot, value)
+
+    def _most_keys(self) -> int:
+        """That a group loops over in place of segments: a route's, or the copies of a weight."""
+        keys = [
+            part.variant.dims[route.group].size or 1
+            for part in self.parts
+            for route in part.variant.symbols.routes.values()
+        ]
+        return max([1, self.plan.program.segments or 1, *keys])
 
     def _survey(self, frame: Pointer, state: Pointer) -> None:
         """From the longest segment: the variants that may have work, and whether work goes by rows."""
         code, names, extents = self.code, self.plan.program.offsets, self.parts[0].slots.extents
         addresses = {name: code.load(frame + extents[name]) for name in names}
         linear = {part.number: len(names) == 1 and part.variant.nest.is_linear for part in self.parts}
-        by_rows = any(linear.values()) and not all(group.over_tokens for group in self.parts[0].variant.nest.groups)
+        by_rows = any(linear.values()) and not self.parts[0].variant.symbols.routes
+        by_rows = by_rows and not all(group.over_tokens for group in self.parts[0].variant.nest.groups)
         longest = {name: self._longest(frame, addresses[name]) for name in names if by_rows or len(self.parts) > 1}
         active, alone = value_of(0), value_of(0) > 0
         for part in self.parts:
@@ -110,7 +122,9 @@ class LibraryLayout:
         """Each intermediate's elements: for the largest piece if it is private, and otherwise for the batch."""
         code, private, count = self.code, part.slots.private, part.segment_count(frame, state)
         sizes = {name: code.variable(0) for name in part.slots.regions}
-        ragged = [name for name in sizes if any(dim.ragged for dim in part.variant.nest.stored_dims(name))]
+        whole = [name for name in sizes if part.variant.symbols.is_shared(name)]
+        nest = part.variant.nest
+        ragged = [name for name in sizes if name not in whole and any(dim.ragged for dim in nest.stored_dims(name))]
 
         def held(segment: Segment, name: str) -> Int:
             return segment.elements_held(name, part.variant.chunks(private[name]) if name in private else None)
@@ -121,7 +135,12 @@ class LibraryLayout:
                 for name in ragged:
                     merge = greatest if name in private else capped_sum
                     sizes[name].set(merge(sizes[name].get(), held(segment, name)))
-        if fixed := [name for name in sizes if name not in ragged]:
+        if whole:  # Even a batch of no segments has these. Only packing has no offsets.
+            with code.when(compare("!=", code.load(frame + part.slots.extents[self.plan.program.offsets[0]]), 0)):
+                segment = part.segment(frame, None)
+                for name in whole:
+                    sizes[name].set(held(segment, name))
+        if fixed := [name for name in sizes if name not in ragged + whole]:
             with code.when(count > 0):
                 segment = part.segment(frame, None)
                 for name in fixed:
@@ -134,7 +153,9 @@ class LibraryLayout:
     def _place(self, part: VariantPart, state: Pointer, sizes: dict[str, Int], start: Int) -> Int:
         for name, size in sizes.items():
             self.code.store(state + part.slots.regions[name], start)
-            start = self.code.let(capped_sum(start, round_up(size * 4, 64)))
+            start = self.code.let(
+                capped_sum(start, round_up(size * BYTES[stored_kind(part.variant.symbols.tensors[name].dtype)], 64))
+            )
         return start
 
     def emit_prelude(self, frame: Pointer, state: Pointer) -> None:

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
-from ragtune.runtime.executors.cpu.convention import SEGMENTS
+from ragtune.runtime.executors.cpu.convention import SEGMENTS, THREADS
 from tuner.backends.codegen.tir import Int, Span, Value, compare, divide_up, select, value_of
 from tuner.backends.cpu import slots
 from tuner.backends.cpu.contraction import ContractionEmitter
 from tuner.backends.cpu.layout import LibraryLayout, VariantPart
-from tuner.backends.cpu.llvm import Code, Pointer, least
+from tuner.backends.cpu.llvm import WRAPPING_SOURCE, Code, Pointer, least
 from tuner.backends.cpu.loops import LoopsEmitter
 from tuner.backends.cpu.memory import STAGING_BYTES, ScratchAllocator, Segment
-from tuner.backends.cpu.nodes import SegmentsInLanes
+from tuner.backends.cpu.nodes import ScatterLoop, SegmentsInLanes
 from tuner.backends.cpu.online_softmax import OnlineSoftmaxEmitter
 from tuner.backends.cpu.plan import Plan
+from tuner.backends.cpu.scattering import Ownership, emit_scatter, emit_zeros
 from tuner.backends.cpu.scope import Scope
 from tuner.backends.cpu.segment_lanes import emit_tiny_segments
 from tuner.backends.cpu.weights import PackedWeights
+from tuner.lowering.definitions import Route
 from tuner.lowering.nest import Group
 from tuner.lowering.stages import Contraction, Loops, Scan, SoftmaxContraction
 from tuner.lowering.tiles import ByLength, Node, Pieces, TiledStage, find
@@ -47,10 +49,19 @@ class _Unit:
         return sorted(self.source.targets | self.source.sources)
 
     @property
+    def route(self) -> Route | None:
+        return self.part.variant.nest.route_of(self.source) if isinstance(self.source, Group) else None
+
+    @property
+    def scatter(self) -> ScatterLoop | None:
+        """If all segments add into one target."""
+        return find(self.body, ScatterLoop)[0] if isinstance(self.source, Group) and self.source.scattering else None
+
+    @property
     def tapers(self) -> bool:
         """Under a condition the last rows tend to cost most, so they go first and cheap pieces fill in at the end."""
         stages = self.source.stages if isinstance(self.source, Group) else ()
-        return any(not isinstance(stage, Loops) and stage.condition for stage in stages)
+        return any(isinstance(stage, Contraction | SoftmaxContraction) and stage.condition for stage in stages)
 
 
 class LibraryEmitter:
@@ -72,6 +83,7 @@ class LibraryEmitter:
             for kernel in self.plan.micro_kernels:
                 if kernel.source:
                     code.import_llvm(kernel.source)
+            code.import_llvm(WRAPPING_SOURCE)
             self._each_unit(task, lambda unit: self._task(unit, frame, state, task))
         with code.function("ragtune_weigh", 4) as (frame, state, task, weights):
             self._each_unit(task, lambda unit: self._weigh(unit, frame, state, task, weights))
@@ -88,14 +100,20 @@ class LibraryEmitter:
                 emit(unit)
 
     def _segment_count(self, unit: _Unit, frame: Pointer, state: Pointer) -> Int:
+        """As the driver sees them. A scatter's one segment is the batch, and its pieces are shares of the target."""
         if isinstance(unit.source, PackedWeights):
             return unit.source.copies
-        return 1 if unit.source.over_tokens else unit.part.segment_count(frame, state)
+        if unit.route:
+            return unit.part.variant.dims[unit.route.group].size or 0
+        return 1 if unit.source.over_tokens or unit.scatter else unit.part.segment_count(frame, state)
 
-    def _segment(self, unit: _Unit, frame: Pointer, index: Value) -> tuple[Segment, Value | None]:
+    def _segment(self, unit: _Unit, frame: Pointer, state: Pointer, index: Value) -> tuple[Segment, Value | None]:
         """With the test for whether the unit has work there."""
         if isinstance(unit.source, PackedWeights):  # `bind` has no offsets
             return Segment(self.code, unit.part.variant, unit.part.slots, frame, index), None
+        if unit.route:
+            segment = unit.part.segment(frame, None).of_key(unit.route, state, index)
+            return segment, value_of(segment.length(unit.route.row)) > 0
         segment = unit.part.segment(frame, None if unit.source.over_tokens else index)
         return segment, segment.is_chosen()
 
@@ -103,30 +121,38 @@ class LibraryEmitter:
         return {name: self.code.let(divide_up(segment.extent(name), size)) for name, size in unit.chunks.items()}
 
     def _task(self, unit: _Unit, frame: Pointer, state: Pointer, task: Pointer) -> None:
-        code, part, prelude = self.code, unit.part, self.plan.driver.prelude
+        code, part = self.code, unit.part
         first, last, first_piece, last_piece, scratch = (code.load(task + slot) for slot in range(slots.FIRST, 6))
         frame = code.preload(frame, [SEGMENTS, *part.slots.arguments.values(), *part.slots.extents.values()])
         regions = [part.slots.regions[name] for name in unit.tensors if name in part.slots.regions]
         state = code.preload(state, [slots.SHARED_AT, slots.PACKED_AT, *regions])
+        if unit.scatter:
+            self._scatter(unit, unit.scatter, frame, state, (first_piece, last_piece), scratch)
+            return
+        stop = least(last, self._segment_count(unit, frame, state))
+        if tiny := find(unit.body, SegmentsInLanes):
+            assert isinstance(unit.source, Group)
+            left = emit_tiny_segments(part.segment(frame, None), unit.source, tiny[0], (first, stop))
+            stop = select(left, stop, first)
+        with self._each_segment(unit, frame, state, (first, stop), scratch) as scope:
+            self._pieces(unit, scope, (first_piece, last_piece), state, scratch)
+
+    @contextmanager
+    def _each_segment(self, unit: _Unit, frame: Pointer, state: Pointer, span: Span, scratch: Value) -> Iterator[Scope]:
+        """A loop over those of these segments in which the unit has work."""
+        code, part, prelude = self.code, unit.part, self.plan.driver.prelude
         # Without the prelude's tables, a task adds up the sizes of the segments before its own.
         running = {name: code.variable(0) for name in unit.tensors if name in part.slots.flat and not prelude}
         if running:
-            with code.loop(0, first) as index:
+            with code.loop(0, span[0]) as index:
                 segment = part.segment(frame, index)
                 for name, start in running.items():
                     start.set(start.get() + segment.elements_held(name))
 
-        stop, staging = least(last, self._segment_count(unit, frame, state)), Pointer.at(scratch, "float32")
-        tiny = find(unit.body, SegmentsInLanes)
-        if tiny:
-            assert isinstance(unit.source, Group)
-            left = emit_tiny_segments(part.segment(frame, None), unit.source, tiny[0], (first, stop))
-            stop = select(left, stop, first)
-
-        with code.loop(first, stop) as index:
-            segment, chosen = self._segment(unit, frame, index)
-            if tiny:
-                long = value_of(segment.length(self.plan.program.offsets[0])) > tiny[0].rows
+        with code.loop(*span) as index:
+            segment, chosen = self._segment(unit, frame, state, index)
+            for tiny in find(unit.body, SegmentsInLanes):
+                long = value_of(segment.length(self.plan.program.offsets[0])) > tiny.rows
                 chosen = long if chosen is None else chosen & long
 
             def flat_start(name: str) -> Int:
@@ -135,10 +161,22 @@ class LibraryEmitter:
             with code.when(chosen):
                 shared = (name for name in unit.tensors if name not in part.slots.private)
                 storage = {name: segment.storage(name, state, flat_start) for name in shared}
-                scope = Scope(code, segment, storage, staging, {}, unit.chunks, {SEGMENT: index})
-                self._pieces(unit, scope, (first_piece, last_piece), state, scratch)
+                indices = {unit.route.group if unit.route else SEGMENT: index}
+                yield Scope(code, segment, storage, Pointer.at(scratch, "float32"), {}, unit.chunks, indices)
             for name, start in running.items():
                 start.set(start.get() + segment.elements_held(name))
+
+    def _scatter(
+        self, unit: _Unit, node: ScatterLoop, frame: Pointer, state: Pointer, own: Span, scratch: Value
+    ) -> None:
+        code, target = self.code, node.stage.target.name
+        ownership = Ownership(own, code.load(frame + THREADS)) if node.shared else None
+        if node.stage.scatter.adds:
+            batch = unit.part.segment(frame, None)
+            storage = {target: batch.storage(target, state)}
+            emit_zeros(Scope(code, batch, storage, Pointer.at(scratch, "float32"), {}, {}, {}), node, ownership)
+        with self._each_segment(unit, frame, state, (0, code.load(frame + SEGMENTS)), scratch) as scope:
+            emit_scatter(scope, node, ownership)
 
     def _pieces(self, unit: _Unit, scope: Scope, wanted: Span, state: Pointer, scratch: Value) -> None:
         code, segment, layout = self.code, scope.segment, unit.part.slots
@@ -192,9 +230,14 @@ class LibraryEmitter:
         count = code.let(least(code.load(task + slots.LAST), self._segment_count(unit, frame, state)))
         code.store(task + slots.LAST, count)
         with code.loop(0, count) as index:
-            segment, chosen = self._segment(unit, frame, index)
+            if unit.scatter:
+                segment, chosen = unit.part.segment(frame, None), None
+                pieces: Int = code.load(frame + THREADS) if unit.scatter.shared else 1
+            else:
+                segment, chosen = self._segment(unit, frame, state, index)
+                pieces = _product(self._piece_counts(unit, segment).values())
             work = self._work(unit, segment)
-            code.store(weights + 2 * index, _product(self._piece_counts(unit, segment).values()))
+            code.store(weights + 2 * index, pieces)
             floats = (weights + (2 * index + 1)).as_kind("float32")
             code.store(floats, work if chosen is None else select(chosen, work, _ELEMENT_WORK))
             code.store(floats + 1, value_of(float(unit.tapers)))
@@ -213,10 +256,10 @@ class LibraryEmitter:
             work = work + volume(*stage.target.dims) * _ELEMENT_WORK
             if isinstance(stage, SoftmaxContraction):
                 work = work + volume(*stage.target.dims, stage.keys.index) * 2.5
-            elif stage.reduced and not (isinstance(stage, Loops) and isinstance(stage.reduction, Scan)):
-                work = work + volume(*stage.target.dims, *stage.reduced) * (
-                    _ELEMENT_WORK if isinstance(stage, Loops) else 1.0
-                )
+            elif stage.indices != stage.target.dims and not (
+                isinstance(stage, Loops) and isinstance(stage.reduction, Scan)
+            ):
+                work = work + volume(*stage.indices) * (1.0 if isinstance(stage, Contraction) else _ELEMENT_WORK)
             if isinstance(stage, Contraction):
                 work = work + volume(stage.columns.index, stage.columns.depth) * _ELEMENT_WORK
         return work

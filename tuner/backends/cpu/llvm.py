@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import overload
@@ -10,7 +10,7 @@ from typing import overload
 import tvm
 from tvm import tirx
 
-from tuner.backends.codegen.tir import BYTES, Builder, Int, Node, Operand, Value, alike, type_name, value_of
+from tuner.backends.codegen.tir import BYTES, Builder, Int, Node, Operand, Value, alike, select, type_name, value_of
 
 _CACHE_LINE = 64
 _LINES_AHEAD = 48
@@ -33,6 +33,17 @@ def call_imported(name: str, *args: Value) -> Value:
     return Value(node, args[0].kind, args[0].lanes)
 
 
+WRAPPING_SOURCE = "".join(
+    f"define linkonce_odr i64 @wrapping_{name}(i64 %a, i64 %b) {{\n  %r = {name} i64 %a, %b\n  ret i64 %r\n}}\n"
+    for name in ("add", "sub", "mul")
+)
+
+
+def wrapping(op: str, a: Value, b: Value) -> Value:
+    """TVM promises LLVM that its own integers never overflow, and a test of a subscript that did could be dropped."""
+    return call_imported(f"wrapping_{ {'+': 'add', '-': 'sub', '*': 'mul'}[op] }", a, b)
+
+
 def multiply_add(a: Operand, b: Operand, c: Operand) -> Value:
     return intrinsic("fmuladd", a, b, c)
 
@@ -51,6 +62,19 @@ def greatest(a: Value, b: Int) -> Value: ...
 def greatest(a: Int, b: Int) -> Int: ...
 def greatest(a: Int, b: Int) -> Int:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else intrinsic("smax", a, b)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = value_of(coefficients[-1], x.kind, x.lanes)
+    for coefficient in reversed(coefficients[:-1]):
+        result = multiply_add(result, x, coefficient)
+    return result
+
+
+def clamp(code: Code, x: Value, low: float, high: float) -> Value:
+    """A NaN passes through."""
+    x = code.let(select(x < low, low, x))
+    return code.let(select(x > high, high, x))
 
 
 def ramp(lanes: int, kind: str = "int32") -> Value:

@@ -12,7 +12,7 @@ from tuner.lowering.algebra import reads
 from tuner.lowering.nest import Nest
 from tuner.lowering.stages import TOTAL, Loops, Scan, is_all_or_nothing
 from tuner.lowering.tiles import Loop, Node, Store, nested
-from tuner.ops.ir import Read, Reduce, free_indices
+from tuner.ops.ir import Dim, Read, Reduce, free_indices
 
 VECTOR_PIECE = 64
 """Along the index in the lanes, a piece has this many elements for each of its `loop_rows`."""
@@ -161,15 +161,22 @@ class _LoopTiler:
         return Vectors(index, (lanes,), lanes, "none", 0) if whole else Vectors(index, (lanes,), lanes, "pad", lanes)
 
     def _vectors(self, index: str, count: int) -> Vectors:
-        """No vector is much wider than the index is long. A condition may end a reduction's loop anywhere."""
-        isa, size, chunk, reduction = self.isa, self.dims[index].size, self.chunks.get(index), self.stage.reduction
+        reduction = self.stage.reduction
         banded = reduction and reduction.index == index and reduction.condition and not is_all_or_nothing(reduction)
-        longest = min(size or _ANY_SIZE, chunk or _ANY_SIZE)
-        register = max(2, min(isa.lanes, 1 << (longest - 1).bit_length()))
-        lanes = max(register, min(isa.lanes * count, longest // register * register))
-        parts = tuple(1 << bit for bit in reversed(range(lanes.bit_length())) if lanes >> bit & 1)
-        if size and size % lanes == 0 and (chunk or lanes) % lanes == 0 and not banded:
-            return Vectors(index, parts, register, "none", 0)
-        if self.schedule.loop_tail == "split":
-            return Vectors(index, parts, register, "split", register)
-        return Vectors(index, parts, register, "pad", parts[0] if isa.name == "avx512" else register)
+        return vectors_along(
+            self.isa, self.dims[index], self.chunks.get(index), count, self.schedule.loop_tail, bool(banded)
+        )
+
+
+def vectors_along(isa: Isa, dim: Dim, chunk: int | None, count: int, tail: str, banded: bool) -> Vectors:
+    """No vector is much wider than the index is long. `banded` says that a condition may end the loop anywhere."""
+    index, size = dim.name, dim.size
+    longest = min(size or _ANY_SIZE, chunk or _ANY_SIZE)
+    register = max(2, min(isa.lanes, 1 << (longest - 1).bit_length()))
+    lanes = max(register, min(isa.lanes * count, longest // register * register))
+    parts = tuple(1 << bit for bit in reversed(range(lanes.bit_length())) if lanes >> bit & 1)
+    if size and size % lanes == 0 and (chunk or lanes) % lanes == 0 and not banded:
+        return Vectors(index, parts, register, "none", 0)
+    if tail == "split":
+        return Vectors(index, parts, register, "split", register)
+    return Vectors(index, parts, register, "pad", parts[0] if isa.name == "avx512" else register)

@@ -8,10 +8,22 @@ from dataclasses import replace
 from tuner.backends.codegen.tir import select
 from tuner.backends.cpu.llvm import least
 from tuner.backends.cpu.memory import ScratchAllocator
-from tuner.backends.cpu.nodes import Jam, NarrowRows, ScanLoop, VectorLoop, VectorReduction
+from tuner.backends.cpu.nodes import (
+    Jam,
+    NarrowRows,
+    RankLoop,
+    ScanLoop,
+    ScatterLoop,
+    SortKeys,
+    VectorLoop,
+    VectorReduction,
+)
 from tuner.backends.cpu.reductions import reduce, reduce_narrow_rows
 from tuner.backends.cpu.scans import emit_scan
+from tuner.backends.cpu.scattering import emit_scatter, emit_zeros
 from tuner.backends.cpu.scope import Scope
+from tuner.backends.cpu.selection import emit_selection
+from tuner.backends.cpu.sorting import emit_sort
 from tuner.backends.cpu.turns import each_turn
 from tuner.lowering.definitions import read_of
 from tuner.lowering.stages import Stage
@@ -36,11 +48,19 @@ class LoopsEmitter:
                     self._narrow_rows(scopes[0], node)
                 case ScanLoop():
                     self._scan(scopes, node)
+                case RankLoop():
+                    emit_selection(scopes[0], node, self.allocator)
+                case ScatterLoop():
+                    if node.stage.scatter.adds:
+                        emit_zeros(scopes[0], node, None)
+                    emit_scatter(scopes[0], node, None)
+                case SortKeys():
+                    emit_sort(scopes[0], node.route)
                 case VectorReduction():
                     scopes = self._reduction(scopes, node)
                 case Store():
                     for inner in scopes:
-                        inner.write(node.target, inner.number(node.value))
+                        inner.write(node.target, inner.stored(node.target, node.value))
 
     def _loop(self, scopes: list[Scope], loop: Loop) -> None:
         code, (start, stop) = scopes[0].code, scopes[0].span(loop.index)

@@ -16,6 +16,7 @@ from tuner.backends.cpu.isa import Isa
 from tuner.backends.cpu.llvm import Code, Pointer, call, least
 from tuner.backends.cpu.vector_math import dialect_of
 from tuner.backends.signature import sizes_of
+from tuner.lowering.definitions import Route
 from tuner.lowering.guards import Guard
 from tuner.lowering.nest import Group, Nest
 from tuner.ops.ir import Dim
@@ -50,7 +51,7 @@ class TensorSlots:
         extents = [*program.offsets, *sizes_of(program)]
         self.extents = {name: ARGUMENTS + len(names) + n for n, name in enumerate(extents)}
         self.private = {name: group for group in nest.groups for name in sorted(nest.private(group))}
-        targets = [stage.target.name for stage in nest.stages if stage.target.name not in self.arguments]
+        targets = [each.name for stage in nest.stages for each in stage.targets if each.name not in self.arguments]
         self.shared = [name for name in targets if name not in self.private]
         top = slots.STATE_SLOTS - 1 - sum(len(each.regions) for each in earlier)
         self.regions: dict[str, int] = {name: top - n for n, name in enumerate(targets)}
@@ -93,6 +94,13 @@ class Segment(storage.Segment):
         self._lengths: dict[str, Int] = {}
         self._offsets: dict[str, Pointer] = {}
 
+    def of_key(self, route: Route, state: Pointer, key: Value) -> Segment:
+        """The whole batch, but for the route's rows, of which it has those with this key."""
+        starts = self.storage(route.starts.name, state).base
+        self.starts[route.row] = self.code.load(starts + key)
+        self._lengths[route.row] = self.code.let(self.code.load(starts + key + 1) - self.starts[route.row])
+        return self
+
     def read_extents(self) -> Segment:
         """Load every length here, outside all the loops that use them."""
         code = self.code
@@ -105,6 +113,11 @@ class Segment(storage.Segment):
             self.starts[name] = 0 if self._whole else code.load(offsets + self.index)
             end = code.load(offsets + (code.load(self.frame + SEGMENTS) if self._whole else self.index + 1))
             self._lengths[name] = code.let(end - self.starts[name])
+        for route in self.symbols.routes.values():
+            offsets = self._offsets[str(self.symbols.dims[route.token].offsets)]
+            tokens = code.load(offsets + code.load(self.frame + SEGMENTS))
+            self.starts[route.row] = 0
+            self._lengths[route.row] = code.let(tokens * (self.extent(route.slot) if route.slot else 1))
         return self
 
     def length(self, name: str) -> Int:
@@ -152,7 +165,7 @@ class Segment(storage.Segment):
         shape = self._shape(name, chunks or {})
         return triangular(shape[0]) if self.is_triangle(name) else capped_product(self.code, shape)
 
-    def storage(self, name: str, state: Pointer, flat_start: Callable[[str], Int]) -> TensorView[Pointer]:
+    def storage(self, name: str, state: Pointer, flat_start: Callable[[str], Int] | None = None) -> TensorView[Pointer]:
         """An argument, or an intermediate that several groups see."""
         code = self.code
         if name in self.layout.arguments:
@@ -160,7 +173,7 @@ class Segment(storage.Segment):
         else:
             address = code.load(state + slots.SHARED_AT) + code.load(state + self.layout.regions[name])
         strides, size = self.strides(name, self._shape(name, {}))
-        start = flat_start(name) if name in self.layout.flat else self.start(name, strides, size)
+        start = flat_start(name) if flat_start and name in self.layout.flat else self.start(name, strides, size)
         first = Pointer.at(address, stored_kind(self.symbols.tensors[name].dtype)) + start
         return TensorView(code.pin(first), strides, self.is_triangle(name))
 
@@ -171,7 +184,8 @@ class Segment(storage.Segment):
         strides, _ = self.strides(name, self._shape(name, self.plan.chunks(group)))
         corner = [origins.get(dim, 0) for dim in self.symbols.tensors[name].dims]
         shift = sum(origin * stride for origin, stride in zip(corner, strides, strict=True))
-        return TensorView(self.code.pin(Pointer.at(address, "float32") + (0 - shift)), strides)
+        first = Pointer.at(address, stored_kind(self.symbols.tensors[name].dtype))
+        return TensorView(self.code.pin(first + (0 - shift)), strides)
 
 
 class ScratchAllocator:

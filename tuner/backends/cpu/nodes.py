@@ -9,7 +9,8 @@ from typing import Literal
 
 from tuner.backends.blocks import round_up
 from tuner.backends.cpu.microkernels.record import MicroKernel
-from tuner.lowering.stages import Scan
+from tuner.lowering.definitions import Route, read_of
+from tuner.lowering.stages import Scan, Scattering, Selection
 from tuner.lowering.tiles import Dot, Load, Node, Reduction, walk
 from tuner.ops.ir import Reduce, show
 
@@ -268,6 +269,46 @@ class ScanLoop(Node):
 
     def note(self) -> str:
         return "a scan"
+
+
+@dataclass(frozen=True)
+class RankLoop(Node):
+    """One pass over the terms of a rank, which stores all its places."""
+
+    stage: Selection
+    along: int
+    """The lanes that run along the terms. With 0, each lane is a result of its own."""
+
+    def text(self) -> str:
+        return f"{show(read_of(self.stage.target))} = {show(self.stage.rank)}"
+
+    def note(self) -> str:
+        return f"{self.along} terms at a time" if self.along else "a result in each lane"
+
+
+@dataclass(frozen=True)
+class ScatterLoop(Node):
+    stage: Scattering
+    vectors: Vectors | None
+    """Along a row of the target."""
+    lookahead: int
+    shared: bool
+    """Whether threads share the target's rows."""
+
+    def text(self) -> str:
+        return f"for {', '.join(self.stage.indices) or 'once'}: {self.stage.target.name}{show(self.stage.scatter)}"
+
+    def note(self) -> str:
+        facts = [str(self.vectors or ""), "each thread takes its own rows" if self.shared else ""]
+        return ", ".join(filter(None, [*facts, f"prefetch {self.lookahead} rows ahead" if self.lookahead else ""]))
+
+
+@dataclass(frozen=True)
+class SortKeys(Node):
+    route: Route
+
+    def text(self) -> str:
+        return f"sort {', '.join(self.route.rows.dims)} by {show(self.route.key)}, into the rows {self.route.row}"
 
 
 def vectors_of(nodes: Sequence[Node]) -> Vectors | None:

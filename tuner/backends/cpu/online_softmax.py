@@ -211,6 +211,13 @@ class OnlineSoftmaxEmitter(ProductEmitter):
 
     def _finish(self, store: Store) -> None:
         code, lanes, rows, index = self.code, self.lanes, self.block(self.query), self.stage.values.index
+        if self.stage.log_total:
+            with code.loop(*rows, lanes) as row:
+                maxima, denominators = (
+                    code.load(each + (row - rows[0]), lanes) for each in (self.maxima, self.denominators)
+                )
+                logarithms = maxima + vector_math.log(code, denominators)
+                self.scope.across(self.query, row, lanes, rows[1] - row).write(self.stage.log_total, logarithms)
         with code.loop(*rows) as row:
             place = row - rows[0]
             denominator = code.load(self.denominators + place)

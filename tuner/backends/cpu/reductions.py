@@ -8,27 +8,31 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tuner.backends.codegen import tir
-from tuner.backends.codegen.tir import Int, Span, Value, compare, select, value_of
+from tuner.backends.codegen.tir import Int, Span, Value, select, value_of
 from tuner.backends.cpu import llvm, vector_math
 from tuner.backends.cpu.llvm import Variable, least
+from tuner.backends.cpu.lookahead import look_ahead
 from tuner.backends.cpu.nodes import NarrowRows, VectorReduction, Vectors
 from tuner.backends.cpu.scope import Scope
 from tuner.backends.cpu.steps import steps_of
 from tuner.backends.cpu.turns import each_turn
-from tuner.lowering.algebra import coefficient, reads
+from tuner.lowering.algebra import reads
 from tuner.lowering.definitions import Symbols
 from tuner.lowering.stages import is_all_or_nothing, scales_its_terms
-from tuner.ops.ir import Expr, Read, Reduce, free_indices
+from tuner.ops.ir import Expr, Reduce, free_indices
 
 BLOCK = 1024
 """A long sum is made of sums this long, which keeps its rounding error small."""
+SUMS = ("sum", "int_sum")
 Merge = Callable[[Value, Value], Value]
 MERGES: dict[str, tuple[float, Merge]] = {
     "sum": (0.0, Value.__add__),
     "mean": (0.0, Value.__add__),
     "max": (-math.inf, vector_math.larger),
     "min": (math.inf, vector_math.smaller),
+    "int_sum": (0, Value.__add__),
+    "int_max": (-(2**63), llvm.greatest),
+    "int_min": (2**63 - 1, llvm.least),
 }
 
 
@@ -46,11 +50,12 @@ class Total:
         self.code, self.reduction, self.weight = scope.code, reduction, weight
         self.neutral, self.merge = merge_of(scope.segment.symbols, reduction)
         self.value, self.part = (self.code.variable(self.neutral, lanes) for _ in range(2))
-        counted = reduction.condition is not None and reduction.op != "sum"
+        counted = reduction.condition is not None and reduction.op not in SUMS
         self.terms: Variable | None = self.code.variable(value_of(0, "int32"), lanes) if counted else None
 
     def term(self, scope: Scope, test: Value | None) -> Value:
-        term = scope.number(self.reduction.term).spread(scope.lanes) * self.weight
+        compute = scope.integer if isinstance(self.neutral, int) else scope.number
+        term = compute(self.reduction.term).spread(scope.lanes) * self.weight
         return self.code.let(term if test is None else select(test, term, self.neutral))
 
     def add(self, scope: Scope, test: Value | None = None) -> None:
@@ -74,7 +79,7 @@ def weight_of(scope: Scope, reduction: Reduce) -> Value | float:
 
 def finished(op: str, value: Value, count: Int, weight: Value | float) -> Value:
     """From the total of this many terms."""
-    if op == "sum":
+    if op in SUMS:
         return value
     terms = value_of(count).cast("float32")
     return select(terms > 0.0, value / (terms * weight) if op == "mean" else value, 0.0)
@@ -150,7 +155,7 @@ class _Reducer:
         nest, term = scope.segment.plan.nest, self.reduction.term
         own = [read for read in reads(term) if free_indices(read) <= scope.indices.keys() - {self.reduction.index}]
         scattered = [read for read in own if scope.vector and nest.step(read, scope.vector) == "scattered"]
-        return {read: scope.number(read) for read in scattered}
+        return {read: scope.number(read) for read in scattered if not scope.is_integer(read)}
 
     def _add_step(self, step: Value, invariants: Sequence[dict[Expr, Value]], condition: Expr | None) -> None:
         index, fetched = self.reduction.index, set[Int]()
@@ -158,14 +163,14 @@ class _Reducer:
             inner = replace(scope.at({index: step}), known=dict(known))
             if scope.vector and not condition and scope.indices[scope.vector] not in fetched:
                 fetched.add(scope.indices[scope.vector])  # Rows that are jammed read the same memory.
-                _look_ahead(inner, self.reduction.term, index, self.node.lookahead, level=2 if self.node.resumes else 1)
+                look_ahead(inner, self.reduction.term, index, self.node.lookahead, level=2 if self.node.resumes else 1)
             totals[scope.lanes].add(inner, inner.holds(condition))
 
     def _add_vectors(self, vectors: list[Scope]) -> None:
         each, first = len(vectors) // len(self.parts), self.scopes[0]
         for number, inner in enumerate(vectors):
             if first.vector and number < first.lanes * each:
-                _look_ahead(inner, self.reduction.term, first.vector, self.node.lookahead, level=2)
+                look_ahead(inner, self.reduction.term, first.vector, self.node.lookahead, level=2)
             tests = [test for test in (_real_lanes(inner), inner.holds(self.reduction.condition)) if test is not None]
             self.totals[number // each][inner.lanes].add(inner, tests[0] & tests[-1] if tests else None)
 
@@ -206,38 +211,3 @@ def reduce_narrow_rows(scope: Scope, node: NarrowRows, reduction: Reduce) -> Sco
     value = vector_math.fold_rows(code, total.value.get(), width, total.neutral, total.merge)
     result = scope.across(node.minor, 0, value.lanes, width) if node.minor else scope
     return result.with_total(finished(reduction.op, value, extent, weight))
-
-
-def _look_ahead(scope: Scope, term: Expr, index: str, rows: int, level: int) -> None:
-    """Fetch what the term will read some rows later. That may be in the next segment: short segments need it most."""
-    nest = scope.segment.plan.nest
-    for read in dict.fromkeys(reads(term)) if rows and scope.vector else ():
-        if nest.step(read, str(scope.vector)) != "contiguous" or nest.step(read, index) == "still":
-            continue
-        gathers, later = reads(*read.subscripts), scope.indices[index] + rows
-        if not all(_follows_rows(scope, gather, index) for gather in gathers):
-            continue
-        for gather in gathers:  # Its indices are really read, so they must stay inside the batch.
-            position = scope.first_lane().integer(gather.subscripts[0])
-            later = least(later, scope.indices[index] + (scope.segment.rows_left(index) - 1 - position))
-        pointer = scope.code.pin(scope.at({index: scope.code.let(later)}).address(read))
-        for line in range(0, scope.lanes, 64 // tir.BYTES[pointer.kind]):
-            scope.code.prefetch(pointer + line, level)
-        if gathers:  # No neighbour fetches the line that a gathered row ends in.
-            with scope.code.when(_may_straddle(scope, read)):
-                scope.code.prefetch(pointer + (scope.lanes - 1), level)
-
-
-def _may_straddle(scope: Scope, read: Read) -> Value | bool:
-    """Whether the tensor's rows may start inside a cache line."""
-    first, row = scope.storage[read.tensor].base, scope.segment.plan.nest.stored_dims(read.tensor)[-1]
-    return bool((row.size or 1) * tir.BYTES[first.kind] % 64) or compare("!=", first.address() & 63, 0)
-
-
-def _follows_rows(scope: Scope, gather: Read, index: str) -> bool:
-    """Whether it is a packed row of integers, which the index steps through."""
-    nest = scope.segment.plan.nest
-    dims, offsets = nest.stored_dims(gather.tensor), nest.symbols.dims[index].offsets
-    if len(dims) != 1 or not offsets or dims[0].offsets != offsets or nest.symbols.unproven(gather):
-        return False
-    return coefficient(gather.subscripts[0], index) == 1

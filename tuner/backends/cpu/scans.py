@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from tuner.backends.codegen.tir import Int, Value, compare, select
+from tuner.backends.codegen.tir import BYTES, Int, Value, compare, select, value_of
 from tuner.backends.cpu.llvm import greatest, least
 from tuner.backends.cpu.memory import ScratchAllocator
 from tuner.backends.cpu.reductions import BLOCK, MERGES, Total, finished, weight_of
@@ -95,7 +95,8 @@ class _ScanEmitter:
         for row: total = before[as many as it takes] and the running total of the steps from there on
         """
         code, merge, lanes = self.code, MERGES[self.scan.op][1], [scope.lanes for scope in self.scopes]
-        before = [allocator.take(width * each) for each in lanes]
+        kind = value_of(MERGES[self.scan.op][0]).kind
+        before = [allocator.take(width * each * BYTES[kind] // 4).as_kind(kind) for each in lanes]
         with code.loop(*self.rows, width) as first:
             middle = self._inside(first + self.last)
             running = self._running(middle - 1, -1)

@@ -16,7 +16,7 @@ from tuner.backends.knobs import read_knobs
 from tuner.lowering.definitions import Symbols
 from tuner.lowering.fusion import fuse
 from tuner.lowering.nest import Fusion, Nest, build_nest
-from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction, Stage
+from tuner.lowering.stages import Contraction, SoftmaxContraction, Stage
 from tuner.lowering.structure import Product, Recompute, Structure, statement_of
 from tuner.ops import program_of
 from tuner.rewrites import apply_rules
@@ -90,6 +90,7 @@ class LoopsSchedule:
     jam_sums: int = 8
     sum_rows: int = 16
     fetch_rows: int = 0
+    share_scatter: bool = True
 
 
 StageSchedule = ContractionSchedule | SoftmaxSchedule | LoopsSchedule
@@ -98,7 +99,6 @@ StageSchedules = Mapping[str, StageSchedule]
 _KINDS: dict[type, type[StageSchedule]] = {
     Contraction: ContractionSchedule,
     SoftmaxContraction: SoftmaxSchedule,
-    Loops: LoopsSchedule,
 }
 
 
@@ -108,7 +108,7 @@ def stage_schedules(nest: Nest, knobs: Mapping[str, Any]) -> StageSchedules:
     for stage in nest.stages:
         suffix = f".{statement_of(stage.target.name)}"
         own = {name.removesuffix(suffix): value for name, value in knobs.items() if name.endswith(suffix)}
-        schedules[stage.target.name] = read_knobs(_KINDS[type(stage)], {**knobs, **own})
+        schedules[stage.target.name] = read_knobs(_KINDS.get(type(stage), LoopsSchedule), {**knobs, **own})
     return schedules
 
 

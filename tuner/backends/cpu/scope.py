@@ -16,9 +16,19 @@ from tuner.backends.cpu.lanes import short_stride, stride_of
 from tuner.backends.cpu.llvm import Code, Pointer, greatest, least
 from tuner.backends.cpu.memory import Segment
 from tuner.lowering.algebra import coefficient, make, reads
-from tuner.lowering.definitions import read_of
+from tuner.lowering.definitions import Symbols, read_of
 from tuner.lowering.stages import TOTAL, UNLESS
-from tuner.ops.ir import Apply, Expr, Read, Reduce, Tensor, free_indices
+from tuner.ops.ir import Apply, Expr, Read, Reduce, Tensor, free_indices, is_wide, walk
+
+
+def _may_wrap(expr: Expr, symbols: Symbols) -> bool:
+    """Whether it is made with an integer that could be anything."""
+    tensors = (symbols.tensors.get(read.tensor) for read in reads(expr))
+    return _rounds(expr) or any(t and t.is_integer and (t.pages or not t.index_into) for t in tensors)
+
+
+def _rounds(expr: Expr) -> bool:
+    return any(isinstance(node, Apply) and node.op == "int" for node in walk(expr))
 
 
 @dataclass(frozen=True)
@@ -113,6 +123,11 @@ class Scope(Terms):
 
     def _integer_as_float(self, expr: Expr) -> Value:
         """Vectors of 64-bit integers are slow, so what differs from lane to lane is computed in floats if it can be."""
+        if isinstance(expr, Read):
+            stored = self.read(expr)
+            return (stored if stored.kind == "int64" else stored.cast("int32")).cast("float32")
+        if is_wide(expr, self.segment.symbols.tensors) and not (isinstance(expr, Apply) and expr.op == "where"):
+            return super()._integer_as_float(expr)
         slope = self._slope(expr)
         if slope:
             first = self.first_lane().integer(expr).cast("float32")
@@ -123,11 +138,16 @@ class Scope(Terms):
 
     def _compare_integers(self, expr: Apply) -> Value:
         gap = make("-", *expr.args)
-        slope = self._slope(gap)
+        slope = None if is_wide(gap, self.segment.symbols.tensors) else self._slope(gap)
         if slope and abs(slope) < 2**16:  # lanes of 32 bits are enough, and line up with the floats
             first = greatest(least(self.first_lane().integer(gap), 2**30), -(2**30)).cast("int32")
             return compare(expr.op, llvm.ramp(self.lanes) * slope, self.code.let(0 - first))
         return super()._compare_integers(expr)
+
+    def _combined(self, expr: Apply, x: Value, y: Value) -> Value:
+        if x.lanes == y.lanes == 1 and _may_wrap(expr, self.segment.symbols):
+            return llvm.wrapping(expr.op, x, y)
+        return super()._combined(expr, x, y)
 
     def _slope(self, expr: Expr) -> int | None:
         return coefficient(expr, self.vector) if self.vector else 0
@@ -180,6 +200,8 @@ class Scope(Terms):
         plan = self.segment.plan
         if step == "scattered" and self.vector and (stride := short_stride(plan.nest, plan.isa, read, self.vector)):
             return self._read_strided(read, stride)
+        if step == "scattered" and _rounds(read):
+            return self._gather(read)
         if step == "scattered":
             staging = self.staging.as_kind(kind)
             with code.loop(0, self.count if self.count is not None else self.lanes) as lane:
@@ -198,22 +220,50 @@ class Scope(Terms):
         if inside is not None:
             real = inside if self.count is None else inside & llvm.first_lanes(self.count, self.lanes)
             return code.load(pointer, self.lanes, real.spread(self.lanes))
-        result = code.variable(value_of(0, kind, self.lanes))
-        self._masked(lambda mask: result.set(code.load(pointer, self.lanes, mask)))
+        return self.load(pointer)
+
+    def _gather(self, read: Read) -> Value:
+        """Subscripts that take work are computed in vectors. A lane that is outside reads a 0 of its own."""
+        code, view = self.code, self.storage[read.tensor]
+        places = [self.integer(subscript).spread(self.lanes) for subscript in read.subscripts]
+        real = llvm.first_lanes(self.lanes if self.count is None else self.count, self.lanes)
+        bounds = self.holds(self.segment.symbols.bounds(read))
+        inside = real if bounds is None else real & bounds
+        offset = sum(select(inside, place, 0) * stride for place, stride in zip(places, view.strides, strict=True))
+        addresses, zero = self.staging.as_kind("int64"), self.staging.as_kind("int64") + self.lanes
+        code.store(
+            addresses,
+            select(inside, value_of(offset) * tir.BYTES[view.base.kind] + view.base.address(), zero.address()),
+        )
+        code.store(zero, 0)
+        values = self.staging.as_kind(view.base.kind)  # Each overwrites only addresses that have been used.
+        with code.loop(0, self.lanes) as lane:
+            code.store(values + lane, code.load(Pointer.at(code.load(addresses + lane), view.base.kind)))
+        return code.load(values, self.lanes)
+
+    def load(self, pointer: Pointer) -> Value:
+        """The real lanes."""
+        result = self.code.variable(value_of(0, pointer.kind, self.lanes))
+        self._masked(self.count, self.lanes, lambda mask: result.set(self.code.load(pointer, self.lanes, mask)))
         return result.get()
+
+    def store(self, pointer: Pointer, value: Value, count: Int | None) -> None:
+        """Its first `count` lanes, or all."""
+        count = None if count is None else self.code.let(least(count, value.lanes))
+        self._masked(count, value.lanes, lambda mask: self.code.store(pointer, value, mask))
 
     def lane(self, lane: Int) -> Scope:
         return self.first_lane().at({self.vector: self.indices[self.vector] + lane}) if self.vector else self
 
-    def _masked(self, access: Callable[[Value | None], None]) -> None:
+    def _masked(self, count: Int | None, lanes: int, access: Callable[[Value | None], None]) -> None:
         """Only AVX-512 masks for free. Elsewhere a full vector takes a path of its own."""
-        if self.count is None or isinstance(self.count, int) or self.segment.plan.isa.name == "avx512":
-            access(None if self.count is None else llvm.first_lanes(self.count, self.lanes))
+        if count is None or isinstance(count, int) or self.segment.plan.isa.name == "avx512":
+            access(None if count is None else llvm.first_lanes(count, lanes))
             return
-        with self.code.when(self.count >= self.lanes):
+        with self.code.when(count >= lanes):
             access(None)
         with self.code.otherwise():
-            access(llvm.first_lanes(self.count, self.lanes))
+            access(llvm.first_lanes(count, lanes))
 
     def write(self, target: Tensor, value: Value) -> None:
         code, element = self.code, read_of(target)
@@ -226,7 +276,7 @@ class Scope(Terms):
                 code.store(self.lane(lane).address(element), code.load(staging + lane))
         else:
             pointer = self.address(element)
-            self._masked(lambda mask: code.store(pointer, stored, mask))
+            self._masked(self.count, self.lanes, lambda mask: code.store(pointer, stored, mask))
 
     def prefetch_streams(self, index: str, *terms: Expr) -> None:
         """In a loop along the index, ask for the arguments' later rows, where these vectors are the whole of a row."""

@@ -26,7 +26,7 @@ from tuner.backends.cpu.variants import choices_of
 from tuner.lowering.algebra import reads
 from tuner.lowering.nest import Nest
 from tuner.lowering.products import is_weights
-from tuner.lowering.stages import Contraction, Loops, Scan, SoftmaxContraction
+from tuner.lowering.stages import Contraction, Loops, Scan, Scattering, Selection, SoftmaxContraction
 from tuner.lowering.structure import statement_of
 from tuner.lowering.tiles import walk
 from tuner.ops.ir import Dim
@@ -53,7 +53,7 @@ def space_of(operator: Operator, target: Target, threads: int) -> Space:
     # Without its rewrites an operator has other stages, whose knobs a schedule may set too.
     nests.append(nest_of(operator, NestSchedule()))
     for nest in nests:
-        knobs += [*_tile_knobs(nest, target, threads), *_loop_knobs(nest, target)]
+        knobs += [*_tile_knobs(nest, target, threads), *_scatter_knobs(nest, threads), *_loop_knobs(nest, target)]
     knobs += _nest_knobs(operator, nests, {knob.name: knob.default for knob in knobs if knob.name in algorithm})
     knobs += _tiny_knobs(operator, {knob.name: knob.default for knob in _merged(knobs)}, isa)
     if threads > 1:
@@ -165,6 +165,17 @@ def _tile_knobs(nest: Nest, target: Target, threads: int) -> Iterator[Knob]:
         yield Knob("pack_values", _FLAG, True, "copy a block's values side by side")
 
 
+def _scatter_knobs(nest: Nest, threads: int) -> Iterator[Knob]:
+    for stage in (stage for stage in nest.stages if isinstance(stage, Scattering)):
+        row = _row_words(nest.stored_dims(stage.target.name))
+        yield Knob("loop_vectors", (1, 2, 4, 8), 4, "vectors in one turn of a plain loop")
+        yield Knob("lookahead", (0, *_LOOKAHEADS), _rows_in_flight(2 * row), "rows ahead that a ragged loop fetches")
+        if threads > 1 and stage.target.batch_wide:
+            yield Knob("share_scatter", _FLAG, True, "threads share the rows that a scatter adds into")
+    if any(isinstance(stage, Selection) for stage in nest.stages) and len(nest.stages) == 1:
+        yield Knob("loop_rows", (1, 4, 16, 64), 16, "rows in a piece of plain loops")
+
+
 def _loop_knobs(nest: Nest, target: Target) -> Iterator[Knob]:
     loops, dims, isa = [stage for stage in nest.stages if isinstance(stage, Loops)], nest.symbols.dims, isa_of(target)
     if not loops:
@@ -191,7 +202,7 @@ def _loop_knobs(nest: Nest, target: Target) -> Iterator[Knob]:
     yield Knob("loop_tail", ("split", "pad"), "split", "full vectors and a tail, or one loop padded under a mask")
     if any(dims[index].ragged for stage in loops for index in stage.reduced):
         yield Knob(
-            "lookahead", (0, *_LOOKAHEADS), _gather_lookahead(nest, loops), "rows ahead that a ragged reduction fetches"
+            "lookahead", (0, *_LOOKAHEADS), _gather_lookahead(nest, loops), "rows ahead that a ragged loop fetches"
         )
     if narrow := [found for stage in loops if (found := narrow_rows(nest, stage, isa))]:
         width = max(dims[minor].size or 1 if minor else 1 for _, minor in narrow)
@@ -221,7 +232,11 @@ def _gather_lookahead(nest: Nest, loops: Sequence[Loops]) -> int:
     """As many gathered rows as hide the wait for memory. More would push each other out of the first-level cache."""
     gathered = [read for stage in loops for read in stage.reads if reads(*read.subscripts)]
     rows = [_row_words(nest.stored_dims(read.tensor)) for read in gathered]
-    return max((n for n in _LOOKAHEADS[1:-1] if n * max(rows) <= _WORDS_IN_FLIGHT), default=4) if rows else 0
+    return _rows_in_flight(max(rows)) if rows else 0
+
+
+def _rows_in_flight(words: int) -> int:
+    return max((n for n in _LOOKAHEADS[1:-1] if n * words <= _WORDS_IN_FLIGHT), default=4)
 
 
 def _follows_each_row(nest: Nest, target: Target) -> bool:
@@ -243,7 +258,7 @@ def _tiny_knobs(operator: Operator, default: Mapping[str, KnobValue], isa: Isa) 
 def _merges_blocks(nest: Nest, stage: Loops) -> bool:
     """Whether it is a small stage of a split, which sees no rows."""
     dims = nest.symbols.dims
-    has_rows = any(dims[name].ragged and not dims[name].counts_blocks for name in (*stage.target.dims, *stage.reduced))
+    has_rows = any(dims[name].ragged and not dims[name].counts_blocks for name in stage.indices)
     return not has_rows and any(dim.block for dim in dims.values())
 
 

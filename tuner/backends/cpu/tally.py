@@ -15,7 +15,9 @@ from tuner.backends.cpu.nodes import (
     BlockLoad,
     Jam,
     NarrowRows,
+    RankLoop,
     RowsLoad,
+    ScatterLoop,
     SegmentsInLanes,
     TileDot,
     VectorLoop,
@@ -26,6 +28,7 @@ from tuner.backends.cpu.plan import Plan
 from tuner.backends.cpu.tiny_segments import shape_of
 from tuner.lowering.guards import chosen
 from tuner.lowering.nest import Group
+from tuner.lowering.routes import route_lengths
 from tuner.lowering.stages import Contraction, Loops, Scan, SoftmaxContraction, Stage
 from tuner.lowering.tiles import ByLength, Loop, Node, Pieces, Softmax, TiledStage, blocks_of, find, walk
 from tuner.ops.ir import SEGMENT, Apply, Expr, Read, free_indices
@@ -43,6 +46,7 @@ _CYCLES = {
 """Roughly what one of each costs on any core. The cost model learns where that is wrong."""
 _ALGORITHM_CYCLES = {"operations": 0.35, "shared": 3.0, "idle": 1.0}
 _COSTLY = {"exp": 10, "log": 20, "tanh": 20, "erf": 20, "sqrt": 10, "/": 6}
+_COSTLY |= {"sin": 25, "cos": 25, "pow": 70, "sigmoid": 18, "silu": 18, "gelu": 24}
 """In operations."""
 
 
@@ -67,9 +71,14 @@ class Tally:
         for self._plan in plan.variants:
             for pieces in self._plan.pieces:
                 offered = tokens if pieces.group.over_tokens else segments
+                runs = 1 if pieces.group.over_tokens else count / len(batches)
+                if route := self._plan.nest.route_of(pieces.group):
+                    each = [route_lengths(self._plan.symbols, route, batch) for batch in batches]
+                    offered = {name: np.concatenate([one[name] for one in each]).astype(float) for name in each[0]}
+                    runs = len(offered[route.row]) / len(batches)
                 own, before = chosen(self._plan.guard, offered), self.sums["useful"]
                 self._lengths = {name: sizes[own] for name, sizes in offered.items()}
-                self._weight = (1 if pieces.group.over_tokens else count / len(batches)) / len(own)
+                self._weight = runs / len(own)
                 if own.any():
                     self._add_pieces(pieces, int(own.sum()))
                 if self._plan.is_short:
@@ -88,7 +97,7 @@ class Tally:
     def _add_pieces(self, pieces: Pieces, count: int) -> None:
         self._chosen, cycles, useful = np.ones(count, bool), self.cycles, self.sums["useful"]
         counts = np.ones(count) * math.prod(np.ceil(self._extent(name) / size) for name, size in pieces.sizes)
-        volumes = (self._volume([*stage.target.dims, *stage.reduced]) for stage in pieces.group.stages)
+        volumes = (self._volume(stage.indices) for stage in pieces.group.stages)
         work = sum(volumes, np.ones(count))
         self._add_intermediates(pieces)
         for node in find(pieces.body, SegmentsInLanes):
@@ -128,8 +137,33 @@ class Tally:
                 self._chosen = every
             elif isinstance(node, TiledStage) and isinstance(node.stage, Loops):
                 self._add_loops(node, pieces)
-            elif isinstance(node, TiledStage):
+            elif isinstance(node, TiledStage) and isinstance(node.stage, Contraction | SoftmaxContraction):
                 self._add_products(node)
+            elif isinstance(node, TiledStage):
+                self._add_irregular(node)
+
+    def _add_irregular(self, tiled: TiledStage) -> None:
+        """A rank, a scatter or a sort. One with no vectors takes a turn for each element."""
+        lanes, elements, scatters = (
+            self._plan.isa.lanes,
+            self._volume(tiled.stage.indices),
+            find(tiled.body, ScatterLoop),
+        )
+        in_vectors = find(tiled.body, RankLoop) or any(each.vectors for each in scatters)
+        issued = elements / (lanes if in_vectors else 1)
+        self._count("useful", elements / lanes)
+        for name, each in {
+            "issued": 1,
+            "turns": 1,
+            "loop_loads": 2,
+            "operations": 4 + sum(map(_operations, tiled.stage.terms)),
+        }.items():
+            self._count(name, issued * each)
+        for scatter in scatters:
+            self._note(gathers=True, lookahead=scatter.lookahead)
+            self._note(loop_vectors=scatter.vectors.lanes / lanes if scatter.vectors else 0)
+            if scatter.stage.target.batch_wide and not scatter.shared:
+                self._count("idle", issued * (self._threads - 1))
 
     def _add_balance(self, work: Sizes, pieces: Sizes, cycles: float, multiply_adds: float) -> None:
         """Threads end up to a task apart, and a task is no smaller than a piece."""

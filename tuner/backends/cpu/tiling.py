@@ -8,8 +8,9 @@ from dataclasses import replace
 from ragtune.operators import Operator
 from ragtune.runtime.target import Target
 from tuner import portfolio
+from tuner.backends.cpu.irregular_tiling import tile_irregular
 from tuner.backends.cpu.isa import Isa, isa_of
-from tuner.backends.cpu.lanes import narrow_rows, vector_index
+from tuner.backends.cpu.lanes import narrow_rows, rank_index, vector_index
 from tuner.backends.cpu.loop_tiling import VECTOR_PIECE, tile_loops
 from tuner.backends.cpu.plan import Plan, Variant
 from tuner.backends.cpu.product_tiling import ProductTiler
@@ -26,7 +27,7 @@ from tuner.backends.cpu.variants import choices_of
 from tuner.backends.knobs import read_knobs
 from tuner.lowering.guards import Guard
 from tuner.lowering.nest import Group, Nest
-from tuner.lowering.stages import Contraction, Loops, Scan, SoftmaxContraction, Stage
+from tuner.lowering.stages import Contraction, Loops, Scan, Scattering, Selection, SoftmaxContraction, Sort, Stage
 from tuner.lowering.tiles import ByLength, Launch, Node, Pieces, TiledStage
 from tuner.space import Schedule
 
@@ -64,6 +65,8 @@ def lower(
                 return TiledStage(stage, body=products.softmax(stage, softmax))
             case Loops(), LoopsSchedule() as loops:
                 return TiledStage(stage, body=tile_loops(nest, isa, stage, loops, chunks))
+            case Selection() | Scattering() | Sort(), LoopsSchedule() as loops:
+                return TiledStage(stage, body=tile_irregular(nest, isa, stage, loops))
         raise TypeError(f"the schedule of {stage.target.name} is for another kind of stage")
 
     def pieces(group: Group) -> Pieces:
@@ -76,7 +79,8 @@ def lower(
         rows = own.tiny_rows if isinstance(own, LoopsSchedule) else 0
         if all(not each.low and rows < (each.high or math.inf) for each in guard):
             body = (*filter(None, [segments_in_lanes(nest, group, isa, rows)]), *body)
-        return Pieces(group, tuple(chunks.items()), body=body)
+        route = nest.route_of(group)
+        return Pieces(group, tuple(chunks.items()), key=route.group if route else None, body=body)
 
     launches = (Launch(number, body=tuple(map(pieces, groups))) for number, groups in enumerate(nest.launches, 1))
     intermediates = [stage.target for stage in nest.stages if not nest.symbols.is_argument(stage.target.name)]
@@ -87,7 +91,7 @@ def lower(
 
 def _length_index(nest: Nest, group: Group) -> str | None:
     """The index whose extent a portfolio goes by. Over all tokens, that is the size of the batch."""
-    indices = (name for stage in group.stages for name in (*stage.target.dims, *stage.reduced))
+    indices = (name for stage in group.stages for name in stage.indices if not group.scattering)
     return next(
         (name for name in indices if nest.symbols.dims[name].ragged and not nest.symbols.dims[name].block), None
     )
@@ -97,7 +101,7 @@ def _chunks(nest: Nest, group: Group, schedules: StageSchedules, isa: Isa) -> di
     """The size of a piece along each index that the group is cut by, slowest first."""
     rows: dict[str, int] = {}
     columns: dict[str, int] = {}
-    vectors, loop_rows, columns_first = set(), 1, False
+    vectors, loop_rows, columns_first = set[str | None](), 1, False
     for stage in group.stages:
         match stage, schedules[stage.target.name]:
             case Contraction(), ContractionSchedule() as contraction:
@@ -108,6 +112,9 @@ def _chunks(nest: Nest, group: Group, schedules: StageSchedules, isa: Isa) -> di
                 columns_first |= contraction.stationary == "columns"
             case SoftmaxContraction(), SoftmaxSchedule() as softmax:
                 rows[stage.queries.index] = softmax.row_block
+            case Selection(), LoopsSchedule() as loops:
+                vectors.add(rank_index(nest, stage, isa, loops.lanes))
+                loop_rows = max(loop_rows, loops.loop_rows)
             case Loops(), LoopsSchedule() as loops:
                 vectors.add(vector_index(nest, stage, isa, loops.lanes))
                 loop_rows = max(loop_rows, loops.loop_rows)

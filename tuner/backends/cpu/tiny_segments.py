@@ -52,6 +52,8 @@ def segments_in_lanes(nest: Nest, group: Group, isa: Isa, rows: int) -> Segments
         return None
     if len(group.stages) > _MOST_STAGES or not all(name in private or symbols.is_argument(name) for name in tensors):
         return None
+    if nest.route_of(group) or any(symbols.tensors[name].is_integer for name in tensors):
+        return None
     if not all(_is_regular(nest, stage) for stage in group.stages):
         return None
     every = [symbols.tensors[name].dims for name in tensors]

@@ -77,6 +77,8 @@ def choices_of(operator: Operator, schedule: Knobs) -> list[Choice]:
         thresholds.append(_Threshold(program.offsets, length, {"length": length // 4}))
     if length := int(knobs.get("split_from", 0)):
         thresholds.append(_Threshold(_split_offsets(operator, long), length, {"split_block": 0}))
+    if spans_segments(operator, knobs):
+        thresholds = []
     choices = []
     for guard, own in _ranges(operator, (), knobs, thresholds):
         nest_schedule = _nest_schedule(own)
@@ -84,6 +86,12 @@ def choices_of(operator: Operator, schedule: Knobs) -> list[Choice]:
             nest_schedule = replace(nest_schedule, fuse_tokens=False)
         choices.append(Choice(guard, nest_of(operator, nest_schedule), own, short))
     return choices
+
+
+def spans_segments(operator: Operator, knobs: Knobs) -> bool:
+    """Whether some stage needs all the batch's segments, which must then have one algorithm."""
+    routed = knobs.get("route") and nest_of(operator, NestSchedule(Algorithm(route=True))).symbols.routes
+    return bool(routed) or any(tensor.batch_wide for tensor in program_of(operator).tensors)
 
 
 def _ranges(

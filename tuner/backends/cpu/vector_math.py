@@ -10,9 +10,11 @@ import math
 from collections.abc import Callable, Sequence
 
 from tuner.backends.codegen.dialect import Dialect, extreme
+from tuner.backends.codegen.terms import QUOTIENT
 from tuner.backends.codegen.tir import Value, compare, select, value_of
+from tuner.backends.cpu import wide_math
 from tuner.backends.cpu.isa import Isa
-from tuner.backends.cpu.llvm import Code, call, greatest, intrinsic, least, multiply_add
+from tuner.backends.cpu.llvm import Code, call, clamp, greatest, intrinsic, least, multiply_add, polynomial
 from tuner.lowering.algebra import as_float32
 
 _LOG2_E = math.log2(math.e)
@@ -47,6 +49,11 @@ def dialect_of(isa: Isa) -> Dialect:
             "log": log,
             "erf": erf,
             "tanh": tanh,
+            QUOTIENT: lambda code, x, y: x / y,
+            "floor": lambda code, x: wide_math.floor(code, isa, x),
+            "sin": lambda code, x: wide_math.sine(code, x, 0),
+            "cos": lambda code, x: wide_math.sine(code, x, 1),
+            "pow": lambda code, x, y: wide_math.power(code, isa, x, y),
         },
     )
 
@@ -56,19 +63,6 @@ def _difference(a: Value, b: Value, products: tuple[bool, bool]) -> Value:
         return intrinsic("arithmetic.fence", x) if is_product else x
 
     return rounded(a, products[0]) - rounded(b, products[1])
-
-
-def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    result = value_of(coefficients[-1], lanes=x.lanes)
-    for coefficient in reversed(coefficients[:-1]):
-        result = multiply_add(result, x, coefficient)
-    return result
-
-
-def clamp(code: Code, x: Value, low: float, high: float) -> Value:
-    """A NaN passes through."""
-    x = code.let(select(x < low, low, x))
-    return code.let(select(x > high, high, x))
 
 
 def by_register(code: Code, x: Value, lanes: int, function: Callable[[Value], Value]) -> Value:

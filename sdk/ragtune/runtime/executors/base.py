@@ -101,8 +101,8 @@ class Session(Protocol):
 
     def batch(self, arguments: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Batch: ...
 
-    def bind(self, constants: Mapping[str, Any], unbound: Collection[str]) -> Executable:
-        """An executable that has copies of these tensors. Its calls will bring the `unbound` arguments."""
+    def bind(self, constants: Mapping[str, Any], unbound: Collection[str], in_place: bool = False) -> Executable:
+        """An executable that has these tensors, or copies of them. Its calls will bring the `unbound` arguments."""
 
     def run(self, batch: Batch, inputs: Mapping[str, Any], outs: Sequence[Any]) -> Sequence[Any]:
         """The results. `outs` has a tensor to write each to, or is empty."""
@@ -126,6 +126,8 @@ class Executable(ABC):
         self.signature, self.library = signature, library
         self.constants: dict[str, Array] = {}
         """The bound inputs that are kept in the CPU's memory. Indices always are, if they came from there."""
+        self.views: frozenset[str] = frozenset()
+        """Those that are still the caller's own memory."""
 
     def __str__(self) -> str:
         return self.library.target.device_class
@@ -169,9 +171,12 @@ class HostExecutable(Executable):
     def batch(self, arguments: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Batch:
         return Batch(self.signature, arguments, shapes)
 
-    def bind(self, constants: Mapping[str, Array], unbound: Collection[str]) -> Self:
+    def bind(self, constants: Mapping[str, Array], unbound: Collection[str], in_place: bool = False) -> Self:
         bound = copy.copy(self)
-        bound.constants = self.constants | {name: aligned_copy(values) for name, values in constants.items()}
+        if in_place:
+            bound.constants, bound.views = self.constants | dict(constants), self.views | constants.keys()
+        else:
+            bound.constants = self.constants | {name: aligned_copy(values) for name, values in constants.items()}
         return bound
 
     def run(self, batch: Batch, inputs: Mapping[str, Array], outs: Sequence[Array]) -> list[Array]:
@@ -180,11 +185,14 @@ class HostExecutable(Executable):
             arrays[name] = dense(values)
         results: list[Array] = []
         copies = []
+        views = [self.constants[name] for name in self.views if name in self.constants]
         for at, (parameter, memory) in enumerate(self._results):
-            if outs and _is_usable(outs[at], (*arrays.values(), *results)):
+            if outs and _is_usable(outs[at], (*arrays.values(), *views, *results)):
                 results.append(outs[at])
                 continue
             results.append(memory.take(parameter.shape(batch), parameter.dtype)[0])
+            if self.signature.outputs[at].updated:
+                results[at][...] = outs[at].reshape(results[at].shape) if outs else 0
             if outs:
                 copies.append((outs[at], results[at]))
         self.compute(batch, arrays, results)

@@ -30,12 +30,13 @@ class CpuExecutable(HostExecutable):
     def __str__(self) -> str:
         return f"{super().__str__()}, threads={self.threads}"
 
-    def bind(self, constants: Mapping[str, Array], unbound: Collection[str]) -> Self:
+    def bind(self, constants: Mapping[str, Array], unbound: Collection[str], in_place: bool = False) -> Self:
         """Weights are packed once they are all there. No copy is kept of one that is read only in its packed form."""
         packs = set(self.library.packs)
         pack_now = not packs.isdisjoint(constants) and packs.isdisjoint(unbound)
         only_packed = packs - set(self.library.reads) if pack_now else set()
-        bound = super().bind({name: each for name, each in constants.items() if name not in only_packed}, unbound)
+        kept = {name: each for name, each in constants.items() if name not in only_packed}
+        bound = super().bind(kept, unbound, in_place)
         if pack_now:
             available = {**constants, **bound.constants}
             weights = {name: dense(available[name]) for name in packs}
@@ -76,7 +77,9 @@ class CpuExecutable(HostExecutable):
         """A call copies this frame, and fills in what it brings."""
         self._frame = self.idle_frame(self.constants, 0 if self._packed is None else address_of(self._packed))
         self.shortcut = None
-        if Shortcut.suits(self.signature):
+        indices = (each.name for each in self.signature.inputs if each.index_into or each.bits)
+        # The shortcut checks what is bound only once, and a view may change.
+        if Shortcut.suits(self.signature, self._bound_shapes) and self.views.isdisjoint(indices):
             ((_, memory),) = self._results
             shapes, constants = self._bound_shapes, self.constants
             self.shortcut = Shortcut(self.signature, shapes, constants, self._frame, self.runner, memory).run

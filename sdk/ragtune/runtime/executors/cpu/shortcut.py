@@ -7,7 +7,7 @@ every refusal but those of reading an argument, which come here in the same orde
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from ragtune.runtime.arguments import Parameter, Shape, size_axis
 from ragtune.runtime.arrays import (
+    OF_NO_LIBRARY,
     Array,
     check_offsets,
     copy_offsets,
@@ -75,11 +76,12 @@ class Shortcut:
                 self._bound_indices.append((index_bound(constants[name]), argument.index_into))
 
     @staticmethod
-    def suits(signature: Signature) -> bool:
+    def suits(signature: Signature, bound: Collection[str]) -> bool:
         """Whether every shape, and every index's limit, can be checked without the segments' own lengths."""
         return (
             len(signature.outputs) == 1
-            and not signature.one_matrix
+            and not (signature.one_matrix or signature.named_sizes or signature.outputs[0].updated)
+            and not any(each.pages or (each.bits and each.name not in bound) for each in signature.inputs)
             and all(
                 each.layout in ("packed", "per_segment", "shared") and each.index_into not in signature.offsets
                 for each in (*signature.inputs, *signature.outputs)
@@ -94,7 +96,7 @@ class Shortcut:
         for name, parameter, memory, sizes, checks in self._inputs:
             values = arguments[name]
             if type(values) is not np.ndarray or values.dtype is not parameter.dtype:
-                if example is None and not isinstance(values, (np.ndarray, np.generic)):
+                if example is None and not isinstance(values, OF_NO_LIBRARY):
                     example = values
                 values = parameter.view(values, memory)
             for size, axis, slot in sizes:

@@ -66,9 +66,9 @@ class FpgaExecutable(HostExecutable):
         scaled._scales = Scales(inputs, outputs, bits).checked(self.design.layers)
         return scaled
 
-    def bind(self, constants: Mapping[str, Array], unbound: Collection[str]) -> Self:
+    def bind(self, constants: Mapping[str, Array], unbound: Collection[str], in_place: bool = False) -> Self:
         """Weights are rounded, and copied to the device, once they are all there."""
-        bound = super().bind(constants, unbound)
+        bound = super().bind(constants, unbound, in_place)
         if not self.loaded and set(self._weights).isdisjoint(unbound):
             bound.loaded = self._load(bound.constants)
             bound.constants = {name: each for name, each in bound.constants.items() if name not in self._weights}

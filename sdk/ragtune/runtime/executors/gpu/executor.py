@@ -113,7 +113,9 @@ class GpuSession:
                 self._offsets[name] = self._queue.view(name, value) if self._holds(value) else value
         return self._executable.runner.read_batch(self._offsets, shapes)
 
-    def bind(self, constants: Mapping[str, GpuTensor | Array], unbound: Collection[str]) -> GpuExecutable:
+    def bind(
+        self, constants: Mapping[str, GpuTensor | Array], unbound: Collection[str], in_place: bool = False
+    ) -> GpuExecutable:
         bound = copy.copy(self._executable)
         bound.resident, bound.constants = dict(bound.resident), dict(bound.constants)
         for argument in bound.signature.inputs:

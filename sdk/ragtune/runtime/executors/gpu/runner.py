@@ -44,7 +44,7 @@ class UnreadBatch(Batch):
             packed = [each.name for each in signature.inputs if each.layout == "packed" and each.dims[0] == name]
             totals[name], counts[name] = (*shapes[packed[0]], 0)[0], shape[0]
         self.offsets = {name: read_offsets(name, [0, total]) for name, total in totals.items()}
-        self.settle(signature, {name: count - 1 for name, count in counts.items()}, shapes)
+        self.settle(signature, {name: count - 1 for name, count in counts.items()}, given, shapes)
 
 
 @dataclass(frozen=True)
