@@ -105,7 +105,7 @@ class ContractionEmitter(ProductEmitter):
         panel, words = self.panel(dot.columns, column), self.words(dot, span)
         ahead = list(self._ahead(rows, panel, number, words[0].stop))
         self.each_width(dot, column, lambda tile: self.multiply(tile, span, rows, panel, words, self.sums, ahead))
-        self._finish(span, column)
+        self.finish(span, column)
 
     def _ahead(self, rows: Rows, panel: Panel, number: Value, steps: Int) -> Iterator[Callable[[Int], Pointer]]:
         """The addresses to fetch at each step of a tile."""
@@ -132,7 +132,7 @@ class ContractionEmitter(ProductEmitter):
         with self.code.when(self.last), self.code.loop(*rows) as row:
             self.scope.at({dot.rows.index: row}).prefetch(read_of(self.store.target), dot.columns.index, span)
 
-    def _finish(self, span: Span, first_column: Value) -> None:
+    def finish(self, span: Span, first_column: Value) -> None:
         """After a shallow tile, a loop and a mask for each vector would cost as much as the multiplying did."""
         code, tile = self.code, self.tile
         width = code.let(least(self.block(self.dot.columns.index)[1] - first_column, tile.width))

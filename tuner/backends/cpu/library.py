@@ -16,9 +16,10 @@ from tuner.backends.cpu.layout import LibraryLayout, VariantPart
 from tuner.backends.cpu.llvm import WRAPPING_SOURCE, Code, Pointer, least
 from tuner.backends.cpu.loops import LoopsEmitter
 from tuner.backends.cpu.memory import STAGING_BYTES, ScratchAllocator, Segment
-from tuner.backends.cpu.nodes import ScatterLoop, SegmentsInLanes
+from tuner.backends.cpu.nodes import QuantisedLoad, ScatterLoop, SegmentsInLanes
 from tuner.backends.cpu.online_softmax import OnlineSoftmaxEmitter
 from tuner.backends.cpu.plan import Plan
+from tuner.backends.cpu.quantised_contraction import QuantisedEmitter
 from tuner.backends.cpu.scattering import Ownership, emit_scatter, emit_zeros
 from tuner.backends.cpu.scope import Scope
 from tuner.backends.cpu.segment_lanes import emit_tiny_segments
@@ -218,7 +219,8 @@ class LibraryEmitter:
             allocator = ScratchAllocator(code, scratch)
             if isinstance(node.stage, Contraction):
                 weights = unit.part.weights.get(node.stage.target.name)
-                ContractionEmitter(scope, node, allocator, weights, packed).emit(node.body)
+                emitter = QuantisedEmitter if find(node.body, QuantisedLoad) else ContractionEmitter
+                emitter(scope, node, allocator, weights, packed).emit(node.body)
             elif isinstance(node.stage, SoftmaxContraction):
                 OnlineSoftmaxEmitter(scope, node, allocator).emit(node.body)
             else:

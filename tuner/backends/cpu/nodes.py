@@ -10,6 +10,7 @@ from typing import Literal
 from tuner.backends.blocks import round_up
 from tuner.backends.cpu.microkernels.record import MicroKernel
 from tuner.lowering.definitions import Route, read_of
+from tuner.lowering.quantised import Quantised
 from tuner.lowering.stages import Scan, Scattering, Selection
 from tuner.lowering.tiles import Dot, Load, Node, Reduction, walk
 from tuner.ops.ir import Reduce, show
@@ -133,6 +134,34 @@ class PanelsLoad(BlockLoad):
     def note(self) -> str:
         panels = f"panels of {self.tile.width}"
         return {"in place": self.place, "scratch": f"into {panels}", "bound": f"{panels}, packed by bind"}[self.place]
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantisedLoad(PanelsLoad):
+    """Bound panels of stored integers. quantised_panels.py has their layout."""
+
+    form: Quantised
+    few_rows: int
+    """Up to this many rows, tiles unpack it in registers. More share a panel that is unpacked once."""
+
+    @property
+    def header(self) -> int:
+        return 0
+
+    @property
+    def group_header(self) -> int:
+        return self.tile.width * (2 if self.tile.kernel.packing.row_bias else 1)
+
+    @property
+    def group_words(self) -> int:
+        return self.group_header + self.form.group * self.form.bits // 32 * self.tile.width
+
+    @property
+    def panel_words(self) -> int:
+        return self.depth // self.form.group * self.group_words
+
+    def note(self) -> str:
+        return f"{super().note()} as int{self.form.bits}, unpacked in registers for up to {self.few_rows} rows"
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,21 @@ from tuner.backends.cpu.isa import isa_of
 from tuner.backends.cpu.microkernels import micro_kernels
 from tuner.backends.cpu.microkernels.portable import MULTIPLY_ADD
 from tuner.backends.cpu.microkernels.record import MicroKernel
-from tuner.backends.cpu.nodes import SHALLOW, PanelsLoad, Place, Prefetch, RegisterTile, RowsLoad, TileDot
+from tuner.backends.cpu.nodes import (
+    SHALLOW,
+    PanelsLoad,
+    Place,
+    Prefetch,
+    QuantisedLoad,
+    RegisterTile,
+    RowsLoad,
+    TileDot,
+)
 from tuner.backends.cpu.schedule import ContractionSchedule, ProductSchedule, SoftmaxSchedule
 from tuner.lowering.algebra import coefficient, make, parts, reads
 from tuner.lowering.nest import Nest
 from tuner.lowering.products import is_weights
+from tuner.lowering.quantised import quantised_columns
 from tuner.lowering.stages import Contraction, Operand, SoftmaxContraction
 from tuner.lowering.tiles import Fold, Loop, Node, Softmax, Store, nested, weights_of
 from tuner.ops.ir import Index, Read
@@ -48,7 +58,10 @@ class ProductTiler:
         With a fold, the loop over its index is the inner one, and the store follows that.
         """
         rows, columns, depth = stage.rows, stage.columns, stage.rows.depth
+        form = quantised_columns(self.symbols, stage)
         kernel = self._kernel(schedule, masked=stage.condition is not None)
+        if form and form.bits == 8 and kernel.packing.short_sums:  # Whole bytes would overflow its sums of 16 bits.
+            kernel = MULTIPLY_ADD
         kernel = self.kernels["float32"] if depth in self.symbols.exact else kernel
         in_place = self._in_place(rows, depth, kernel) or self._is_triangle(stage, kernel)
         tile = self._tile(kernel, schedule, padded=schedule.pack_rows or not in_place)
@@ -56,7 +69,8 @@ class ProductTiler:
             tile = tile.narrowed(needed)  # The knobs were chosen for a wider stage.
         block, size = schedule.depth_block * kernel.packing.depth, self.dims[depth].size
         if size:  # A fixed depth is cut evenly.
-            block = round_up(math.ceil(size / math.ceil(size / block)), self.lanes * kernel.packing.depth)
+            whole = math.lcm(self.lanes * kernel.packing.depth, form.group if form else 1)
+            block = round_up(math.ceil(size / math.ceil(size / block)), whole)
         column_block, banded = schedule.column_panels * tile.width, depth if stage.condition else None
 
         bound, along_depth = is_weights(self.symbols, columns), loads_along_depth(self.nest, columns, prefer=False)
@@ -73,11 +87,12 @@ class ProductTiler:
             prefetch=streams and schedule.prefetch,
         )
         prefetch = self._prefetches(panels, schedule.stationary) if schedule.prefetch else ()
-        store = Store(stage.target, stage.value)
+        stationary, store = schedule.stationary, Store(stage.target, stage.value)
+        if form:
+            few_rows, prefetch, stationary = schedule.unpack_rows, (), "rows"
+            panels = QuantisedLoad(columns, tile, column_block, block, "bound", True, form=form, few_rows=few_rows)
         name, finish = ("dot", Fold(stage.fold)) if stage.fold else ("total", store)
-        dot = TileDot(
-            rows, columns, stage.condition, name, tile, schedule.stationary, prefetch=prefetch, body=(finish,)
-        )
+        dot = TileDot(rows, columns, stage.condition, name, tile, stationary, prefetch=prefetch, body=(finish,))
 
         outer = [Loop(name) for name in stage.target.dims if name not in (rows.index, columns.index)]
         sides = [Loop(rows.index, schedule.row_block), Loop(columns.index, column_block)]

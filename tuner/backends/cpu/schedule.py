@@ -67,6 +67,7 @@ class ContractionSchedule(ProductSchedule):
     column_panels: int = 4
     depth_block: int = 512
     stationary: str = "rows"
+    unpack_rows: int = 8
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from tuner.backends.cpu.variants import choices_of
 from tuner.lowering.algebra import reads
 from tuner.lowering.nest import Nest
 from tuner.lowering.products import is_weights
+from tuner.lowering.quantised import quantised_columns
 from tuner.lowering.stages import Contraction, Loops, Scan, Scattering, Selection, SoftmaxContraction
 from tuner.lowering.structure import statement_of
 from tuner.lowering.tiles import walk
@@ -153,6 +154,11 @@ def _tile_knobs(nest: Nest, target: Target, threads: int) -> Iterator[Knob]:
         wanted = target.l2_bytes / (1 if repacks else 2) / (4 * block * fitting * isa.lanes)
         # One matrix fills its blocks, whose partial sums then share the cache, and has to give every thread work.
         wanted /= 4 * threads if program.one_matrix else 1
+        if any(quantised_columns(nest.symbols, stage) for stage in products):
+            wanted *= 2  # Its panels are small, and each piece of them packs the rows again.
+            yield Knob(
+                "unpack_rows", (0, 4, 8, 16, 32), 16, "up to this many rows, stored integers are unpacked in registers"
+            )
         yield _sized("column_panels", panels, wanted, "tile widths in a piece of work")
         blocks = choices_up_to((64, 128, 256, 512, 1024, 2048), depth)
         yield _sized("depth_block", blocks, 512, "words of the reduction that are summed at one go")

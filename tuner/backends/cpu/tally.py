@@ -15,6 +15,7 @@ from tuner.backends.cpu.nodes import (
     BlockLoad,
     Jam,
     NarrowRows,
+    QuantisedLoad,
     RankLoop,
     RowsLoad,
     ScatterLoop,
@@ -228,6 +229,10 @@ class Tally:
         if passes:
             self._count("streamed", vectors / load.tile.kernel.packing.depth)
         self._note(prepacked=load.place == "bound")
+        if isinstance(load, QuantisedLoad):
+            rows = next(self._extent(name) for name, size in blocks.items() if size > 1 and name not in own)
+            words = vectors / load.tile.kernel.packing.depth
+            self._count("packed", words * np.where(rows <= load.few_rows, np.ceil(rows / 8) / 2, 1))
         if load.place == "scratch":
             self._count("packed" if load.along_depth == is_rows else "transposed", vectors)
             self._count("operations", vectors * _operations(load.operand.term))

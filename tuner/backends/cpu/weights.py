@@ -6,8 +6,9 @@ import math
 
 from tuner.backends.codegen.tir import Int
 from tuner.backends.cpu.llvm import Pointer, least
-from tuner.backends.cpu.nodes import PanelsLoad
+from tuner.backends.cpu.nodes import PanelsLoad, QuantisedLoad
 from tuner.backends.cpu.packing import Packer
+from tuner.backends.cpu.quantised_panels import pack_panel
 from tuner.backends.cpu.scope import Scope
 from tuner.backends.cpu.tile import Panel
 from tuner.lowering.algebra import reads
@@ -49,4 +50,8 @@ class PackedWeights:
             code.loop(0, depth, load.depth) as step,
         ):
             spans = (column, least(column + self.width, last)), (step, least(step + load.depth, depth))
-            Packer(inner, load, *spans).to_panels(self.panel(inner, packed, column, step), load)
+            panel = self.panel(inner, packed, column, step)
+            if isinstance(load, QuantisedLoad):
+                pack_panel(inner, load, panel.first, *spans)
+            else:
+                Packer(inner, load, *spans).to_panels(panel, load)
