@@ -29,6 +29,8 @@ from ragtune.runtime.executors.gpu.runner import GpuCall, GpuRunner
 _GUARD_BYTES = 4096
 _CHECK_SECONDS = 300
 _CALLS_A_TURN = 10
+_UNSET = {"skip": None, "pages": None, "bits": None, "updated": False}
+"""A manifest leaves these out of an argument, and CUDA takes no operator that sets them."""
 
 
 @dataclass
@@ -48,6 +50,9 @@ class CudaCandidate:
             manifest = json.loads(archive.read("manifest.json"), object_hook=lambda fields: SimpleNamespace(**fields))
             image = GpuImage.from_bytes(archive.read(f"lib/{manifest.libraries[0].digest}.json"))
         self.signature, self.schedule = manifest.signature, vars(manifest.libraries[0].schedule)
+        self.signature.named_sizes = ()
+        for argument in (*self.signature.inputs, *self.signature.outputs):
+            vars(argument).update(_UNSET)
         self.runner = GpuRunner(self.signature, image, device)
 
     def upload(self, queue: Queue, case: StoredCase) -> dict[str, GpuTensor]:

@@ -25,6 +25,8 @@ def peers_of(operator: Operator) -> dict[str, Peer]:
     if operator["kind"] != "attention":
         products = {"linear": _linear, "grouped_matmul": _grouped_matmul, "vgemm": _vgemm, "trmm": _trmm}
         return {"cuBLAS": products[operator["kind"]]} if operator["kind"] in products else {}
+    if operator["softcap"]:  # None of PyTorch's attention kernels caps its scores.
+        return {}
     found: dict[str, Peer] = {"padded attention": _padded}
     if not operator["window"] and not (operator["causal"] and operator["cross"]):
         found["jagged attention"] = _jagged
@@ -48,6 +50,12 @@ def _offsets(given: Tensors) -> tuple[Any, Any]:
     return given["offsets"], given.get("kv_offsets", given["offsets"])
 
 
+def _reach(op: Operator) -> tuple[int | None, int | None]:
+    """How many keys a query sees before its own, and after it. None is all of them."""
+    before, after = (op["window"] - 1,) * 2 if isinstance(op["window"], int) else op["window"] or (None, None)
+    return before, 0 if op["causal"] else after
+
+
 def _padded(op: Operator, given: Tensors) -> Prepared:
     def pad(packed: Any, lengths: Any) -> Any:
         padded = torch.nn.utils.rnn.pad_sequence(list(packed.split(lengths.tolist())), batch_first=True)
@@ -57,10 +65,11 @@ def _padded(op: Operator, given: Tensors) -> Prepared:
     q, k, v = pad(given["q"], queries), pad(given["k"], keys), pad(given["v"], keys)
     i, j = torch.arange(q.shape[2], device=q.device)[:, None], torch.arange(k.shape[2], device=q.device)
     own, mask = i + (keys - queries)[:, None, None, None], j < keys[:, None, None, None]
-    if op["causal"]:
-        mask = mask & (j <= own)
-    if op["window"]:
-        mask = mask & ((j - own).abs() < op["window"])
+    before, after = _reach(op)
+    if before is not None:
+        mask = mask & (j >= own - before)
+    if after is not None:
+        mask = mask & (j <= own + after)
     # Padding comes after every real token, so a plain causal mask hides it, and the flash kernel can be used.
     plain = op["causal"] and not op["window"] and not op["cross"]
     bias = torch.zeros(mask.shape, dtype=q.dtype, device=q.device).masked_fill(~mask, -torch.inf)
@@ -89,9 +98,8 @@ def _flash(op: Operator, given: Tensors) -> Prepared:
     from torch.nn.attention.varlen import varlen_attn
 
     ours, theirs = (offsets.int() for offsets in _offsets(given))
-    reach = op["window"] - 1 if op["window"] else -1
     arguments = (given["q"], given["k"], given["v"], ours, theirs, int(ours.diff().max()), int(theirs.diff().max()))
-    options = {"scale": op["scale"], "window_size": (reach, 0 if op["causal"] else reach)}
+    options = {"scale": op["scale"], "window_size": tuple(-1 if side is None else side for side in _reach(op))}
     options |= {"enable_gqa": True} if given["k"].shape[1] != op["heads"] else {}
     return functools.partial(varlen_attn, *arguments, **options), _same
 

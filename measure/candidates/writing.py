@@ -28,7 +28,7 @@ from tuner.space import Schedule, Space
 _SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227, "sm_110": 227}
 """A block's limit, from NVIDIA's table of compute capabilities. The other architectures allow 99."""
 _CARRIED = {
-    "ragtune": ("errors",),
+    "ragtune": ("errors", "limits"),
     "ragtune.runtime": ("arguments", "arrays", "memory"),
     "ragtune.runtime.executors": (),
     "ragtune.runtime.executors.gpu": ("cuda", "device", "dlpack", "plan", "runner"),

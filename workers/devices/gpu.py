@@ -65,7 +65,7 @@ class GpuCandidate(Candidate):
 
         signature, runner = self.manifest.signature, self._gpu.runner
         inputs = {each.name: window(case.inputs[each.name]) for each in signature.inputs}
-        offsets = {name: case.arrays[name] for name in signature.offsets}
+        offsets = {name: case.arrays[name] for name in (*signature.offsets, *signature.named_sizes)}
         batch = runner.batch(offsets, {name: tensor.shape for name, tensor in inputs.items()})
         return runner.prepare(queue, batch, inputs, offsets, *map(window, case.outs))
 

@@ -13,6 +13,7 @@ from ragtune.operators import Expression, Operator
 from ragtune.runtime.executors.fpga.arithmetic import Activation
 from tuner.ops import program_of
 from tuner.ops.builtin import ACTIVATIONS
+from tuner.ops.extensions import extensions_of
 from tuner.ops.ir import SEGMENT, Apply, Dim, Expr, Index, Number, Program, Read, Reduce, Tensor, show
 from tuner.ops.parser import parse_program
 
@@ -71,6 +72,8 @@ def chain_of(operator: Operator) -> Chain:
     """Raises InputError for whatever an FPGA does not run."""
     if operator.kind not in ("linear", "grouped_matmul", "expression"):
         _refuse(operator.kind)
+    if used := extensions_of(operator):
+        raise InputError(f"an FPGA does not take {'; '.join(used)}. Tune this operator for a CPU or for OpenCL")
     if operator.precision != "int8" or operator.dtype != "float32":
         raise InputError(
             'an FPGA takes float32 and multiplies in int8: give the operator "precision": "int8", and no other dtype'

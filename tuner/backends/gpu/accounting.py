@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tuner.backends.blocks import Sizes, round_each_up
-from tuner.backends.gpu.nodes import BlockDot, Kernel, SharedLoad, Team
+from tuner.backends.gpu.nodes import BlockDot, Kernel, SharedLoad, SortedScatter, Team
 from tuner.backends.gpu.plan import Plan
-from tuner.lowering.algebra import evaluate, reads
+from tuner.lowering.algebra import evaluate, is_index_arithmetic
 from tuner.lowering.band import FIRST_ROW, LAST_ROW, START, STOP, band_of
 from tuner.lowering.stages import Stage
 from tuner.lowering.tiles import Loop, Node, TiledStage, find, walk
@@ -60,6 +60,8 @@ class _Counter:
         return math.prod(map(self.extent, indices), start=self.ones)
 
     def work(self) -> KernelWork:
+        if self.kernel.scatter:
+            return self._scatter(self.kernel.scatter)
         useful, computed, loaded, turns = sum(map(self._stage, find(self.kernel.body, TiledStage)), np.zeros((4, 1)))
         return KernelWork(
             multiplies=bool(find(self.kernel.body, BlockDot)),
@@ -71,6 +73,22 @@ class _Counter:
             longest=float((computed / np.maximum(self.blocks, 1)).max(initial=0)),
         )
 
+    def _scatter(self, node: SortedScatter) -> KernelWork:
+        """Each pass of the sort moves every entry. How many terms meet in one place depends on the data."""
+        threads, terms = self.kernel.threads, float(self.volume(node.stage.indices).sum())
+        entries = float(self.volume(node.entry_indices).sum())
+        moved = entries * (1 + math.ceil(math.log2(max(entries / threads, 1))))
+        blocks = math.ceil(terms / node.width / threads)
+        return KernelWork(
+            multiplies=False,
+            blocks=blocks,
+            useful=terms,
+            computed=blocks * threads * node.width + moved,
+            loaded=terms * len(set(node.stage.reads)) + moved,
+            turns=blocks + moved / threads,
+            longest=threads * node.width if blocks else 0,
+        )
+
     def _stage(self, tiled: TiledStage) -> Sizes:
         """Four rows: what is useful, computed and loaded, and the turns."""
         teams = find(tiled.body, Team)
@@ -78,10 +96,12 @@ class _Counter:
 
     def _loops(self, stage: Stage, team: Team) -> list[Sizes]:
         chunks, threads = self.kernel.chunks, self.kernel.threads
-        piece = self.volume(i for i in stage.target.dims if i not in chunks) * math.prod(chunks.values())
+        piece = self.volume(i for i in stage.target.dims if i in stage.indices and i not in chunks) * math.prod(
+            chunks.values()
+        )
         steps = np.ceil(self.volume(stage.reduced) / (team.size * team.width / team.results))
         turns = self.blocks * np.ceil(piece / team.results / (threads / team.size)) * steps
-        useful = self.volume((*stage.target.dims, *stage.reduced))
+        useful = self.volume(stage.indices)
         if any(self.dims[index].upto for index in stage.target.dims):
             useful = useful / 2
         return [useful, turns * threads * team.width, useful * len(set(stage.reads)), turns]
@@ -108,7 +128,11 @@ class _Counter:
     def _steps(self, condition: Expr | None, step: str, row: str, rows: int, block: int) -> Sizes:
         """The mean length of a tile's band, over a sample of tiles. A condition that is not on positions saves none."""
         extent = self.extent(step)
-        if condition is None or reads(condition) or not free_indices(condition) <= {row, step, SEGMENT}:
+        if (
+            condition is None
+            or not is_index_arithmetic(condition)
+            or not free_indices(condition) <= {row, step, SEGMENT}
+        ):
             return round_each_up(extent, block)
         height = self.extent(row)[:, None]
         first = np.floor((np.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS * np.ceil(height / rows)) * rows

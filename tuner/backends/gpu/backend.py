@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ragtune.errors import InputError
 from ragtune.operators import Operator
 from ragtune.runtime.executors.base import get_executor
 from ragtune.runtime.target import Target
@@ -15,6 +16,7 @@ from tuner.backends.gpu.features import features_of
 from tuner.backends.gpu.space import space_of
 from tuner.backends.gpu.tiling import plan_of
 from tuner.ops import program_of
+from tuner.ops.extensions import extensions_of
 from tuner.ops.samples import Lengths
 from tuner.space import Schedule, Space
 
@@ -23,7 +25,7 @@ class GpuBackend(Backend):
     """`threads` counts a CPU's, and means nothing here."""
 
     device_kind = "GPU"
-    generator_version = 3
+    generator_version = 4
     dialect: SourceDialect
 
     def local_target(self, device: str) -> Target:
@@ -57,6 +59,19 @@ class GpuBackend(Backend):
 
 class CudaBackend(GpuBackend):
     dialect = CUDA
+
+    def space(self, operator: Operator, target: Target, threads: int) -> Space:
+        self._refuse_extensions(operator)
+        return super().space(operator, target, threads)
+
+    def build(self, operator: Operator, schedule: Schedule, target: Target, threads: int) -> bytes:
+        self._refuse_extensions(operator)
+        return super().build(operator, schedule, target, threads)
+
+    @staticmethod
+    def _refuse_extensions(operator: Operator) -> None:
+        if used := extensions_of(operator):
+            raise InputError(f"CUDA does not yet take {'; '.join(used)}. Tune this operator for a CPU or for OpenCL")
 
 
 class OpenClBackend(GpuBackend):

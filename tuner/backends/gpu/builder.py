@@ -6,7 +6,6 @@ Positions are 32-bit and addresses 64-bit. What CUDA and OpenCL spell differentl
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,11 +14,11 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from ragtune.runtime.executors.gpu.plan import MAX_EXTENT
 from tuner.backends.codegen.dialect import Dialect
+from tuner.backends.codegen.terms import QUOTIENT
 from tuner.backends.codegen.tir import Builder, Int, Node, Operand, Value, combine, position, value_of
 from tuner.backends.gpu.dialects import UNROLLED, SourceDialect
-from tuner.ops.ir import Apply, Expr, Number, Read
+from tuner.backends.gpu.integers import kind_of
 
 _DEVICE_LAUNCH = 2
 
@@ -71,16 +70,17 @@ def narrow(values: Sequence[Value], dtype: str) -> list[Value]:
     return [call(f"pack_{dtype}", "uint32", *pair) for pair in zip(values[::2], values[1::2], strict=True)]
 
 
-def _magnitude(expr: Expr) -> float:
-    """A bound on an integer term and on every part of it."""
-    if isinstance(expr, Number):
-        return abs(expr.value)
-    if not isinstance(expr, Apply):
-        return 2**31 if isinstance(expr, Read) else MAX_EXTENT
-    sizes = [_magnitude(arg) for arg in (expr.args[1:] if expr.op == "where" else expr.args)]
-    if expr.op == "*":
-        return max(math.prod(sizes), *sizes)
-    return sum(sizes) if expr.op in ("+", "-") else max(sizes)
+def to_words(value: Value) -> list[Value]:
+    """A float32, an int32 or an int64, low word first."""
+    if value.kind == "float32":
+        return [call("bits_of", "uint32", value)]
+    return [value.cast("uint32"), (value >> 32).cast("uint32")] if value.kind == "int64" else [value.cast("uint32")]
+
+
+def from_words(words: Sequence[Value], kind: str) -> Value:
+    if kind == "float32":
+        return call("float_of", kind, words[0])
+    return (words[1].cast("uint64") << 32 | words[0].cast("uint64") if kind == "int64" else words[0]).cast(kind)
 
 
 def _from_header(name: str) -> Callable[..., Value]:
@@ -89,7 +89,7 @@ def _from_header(name: str) -> Callable[..., Value]:
 
 DIALECT = Dialect(
     position_kind="int32",
-    integer_kind=lambda term: "int32" if _magnitude(term) < 2**31 else "int64",
+    integer_kind=kind_of,
     constant=real,
     select=choose,
     least=least,
@@ -103,6 +103,11 @@ DIALECT = Dialect(
         "log": _from_header("logf"),
         "erf": _from_header("erff"),
         "tanh": _from_header("tanhf"),
+        "sin": _from_header("sinf"),
+        "cos": _from_header("cosf"),
+        "floor": _from_header("floorf"),
+        "pow": _from_header("powf"),
+        QUOTIENT: _from_header("quotient"),
     },
 )
 

@@ -3,6 +3,7 @@ typedef unsigned int uint;
 typedef unsigned short ushort;
 typedef unsigned char uchar;
 #define int64_t long long
+#define uint64_t unsigned long long
 #define helper static __device__ __forceinline__
 
 #define block_barrier() __syncthreads()

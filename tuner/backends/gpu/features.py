@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tuner.backends.gpu.accounting import work_of
 from tuner.backends.gpu.microkernels import MULTIPLY_ADD
-from tuner.backends.gpu.nodes import BlockDot, Kernel, SharedLoad, Team
+from tuner.backends.gpu.nodes import BlockDot, Kernel, SharedLoad, SortedScatter, Team
 from tuner.backends.gpu.plan import Plan
 from tuner.lowering.tiles import find
 from tuner.ops.samples import Lengths
@@ -46,7 +46,7 @@ def features_of(plan: Plan, batches: Sequence[Lengths]) -> dict[str, float]:
         "registers": kernel.registers,
         "shared_share": 4 * kernel.shared_words / plan.target.shared_bytes,
         "occupancy": resident * kernel.threads / _RESIDENT_THREADS,
-        "launches": len(plan.kernels) + plan.has_prelude,
+        "launches": len(plan.kernels) + 2 * len(plan.scatters) + plan.has_prelude,
         "sorts": plan.sorts,
         "over_tokens": any(each.group.over_tokens for each in plan.kernels),
     }
@@ -56,7 +56,7 @@ def features_of(plan: Plan, batches: Sequence[Lengths]) -> dict[str, float]:
 def _sizes(kernels: Sequence[Kernel]) -> dict[str, float]:
     """The largest of each size in any kernel, or 0 if none has it."""
     dots, loads, teams = find(kernels, BlockDot), find(kernels, SharedLoad), find(kernels, Team)
-    plain = [kernel for kernel in kernels if find(kernel.body, Team)]
+    plain = [kernel for kernel in kernels if not find(kernel.body, BlockDot)]
     scores, totals = [dot for dot in dots if dot.result != "total"], [dot for dot in dots if dot.result == "total"]
     sizes: dict[str, Sequence[int]] = {
         "tensor_cores": [dot.tile.kernel != MULTIPLY_ADD for dot in dots],
@@ -70,7 +70,7 @@ def _sizes(kernels: Sequence[Kernel]) -> dict[str, float]:
         "load_width": [load.width for load in loads],
         "loop_threads": [kernel.threads for kernel in plain],
         "loop_piece": [math.prod(kernel.chunks.values()) for kernel in plain],
-        "loop_width": [team.width for team in teams],
+        "loop_width": [team.width for team in teams] + [each.width for each in find(kernels, SortedScatter)],
         "row_team": [team.size for team in teams if team.along_reduction],
         "column_team": [team.size for team in teams if not team.along_reduction],
     }

@@ -9,30 +9,34 @@ for item in piece, threads / team at a time:
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
 from tuner.backends.codegen.dialect import extreme
 from tuner.backends.codegen.tir import Int, Value, compare, position
-from tuner.backends.gpu.builder import Array, both, call, choose, real
-from tuner.backends.gpu.nodes import Team
+from tuner.backends.gpu import integers
+from tuner.backends.gpu.builder import Array, both, call, choose, from_words, greatest, least, real, to_words
+from tuner.backends.gpu.nodes import Ranking, Team
+from tuner.backends.gpu.ranking import emit_ranking
 from tuner.backends.gpu.scope import Scope
 from tuner.backends.gpu.segment import product
 from tuner.lowering.stages import scales_its_terms
-from tuner.lowering.tiles import Node, Store, find
+from tuner.lowering.tiles import Store, TiledStage, find
 
 _NOTHING = {"sum": 0.0, "mean": 0.0, "max": -math.inf, "min": math.inf}
 
 
-def emit_loops(piece: Scope, nodes: Sequence[Node], chunks: Mapping[str, int]) -> None:
-    code, (team,), (store,) = piece.code, find(nodes, Team), find(nodes, Store)
+def emit_loops(piece: Scope, tiled: TiledStage, chunks: Mapping[str, int]) -> None:
+    """A rank's rows are shared out in the same way."""
+    code, stage, (team,) = piece.code, tiled.stage, find(tiled.body, Team)
     slots, vector = code.threads // team.size, None if team.along_reduction else team.vector
     # Neighbouring threads read neighbouring memory, whichever way that runs.
     inner, outer = (team.size, slots) if team.along_reduction else (slots, team.size)
     fast, slow = code.let(code.thread % inner), code.let(code.thread // inner) if outer > 1 else position(0)
     member, slot = (fast, slow) if team.along_reduction else (slow, fast)
 
-    dims = piece.segment.stored_dims(store.target.name)
+    dims = [dim for dim in piece.segment.stored_dims(stage.target.name) if dim.name in stage.indices]
     spans = {dim.name: chunks.get(dim.name) or piece.segment.extent(dim.name) for dim in dims}
     counts = {index: span // team.width if index == vector else span for index, span in spans.items()}
     fixed = [count for count in counts.values() if isinstance(count, int)]
@@ -43,11 +47,12 @@ def emit_loops(piece: Scope, nodes: Sequence[Node], chunks: Mapping[str, int]) -
         scope = _scope_of(piece, item, counts, vector, team.width)
         in_triangle = (scope.indices[dim.name] <= scope.indices[dim.upto] for dim in dims if dim.upto)
         live = both(item < items, scope.inside({i: size for i, size in chunks.items() if i in counts}), *in_triangle)
-        totals: Sequence[Value | None] = [None] * team.results
-        if team.reduction:
-            totals = _reduce(scope, team, live, member, slot)
-        with code.when(both(live, member < 1 if team.size > 1 else None)):
-            scope.store(store, vector, totals)
+        if isinstance(team, Ranking):
+            emit_ranking(scope, team, live, member, slot)
+        else:
+            totals = _reduce(scope, team, live, member, slot) if team.reduction else [None] * team.results
+            with code.when(both(live, member < 1 if team.size > 1 else None)):
+                scope.store(find(team.body, Store)[0], vector, totals)
         if team.size > 1:
             code.barrier()
 
@@ -64,7 +69,17 @@ def _scope_of(piece: Scope, item: Value, counts: dict[str, Int], vector: str | N
     return piece.at(indices)
 
 
+def _nothing(op: str) -> Value:
+    if op in _NOTHING:
+        return real(_NOTHING[op])
+    return integers.lowest() if op == "int_max" else position(2**63 - 1 if op == "int_min" else 0, "int64")
+
+
 def _combine(op: str, a: Value, b: Value) -> Value:
+    if op == "int_sum":
+        return integers.wrapping(Value.__add__, a, b)
+    if op in ("int_max", "int_min"):
+        return greatest(a, b) if op == "int_max" else least(a, b)
     return extreme(choose, op, a, b) if op in ("max", "min") else a + b
 
 
@@ -79,7 +94,7 @@ def _reduce(scope: Scope, team: Team, live: Value | None, member: Value, slot: V
     code, reduction = scope.code, team.reduction
     assert reduction and team.vector
     op, index, extent = reduction.op, reduction.index, scope.segment.extent(reduction.index)
-    totals = code.registers("totals", team.results, fill=real(_NOTHING[op]))
+    totals = code.registers("totals", team.results, "int64" if team.exact else "float32", _nothing(op))
     counts = code.registers("counts", team.results, fill=0.0) if team.counts else None
     weight = code.let(_weight(extent)) if scales_its_terms(reduction) else 1.0
     stride, row = (team.width, None) if team.along_reduction else (1, team.vector)
@@ -90,13 +105,15 @@ def _reduce(scope: Scope, team: Team, live: Value | None, member: Value, slot: V
             lanes = here.lanes(team.vector, team.width, here.load(team.vector, team.width, reduction.term))
             for number, lane in enumerate(lanes):
                 at, included = number % team.results, lane.holds(reduction.condition)
-                term = lane.number(reduction.term) * weight
+                term = (
+                    lane.integer(reduction.term).cast("int64") if team.exact else lane.number(reduction.term) * weight
+                )
                 totals[at] = choose(included, _combine(op, totals[at], term), totals[at])
                 if counts:
                     counts[at] = counts[at] + choose(included, real(1), 0.0)
     if team.size > 1:
         _gather(team, [(op, totals), *([("sum", counts)] if counts else [])], member, slot)
-    if op == "sum":
+    if op in ("sum", "int_sum"):
         return [totals[at] for at in range(team.results)]
     numbers = [counts[at] if counts else position(extent).cast("float32") for at in range(team.results)]
     return [
@@ -109,10 +126,12 @@ def _gather(team: Team, partials: Sequence[tuple[str, Array]], member: Value, sl
     code = partials[0][1].code
     cells = [(op, array, at) for op, array in partials for at in range(team.results)]
     slots = code.threads // team.size
-    for number, (_, array, at) in enumerate(cells):
-        code.shared[member * slots + slot + number * code.threads] = call("bits_of", "uint32", array[at])
+    words = [to_words(array[at]) for _, array, at in cells]
+    for number, word in enumerate(itertools.chain(*words)):
+        code.shared[member * slots + slot + number * code.threads] = word
     code.barrier()
     with code.when(member < 1), code.loop(1, team.size) as other:
-        for number, (op, array, at) in enumerate(cells):
-            theirs = call("float_of", "float32", code.shared[other * slots + slot + number * code.threads])
+        stored = (code.shared[other * slots + slot + number * code.threads] for number in itertools.count())
+        for (op, array, at), own in zip(cells, words, strict=True):
+            theirs = from_words([next(stored) for _ in own], array.kind)
             array[at] = _combine(op, array[at], code.let(theirs))

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tuner.backends.blocks import round_up
 from tuner.backends.gpu.microkernels import MicroKernel
 from tuner.backends.gpu.storage import elements_a_word
+from tuner.lowering.definitions import read_of
+from tuner.lowering.stages import Scattering, Selection
 from tuner.lowering.tiles import Dot, Line, Load, Node, Pieces, Softmax, find
-from tuner.ops.ir import Reduce, show
+from tuner.ops.ir import SEGMENT, Reduce, show
 
 _SPARE_REGISTERS = 48
 """For addresses, positions and the terms around a product."""
@@ -124,6 +127,8 @@ class Team(Node):
     width: int
     size: int
     reduction: Reduce | None = None
+    exact: bool = False
+    """The reduction's terms are int64."""
 
     @property
     def along_reduction(self) -> bool:
@@ -136,10 +141,12 @@ class Team(Node):
     @property
     def counts(self) -> bool:
         """Whether the terms that a condition leaves must be counted."""
-        return self.reduction is not None and self.reduction.condition is not None and self.reduction.op != "sum"
+        if self.reduction is None or self.reduction.condition is None:
+            return False
+        return self.reduction.op not in ("sum", "int_sum")
 
     def shared_words(self, threads: int) -> int:
-        return threads * self.results * (2 if self.counts else 1) if self.size > 1 else 0
+        return threads * self.results * (1 + self.exact + self.counts) if self.size > 1 else 0
 
     def text(self) -> str:
         return f"for {self.vector} by {self.width}:" if self.vector else ""
@@ -148,15 +155,80 @@ class Team(Node):
         return f"{self.size} threads share a total" if self.size > 1 else ""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Ranking(Team):
+    """A team for each row. Each thread keeps the best `ranks` of its own terms in a heap."""
+
+    stage: Selection
+    ranks: int
+    in_shared: bool = True
+    """Otherwise the heaps are in the device's memory, in the intermediate that `heaps` names."""
+
+    @property
+    def heaps(self) -> str:
+        return f"@heaps of {self.stage.target.name}"
+
+    @property
+    def slot_words(self) -> int:
+        """A place and a key."""
+        return 3 if self.exact else 2
+
+    def shared_words(self, threads: int) -> int:
+        return threads * self.ranks * self.slot_words if self.in_shared else 0
+
+    def text(self) -> str:
+        return f"{show(read_of(self.stage.target))} = {show(self.stage.rank)}"
+
+    def note(self) -> str:
+        heaps = f"{self.size} threads share a row, each with a heap" if self.size > 1 else "a thread a row, with a heap"
+        return f"{heaps} of {self.ranks} in {'shared' if self.in_shared else 'device'} memory"
+
+
+@dataclass(frozen=True)
+class SortedScatter(Node):
+    """A scatter whose entries are sorted by their places. It takes several launches."""
+
+    stage: Scattering
+    lanes: tuple[str, ...]
+    """The indices that are subscripts as they stand, and so need no sorting. A thread takes `width` of the last."""
+    width: int
+    merged_a_thread: ClassVar[int] = 16
+    """It divides every block's threads, so that no thread's share spans two runs."""
+
+    @property
+    def vector(self) -> str | None:
+        return self.lanes[-1] if self.lanes else None
+
+    @property
+    def lane_widths(self) -> list[tuple[str, int]]:
+        return [(index, self.width if index == self.vector else 1) for index in self.lanes]
+
+    @property
+    def entry_indices(self) -> tuple[str, ...]:
+        return tuple(index for index in self.stage.indices if index not in self.lanes)
+
+    def lines(self) -> Iterator[Line]:
+        lanes = "".join(f", {index} by {width}" for index, width in self.lane_widths)
+        yield 0, f"sort {', '.join((SEGMENT, *self.entry_indices))} by the place in {self.stage.target.name}"
+        yield 0, f"for each place{lanes}:   # a thread each"
+        yield 1, f"{self.stage.target.name}{show(self.stage.scatter)}"
+
+
 @dataclass(frozen=True)
 class Kernel(Pieces):
-    """One launch. A block computes one piece."""
+    """One launch, in which a block computes one piece; or all the launches of a scatter."""
 
     name: str
     threads: int
 
     @property
+    def scatter(self) -> SortedScatter | None:
+        return next(iter(find(self.body, SortedScatter)), None)
+
+    @property
     def shared_words(self) -> int:
+        if self.scatter:
+            return 2 * self.threads  # a place each
         ends = [load.end for load in find(self.body, SharedLoad)]
         ends += [softmax.exchange.stop for softmax in find(self.body, BlockSoftmax)]
         return max(ends + [team.shared_words(self.threads) for team in find(self.body, Team)])
@@ -169,6 +241,9 @@ class Kernel(Pieces):
         held = sum(load.held_words for load in find(self.body, SharedLoad))
         statistics = 2 * tiles[-1].thread_rows if find(self.body, BlockSoftmax) else 0
         return sum(tile.sums for tile in tiles) + operands + held + statistics + _SPARE_REGISTERS
+
+    def text(self) -> str:
+        return "" if self.scatter else super().text()
 
     def note(self) -> str:
         return "a block each"

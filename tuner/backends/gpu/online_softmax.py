@@ -23,8 +23,10 @@ from tuner.backends.gpu.nodes import BlockDot, BlockSoftmax, SharedLoad
 from tuner.backends.gpu.panel import Panel
 from tuner.backends.gpu.scope import Edges, Scope
 from tuner.backends.gpu.tile import BlockTile, make_tile
+from tuner.lowering.definitions import read_of
 from tuner.lowering.stages import LOWEST_FLOAT
 from tuner.lowering.tiles import Loop, Node, Store, find
+from tuner.ops.ir import Read
 
 _LOG2_E = 1 / math.log(2)
 
@@ -75,10 +77,20 @@ class OnlineSoftmax:
             result.multiply_weights(scores, self.weights, self.values)
             code.barrier()
         result.combine_rows(self.denominators, Value.__add__, self.exchange)
+        if self.stage.log_total:
+            self._store_logarithms(result, read_of(self.stage.log_total))
         with code.unrolled(rows) as row:
             self._scale(result, row, _inverse(self.denominators[row]))
         alone = (lambda here: self._alone(here, start, stop)) if self.stage.condition else None
         store_tile(self.scope, self.store, self.mixing, result, alone)
+
+    def _store_logarithms(self, tile: BlockTile, element: Read) -> None:
+        """Every thread of a row has its denominator, in each block of the values. That of column 0 stores it."""
+        code, indices = self.code, self.scope.indices
+        with code.when(indices[self.column] + tile.column(0) < 1), code.unrolled(tile.shape.thread_rows) as row:
+            here = self.scope.at({self.row: indices[self.row] + tile.row(row)})
+            with code.when(here.inside({self.row: tile.shape.rows})):
+                here.write(element, None, [self.maxima[row] + call("logf", "float32", self.denominators[row])])
 
     def _steps(self, start: Int, stop: Int) -> Edges:
         return self.scope.steps(self.stage.condition, self.key, (start, stop), self.row, self.scores.tile.rows)

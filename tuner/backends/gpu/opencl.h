@@ -1,4 +1,4 @@
-// What the kernels call, in OpenCL C 1.2 with no extension. cuda.h has the same names.
+// What the kernels call, in OpenCL C 1.2 with no extension. cuda.h has the same names, for what CUDA takes.
 #define block_barrier() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define choose(test, yes, no) ((test) ? (yes) : (no))
 #define float_of(bits) as_float((uint)(bits))
@@ -24,6 +24,16 @@
 #define erff erf
 #define fabsf fabs
 #define fmaxf fmax
+#define sinf sin
+#define cosf cos
+#define floorf floor
+#define powf pow
+
+// OpenCL's division may be 2.5 units in the last place off. One correction makes a whole quotient whole.
+float quotient(float a, float b) {
+  float rough = a / b, corrected = rough + fma(-rough, b, a) / b;
+  return isfinite(corrected) ? corrected : rough;
+}
 
 // PoCL's stops just short of 1, and `x * (1 + tanh(x))` must be 0 far to the left.
 float tanhf(float x) { return fabs(x) > 9.0f ? copysign(1.0f, x) : tanh(x); }

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass, field
 
 from ragtune.runtime.target import Target
-from tuner.backends.gpu.nodes import Kernel, Team
+from tuner.backends.gpu.nodes import Kernel, SortedScatter, Team
 from tuner.backends.gpu.storage import DeviceStorage
 from tuner.lowering import tiles
 from tuner.lowering.definitions import Symbols
@@ -32,11 +32,16 @@ class Plan:
     def stages(self) -> list[Stage]:
         return [stage for kernel in self.kernels for stage in kernel.group.stages]
 
+    @property
+    def scatters(self) -> list[SortedScatter]:
+        return tiles.find(self.kernels, SortedScatter)
+
     @functools.cached_property
     def tables(self) -> list[tuple[str, ...] | Kernel]:
         """The running sums that the prelude makes: of areas, and of the pieces of a kernel with ragged chunks."""
         names = {name for kernel in self.kernels for name in kernel.group.targets | kernel.group.sources}
-        areas = sorted({area for name in names if len(area := self.storage.area(name)) > 1})
+        spanned = {*map(self.storage.area, names), *(self.storage.area_of(s.entry_indices) for s in self.scatters)}
+        areas = sorted(area for area in spanned if len(area) > 1)
         ragged = [kernel for kernel in self.kernels if any(map(self._is_ragged, kernel.chunks))]
         return [*areas, *(kernel for kernel in ragged if not kernel.group.over_tokens)]
 
@@ -52,6 +57,9 @@ class Plan:
         steps = [each for kernel in self.kernels for each in kernel.sizes]
         steps += [(loop.index, loop.block) for loop in tiles.find(self.kernels, tiles.Loop)]
         steps += [(team.reduction.index, team.size) for team in tiles.find(self.kernels, Team) if team.reduction]
+        for kernel in self.kernels:
+            if kernel.scatter:
+                steps += [(index, kernel.threads) for index in kernel.scatter.entry_indices]
         return {size for index, size in steps if self._is_ragged(index)}
 
     def describe(self) -> str:

@@ -105,7 +105,7 @@ def own_piece(code: Code, plan: Plan, kernel: Kernel) -> Iterator[Scope]:
             each = code.let(product(Segment(code, plan, None).pieces(kernel)).cast("int32"), "pieces")
             segment, piece = Segment(code, plan, _in_order(code, plan, block // each)), block % each
         else:
-            place = _last_at_most(code, lambda at: tables[start + at], block.cast("int64"))
+            place = last_at_most(code, lambda at: tables[start + at], block.cast("int64"))
             segment = Segment(code, plan, _in_order(code, plan, place))
             piece = block - tables[start + place].cast("int32")
         firsts = {SEGMENT: position(segment.index)}
@@ -118,7 +118,8 @@ def own_piece(code: Code, plan: Plan, kernel: Kernel) -> Iterator[Scope]:
         yield Scope(code, segment, firsts)
 
 
-def _last_at_most(code: Code, entry: Callable[[Value], Value], limit: Value) -> Value:
+def last_at_most(code: Code, entry: Callable[[Value], Value], limit: Value) -> Value:
+    """Among the segments, of which there must be one."""
     low, high = code.registers("low", 1, "int32", 0), code.registers("high", 1, "int32", code.scalar("segments"))
     with code.as_long_as(high[0] - low[0] > 1):
         middle = code.let((low[0] + high[0]) >> 1, "middle")

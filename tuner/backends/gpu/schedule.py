@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,9 @@ from tuner.backends.knobs import read_knobs
 from tuner.lowering.definitions import Symbols
 from tuner.lowering.fusion import fuse
 from tuner.lowering.nest import Group, build_nest
-from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction, Stage
+from tuner.lowering.stages import Contraction, Loops, Scattering, Selection, SoftmaxContraction, Stage
 from tuner.ops import program_of
+from tuner.ops.ir import Number
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ _KINDS: dict[type, type[StageSchedule]] = {
     Contraction: ContractionSchedule,
     SoftmaxContraction: SoftmaxSchedule,
     Loops: LoopsSchedule,
+    Selection: LoopsSchedule,
+    Scattering: LoopsSchedule,
 }
 
 
@@ -71,12 +74,20 @@ def stage_schedules(groups: Iterable[Group], knobs: Mapping[str, Any]) -> StageS
     return {stage.target.name: read_knobs(_KINDS[type(stage)], knobs) for group in groups for stage in group.stages}
 
 
+def _with_zeros(stages: Iterable[Stage]) -> Iterator[Stage]:
+    """A scatter stores only the places that have terms, so plain loops first clear a target that it adds into."""
+    for stage in stages:
+        if isinstance(stage, Scattering) and stage.scatter.adds:
+            yield Loops(stage.target, Number(0))
+        yield stage
+
+
 @functools.lru_cache(maxsize=256)
 def groups_of(operator: Operator, schedule: NestSchedule) -> tuple[Symbols, tuple[Group, ...]]:
-    """A product has a kernel to itself. Plain loops that follow one another may share one."""
+    """A product, a rank or a scatter has a kernel to itself. Plain loops that follow one another may share one."""
     symbols, stages = fuse(program_of(operator))
     runs: list[list[Stage]] = []
-    for plain, found in itertools.groupby(stages, lambda stage: isinstance(stage, Loops)):
+    for plain, found in itertools.groupby(_with_zeros(stages), lambda stage: isinstance(stage, Loops)):
         if plain and schedule.fuse_stages:
             runs.append(list(found))
         else:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from tuner.backends.codegen.terms import Terms
 from tuner.backends.codegen.tir import Int, Span, Value
-from tuner.backends.gpu.builder import Array, Code, both, greatest, least, narrow, widen
+from tuner.backends.gpu import integers
+from tuner.backends.gpu.builder import Array, Code, both, choose, from_words, greatest, least, narrow, widen
 from tuner.backends.gpu.segment import Segment
 from tuner.lowering.definitions import read_of
 from tuner.lowering.stages import TOTAL
 from tuner.lowering.tiles import Store
-from tuner.ops.ir import Expr, Read
+from tuner.ops.ir import Apply, Expr, Length, Number, Read
 
 Words = Mapping[Read, Sequence[Value]]
 """What vector loads gave."""
@@ -39,32 +41,56 @@ class Scope(Terms):
         moved = {name: self.code.let(place, "index") for name, place in indices.items()}
         return replace(self, indices={**self.indices, **moved}, known={} if total is None else {TOTAL: total})
 
-    def _element(self, read: Read) -> tuple[Array, Value]:
+    def element(self, read: Read) -> tuple[Array, Value]:
+        """Unchecked."""
         return self.segment.element(read.tensor, [self.integer(each) for each in read.subscripts])
 
     def read(self, read: Read) -> Value:
-        code, storage = self.code, self.segment.storage
-        inside = storage.symbols.bounds(read, storage.unproven)
-        memory, place = self._element(read)
+        memory, place = self.element(read)
         value = memory[place]
         if memory.kind == "uint16":
-            value = widen(value.cast("uint32"), storage.dtype(read.tensor), 0)
+            value = widen(value.cast("uint32"), self.segment.storage.dtype(read.tensor), 0)
+        if self.segment.symbols.tensors[read.tensor].index_into:
+            high = choose(self.code.scalar("step", read.tensor) > 1, memory[place + 1], value >> 31)
+            value = from_words([value.cast("uint32"), high.cast("uint32")], "int64")
+        return self._if_inside(read, value.kind, 1, lambda: [self.code.let(value)])[0]
+
+    def _if_inside(self, read: Read, kind: str, count: int, load: Callable[[], list[Value]]) -> list[Value]:
+        """What `load` gives, or zeros with nothing loaded."""
+        code, inside = self.code, self.segment.storage.bounds(read)
         if inside is None:
-            return code.let(value)
-        result = code.registers("read", 1, value.kind, 0)
+            return load()
+        results = code.registers("read", count, kind, 0)
         with code.when(self.test(inside)):
-            result[0] = value
-        return code.let(result[0])
+            for number, value in enumerate(load()):
+                results[number] = value
+        return [code.let(results[number]) for number in range(count)]
+
+    def _apply_to_integers(self, expr: Apply, kind: str) -> Value:
+        divides_by_data = expr.op in ("//", "%") and not isinstance(expr.args[1], Number | Length)
+        if not divides_by_data and not (expr.op in ("neg", "abs") and integers.may_wrap(expr)):
+            return super()._apply_to_integers(expr, kind)
+        x, *divisor = (self.integer(arg).cast("int64") for arg in expr.args)
+        if divisor:
+            return integers.divided(self.code, choose, expr.op, x, *divisor).cast(kind)
+        return integers.negated(x) if expr.op == "neg" else greatest(x, integers.negated(x))
+
+    def _combined(self, expr: Apply, x: Value, y: Value) -> Value:
+        arithmetic = functools.partial(super()._combined, expr)
+        return integers.wrapping(arithmetic, x, y) if integers.may_wrap(expr) else arithmetic(x, y)
 
     def load(self, index: str, width: int, *terms: Expr) -> Words:
         """Those of the terms' reads that can be vector loads, of `width` lanes from here along the index."""
-        storage, found = self.segment.storage, {}
-        for read in storage.vector_reads(index, width, *terms):
-            memory, place = self._element(read)
-            lanes = storage.lanes_a_word(read.tensor)
-            count = min(width // lanes, 4)
-            found[read] = [word for n in range(0, width, count * lanes) for word in memory.words(place + n, count)]
-        return found
+        return {read: self._words(read, width) for read in self.segment.storage.vector_reads(index, width, *terms)}
+
+    def _words(self, read: Read, width: int) -> list[Value]:
+        (memory, place), lanes = self.element(read), self.segment.storage.lanes_a_word(read.tensor)
+        count = min(width // lanes, 4)
+
+        def load() -> list[Value]:
+            return [word for n in range(0, width, count * lanes) for word in memory.words(place + n, count)]
+
+        return self._if_inside(read, "uint32", width // lanes, load)
 
     def lanes(self, index: str | None, width: int, words: Words) -> list[Self]:
         """A scope for each of `width` steps from here along the index."""
@@ -78,13 +104,20 @@ class Scope(Terms):
 
     def store(self, node: Store, index: str | None, totals: Sequence[Value | None]) -> None:
         """Compute and store a value for each of the totals, from here along the index."""
-        storage, width, element = self.segment.storage, len(totals), read_of(node.target)
+        width = len(totals)
         scopes = self.lanes(index, width, self.load(index, width, node.value) if index else {})
         for scope, total in zip(scopes, totals, strict=True):
             if total is not None:
                 scope.known[TOTAL] = total
-        values, dtype = [scope.number(node.value) for scope in scopes], storage.dtype(element.tensor)
-        places = [scope._element(element) for scope in scopes]
+        self.write(read_of(node.target), index, [scope.stored(node.target, node.value) for scope in scopes])
+
+    def write(self, element: Read, index: str | None, values: Sequence[Value]) -> None:
+        """From here along the index, unchecked."""
+        storage, width = self.segment.storage, len(values)
+        places, dtype = (
+            [scope.element(element) for scope in self.lanes(index, width, {})],
+            storage.dtype(element.tensor),
+        )
         if index and width > 1 and storage.is_vector(element, index, width):
             words = narrow(values, dtype)
             for first in range(0, len(words), 4):

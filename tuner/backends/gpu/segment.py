@@ -68,17 +68,21 @@ class Segment(storage.Segment):
             self._views[name] = TensorView(base, strides, self.is_triangle(name))
 
     def _flat_start(self, name: str) -> Int:
-        area = self.storage.area(name)
-        if not area:  # a triangle, which has the batch to itself
+        if not self.storage.area(name):  # a triangle, which has the batch to itself
             return 0
-        before = self.starts[area[0]]
+        return self.before([dim.name for dim in self.stored_dims(name)])
+
+    def before(self, indices: Sequence[str]) -> Value:
+        """How many values these indices take together, in all the segments before this one."""
+        area = self.storage.area_of(indices)
+        before = self.starts[area[0]] if area else self.index
         if len(area) > 1:
             tables, at = table_entry(self.code, 1 + self.plan.tables.index(area), self.index)
             before = tables[at]
-        return product([before, *(self.extent(dim.name) for dim in self.stored_dims(name) if not dim.ragged)])
+        return product([before, *(self.extent(index) for index in indices if not self.symbols.dims[index].ragged)])
 
     def element(self, name: str, subscripts: Sequence[Value]) -> tuple[Array, Value]:
-        """The memory and the place in it, unchecked."""
+        """The memory and the place in it, unchecked. Indices may be int32 or int64, so it is their low word's."""
         code, at, dtype = self.code, self._views[name].at(subscripts), self.storage.dtype(name)
         if self.symbols.tensors[name].index_into:
             return code.memory("tensor", name, "int32"), at * code.scalar("step", name).cast("int64")

@@ -3,44 +3,76 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Sequence
 from importlib import resources
 
 import tvm
 
-from ragtune.runtime.executors.gpu.plan import Launch, LaunchPlan
+from ragtune.runtime.executors.gpu.device import ITEM_BYTES
+from ragtune.runtime.executors.gpu.plan import Extent, Launch, LaunchPlan
 from tuner.backends.gpu.builder import Code
 from tuner.backends.gpu.contraction import emit_contraction
 from tuner.backends.gpu.dialects import SourceDialect
 from tuner.backends.gpu.loops import emit_loops
-from tuner.backends.gpu.nodes import Kernel
+from tuner.backends.gpu.nodes import Kernel, Ranking, SortedScatter
 from tuner.backends.gpu.online_softmax import OnlineSoftmax
 from tuner.backends.gpu.plan import Plan
 from tuner.backends.gpu.prelude import emit_prelude, own_piece
+from tuner.backends.gpu.scattering import emit_merge, emit_places, emit_scatter
 from tuner.lowering.algebra import extent_of
 from tuner.lowering.stages import Contraction, SoftmaxContraction
 from tuner.lowering.tiles import TiledStage, find
+from tuner.ops.ir import Tensor
+
+_Written = tuple[Launch, object]
+"""A launch, and its function in TIR."""
 
 
 def generate(plan: Plan, dialect: SourceDialect) -> tuple[str, LaunchPlan]:
-    functions, launches = {}, []
-    if plan.has_prelude:
-        code, words = emit_prelude(plan, dialect)
-        functions["prelude"] = code.function("prelude", restrict=False)
-        launches.append(Launch("prelude", code.threads, 4 * words, tuple(code.parameters), (), by_segment=False))
+    written = [_prelude(plan, dialect)] if plan.has_prelude else []
     for kernel in plan.kernels:
-        code, group = _emit_kernel(plan, kernel, dialect), kernel.group
-        # A compiler may move a restricted pointer's loads above the barrier that waits for another thread's stores.
-        functions[kernel.name] = code.function(kernel.name, restrict=len(group.stages) == 1)
-        chunks = tuple((extent_of(plan.symbols.dims[index]), size) for index, size in kernel.sizes)
-        shape = (kernel.threads, 4 * kernel.shared_words)
-        launches.append(Launch(kernel.name, *shape, tuple(code.parameters), chunks, by_segment=not group.over_tokens))
-    names = [stage.target.name for stage in plan.stages if not plan.symbols.is_argument(stage.target.name)]
-    scratch = {name: tuple(map(extent_of, plan.storage.dims(name))) for name in names}
-    return _source(functions, plan, dialect), LaunchPlan(tuple(launches), scratch, tables=1 + len(plan.tables))
+        if kernel.scatter:
+            written += _scatter(plan, kernel, kernel.scatter, dialect)
+        else:
+            written.append(_kernel(plan, kernel, dialect))
+    source = _source({launch.kernel: function for launch, function in written}, plan, dialect)
+    scratch = _scratch(plan)
+    return source, LaunchPlan(
+        launches=tuple(launch for launch, _ in written),
+        scratch={name: shape for name, (_, shape) in scratch.items()},
+        tables=1 + len(plan.tables),
+        batch_wide=tuple(name for name, (tensor, _) in scratch.items() if tensor.batch_wide),
+        entries={each.stage.target.name: _extents(plan, each.entry_indices) for each in plan.scatters},
+    )
 
 
-def _emit_kernel(plan: Plan, kernel: Kernel, dialect: SourceDialect) -> Code:
-    code = Code(dialect, kernel.threads, kernel.shared_words)
+def _extents(plan: Plan, indices: Iterable[str]) -> tuple[Extent, ...]:
+    return tuple(extent_of(plan.symbols.dims[index]) for index in indices)
+
+
+def _scratch(plan: Plan) -> dict[str, tuple[Tensor, tuple[Extent, ...]]]:
+    """The tensor that each intermediate is laid out by, and its shape in words."""
+
+    def laid_out(tensor: Tensor, words: int) -> tuple[Tensor, tuple[Extent, ...]]:
+        shape = tuple(map(extent_of, plan.storage.dims(tensor.name)))
+        return tensor, (*shape, words) if words > 1 else shape
+
+    tensors = [each for stage in plan.stages for each in stage.targets if not plan.symbols.is_argument(each.name)]
+    found = {each.name: laid_out(each, ITEM_BYTES[plan.storage.dtype(each.name)] // 4) for each in tensors}
+    for team in find(plan.kernels, Ranking):
+        if not team.in_shared:
+            found[team.heaps] = laid_out(team.stage.target, team.size * team.slot_words)
+    return found
+
+
+def _prelude(plan: Plan, dialect: SourceDialect) -> _Written:
+    code, words = emit_prelude(plan, dialect)
+    launch = Launch("prelude", code.threads, 4 * words, tuple(code.parameters), (), by_segment=False)
+    return launch, code.function(launch.kernel, restrict=False)
+
+
+def _kernel(plan: Plan, kernel: Kernel, dialect: SourceDialect) -> _Written:
+    code, group = Code(dialect, kernel.threads, kernel.shared_words), kernel.group
     with own_piece(code, plan, kernel) as scope:
         for number, tiled in enumerate(find(kernel.body, TiledStage)):
             if number:
@@ -50,8 +82,31 @@ def _emit_kernel(plan: Plan, kernel: Kernel, dialect: SourceDialect) -> Code:
             elif isinstance(tiled.stage, SoftmaxContraction):
                 OnlineSoftmax(scope, tiled.body).emit()
             else:
-                emit_loops(scope, tiled.body, kernel.chunks)
-    return code
+                emit_loops(scope, tiled, kernel.chunks)
+    chunks = tuple((extent_of(plan.symbols.dims[index]), size) for index, size in kernel.sizes)
+    shape = (kernel.threads, 4 * kernel.shared_words)
+    launch = Launch(kernel.name, *shape, tuple(code.parameters), chunks, by_segment=not group.over_tokens)
+    # A compiler may move a restricted pointer's loads above the barrier that waits for another thread's stores.
+    restrict = len(group.stages) == 1 and all(team.in_shared for team in find(kernel.body, Ranking))
+    return launch, code.function(kernel.name, restrict)
+
+
+def _scatter(plan: Plan, kernel: Kernel, node: SortedScatter, dialect: SourceDialect) -> list[_Written]:
+    def written(name: str, code: Code, words: int, chunks: Sequence[tuple[Extent, int]], each: int) -> _Written:
+        entries = node.stage.target.name, code.threads * each
+        launch = Launch(name, code.threads, 4 * words, tuple(code.parameters), tuple(chunks), False, entries)
+        return launch, code.function(name, restrict=True)
+
+    places, merge, scatter = (Code(dialect, kernel.threads, words) for words in (kernel.shared_words, 0, 0))
+    emit_places(places, plan, node)
+    emit_merge(merge, node)
+    emit_scatter(scatter, plan, node)
+    lanes = [(extent_of(plan.symbols.dims[index]), width) for index, width in node.lane_widths]
+    return [
+        written(f"{kernel.name}_places", places, kernel.shared_words, (), 1),
+        written(f"{kernel.name}_merge", merge, 0, (), node.merged_a_thread),
+        written(kernel.name, scatter, 0, lanes, 1),
+    ]
 
 
 def _source(functions: dict[str, object], plan: Plan, dialect: SourceDialect) -> str:

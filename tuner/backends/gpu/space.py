@@ -18,7 +18,7 @@ from tuner.backends.gpu.nodes import BlockDot, Team
 from tuner.backends.gpu.plan import Plan
 from tuner.backends.gpu.schedule import NestSchedule, groups_of
 from tuner.backends.gpu.tiling import plan_of
-from tuner.lowering.stages import Contraction, Loops, SoftmaxContraction
+from tuner.lowering.stages import Contraction, Loops, Selection, SoftmaxContraction
 from tuner.lowering.tiles import find
 from tuner.space import Knob, Schedule, Space
 
@@ -114,17 +114,18 @@ def _tile_knobs(plan: Plan) -> Iterator[Knob]:
 
 def _loop_knobs(plan: Plan) -> Iterator[Knob]:
     loops = find(plan.kernels, Team)
-    if not loops:
+    if not loops and not plan.scatters:
         return
     teams = [team for team in loops if team.reduction]
     yield _sized(
         "loop_threads", (32, 64, 128, 256), plan.target.block_threads, 128, "threads in a block of plain loops"
     )
-    yield Knob("loop_turns", (1, 2, 4, 8), 1 if teams else 4, "vectors of results for each of those threads")
+    if loops:
+        yield Knob("loop_turns", (1, 2, 4, 8), 1 if teams else 4, "vectors of results for each of those threads")
     if any(team.along_reduction for team in teams):
         yield Knob("row_team", (1, 4, 8, 16, 32, 64, 128), 32, "threads that share a reduction along memory")
     if not all(team.along_reduction for team in teams):
-        reductions = [stage for stage in plan.stages if isinstance(stage, Loops) and stage.reduction]
+        reductions = [stage for stage in plan.stages if isinstance(stage, Loops | Selection) and stage.reduced]
         few = any(not plan.storage.area(stage.target.name) for stage in reductions)
         yield Knob("column_team", (1, 2, 4, 8, 16, 32), 8 if few else 1, "threads that share one across memory")
 

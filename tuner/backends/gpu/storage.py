@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tuner.lowering.algebra import reads
@@ -12,8 +13,8 @@ from tuner.ops.ir import Dim, Expr, Index, Read, free_indices
 
 
 def elements_a_word(dtype: str) -> int:
-    """Of the float types, which alone are moved as words."""
-    return 1 if dtype == "float32" else 2
+    """Only floats are moved as words."""
+    return 2 if dtype in ("float16", "bfloat16") else 1
 
 
 @dataclass(frozen=True)
@@ -34,18 +35,29 @@ class DeviceStorage:
     def area(self, name: str) -> tuple[str, ...]:
         """The offsets arguments whose lengths multiply in a segment's share of the tensor."""
         dims = self.dims(name)
-        return () if any(dim.upto for dim in dims) else tuple(sorted(dim.offsets for dim in dims if dim.offsets))
+        return () if any(dim.upto for dim in dims) else self.area_of(dim.name for dim in dims)
+
+    def area_of(self, indices: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(filter(None, (self.symbols.dims[index].offsets for index in indices))))
 
     def dtype(self, name: str) -> str:
-        """Intermediates are float32."""
-        return self.symbols.tensors[name].dtype if self.symbols.is_argument(name) else "float32"
+        """An intermediate's elements are whole words."""
+        dtype = self.symbols.tensors[name].dtype
+        if self.symbols.is_argument(name) or dtype == "int64":
+            return dtype
+        return "int32" if dtype == "bool" else "float32"
 
     def lanes_a_word(self, name: str) -> int:
         return elements_a_word(self.dtype(name))
 
     def unproven(self, read: Read) -> list[int]:
-        """Gathered subscripts are among them, since nobody has checked integers that live on the device."""
+        """Nobody has checked what lives on the device: not its indices, nor that a table has a segment's pages."""
+        if self.symbols.tensors[read.tensor].pages:
+            return list(range(len(read.subscripts)))
         return sorted({*self.symbols.unproven(read), *(at for at, each in enumerate(read.subscripts) if reads(each))})
+
+    def bounds(self, read: Read) -> Expr | None:
+        return self.symbols.bounds(read, self.unproven)
 
     def runs_along(self, index: str, *terms: Expr) -> int:
         """How many of the terms' reads find the index's next value close by."""
@@ -58,8 +70,13 @@ class DeviceStorage:
         return common & -common
 
     def is_vector(self, read: Read, index: str, width: int) -> bool:
-        """Whether `width` lanes from a multiple of `width` are whole words in one aligned block."""
-        if read == TOTAL or not read.subscripts or self.symbols.tensors[read.tensor].is_integer or self.unproven(read):
+        """Whether `width` lanes from a multiple of `width` are whole words in one aligned block.
+
+        A gathered row's are, since all of them are inside the tensor or none is.
+        """
+        if read == TOTAL or not read.subscripts or self.symbols.tensors[read.tensor].is_integer:
+            return False
+        if self.order(read.tensor)[-1] in self.unproven(read):
             return False
         *outer, last = (read.subscripts[at] for at in self.order(read.tensor))
         sizes = (self.symbols.dims[index].size or 1, self.dims(read.tensor)[-1].size or 1)

@@ -11,7 +11,7 @@ from ragtune.operators import Operator
 from ragtune.runtime.target import Target
 from tuner.backends.blocks import round_up
 from tuner.backends.gpu.microkernels import micro_kernels
-from tuner.backends.gpu.nodes import BlockDot, BlockSoftmax, Kernel, SharedLoad, Team, TileShape
+from tuner.backends.gpu.nodes import BlockDot, BlockSoftmax, Kernel, Ranking, SharedLoad, SortedScatter, Team, TileShape
 from tuner.backends.gpu.plan import Plan
 from tuner.backends.gpu.schedule import (
     ContractionSchedule,
@@ -27,11 +27,16 @@ from tuner.backends.gpu.storage import DeviceStorage, elements_a_word
 from tuner.backends.knobs import read_knobs
 from tuner.lowering.definitions import Symbols
 from tuner.lowering.nest import Group
-from tuner.lowering.stages import Contraction, Loops, Operand, SoftmaxContraction
+from tuner.lowering.stages import Contraction, Loops, Operand, Scattering, Selection, SoftmaxContraction, Stage
 from tuner.lowering.tiles import Loop, Node, Reduction, Store, TiledStage, find, weights_of
+from tuner.ops.ir import Index, Reduce, free_indices, is_integer
 
 _USUAL_LENGTH = 64
 _MOST_WORDS_AHEAD = 32
+_MOST_HEAP_WORDS = 4096
+"""Of shared memory: half of what every device has."""
+_MOST_HEAPS_IN_MEMORY = 8
+"""For one row. Each is about as large as the row's result."""
 Kind = TypeVar("Kind", bound=ProductSchedule)
 
 
@@ -46,7 +51,7 @@ def lower(
 ) -> Plan:
     storage = DeviceStorage(symbols)
     kernels = [_kernel(f"kernel{n}", group, schedules, storage, target) for n, group in enumerate(groups, 1)]
-    by_segment = symbols.program.segments != 1 and not all(group.over_tokens for group in groups)
+    by_segment = symbols.program.segments != 1 and not all(each.group.over_tokens or each.scatter for each in kernels)
     return Plan(tuple(kernels), longest_first and by_segment, storage, target)
 
 
@@ -57,6 +62,9 @@ def _kernel(name: str, group: Group, schedules: StageSchedules, storage: DeviceS
             body, threads = _ProductTiler(storage, contraction, target).contraction(stage), contraction.threads
         case SoftmaxContraction(), SoftmaxSchedule() as softmax:
             body, threads = _ProductTiler(storage, softmax, target).softmax(stage), softmax.threads
+        case Scattering(), LoopsSchedule() as loops:
+            tiled = TiledStage(stage, body=(_scatter(stage, loops, storage),))
+            return Kernel(group, (), name, loops.loop_threads, body=(tiled,))
         case _:
             return _loops_kernel(name, group, schedules, storage)
     last = find(body, BlockDot)[-1]
@@ -127,10 +135,10 @@ class _ProductTiler(Generic[Kind]):
 
 
 def _loops_kernel(name: str, group: Group, schedules: StageSchedules, storage: DeviceStorage) -> Kernel:
-    stages: list[tuple[Loops, LoopsSchedule]] = []
+    stages: list[tuple[Loops | Selection, LoopsSchedule]] = []
     for stage in group.stages:
         schedule = schedules[stage.target.name]
-        if not isinstance(stage, Loops) or not isinstance(schedule, LoopsSchedule):
+        if not isinstance(stage, Loops | Selection) or not isinstance(schedule, LoopsSchedule):
             raise TypeError(f"the schedule of {stage.target.name} is for another kind of stage")
         stages.append((stage, schedule))
     chunks = _loop_chunks(group, stages, storage)
@@ -139,30 +147,67 @@ def _loops_kernel(name: str, group: Group, schedules: StageSchedules, storage: D
     return Kernel(group, tuple(chunks.items()), name, threads, body=body)
 
 
-def _team(stage: Loops, s: LoopsSchedule, chunks: Mapping[str, int], storage: DeviceStorage) -> Team:
+def _team(stage: Loops | Selection, s: LoopsSchedule, chunks: Mapping[str, int], storage: DeviceStorage) -> Team:
+    if isinstance(stage, Selection):
+        return _ranking(stage, s, storage)
     reduction, dims, store = stage.reduction, storage.dims(stage.target.name), Store(stage.target, stage.value)
     inner = dims[-1].name if dims else None
-    narrow = any(storage.lanes_a_word(read.tensor) == 2 for read in stage.reads)
-    lanes = s.vector_bytes // (2 if narrow else 4)
+    lanes = _lanes(stage, s, storage)
     width = storage.width(inner, lanes, chunks.get(inner, lanes)) if inner else 1
     if not reduction:
         return Team(inner, width, 1, body=(store,))
     size = storage.symbols.dims[reduction.index].size
-    if inner is None or storage.runs_along(reduction.index, reduction.term) > storage.runs_along(inner, reduction.term):
+    if inner is None or _follows_memory(reduction, inner, storage):
         inner, width, wanted = reduction.index, storage.width(reduction.index, lanes), s.row_team
         steps = size // width if size else wanted
     else:
         wanted, steps = s.column_team, size // 8 if size else s.column_team
     threads = min(wanted, s.loop_threads, _power_of_two_within(steps))
-    return Team(inner, width, threads, reduction, body=(Reduction(reduction), store))
+    return Team(inner, width, threads, reduction, stage.target.is_integer, body=(Reduction(reduction), store))
 
 
-def _loop_chunks(group: Group, stages: Sequence[tuple[Loops, LoopsSchedule]], storage: DeviceStorage) -> dict[str, int]:
+def _lanes(stage: Stage, s: LoopsSchedule, storage: DeviceStorage) -> int:
+    narrow = any(storage.lanes_a_word(read.tensor) == 2 for read in stage.reads)
+    return s.vector_bytes // (2 if narrow else 4)
+
+
+def _follows_memory(reduction: Reduce, inner: str, storage: DeviceStorage) -> bool:
+    """More than the results' innermost index does."""
+    return storage.runs_along(reduction.index, reduction.term) > storage.runs_along(inner, reduction.term)
+
+
+def _ranking(stage: Selection, s: LoopsSchedule, storage: DeviceStorage) -> Ranking:
+    rank, dims = stage.rank, storage.symbols.dims
+    rows = [dim.name for dim in storage.dims(stage.target.name) if dim.name != rank.rank]
+    along = not rows or _follows_memory(rank, rows[-1], storage)
+    vector, wanted = (rank.index, s.row_team) if along else (rows[-1], s.column_team)
+    ranks, terms = (rank.rank and dims[rank.rank].size) or 1, dims[rank.index].size
+    # One thread goes through all the heaps at the end, so each must have seen several times what it holds.
+    threads = min(wanted, s.loop_threads, _power_of_two_within(terms / ranks / 8) if terms else wanted)
+    team = Ranking(vector, 1, threads, rank, is_integer(rank.term, storage.symbols.tensors), stage=stage, ranks=ranks)
+    if team.shared_words(s.loop_threads) <= _MOST_HEAP_WORDS:
+        return team
+    return replace(team, size=min(threads, _MOST_HEAPS_IN_MEMORY), in_shared=False)
+
+
+def _scatter(stage: Scattering, s: LoopsSchedule, storage: DeviceStorage) -> SortedScatter:
+    subscripts, unproven, lanes = stage.scatter.subscripts, storage.unproven(stage.element), []
+    for at, subscript in enumerate(subscripts):
+        if isinstance(subscript, Index) and subscript.name in stage.indices and at not in unproven:
+            uses = sum(subscript.name in free_indices(each) for each in subscripts)
+            if uses == 1 and not storage.symbols.dims[subscript.name].ragged:
+                lanes.append(subscript.name)
+    return SortedScatter(stage, tuple(lanes), storage.width(lanes[-1], _lanes(stage, s, storage)) if lanes else 1)
+
+
+def _loop_chunks(
+    group: Group, stages: Sequence[tuple[Loops | Selection, LoopsSchedule]], storage: DeviceStorage
+) -> dict[str, int]:
     """Inner indices first, until the stage with the least to do has work for every thread."""
 
-    def room_for(stage: Loops, schedule: LoopsSchedule) -> float:
+    def room_for(stage: Loops | Selection, schedule: LoopsSchedule) -> float:
         team = _team(stage, schedule, {}, storage)
-        whole = [dim for dim in storage.dims(stage.target.name) if dim.name not in group.splits]
+        whole = [d for d in storage.dims(stage.target.name) if d.name in stage.indices and d.name not in group.splits]
         results = math.prod(dim.size or dim.typical or _USUAL_LENGTH for dim in whole)
         return schedule.loop_threads * schedule.loop_turns / (results * team.size / team.results)
 

@@ -10,11 +10,11 @@ import contextlib
 import copy
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
+from ragtune.errors import InputError
 from ragtune.runtime.arguments import Batch, Parameter, Shape
 from ragtune.runtime.arrays import Array, dense, dtype_named
 from ragtune.runtime.bundle import Bundle
@@ -48,7 +48,7 @@ class GpuExecutor(Executor):
 
     def source_files(self, bundle: Bundle, library: Library) -> dict[str, bytes]:
         image = GpuImage.from_bytes(bundle.binaries[library.digest])
-        launch = json.dumps(bundle.describe(library) | asdict(image.plan), indent=1)
+        launch = json.dumps(bundle.describe(library) | image.plan.to_json(), indent=1)
         return {self._source_name: image.source.encode(), "launch.json": launch.encode()}
 
     def runs(self, bundle: Bundle, library: Library, here: Target) -> bool:
@@ -79,6 +79,8 @@ class GpuExecutable(Executable):
         self.device, self.stream, self.runner = device, device.stream, GpuRunner(signature, image, device)
         self.resident: dict[str, GpuTensor] = {}
         """The bound inputs, on the device."""
+        self.viewed: dict[str, tuple[Any, Shape]] = {}
+        """Those that are still the caller's own arrays, with their shapes as they were bound."""
 
     @contextlib.contextmanager
     def session(self, arguments: Mapping[str, Any], outs: Sequence[Any], stream: Any) -> Iterator[GpuSession]:
@@ -102,35 +104,62 @@ class GpuSession:
         self._executable, self._queue, self._example = executable, queue, example
         self._holds = executable.device.holds
         self._offsets: dict[str, Any] = {}
+        self._arrays: dict[str, Any] = {}
 
     def view(self, parameter: Parameter, value: Any) -> GpuTensor | Array:
+        self._arrays[parameter.name] = value
         return self._queue.view(parameter.label, value) if self._holds(value) else parameter.view(value)
 
     def batch(self, arguments: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Batch:
-        for name in self._executable.signature.offsets:
+        signature = self._executable.signature
+        for name in signature.offsets:
             if name in arguments:
                 value = arguments[name]
                 self._offsets[name] = self._queue.view(name, value) if self._holds(value) else value
-        return self._executable.runner.read_batch(self._offsets, shapes)
+        sizes = {name: arguments[name] for name in signature.named_sizes}
+        return self._executable.runner.read_batch(self._offsets | sizes, shapes)
 
     def bind(
         self, constants: Mapping[str, GpuTensor | Array], unbound: Collection[str], in_place: bool = False
     ) -> GpuExecutable:
         bound = copy.copy(self._executable)
-        bound.resident, bound.constants = dict(bound.resident), dict(bound.constants)
-        for argument in bound.signature.inputs:
-            if (name := argument.name) in constants:
-                bound.resident[name] = self._queue.copy(self._on_device(constants[name]))
-                check_tensor(argument, name, bound.resident[name])
-                if argument.index_into and not isinstance(constants[name], GpuTensor):
-                    bound.constants[name] = np.array(constants[name])
+        bound.resident, bound.viewed, bound.constants = dict(bound.resident), dict(bound.viewed), dict(bound.constants)
+        for argument in (each for each in bound.signature.inputs if each.name in constants):
+            name, given = argument.name, constants[argument.name]
+            if in_place and not isinstance(given, GpuTensor):
+                raise InputError(
+                    f"bind_view needs {name} in the device's memory, since a GPU cannot read the CPU's in place: "
+                    "bind copies it there"
+                )
+            tensor = self._on_device(given)
+            check_tensor(argument, name, tensor)
+            if in_place:
+                bound.viewed[name] = self._arrays[name], tensor.shape
+                continue
+            bound.resident[name] = self._queue.copy(tensor)
+            if argument.index_into and not isinstance(given, GpuTensor):
+                bound.constants[name] = np.array(given)
         return bound
+
+    def _views(self) -> dict[str, GpuTensor]:
+        """They are viewed again for each call, which then waits for whatever is still writing them."""
+        tensors = {}
+        for name, (value, shape) in self._executable.viewed.items():
+            tensors[name] = self._queue.view(name, value)
+            if tensors[name].shape != shape:
+                raise InputError(f"{name} was bound with shape {list(shape)}, and now has {list(tensors[name].shape)}")
+        return tensors
 
     def run(
         self, batch: Batch, inputs: Mapping[str, GpuTensor | Array], outs: Sequence[GpuTensor | Array]
     ) -> Sequence[Any]:
         tensors = {name: self._on_device(each) for name, each in inputs.items()} | self._executable.resident
-        in_place = [out if isinstance(out, GpuTensor) else None for out in outs]
+        tensors |= self._views()
+        # A result that is written only in some places must start as what the caller's array holds.
+        in_place = [
+            self._on_device(out) if isinstance(out, GpuTensor) or result.updated else None
+            for out, result in zip(outs, self._executable.signature.outputs, strict=False)
+        ]
         call = self._executable.runner.prepare(self._queue, batch, tensors, self._offsets, *in_place)
         call.enqueue()
         if outs:

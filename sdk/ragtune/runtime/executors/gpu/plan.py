@@ -5,12 +5,13 @@ from __future__ import annotations
 import base64
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from ragtune.errors import BundleError
 
 MAX_EXTENT = 1 << 28
-"""Rows or segments in one call, and any size. Kernels count them, and add a few, in 32 bits."""
+"""Rows, segments or a scatter's entries in one call, and any size. Kernels count them, and add a few, in 32 bits."""
 Extent = int | str
 """A size, or a name from the signature's `offsets` or `sizes`."""
 
@@ -26,17 +27,23 @@ class Launch:
 
     tensor    the address of an input or of a result
     offsets   the address of an offsets argument
-    scratch   the address of an intermediate, of float32
+    scratch   the address of an intermediate
     tables    the address of `LaunchPlan.tables` rows of B + 1 int64, which the first kernel fills
     step      an int32: 1 if these offsets or indices are int32, 2 if they are int64
     total     an int32: the last of these offsets
     size      an int32: one of the signature's sizes
     segments  an int32: B
+    entries   the address of a scatter's entries, of two int64 each
+    count     an int32: how many those are
+    merged    the address of as much memory again. After this launch, the two change roles
+    run       an int32: the launch is made with `threads`, twice that, and so on, while this is below the count
     """
     chunks: tuple[tuple[Extent, int], ...]
     """The blocks needed are the product of ceil(extent / chunk). With ragged chunks, more do no harm."""
     by_segment: bool
     """That is summed over the segments. Otherwise it is taken once, with the totals as extents."""
+    entries: tuple[str, int] | None = None
+    """A scatter, and a block's share. The chunks then count items for each of its entries, and not blocks."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +51,35 @@ class LaunchPlan:
     launches: tuple[Launch, ...]
     """In order, on one stream."""
     scratch: Mapping[str, tuple[Extent, ...]]
-    """Each intermediate's shape in one segment."""
+    """Each intermediate's shape in one segment, in words of 32 bits."""
     tables: int
+    batch_wide: tuple[str, ...] = ()
+    """The intermediates that all segments share."""
+    entries: Mapping[str, tuple[Extent, ...]] = field(default_factory=dict)
+    """The shape of each scatter's entries in one segment."""
+
+    def to_json(self) -> dict[str, Any]:
+        """An older release refuses a launch with a field that it does not know, so only a scatter's has that one."""
+        fields = asdict(self)
+        for launch in fields["launches"]:
+            if launch["entries"] is None:
+                del launch["entries"]
+        return fields
+
+    @staticmethod
+    def from_json(fields: Mapping[str, Any]) -> LaunchPlan:
+        def launch(each: dict[str, Any]) -> Launch:
+            pairs: dict[str, Any] = {key: tuple(map(tuple, each[key])) for key in ("arguments", "chunks")}
+            pairs["entries"] = tuple(each["entries"]) if "entries" in each else None
+            return Launch(**each | pairs)
+
+        return LaunchPlan(
+            launches=tuple(map(launch, fields["launches"])),
+            scratch={name: tuple(shape) for name, shape in fields["scratch"].items()},
+            tables=int(fields["tables"]),
+            batch_wide=tuple(fields.get("batch_wide", ())),
+            entries={name: tuple(shape) for name, shape in fields.get("entries", {}).items()},
+        )
 
 
 @dataclass(frozen=True)
@@ -56,20 +90,14 @@ class GpuImage:
     """For CUDA, the source compiled for the library's own architecture."""
 
     def to_bytes(self) -> bytes:
-        fields = {"source": self.source, "plan": asdict(self.plan), "cubin": base64.b64encode(self.cubin).decode()}
+        fields = {"source": self.source, "plan": self.plan.to_json(), "cubin": base64.b64encode(self.cubin).decode()}
         return json.dumps(fields).encode()
 
     @staticmethod
     def from_bytes(binary: bytes) -> GpuImage:
         try:
             fields = json.loads(binary)
-            plan = fields["plan"]
-            launches = tuple(
-                Launch(**each | {key: tuple(map(tuple, each[key])) for key in ("arguments", "chunks")})
-                for each in plan["launches"]
-            )
-            scratch = {name: tuple(shape) for name, shape in plan["scratch"].items()}
-            cubin = base64.b64decode(fields["cubin"])
-            return GpuImage(str(fields["source"]), LaunchPlan(launches, scratch, int(plan["tables"])), cubin)
+            plan, cubin = LaunchPlan.from_json(fields["plan"]), base64.b64decode(fields["cubin"])
+            return GpuImage(str(fields["source"]), plan, cubin)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise BundleError(f"the bundle's library is not a ragtune GPU kernel: {error!r}") from None

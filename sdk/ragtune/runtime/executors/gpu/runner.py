@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +12,7 @@ import numpy as np
 
 from ragtune.errors import InputError
 from ragtune.runtime.arguments import ArgumentLayout, Batch, Shape
-from ragtune.runtime.arrays import read_offsets
+from ragtune.runtime.arrays import dtype_named, read_offsets
 from ragtune.runtime.executors.gpu.device import ITEM_BYTES, GpuDevice, GpuTensor, Queue
 from ragtune.runtime.executors.gpu.plan import MAX_EXTENT, Extent, GpuImage, Launch
 
@@ -27,23 +26,22 @@ _MOST_BLOCKS = 2**31 - 1
 
 
 class UnreadBatch(Batch):
-    """A batch with offsets on the device. Only its totals are known, from the shapes of packed inputs."""
+    """A batch with offsets on the device. Only their totals are known, from the shapes of packed inputs."""
 
     has_lengths = False
 
     def __init__(self, signature: Signature, given: Mapping[str, Any], shapes: Mapping[str, Shape]) -> None:
-        totals, counts = {}, {}
+        self.offsets, counts = {}, {}
         for name in signature.offsets:
             if not isinstance(given[name], GpuTensor):
-                offsets = read_offsets(name, given[name])
-                totals[name], counts[name] = offsets[-1], len(offsets)
+                self.offsets[name] = read_offsets(name, given[name])
+                counts[name] = len(self.offsets[name])
                 continue
             shape, dtype = given[name].shape, given[name].dtype
             if len(shape) != 1 or not shape[0] or dtype not in _INTEGERS:
                 raise InputError(f"{name} must be B + 1 of int32 or int64, not {dtype} of shape {list(shape)}")
             packed = [each.name for each in signature.inputs if each.layout == "packed" and each.dims[0] == name]
-            totals[name], counts[name] = (*shapes[packed[0]], 0)[0], shape[0]
-        self.offsets = {name: read_offsets(name, [0, total]) for name, total in totals.items()}
+            self.offsets[name], counts[name] = read_offsets(name, [0, (*shapes[packed[0]], 0)[0]]), shape[0]
         self.settle(signature, {name: count - 1 for name, count in counts.items()}, given, shapes)
 
 
@@ -73,12 +71,15 @@ class GpuRunner:
         self._layouts = {each.name: ArgumentLayout(each, signature) for each in signature.inputs}
         self._results = [ArgumentLayout(each, signature) for each in signature.outputs]
         flat = any(each.layout in ("flat", "triangle") for each in (*signature.inputs, *signature.outputs))
-        self._needs_lengths = flat or any(len(self._ragged(shape)) > 1 for shape in image.plan.scratch.values())
+        shapes = (*image.plan.scratch.values(), *image.plan.entries.values())
+        self._needs_lengths = flat or any(len(self._ragged(shape)) > 1 for shape in shapes)
 
     def takes_unread(self, offsets: str) -> bool:
         """Whether these offsets may be on the device. A packed input's shape must say all that the host needs."""
         inputs = self._signature.inputs
-        return not self._needs_lengths and any(each.layout == "packed" and each.dims[0] == offsets for each in inputs)
+        if self._needs_lengths or any(each.pages and each.pages[0] == offsets for each in inputs):
+            return False
+        return any(each.layout == "packed" and each.dims[0] == offsets for each in inputs)
 
     def batch(self, offsets: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Batch:
         """For a caller with no `Kernel`: the inputs' shapes are checked against the offsets."""
@@ -88,8 +89,8 @@ class GpuRunner:
         return batch
 
     def read_batch(self, offsets: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Batch:
-        """Offsets are tensors, or anything that a CPU kernel takes."""
-        unread = [name for name, value in offsets.items() if isinstance(value, GpuTensor)]
+        """Offsets are tensors, or anything that a CPU kernel takes. The named sizes are given beside them."""
+        unread = [name for name in self._signature.offsets if isinstance(offsets.get(name), GpuTensor)]
         for name in unread:
             if not self.takes_unread(name):
                 raise InputError(f"give {name} in the CPU's memory: the sizes that this operator needs depend on them")
@@ -117,6 +118,9 @@ class GpuRunner:
         results: dict[str, GpuTensor] = {}
         others = {**inputs, **offsets}
         for argument, layout, out in itertools.zip_longest(self._signature.outputs, self._results, outs):
+            if out is None and argument.updated:
+                results[argument.name] = queue.upload(np.zeros(layout.shape(batch), dtype_named(argument.dtype)))
+                continue
             if out is None:
                 results[argument.name] = queue.allocate(layout.shape(batch), argument.dtype)
                 continue
@@ -128,35 +132,65 @@ class GpuRunner:
             results[argument.name] = out
             others[f"the result {argument.name}"] = out
 
-        @functools.cache
-        def memory(role: str, name: str) -> GpuTensor:
-            if role == "tables":
-                return queue.allocate((self._plan.tables, batch.segments + 1), "int64")
-            if role == "scratch":
-                count = self._count(batch, [(extent, 1) for extent in self._plan.scratch[name]], by_segment=True)
-                return queue.allocate((count,), "float32")
-            if role == "tensor":
-                return inputs[name] if name in inputs else results[name]
-            given = offsets.get(name)
-            return given if isinstance(given, GpuTensor) else queue.upload(np.frombuffer(batch.offsets[name], np.int64))
+        memory: dict[tuple[str, str], GpuTensor] = {
+            ("tensor", name): each for name, each in {**inputs, **results}.items()
+        }
+        memory |= {("offsets", name): each for name, each in offsets.items() if isinstance(each, GpuTensor)}
+        entries = {name: self._entries(batch, name) for name in self._plan.entries}
 
-        def value(role: str, name: str) -> Any:
+        def tensor(role: str, name: str) -> GpuTensor:
+            if (role, name) not in memory:
+                memory[role, name] = self._new_memory(queue, batch, role, name)
+            return memory[role, name]
+
+        def value(role: str, name: str, run: int) -> Any:
             if role == "step":
-                return np.int32(ITEM_BYTES[memory("tensor" if name in inputs else "offsets", name).dtype] // 4)
+                return np.int32(ITEM_BYTES[tensor("tensor" if name in inputs else "offsets", name).dtype] // 4)
             if role in ("total", "size", "segments"):
                 return np.int32(batch.segments if role == "segments" else self._total(batch, name))
-            held.append(memory(role, name))
-            return held[-1].handle
+            if role in ("count", "run"):
+                return np.int32(run if role == "run" else entries[name])
+            return tensor(role, name).handle
 
-        held: list[GpuTensor] = []
         launches = []
         for launch in self._plan.launches if any(result.nbytes for result in results.values()) else ():
-            blocks = self._count(batch, launch.chunks, launch.by_segment)
-            if blocks > _MOST_BLOCKS:
-                raise InputError(f"this call needs {blocks:,} blocks in one launch, and the limit is {_MOST_BLOCKS:,}")
-            if blocks:
-                launches.append((self._functions[launch.kernel], launch, blocks, [value(*a) for a in launch.arguments]))
-        return GpuCall(queue, launches, list(results.values()), [*held, *inputs.values()])
+            blocks, function = self._blocks(batch, launch, entries), self._functions[launch.kernel]
+            if launch.entries and ("run", "") in launch.arguments:
+                name, run = launch.entries[0], launch.threads
+                while run < entries[name]:
+                    launches.append((function, launch, blocks, [value(*each, run) for each in launch.arguments]))
+                    memory["entries", name], memory["merged", name] = memory["merged", name], memory["entries", name]
+                    run *= 2
+            elif blocks:
+                launches.append((function, launch, blocks, [value(*each, 0) for each in launch.arguments]))
+        return GpuCall(queue, launches, list(results.values()), list(memory.values()))
+
+    def _new_memory(self, queue: Queue, batch: Batch, role: str, name: str) -> GpuTensor:
+        if role == "offsets":
+            return queue.upload(np.frombuffer(batch.offsets[name], np.int64))
+        if role == "tables":
+            return queue.allocate((self._plan.tables, batch.segments + 1), "int64")
+        if role == "scratch":
+            shape, by_segment = self._plan.scratch[name], name not in self._plan.batch_wide
+            return queue.allocate((self._count(batch, [(extent, 1) for extent in shape], by_segment),), "float32")
+        return queue.allocate((self._entries(batch, name), 2), "int64")
+
+    def _entries(self, batch: Batch, name: str) -> int:
+        if not batch.segments:  # Unread offsets may still have a total.
+            return 0
+        count = self._count(batch, [(extent, 1) for extent in self._plan.entries[name]], by_segment=True)
+        if count > MAX_EXTENT:
+            raise InputError(f"this call scatters {count:,} rows, and the limit on a GPU is {MAX_EXTENT:,}")
+        return count
+
+    def _blocks(self, batch: Batch, launch: Launch, entries: Mapping[str, int]) -> int:
+        blocks = self._count(batch, launch.chunks, launch.by_segment)
+        if launch.entries:
+            name, share = launch.entries
+            blocks = -(-blocks * entries[name] // share)
+        if blocks > _MOST_BLOCKS:
+            raise InputError(f"this call needs {blocks:,} blocks in one launch, and the limit is {_MOST_BLOCKS:,}")
+        return blocks
 
     def _ragged(self, extents: Sequence[Extent]) -> list[Extent]:
         return [extent for extent in extents if extent in self._signature.offsets]
