@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -34,36 +34,43 @@ class Case:
     """The first is the main one."""
     is_one_segment: bool = False
     """It is there to show what a second thread gains."""
+    named_peers: Sequence[str] = ()
+    """Parts of labels. The fastest peer with each is timed, even if it loses clearly."""
+    relatives: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    """Changes to the operator, whose kernels take turns on the same values. None takes a field away."""
 
     @property
     def main_size(self) -> str:
         return next(iter(self.sizes))
 
+    def workload(self, size: str, folder: Path) -> Workload:
+        """Only decoding reads `folder`, for the Azure trace."""
+        chosen = self.sizes[size]
+        base = example(self.operator) if isinstance(self.operator, str) else {"operator": self.operator}
+        operator = dict(base["operator"])
+        if operator["kind"] == "expression":
+            operator["dims"] = operator["dims"] | chosen.changes
+        else:
+            operator |= chosen.changes
+        shapes = chosen.shapes(folder) if callable(chosen.shapes) else chosen.shapes or base["shapes"]
+        return Workload.parse({"operator": operator, "shapes": shapes})
 
-def workload(name: str, size: str | None, folder: Path) -> Workload:
-    """A case at one of its sizes, or at the main one. Only decoding reads `folder`, for the Azure trace."""
-    case = CASES[name]
-    chosen = case.sizes[size or case.main_size]
-    base = example(case.operator) if isinstance(case.operator, str) else {"operator": case.operator}
-    operator = dict(base["operator"])
-    if operator["kind"] == "expression":
-        operator["dims"] = operator["dims"] | chosen.changes
-    else:
-        operator |= chosen.changes
-    shapes = chosen.shapes(folder) if callable(chosen.shapes) else chosen.shapes or base["shapes"]
-    return Workload.parse({"operator": operator, "shapes": shapes})
+    def relative(self, label: str, workload: Workload) -> Workload:
+        given = workload.to_json()
+        fields = given["operator"] | self.relatives[label]
+        return Workload.parse(given | {"operator": {name: each for name, each in fields.items() if each is not None}})
 
 
-def _lognormal(batch_size: int, median: int, sigma: float, longest: int) -> Shapes:
+def lognormal(batch_size: int, median: int, sigma: float, longest: int) -> Shapes:
     distribution = {"name": "lognormal", "median": median, "sigma": sigma, "max": longest}
     return {"batch_size": batch_size, "distribution": distribution}
 
 
-def _uniform(batch_size: int, shortest: int, longest: int) -> Shapes:
+def uniform(batch_size: int, shortest: int, longest: int) -> Shapes:
     return {"batch_size": batch_size, "distribution": {"name": "uniform", "min": shortest, "max": longest}}
 
 
-def _power_law(nodes: int) -> Shapes:
+def power_law(nodes: int) -> Shapes:
     return {**example("neighbour_sum")["shapes"], "batch_size": nodes}
 
 
@@ -75,7 +82,7 @@ def _two_sets(batch_size: int, queries: int, points: int) -> Shapes:
     return {"batch_size": batch_size, "lengths": records}
 
 
-def _decoding(heads: int, kv_heads: int, head_dim: int, batch_size: int) -> Size:
+def decoding(heads: int, kv_heads: int, head_dim: int, batch_size: int) -> Size:
     def shapes(folder: Path) -> Shapes:
         contexts = np.loadtxt(folder / AZURE_TRACE, np.int64, delimiter=",", skiprows=1, usecols=1).tolist()
         counts = Counter(histogram_key({"offsets": 1, "kv_offsets": length}) for length in contexts)
@@ -95,9 +102,9 @@ def _long(features: int, rows: int) -> Size:
 
 _LINEAR_ATTENTION = {
     "4x64": Size(),
-    "8x32-long": Size({"h": 8, "d": 32, "e": 32}, _lognormal(4, 1500, 0.4, 3072)),
-    "8x64-short": Size({"h": 8}, _lognormal(32, 60, 0.6, 512)),
-    "2x128": Size({"h": 2, "d": 128, "e": 128}, _lognormal(8, 500, 0.6, 2048)),
+    "8x32-long": Size({"h": 8, "d": 32, "e": 32}, lognormal(4, 1500, 0.4, 3072)),
+    "8x64-short": Size({"h": 8}, lognormal(32, 60, 0.6, 512)),
+    "2x128": Size({"h": 2, "d": 128, "e": 128}, lognormal(8, 500, 0.6, 2048)),
 }
 _TINY = {str(features): Size({"features": features}) for features in (4, 1, 3, 8)}
 _LONG = {"64": _long(64, 100_000), "8": _long(8, 500_000), "384": _long(384, 20_000)}
@@ -106,21 +113,21 @@ CASES = {
     "grouped_decoding": Case(
         "grouped_decoding",
         {
-            "32over8x128": _decoding(32, 8, 128, 16),
-            "14over2x64": _decoding(14, 2, 64, 32),
-            "8over1x128": _decoding(8, 1, 128, 32),
+            "32over8x128": decoding(32, 8, 128, 16),
+            "14over2x64": decoding(14, 2, 64, 32),
+            "8over1x128": decoding(8, 1, 128, 32),
         },
     ),
     "decoding": Case(
         "decoding",
-        {"12x64": _decoding(12, 12, 64, 16), "32x128": _decoding(32, 32, 128, 4), "4x64": _decoding(4, 4, 64, 32)},
+        {"12x64": decoding(12, 12, 64, 16), "32x128": decoding(32, 32, 128, 4), "4x64": decoding(4, 4, 64, 32)},
     ),
     "running_sum": Case(
         "running_sum",
         {
             "64": Size(),
-            "8-long": Size({"d": 8}, _lognormal(16, 1500, 0.5, 4096)),
-            "256-short": Size({"d": 256}, _lognormal(64, 60, 0.6, 512)),
+            "8-long": Size({"d": 8}, lognormal(16, 1500, 0.5, 4096)),
+            "256-short": Size({"d": 256}, lognormal(64, 60, 0.6, 512)),
         },
     ),
     "linear_attention": Case("linear_attention", _LINEAR_ATTENTION),
@@ -153,8 +160,8 @@ CASES = {
         "low_rank_adapter",
         {
             "rank16": Size(),
-            "rank8-one-row": Size({"r": 8, "k": 4096, "n": 4096}, _uniform(64, 1, 1)),
-            "rank64-prompts": Size({"r": 64, "k": 1024, "n": 1024}, _lognormal(8, 300, 0.8, 2048)),
+            "rank8-one-row": Size({"r": 8, "k": 4096, "n": 4096}, uniform(64, 1, 1)),
+            "rank64-prompts": Size({"r": 64, "k": 1024, "n": 1024}, lognormal(8, 300, 0.8, 2048)),
         },
     ),
     "tiny_sums": Case("tiny_sums", _TINY),
@@ -162,16 +169,16 @@ CASES = {
         "target_attention",
         {
             "64": Size(),
-            "32-short": Size({"d": 32}, _lognormal(2048, 15, 0.8, 200)),
-            "128-long": Size({"d": 128}, _lognormal(64, 400, 0.8, 4096)),
+            "32-short": Size({"d": 32}, lognormal(2048, 15, 0.8, 200)),
+            "128-long": Size({"d": 128}, lognormal(64, 400, 0.8, 4096)),
         },
     ),
     "pointwise_attention": Case(
         "pointwise_attention",
         {
             "4x64": Size(),
-            "2x32-short": Size({"h": 2, "d": 32, "e": 32}, _lognormal(128, 40, 0.8, 256)),
-            "4x128-long": Size({"d": 128, "e": 128}, _lognormal(4, 700, 0.5, 2048)),
+            "2x32-short": Size({"h": 2, "d": 32, "e": 32}, lognormal(128, 40, 0.8, 256)),
+            "4x128-long": Size({"d": 128, "e": 128}, lognormal(4, 700, 0.5, 2048)),
         },
     ),
     "tiny_softmax": Case("tiny_softmax", _TINY),
@@ -188,7 +195,7 @@ CASES = {
         {
             "64": Size(),
             "16": Size({"d": 16}),
-            "128-small": Size({"d": 128, "n": {"typical": 20_000}}, _power_law(20_000)),
+            "128-small": Size({"d": 128, "n": {"typical": 20_000}}, power_law(20_000)),
         },
     ),
     "long_sum": Case({"kind": "segment_reduce"}, _LONG, is_one_segment=True),

@@ -29,6 +29,9 @@ class Cell(BaseModel):
     prepadded_peers: dict[str, float]
     roofline_seconds: float
     bound: str
+    named_peers: dict[str, float] = {}
+    scratch_bytes: dict[str, int] = {}
+    """Of each bundle."""
 
     @property
     def key(self) -> tuple[str, str, int]:
@@ -39,9 +42,13 @@ class Cell(BaseModel):
         return min(self.peers, key=self.peers.__getitem__)
 
     @property
+    def served(self) -> str:
+        """The tuned bundle, or the default if this cell was not tuned."""
+        return TUNED if TUNED in self.seconds else DEFAULT
+
+    @property
     def served_seconds(self) -> float:
-        """The tuned bundle's, or the default's if this cell was not tuned."""
-        return self.seconds.get(TUNED, self.seconds[DEFAULT])
+        return self.seconds[self.served]
 
     @property
     def speedup(self) -> float:
@@ -57,11 +64,11 @@ class Cell(BaseModel):
 
 def row(cell: Cell) -> str:
     marks = {bundle: "†" * (bundle in cell.tuned_on_one_thread) for bundle in _COLUMNS}
-    times = [_milliseconds(cell.seconds.get(bundle)) + marks[bundle] for bundle in _COLUMNS]
+    times = [milliseconds(cell.seconds.get(bundle)) + marks[bundle] for bundle in _COLUMNS]
     ratios = [*map(cell.speedup_of, _COLUMNS), cell.speedup_with_free_padding]
     share = f"{min(cell.roofline_seconds / cell.served_seconds, 1):.0%} of {cell.bound}"
-    peer_time, peer = _milliseconds(cell.peers[cell.peer]), cell.peer.replace(" ragged", "")
-    return _line(*_names(cell), *times, peer_time, *map(_ratio, ratios), share, peer)
+    peer_time, peer = milliseconds(cell.peers[cell.peer]), cell.peer.replace(" ragged", "")
+    return table_line(*names_of(cell), *times, peer_time, *map(ratio_text, ratios), share, peer)
 
 
 def tables(cells: Sequence[Cell]) -> Iterator[str]:
@@ -77,7 +84,7 @@ def tables(cells: Sequence[Cell]) -> Iterator[str]:
         yield "|---|---|--:|--:|--:|--:|"
         for cell in scaled:
             times = cell.seconds[ONE_THREAD], cell.served_seconds
-            yield _line(*_names(cell), *map(_milliseconds, times), _ratio(times[0] / times[1]))
+            yield table_line(*names_of(cell), *map(milliseconds, times), ratio_text(times[0] / times[1]))
 
 
 def _summary(cells: Sequence[Cell]) -> Iterator[str]:
@@ -99,20 +106,22 @@ def _summary(cells: Sequence[Cell]) -> Iterator[str]:
                 if known := [(ratio, cell.key) for ratio, cell in zip(ratios, chosen, strict=True) if ratio]:
                     mean = statistics.geometric_mean(ratio for ratio, _ in known)
                     least, (case, size, _) = min(known)
-                    yield _line(name, sizes, threads, len(known), _ratio(mean), _ratio(least), f"`{case}` {size}")
+                    yield table_line(
+                        name, sizes, threads, len(known), ratio_text(mean), ratio_text(least), f"`{case}` {size}"
+                    )
 
 
-def _names(cell: Cell) -> tuple[str, str, int]:
+def names_of(cell: Cell) -> tuple[str, str, int]:
     return f"`{cell.case}`", cell.size, cell.threads
 
 
-def _line(*columns: object) -> str:
+def table_line(*columns: object) -> str:
     return f"| {' | '.join(map(str, columns))} |"
 
 
-def _milliseconds(seconds: float | None) -> str:
+def milliseconds(seconds: float | None) -> str:
     return "–" if seconds is None else f"{seconds * 1e3:.{3 if seconds < 1e-3 else 2}f}"
 
 
-def _ratio(ratio: float | None) -> str:
+def ratio_text(ratio: float | None) -> str:
     return "–" if ratio is None else f"{ratio:.2f}"

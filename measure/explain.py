@@ -72,7 +72,7 @@ def explain(bundle: Bundle, workload: Workload, device: str, threads: int) -> Ex
     counted = [work for work in works if work.arithmetic] or works
     useful, computed = sum(work.useful for work in counted), sum(work.computed for work in counted)
     arithmetics = {work.arithmetic for work in counted if work.arithmetic}
-    seconds = _time(kernel, batches) if kernel else None
+    seconds = _time(kernel, workload, batches) if kernel else None
     roof = roofline_of(kernel, batches) if kernel and has_roofline(target) else None
     mean_bytes = sum(total_bytes(program_of(operator), batch) for batch in batches) / len(batches)
     return Explanation(
@@ -101,8 +101,8 @@ def _batches(workload: Workload) -> Sequence[Lengths]:
     return batches[: max(1, _BATCH_BYTES // largest)]
 
 
-def _time(kernel: Kernel, batches: Sequence[Lengths]) -> float:
-    sampler = Sampler(program_of(kernel.manifest.operator))
+def _time(kernel: Kernel, workload: Workload, batches: Sequence[Lengths]) -> float:
+    sampler = Sampler(program_of(kernel.manifest.operator), laws=workload.shapes.indices)
     inputs = [sampler.inputs(lengths, seed) for seed, lengths in enumerate(batches)]
     calls: Sequence[Call] = [SelfTimed(timer) for arrays in inputs if (timer := kernel.executable.timer(arrays))]
     calls = calls or bound_calls(kernel, inputs)

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from measure import cores, timing
-from measure.bench.layouts import BatchLayout, RaggedBatch, as_float32
+from measure.bench.agreement import Results
+from measure.bench.layouts import BatchLayout, RaggedBatch, for_peers
 from measure.bench.peers.engine import Call, Engine
-from ragtune.runtime.arrays import Array
 from ragtune.runtime.kernel import Kernel
 
 SEED = 7919
@@ -25,13 +25,12 @@ class Prepared:
     """An implementation that has a batch in the form that it likes."""
 
     calls: Sequence[Call]
-    join: Callable[[Sequence[Any]], Array]
+    join: Callable[[Sequence[Any]], Results]
 
     def __call__(self) -> list[Any]:
         return [call() for call in self.calls]
 
-    def output(self) -> Array:
-        """Flat."""
+    def output(self) -> Results:
         return self.join(self())
 
 
@@ -66,21 +65,24 @@ def _warm_up(call: Prepared) -> bool:
 
 
 def of_kernel(kernel: Kernel) -> Implementation:
-    """A plain call, as in a user's program: it checks its arguments and allocates its result."""
+    """A plain call, as in a user's program: it checks its arguments and allocates its result.
+
+    A result that is written in place belongs to the caller, so each call is then given the same arrays.
+    """
+    updates = any(output.updated for output in kernel.manifest.signature.outputs)
 
     def prepare(batch: RaggedBatch) -> Prepared:
         call = functools.partial(kernel, **batch.arguments)
+        if updates:
+            call = functools.partial(call, out=call())
         return Prepared([call], functools.partial(BatchLayout("packed").join, batch))
 
     return prepare
 
 
 def of_engine(engine: Engine, layout: BatchLayout) -> Implementation:
-    """Peers are given float32, whatever the operator's dtype. Those that want less convert it, untimed."""
-
     def prepare(batch: RaggedBatch) -> Prepared:
-        arrays = {name: each if each.dtype.kind in "iu" else as_float32(each) for name, each in batch.arrays.items()}
-        batch = layout.recut(replace(batch, arrays=arrays))
+        batch = layout.recut(replace(batch, arrays=for_peers(batch.arrays)))
         return Prepared([engine.prepare(piece) for piece in layout.split(batch)], functools.partial(layout.join, batch))
 
     return prepare

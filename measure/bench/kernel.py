@@ -10,18 +10,20 @@ import psutil
 
 from measure import cores, timing
 from measure.bench import peers
+from measure.bench.agreement import allowed_difference, gap_between
 from measure.bench.implementation import SEED, Implementation, Prepared, interleaved, of_kernel
-from measure.bench.layouts import RaggedBatch, as_float32
+from measure.bench.layouts import RaggedBatch, for_peers
 from measure.bench.results import Comparison, Entry, Report, Thoroughness, report_of
-from measure.bench.screening import QUICK_SECONDS, Screened, Screening, allowed_difference
-from measure.check import difference
+from measure.bench.screening import QUICK_SECONDS, Screened, Screening
 from ragtune import Kernel, Workload, load
 from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.control_groups import within_memory_limit
 from tuner.ops import program_of
-from tuner.ops.samples import Sampler, total_bytes, work_of
+from tuner.ops.close_calls import has_jumps
+from tuner.ops.samples import Sampler, bytes_of, total_bytes, work_of
 
 _PASS_WORK = 1e10
+_PASS_BYTES = 1 << 30
 _MOST_BATCHES = 8
 _FEWEST_PASSES = 3
 
@@ -58,13 +60,13 @@ def comparison(
     thoroughness: Thoroughness,
     libraries: Sequence[str],
 ) -> Comparison:
-    threads, tolerance = kernels[0].threads, program_of(workload.operator).tolerance
+    threads, program = kernels[0].threads, program_of(workload.operator)
     batches, constants = draw_batches(kernels[0], workload, size)
     ours = [of_kernel(kernel.bind(**constants) if constants else kernel) for kernel in kernels]
-    weights = {name: as_float32(values) for name, values in constants.items()}
+    weights = for_peers(constants)
     with cores.reserve(threads):
         expected = ours[0](batches[0]).output()
-        screening = Screening(batches, expected, tolerance, thoroughness)
+        screening = Screening(batches, expected, program.tolerance, thoroughness)
         screened = [
             each
             for library in libraries
@@ -72,13 +74,15 @@ def comparison(
         ]
         screened.sort(key=lambda each: each.seconds)
         timed = [each for each in screened if each.implementation]
-        if not timed and (wrong := [each for each in screened if each.entry.note.startswith("not ranked")]):
+        wrong = [each for each in screened if each.entry.note.startswith("not ranked")]
+        # Where a rank or a comparison is a close call, two right answers differ. The peers' notes then say so.
+        if wrong and not timed and not has_jumps(program):
             raise RagtuneError(f"no peer agrees with the bundle: {wrong[0].entry.label} was {wrong[0].entry.note}")
         finalists = _finalists(timed, thoroughness)
         implementations = [*ours, *(each.implementation for each in finalists if each.implementation)]
         times, gaps = time_and_compare(implementations, batches, seconds)
 
-    if not max(gaps) <= allowed_difference(tolerance):
+    if not max(gaps) <= allowed_difference(program.tolerance):
         raise RagtuneError(
             f"outputs that agreed on the first batch differ by {max(gaps):.0e} of their scale on another"
         )
@@ -114,8 +118,11 @@ def draw_batches(
 ) -> tuple[list[RaggedBatch], dict[str, Any]]:
     """Batches that the search never saw, the most typical first, and the weights."""
     program = program_of(workload.operator)
-    work = np.mean([work_of(program, lengths).sum() for lengths in workload.draw(size, 4, SEED, held_out=True)])
-    count = min(max(int(_PASS_WORK / work), 2), most)
+    some = workload.draw(size, 4, SEED, held_out=True)
+    work = np.mean([work_of(program, lengths).sum() for lengths in some])
+    changing = [tensor for tensor in program.inputs if not program.is_constant(tensor.name)]
+    held = max(sum(bytes_of(program, tensor, lengths) for tensor in changing) for lengths in some)
+    count = min(max(min(int(_PASS_WORK / work), _PASS_BYTES // max(held, 1)), 2), most)
     first = program.offsets[0]
     drawn = [lengths for lengths in workload.draw(size, count, SEED, held_out=True) if lengths[first].any()]
     if not drawn:
@@ -142,9 +149,9 @@ def time_and_compare(
         [implementation(batch) for batch in batches] for implementation in implementations
     ]
     gaps = np.zeros(len(implementations))
-    for column in list(zip(*prepared, strict=True))[1:]:
+    for column in zip(*prepared, strict=True):
         expected = column[0].output()
-        gaps[1:] = np.maximum(gaps[1:], [difference(each.output(), expected) for each in column[1:]])
+        gaps[1:] = np.maximum(gaps[1:], [gap_between(each.output(), expected) for each in column[1:]])
     return interleaved(prepared, seconds, _FEWEST_PASSES), gaps.tolist()
 
 

@@ -92,17 +92,16 @@ class BatchLayout:
             for group in self.groups(lengths)
         ]
 
-    def join(self, batch: RaggedBatch, outputs: Sequence[Any]) -> Array:
-        """The whole result, flat and in float32, from the result of each piece."""
+    def join(self, batch: RaggedBatch, outputs: Sequence[Any]) -> list[Array]:
+        """Each whole result, flat, from the results of each piece."""
         if self.is_packed:
-            parts = outputs[0] if isinstance(outputs[0], list) else outputs
-            return np.concatenate([as_float32(part).reshape(-1) for part in parts])
+            return [_joined(result) for result in _each_result(outputs[0])]
         lengths = batch.lengths
         rows = {}
         for group, output in zip(self.groups(lengths), outputs, strict=True):
             dense = as_float32(output).reshape(len(group), lengths[group].max(), -1)
             rows.update({segment: dense[at, : lengths[segment]] for at, segment in enumerate(group)})
-        return np.concatenate([rows[segment] for segment in sorted(rows)]).reshape(-1)
+        return [np.concatenate([rows[segment] for segment in sorted(rows)]).reshape(-1)]
 
     def _gather(self, array: Array, batch: RaggedBatch, group: NDArray[np.int64]) -> Array:
         if self.is_packed:
@@ -119,6 +118,31 @@ class BatchLayout:
 def as_float32(values: Any) -> Array:
     """Of a NumPy array or a PyTorch tensor."""
     return np.asarray(values.float() if hasattr(values, "float") else values, np.float32)
+
+
+def for_peers(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Peers are given float32, whatever a float's dtype. Those that want less convert it, untimed."""
+    return {name: each if each.dtype.kind in "biu" else as_float32(each) for name, each in arrays.items()}
+
+
+def _each_result(output: Any) -> Sequence[Any]:
+    if isinstance(output, list) and isinstance(output[0], tuple):
+        return [list(parts) for parts in zip(*output, strict=True)]
+    return output if isinstance(output, tuple) else [output]
+
+
+def _joined(result: Any) -> Array:
+    return np.concatenate(
+        [_comparable(part).reshape(-1) for part in (result if isinstance(result, list) else [result])]
+    )
+
+
+def _comparable(values: Any) -> Array:
+    """In float32, or in int64 if it holds integers."""
+    if hasattr(values, "is_floating_point") and values.is_floating_point():
+        return as_float32(values)
+    array = np.asarray(values)
+    return array.astype(np.int64 if array.dtype.kind in "biu" else np.float32, copy=False)
 
 
 def variants(name: str, batch_size: int) -> list[BatchLayout]:

@@ -88,7 +88,7 @@ def _comparisons(
     prepared = [[implementation(batch) for batch in batches] for implementation in implementations]
     expected = None
     for entry, row in zip(entries, prepared, strict=True):
-        output = np.concatenate([each.output() for each in row])
+        output = np.concatenate([each.output()[0] for each in row])
         expected = output if expected is None else expected
         entry.difference = _compare(model, entry, output, expected)
     times = interleaved(prepared, seconds, _FEWEST_PASSES)
@@ -109,7 +109,7 @@ def _comparisons(
 
 
 def _ours(model: Model, batch: RaggedBatch) -> Prepared:
-    return Prepared([functools.partial(model, output=None, **batch.arguments)], lambda outputs: outputs[0].reshape(-1))
+    return Prepared([functools.partial(model, output=None, **batch.arguments)], lambda outputs: [outputs[0].ravel()])
 
 
 def _middle(batch: RaggedBatch) -> RaggedBatch:
@@ -130,7 +130,7 @@ def _implementation(model: Model, engine: Engine, layout: BatchLayout) -> Implem
 
     def by_sequence(batch: RaggedBatch) -> Prepared:
         order = np.argsort(np.concatenate(layout.groups(batch.lengths)))
-        return replace(by_token(batch), join=lambda parts: np.concatenate([*map(as_float32, parts)])[order].ravel())
+        return replace(by_token(batch), join=lambda parts: [np.concatenate([*map(as_float32, parts)])[order].ravel()])
 
     return by_sequence
 

@@ -14,6 +14,8 @@ from ragtune.runtime.target import allowed_cpus, host_target
 from tuner.ops.samples import Lengths
 
 OURS = "ragtune"
+IN_INT8 = "in int8"
+"""It is in the name of an engine that rounds its inputs to int8."""
 
 Thoroughness = Literal["quick", "normal", "thorough"]
 """How much time goes to peers that lose clearly."""
@@ -30,13 +32,13 @@ class Entry(BaseModel):
     timing: Literal["interleaved", "screened"] | None = None
     """`screened` lost clearly on the first batch, and its time is scaled from that batch."""
     difference: float | None = None
-    """The largest difference from the bundle's output, as a share of its scale."""
+    """The largest difference from the bundle's output, as a share of its scale. Of integers, the share that differ."""
     note: str = ""
     """Why there is no time."""
 
     @property
     def is_float32(self) -> bool:
-        return not self.library.endswith(("bfloat16", "int8"))
+        return not self.library.endswith(("bfloat16", "int8")) and IN_INT8 not in self.variant
 
     @property
     def label(self) -> str:
@@ -110,6 +112,22 @@ class SideBySide:
     shortlist: list[str]
     """The peers that are worth trying again on this workload."""
     batches: list[Lengths]
+    named_peers: dict[str, float]
+    """For each name that was asked for, the fastest peer with that in its label."""
+    scratch_bytes: dict[str, int]
+    """The most that a call of each bundle holds beyond its inputs, its packed weights and its results."""
+
+
+@dataclass(frozen=True)
+class PeerChoice:
+    """Which peers a side-by-side timing takes."""
+
+    shortlist: Sequence[str] = ()
+    """Their labels. If it is empty, all are screened."""
+    named: Sequence[str] = ()
+    """The fastest peer with each of these in its label is timed, even if it loses clearly."""
+    libraries: Sequence[str] | None = None
+    """By default, all that are installed."""
 
 
 def report_of(

@@ -11,13 +11,12 @@ from dataclasses import dataclass
 import psutil
 
 from measure import cores, timing
+from measure.bench.agreement import Results, allowed_difference, gap_between
 from measure.bench.implementation import Implementation, of_engine
 from measure.bench.layouts import BatchLayout, RaggedBatch, variants
 from measure.bench.peers import BFLOAT16
 from measure.bench.peers.engine import Engine
 from measure.bench.results import Entry, Thoroughness
-from measure.check import difference
-from ragtune.runtime.arrays import Array
 from ragtune.runtime.control_groups import within_memory_limit
 
 QUICK_SECONDS = 0.02
@@ -45,14 +44,9 @@ def entry_of(library: str, engine: Engine, layout: BatchLayout) -> Entry:
     return Entry(library=library, layout=layout.name, variant=engine.name + layout.setting)
 
 
-def allowed_difference(tolerance: float) -> float:
-    """Between a peer's output and the bundle's, each of which has its own error."""
-    return max(2 * tolerance, 1e-3)
-
-
 class Screening:
     def __init__(
-        self, batches: Sequence[RaggedBatch], expected: Array, tolerance: float, thoroughness: Thoroughness
+        self, batches: Sequence[RaggedBatch], expected: Results, tolerance: float, thoroughness: Thoroughness
     ) -> None:
         """`expected` is the bundle's output for the first batch. The others must only fit in memory."""
         self._batches, self._expected = batches, expected
@@ -102,7 +96,7 @@ class Screening:
             entry.note = f"does not run: {(str(error).strip() or type(error).__name__).splitlines()[0][:160]}"
             return Screened(entry)
         was_cold = _page_faults() - faults > _FEW_FAULTS
-        gap = difference(output, self._expected)
+        gap = gap_between(output, self._expected)
         if not gap <= self._tolerance:
             entry.note = f"not ranked: its output differs from the bundle's by {gap:.0e} of the scale"
             return Screened(entry)
@@ -122,7 +116,7 @@ class Screening:
             padding = 1.0 if layout.is_packed else sum(map(math.prod, shapes)) / batch.offsets[-1]
             if self._calls_are_slow and padding > _MOST_PADDING[self._thoroughness]:
                 return f"padding multiplies its rows by {padding:.1f}"
-            held = sum(array.nbytes for array in batch.arrays.values()) + self._expected.nbytes
+            held = sum(array.nbytes for array in (*batch.arrays.values(), *self._expected))
             scratch = max(engine.scratch_bytes(*shape) for shape in shapes)
             needed = max(needed, int(held * padding * len(self._batches)) + scratch)
         if needed > within_memory_limit(psutil.virtual_memory().available) / 2:

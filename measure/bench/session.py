@@ -17,7 +17,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from measure.bench.results import Report, SideBySide, Thoroughness
+from measure.bench.results import PeerChoice, Report, SideBySide, Thoroughness
 from measure.roofline import Roofline, roofline_of
 from ragtune import Workload, load_kernel
 from ragtune.errors import RagtuneError
@@ -63,10 +63,10 @@ class BenchSession:
         return self._defaults[operator]
 
     def side_by_side(
-        self, bundles: Mapping[str, tuple[bytes, int]], workload: Workload, seconds: float, shortlist: Sequence[str]
+        self, bundles: Mapping[str, tuple[bytes, int]], workload: Workload, seconds: float, choice: PeerChoice
     ) -> SideBySide:
-        """Each bundle comes with the threads to run it on. An empty `shortlist` has all peers screened."""
-        found: SideBySide = self._timer.call(_side_by_side, bundles, workload, self._threads, seconds, shortlist)
+        """Each bundle comes with the threads to run it on."""
+        found: SideBySide = self._timer.call(_side_by_side, bundles, workload, self._threads, seconds, choice)
         return found
 
     def roofline(self, bundle: bytes, batches: Sequence[Lengths]) -> Roofline:

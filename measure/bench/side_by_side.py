@@ -9,15 +9,17 @@ import numpy as np
 
 from measure import cores, timing
 from measure.bench import peers
-from measure.bench.implementation import Implementation, of_engine, of_kernel
+from measure.bench.agreement import allowed_difference
+from measure.bench.implementation import Implementation, of_engine
 from measure.bench.kernel import draw_batches, set_up_pytorch, time_and_compare
-from measure.bench.layouts import RaggedBatch, as_float32, variants
+from measure.bench.layouts import RaggedBatch, for_peers, variants
 from measure.bench.peers.engine import Engine
-from measure.bench.results import SideBySide
-from measure.bench.screening import Screening, allowed_difference, entry_of
-from measure.check import difference
-from ragtune import Workload, load
+from measure.bench.relatives import of_relative, tolerance_of
+from measure.bench.results import PeerChoice, SideBySide
+from measure.bench.screening import Screening, entry_of
+from ragtune import Kernel, Workload, load
 from ragtune.errors import RagtuneError
+from ragtune.runtime.executors.cpu.executable import CpuExecutable
 from tuner.ops import program_of
 
 _MOST_BATCHES = 4
@@ -33,45 +35,53 @@ class _Peer:
 
 
 def run_side_by_side(
-    bundles: Mapping[str, tuple[bytes, int]], workload: Workload, threads: int, seconds: float, shortlist: Sequence[str]
+    bundles: Mapping[str, tuple[bytes, int]], workload: Workload, threads: int, seconds: float, choice: PeerChoice
 ) -> SideBySide:
-    """At the workload's smallest batch size. Every output must agree with the first bundle's."""
+    """At the workload's smallest batch size. Every output must agree with the first bundle's.
+
+    A later bundle may be of a related operator, which is given the same values in its own form.
+    """
     program, size = program_of(workload.operator), min(workload.batch_sizes())
     kernels = [load(bundle, threads=count) for bundle, count in bundles.values()]
-    if "pytorch" in peers.installed():
+    libraries = [each for each in peers.installed() if choice.libraries is None or each in choice.libraries]
+    if "pytorch" in libraries:
         set_up_pytorch(threads)
     batches, constants = draw_batches(kernels[0], workload, size, _MOST_BATCHES)
-    ours = [of_kernel(kernel.bind(**constants) if constants else kernel) for kernel in kernels]
-    weights = {name: as_float32(values) for name, values in constants.items()}
-    engines = {library: peers.engines(library, workload.operator, weights, threads) for library in peers.installed()}
-    known = _by_label(engines, size)
+    bound = [kernel.bind(**constants) if constants else kernel for kernel in kernels]
+    ours = [of_relative(kernel, workload.operator) for kernel in bound]
+    weights = for_peers(constants)
+    engines = {library: peers.engines(library, workload.operator, weights, threads) for library in libraries}
+    known, shortlist = _by_label(engines, size), choice.shortlist
     with cores.reserve(threads):
+        expected = ours[0](batches[0]).output()
         if shortlist and set(shortlist) <= set(known):
             first_times = {label: _seconds(known[label], batches[0]) for label in shortlist}
         else:
-            screening = Screening(batches, ours[0](batches[0]).output(), program.tolerance, "normal")
+            screening = Screening(batches, expected, program.tolerance, "normal")
             screened = [each for library in engines for each in screening.run(library, engines[library])]
             first_times = {each.entry.label: each.seconds for each in screened if each.implementation}
-            shortlist = _closest(first_times, known, *_SHORTLIST)
+            shortlist = _closest(first_times, known, choice.named, *_SHORTLIST)
         if not first_times:
             raise RagtuneError("no installed peer runs and agrees with the bundle")
-        finalists = _closest(first_times, known, *_FINALISTS)
+        finalists = _closest(first_times, known, choice.named, *_FINALISTS)
         implementations = [*ours, *(known[label].implementation for label in finalists)]
         times, gaps = time_and_compare(implementations, batches, seconds)
-        expected = ours[0](batches[0]).output()
-        on_first = [difference(each(batches[0]).output(), expected) for each in implementations]
 
     names = [*bundles, *finalists]
-    for name, gap in zip(names, np.maximum(gaps, on_first), strict=True):
-        if not gap <= allowed_difference(program.tolerance):
+    tolerances = [*(tolerance_of(each, workload.operator) for each in kernels), *[program.tolerance] * len(finalists)]
+    for name, gap, tolerance in zip(names, gaps, tolerances, strict=True):
+        if not gap <= allowed_difference(tolerance):
             raise RagtuneError(f"{name} differs from {names[0]} by {gap:.0e} of the output's scale")
     found = {name: each.seconds for name, each in zip(names, times, strict=True)}
+    named = {name: [found[label] for label in finalists if name in label] for name in choice.named}
     return SideBySide(
         bundles={name: found[name] for name in bundles},
         peers={label: found[label] for label in finalists if not known[label].is_prepadded},
         prepadded_peers={label: found[label] for label in finalists if known[label].is_prepadded},
         shortlist=list(shortlist),
         batches=[{name: np.diff(batch.arguments[name]) for name in program.offsets} for batch in batches],
+        named_peers={name: min(each) for name, each in named.items() if each},
+        scratch_bytes={name: _scratch_bytes(kernel) for name, kernel in zip(bundles, bound, strict=True)},
     )
 
 
@@ -85,15 +95,25 @@ def _by_label(engines: Mapping[str, Sequence[Engine]], batch_size: int) -> dict[
     return known
 
 
+def _scratch_bytes(kernel: Kernel) -> int:
+    """A kernel keeps the block that its largest call needed."""
+    assert isinstance(kernel.executable, CpuExecutable)
+    return sum(len(block) for block, _ in kernel.executable.runner._scratch.idle)
+
+
 def _seconds(peer: _Peer, batch: RaggedBatch) -> float:
     prepared = peer.implementation(batch)
     cores.settle()
     return timing.seconds_of(prepared, passes=2)
 
 
-def _closest(times: Mapping[str, float], known: Mapping[str, _Peer], count: int, margin: float) -> list[str]:
-    """The fastest on packed inputs, and the fastest of all."""
+def _closest(
+    times: Mapping[str, float], known: Mapping[str, _Peer], named: Sequence[str], count: int, margin: float
+) -> list[str]:
+    """The fastest on packed inputs, the fastest of all, and the fastest of each name."""
     everyone = sorted(times, key=times.__getitem__)
     packed = [label for label in everyone if not known[label].is_prepadded]
     close = [label for some in (packed, everyone) for label in some[:count] if times[label] <= margin * times[some[0]]]
+    for name in named:
+        close += [label for label in everyone if name in label][:1]
     return list(dict.fromkeys(close))

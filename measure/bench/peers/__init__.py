@@ -11,12 +11,14 @@ from types import ModuleType
 from measure.bench.layouts import Piece
 from measure.bench.peers.engine import Call, Engine, Setting
 from measure.bench.peers.patterns import Match, match
-from ragtune.operators import Attention, Expression, Operator
+from ragtune.operators import Attention, Expression, GroupedMatmul, Linear, Operator
 from ragtune.runtime.arrays import Array
 from tuner.ops import program_of
 
 FAMILIES = {
     **{kind: kind for kind in ("attention", "linear", "grouped_matmul", "layer_norm", "vgemm")},
+    **{kind: kind for kind in ("paged_attention", "moe")},
+    "embedding_bag": "bags",
     **dict.fromkeys(("segment_reduce", "segment_softmax"), "segments"),
     **dict.fromkeys(("trmm", "tradd", "trmul"), "triangular"),
     "expression": "general",
@@ -25,12 +27,15 @@ FAMILIES = {
 EXPRESSION_FAMILIES = (
     "adapter",
     "bags",
+    "graph_attention",
     "late_interaction",
     "linear_attention",
     "nearest",
     "pointwise_attention",
     "projected_attention",
+    "ranks",
     "running_sum",
+    "scatter_add",
     "segments",
     "target_attention",
 )
@@ -38,7 +43,7 @@ EXPRESSION_FAMILIES = (
 
 BFLOAT16 = "pytorch_bfloat16"
 """It takes part when the operator itself permits less than float32."""
-_WITH_BFLOAT16 = ("attention", "linear", "grouped_matmul")
+_WITH_BFLOAT16 = ("attention", "linear", "grouped_matmul", "quantized", "moe")
 """The first two of their PyTorch engines take `Setting.dtype`."""
 
 LIBRARIES = {
@@ -57,8 +62,10 @@ def installed() -> list[str]:
 
 def family_of(operator: Operator) -> tuple[str, Match | None]:
     """The module that has its peers, and the pattern by which that knows it."""
-    if isinstance(operator, Attention) and (operator.cross or operator.window):
+    if isinstance(operator, Attention) and (operator.cross or operator.window or operator.softcap or operator.lse):
         return "masked_attention", None
+    if isinstance(operator, Linear | GroupedMatmul) and operator.weights:
+        return "quantized", None
     if isinstance(operator, Expression):
         program = program_of(operator)
         for family in EXPRESSION_FAMILIES:

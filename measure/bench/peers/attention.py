@@ -9,13 +9,13 @@ import numpy as np
 
 from measure.bench.layouts import Piece
 from measure.bench.peers.engine import Call, Engine, Setting
-from ragtune.operators import Attention
+from ragtune.operators import Attention, AttentionFields
 from ragtune.runtime.arrays import Array
 
 _LAYOUTS = ("loop", "sorted", "padded")
 
 
-def scale_of(operator: Attention) -> float:
+def scale_of(operator: AttentionFields) -> float:
     return operator.head_dim**-0.5 if operator.scale is None else operator.scale
 
 

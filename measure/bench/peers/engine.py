@@ -42,7 +42,10 @@ class Engine:
     layouts: tuple[str, ...]
     """The likely best first: when calls are slow, an engine that loses there is not tried on the rest."""
     prepare: Callable[[Piece], Call]
-    """Untimed. The call that it returns is timed, and gives an array with the piece's leading dimensions."""
+    """Untimed. The call that it returns is timed, and gives an array with the piece's leading dimensions.
+
+    Several results are a tuple. In a packed layout, a list holds the parts of a result, or of such tuples.
+    """
     scratch_bytes: Callable[[int, int], int] = lambda sequences, longest: 0
     """For a piece, if that can dwarf its inputs."""
     pads_untimed: bool = False

@@ -53,15 +53,15 @@ def pytorch(setting: Setting) -> Iterator[Engine]:
             )
             for number in range(len(piece.lengths))
         ]
-        return lambda: [translated(segment) for segment in segments]
+        return lambda: translated(segments)
 
-    if len(program.outputs) == 1:
-        yield Engine(NAME, ("ragged",), prepare)
+    yield Engine(NAME, ("ragged",), prepare)
 
 
 def _extents(program: Program, arrays: dict[str, Array]) -> dict[str, Array]:
     """Each dimension's size in each segment."""
     sizes = {name: dim.size for name, dim in program.dims.items()}
+    sizes |= {name: int(arrays[name]) for name in program.named_sizes}
     for tensor in program.inputs:
         if program.layout(tensor) != "flat":
             sizes |= zip(tensor.dims, arrays[tensor.name].shape, strict=True)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from measure.bench.layouts import Piece
 from measure.bench.peers.engine import Call, Engine, Setting
 from ragtune.operators import GroupedMatmul
+from ragtune.runtime.arrays import Array
 
 
 def pytorch(setting: Setting) -> Iterator[Engine]:
@@ -39,19 +41,26 @@ def pytorch(setting: Setting) -> Iterator[Engine]:
     yield Engine("bmm", ("padded",), padded)
 
 
+def onnx_loop(setting: Setting, name: str, nodes: list[Any], weights: Mapping[str, Array]) -> Engine:
+    """The loop is inside one graph: one call, and one thread pool. The nodes make `out0` from `x0`, and so on."""
+    from measure.bench.peers.onnx_graph import Graph
+
+    operator: GroupedMatmul = setting.operator
+    kinds = {f"x{group}": (np.float32, [None, operator.in_features]) for group in range(operator.groups)}
+    graph = Graph(nodes, kinds, weights, setting.threads, [f"out{group}" for group in range(operator.groups)])
+
+    def prepare(piece: Piece) -> Call:
+        x, cuts = piece.arrays["x"][0], piece.offsets[1:-1].tolist()
+        return graph.bind(dict(zip(kinds, np.split(x, cuts), strict=True)), (len(x), operator.out_features), cuts)
+
+    return Engine(name, ("packed",), prepare)
+
+
 def onnxruntime(setting: Setting) -> Iterator[Engine]:
     from measure.bench.peers.onnx_graph import Graph, node
 
     operator: GroupedMatmul = setting.operator
     weight, groups = setting.constants["weight"].transpose(0, 2, 1), range(operator.groups)
-    # The loop is inside one graph: one call, and one thread pool.
-    loop = Graph(
-        [node("MatMul", [f"x{group}", f"weight{group}"], [f"out{group}"]) for group in groups],
-        {f"x{group}": (np.float32, [None, operator.in_features]) for group in groups},
-        {f"weight{group}": weight[group] for group in groups},
-        setting.threads,
-        [f"out{group}" for group in groups],
-    )
     batched = Graph(
         [node("MatMul", ["x", "weight"], ["out"])],
         {"x": (np.float32, [operator.groups, None, operator.in_features])},
@@ -59,15 +68,12 @@ def onnxruntime(setting: Setting) -> Iterator[Engine]:
         setting.threads,
     )
 
-    def each_group(piece: Piece) -> Call:
-        x, cuts = piece.arrays["x"][0], piece.offsets[1:-1].tolist()
-        inputs = {f"x{group}": rows for group, rows in enumerate(np.split(x, cuts))}
-        return loop.bind(inputs, (len(x), operator.out_features), cuts)
-
     def padded(piece: Piece) -> Call:
         return batched.bind(piece.arrays, (*piece.arrays["x"].shape[:2], operator.out_features))
 
-    yield Engine("a loop of MatMul in one graph", ("packed",), each_group)
+    nodes = [node("MatMul", [f"x{group}", f"weight{group}"], [f"out{group}"]) for group in groups]
+    weights = {f"weight{group}": weight[group] for group in groups}
+    yield onnx_loop(setting, "a loop of MatMul in one graph", nodes, weights)
     yield Engine("MatMul", ("padded",), padded)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from measure.bench.layouts import Piece
 from measure.bench.peers.engine import Call, Engine, Setting
 from ragtune.operators import Linear
+from ragtune.runtime.arrays import Array
 
 _LAYOUTS = ("blocks", "packed", "loop", "sorted", "padded")
 
@@ -56,32 +57,41 @@ def numpy(setting: Setting) -> Iterator[Engine]:
         yield Engine("matmul, weights first", ("packed",), functools.partial(prepare, lambda x: (weight @ x.T).T))
 
 
-def onnxruntime(setting: Setting) -> Iterator[Engine]:
-    from measure.bench.peers.onnx_graph import Graph, node
+def activation_nodes(activation: str) -> list[Any]:
+    """From `y` to `out`. The session's optimiser fuses Relu into a Gemm, and Sigmoid and Mul into one step."""
+    from measure.bench.peers.onnx_graph import node
 
-    operator: Linear = setting.operator
-    activation, bias = operator.activation, ["bias"] if operator.bias else []
-    weights = {**setting.constants, "weight": setting.constants["weight"].T}
-
-    def engine(name: str, nodes: list[Any]) -> Engine:
-        graph = Graph(nodes, {"x": (np.float32, [None, operator.in_features])}, weights, setting.threads)
-
-        def prepare(piece: Piece) -> Call:
-            x = piece.arrays["x"].reshape(-1, operator.in_features)
-            return graph.bind({"x": x}, (len(x), operator.out_features))
-
-        return Engine(name, _LAYOUTS, prepare)
-
-    # The session's optimiser fuses Relu into the Gemm, and Sigmoid and Mul into one step.
-    tail = {
+    return {
         "none": [],
         "relu": [node("Relu", ["y"], ["out"])],
         "gelu": [node("Gelu", ["y"], ["out"])],
         "gelu_tanh": [node("Gelu", ["y"], ["out"], approximate="tanh")],
         "silu": [node("Sigmoid", ["y"], ["gate"]), node("Mul", ["y", "gate"], ["out"])],
     }[activation]
-    yield engine("Gemm", [node("Gemm", ["x", "weight", *bias], ["y" if tail else "out"]), *tail])
+
+
+def onnx_engine(setting: Setting, name: str, nodes: list[Any], weights: Mapping[str, Array]) -> Engine:
+    """The nodes make `out` from `x`."""
+    from measure.bench.peers.onnx_graph import Graph
+
+    operator: Linear = setting.operator
+    graph = Graph(nodes, {"x": (np.float32, [None, operator.in_features])}, weights, setting.threads)
+
+    def prepare(piece: Piece) -> Call:
+        x = piece.arrays["x"].reshape(-1, operator.in_features)
+        return graph.bind({"x": x}, (len(x), operator.out_features))
+
+    return Engine(name, _LAYOUTS, prepare)
+
+
+def onnxruntime(setting: Setting) -> Iterator[Engine]:
+    from measure.bench.peers.onnx_graph import node
+
+    operator: Linear = setting.operator
+    activation, bias = operator.activation, ["bias"] if operator.bias else []
+    weights, tail = {**setting.constants, "weight": setting.constants["weight"].T}, activation_nodes(activation)
+    yield onnx_engine(setting, "Gemm", [node("Gemm", ["x", "weight", *bias], ["y" if tail else "out"]), *tail], weights)
     if bias and activation in ("gelu", "gelu_tanh"):
         fused = "BiasGelu" if activation == "gelu" else "FastGelu"
         nodes = [node("MatMul", ["x", "weight"], ["y"]), node(fused, ["y", "bias"], ["out"], domain="com.microsoft")]
-        yield engine(f"MatMul and {fused}", nodes)
+        yield onnx_engine(setting, f"MatMul and {fused}", nodes, weights)

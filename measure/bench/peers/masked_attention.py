@@ -1,4 +1,4 @@
-"""Peers for attention with a window, or with keys of their own, as in decoding: a call for each sequence.
+"""Peers for attention with a window, a soft cap, `lse`, or keys of its own, as in decoding: a call for each sequence.
 
 Most take the heads of a group as more rows of queries, so that the keys which they share are read once.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,70 +15,109 @@ import numpy as np
 from measure.bench.layouts import Piece
 from measure.bench.peers.attention import scale_of
 from measure.bench.peers.engine import Call, Engine, Setting
-from measure.bench.peers.operands import Operands, loop
-from ragtune.operators import Attention
+from measure.bench.peers.operands import Operands, OperandsOf, loop
+from ragtune.operators import Attention, AttentionFields
 from ragtune.runtime.arrays import Array
 
-_Arrays = dict[str, Array]
+Arrays = dict[str, Array]
+Bind = Callable[[Arrays, tuple[int, ...]], Call]
+"""From one sequence's `q`, `k` and `v`, and its result's shape."""
 
 
-def _loop(operator: Attention, name: str, bind: Callable[[_Arrays, tuple[int, ...]], Call]) -> Engine:
+def sequence_loop(operator: AttentionFields, name: str, bind: Bind, operands_of: OperandsOf | None = None) -> Engine:
     def operands(piece: Piece) -> Operands:
         keys = piece.arrays[operator.offsets_arguments[-1]]
         inputs = {name: (piece.arrays[name], piece.offsets if name == "q" else keys) for name in "qkv"}
         return Operands(inputs, piece.offsets, (operator.heads, operator.head_dim))
 
-    return loop(name, operands, bind, lambda count, longest: (16 + 12 * operator.heads) * longest**2)
+    def without_keys(shape: tuple[int, ...]) -> Any:
+        out = np.zeros(shape, np.float32)
+        return (out, np.full(shape[:2], -np.inf, np.float32)) if operator.lse else out
+
+    def scores(sequences: int, longest: int) -> int:
+        return (16 + 12 * operator.heads) * longest**2
+
+    return loop(name, operands_of or operands, bind, scores, without_keys)
 
 
-def _bias(operator: Attention, arrays: _Arrays, repeats: int = 1) -> Array | None:
+def _allowed(operator: AttentionFields, queries: int, keys: int) -> Array:
+    behind, (before, after) = np.arange(keys - queries, keys)[:, None] - np.arange(keys), operator.reach
+    allowed: Array = (behind <= (keys if before is None else before)) & (
+        -behind <= (queries if after is None else after)
+    )
+    return allowed
+
+
+def _bias(operator: AttentionFields, arrays: Arrays, repeats: int = 1) -> Array | None:
     """`[queries × repeats, keys]`, or None if no key is excluded."""
-    queries, keys = len(arrays["q"]), len(arrays["k"])
-    behind = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
-    allowed = (abs(behind) < (operator.window or queries + keys)) & ((behind >= 0) | (not operator.causal))
+    allowed = _allowed(operator, len(arrays["q"]), len(arrays["k"]))
     return None if allowed.all() else np.where(allowed, np.float32(0), np.float32(-np.inf)).repeat(repeats, 0)
 
 
-def _by_group(arrays: _Arrays) -> tuple[Array, Array, Array]:
+def _by_group(arrays: Arrays) -> tuple[Array, Array, Array]:
     """Views: `[groups, queries, heads of a group, features]`, and twice `[groups, keys, features]`."""
     q, k, v = (arrays[name] for name in "qkv")
     return q.reshape(len(q), k.shape[1], -1, q.shape[2]).swapaxes(0, 1), k.swapaxes(0, 1), v.swapaxes(0, 1)
 
 
-def pytorch(setting: Setting) -> Iterator[Engine]:
+def pytorch_binds(operator: AttentionFields, is_heads_first: bool = False) -> Iterator[tuple[str, Bind]]:
+    """Each keeps views of the keys and values. `is_heads_first` says that each head's are stored together."""
     import torch
     from torch.nn.functional import scaled_dot_product_attention
 
-    operator: Attention = setting.operator
     groups, scale, nothing = operator.kv_heads or operator.heads, scale_of(operator), torch.zeros(())
-    members = operator.heads // groups
+    members, cap = operator.heads // groups, operator.softcap
 
-    def bias_of(arrays: _Arrays, repeats: int) -> Any:
+    def bias_of(arrays: Arrays, repeats: int) -> Any:
         bias = _bias(operator, arrays, repeats)
         return None if bias is None else torch.from_numpy(bias)
 
-    def attend(q: Any, keys: Any, v: Any, bias: Any) -> Any:
-        scores = torch.baddbmm(nothing if bias is None else bias, q, keys, beta=bias is not None, alpha=scale)
-        return torch.bmm(scores.softmax(2), v)
+    def scores_of(q: Any, keys: Any, bias: Any) -> Any:
+        if cap is None:
+            return torch.baddbmm(nothing if bias is None else bias, q, keys, beta=bias is not None, alpha=scale)
+        scores = torch.baddbmm(nothing, q, keys, beta=0, alpha=scale / cap).tanh_().mul_(cap)
+        return scores if bias is None else scores.add_(bias)
 
-    def fused(arrays: _Arrays, shape: tuple[int, ...]) -> Call:
+    def fused(arrays: Arrays, shape: tuple[int, ...]) -> Call:
         q, k, v = (torch.from_numpy(arrays[name]).transpose(0, 1)[None] for name in "qkv")
-        bias = bias_of(arrays, 1)
-        return lambda: scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=members > 1).transpose(1, 2)
+        is_causal = operator.reach == (None, 0) and q.shape[2] == k.shape[2]
+        bias = None if is_causal else bias_of(arrays, 1)
+        return lambda: scaled_dot_product_attention(
+            q, k, v, bias, is_causal=is_causal, scale=scale, enable_gqa=members > 1
+        ).transpose(1, 2)
 
-    def fused_rows(arrays: _Arrays, shape: tuple[int, ...]) -> Call:
+    def fused_rows(arrays: Arrays, shape: tuple[int, ...]) -> Call:
         q, k, v = (torch.from_numpy(each[None]) for each in _by_group(arrays))
         bias = bias_of(arrays, members)
         return lambda: (
             scaled_dot_product_attention(q.flatten(2, 3), k, v, bias, scale=scale).reshape_as(q).transpose(1, 2)
         )
 
-    def products(arrays: _Arrays, shape: tuple[int, ...]) -> Call:
+    def fused_with_lse(arrays: Arrays, shape: tuple[int, ...]) -> Call:
+        """The kernel behind `scaled_dot_product_attention`, which drops this second result."""
+        q, k, v = (torch.from_numpy(each[None]) for each in _by_group(arrays))
+        bias, attend = bias_of(arrays, members), torch._scaled_dot_product_flash_attention_for_cpu
+
+        def call() -> Any:
+            out, lse = attend(q.flatten(2, 3), k, v, attn_mask=bias, scale=scale)
+            return out.reshape_as(q).transpose(1, 2), lse.reshape(q.shape[:4]).transpose(1, 2)
+
+        return call if _allowed(operator, shape[0], k.shape[2]).any(1).all() else products(arrays, shape)
+
+    def products(arrays: Arrays, shape: tuple[int, ...]) -> Call:
         q, k, v = map(torch.from_numpy, _by_group(arrays))
         keys, bias = k.mT, bias_of(arrays, members)
-        return lambda: attend(q.flatten(1, 2), keys, v, bias).view(q.shape).transpose(0, 1)
+        all_see_keys = _allowed(operator, shape[0], k.shape[1]).any(1).all()
 
-    def block_diagonal(arrays: _Arrays, shape: tuple[int, ...]) -> Call:
+        def call() -> Any:
+            scores = scores_of(q.flatten(1, 2), keys, bias)
+            out = torch.bmm(scores.softmax(2), v).view(q.shape).transpose(0, 1)
+            out = out if all_see_keys else out.nan_to_num_(0)
+            return (out, scores.logsumexp(2).view(q.shape[:3]).transpose(0, 1)) if operator.lse else out
+
+        return call
+
+    def block_diagonal(arrays: Arrays, shape: tuple[int, ...]) -> Call:
         """More arithmetic, but one query then reads keys and values in the order that they are stored."""
         if len(arrays["q"]) > 1:
             return products(arrays, shape)
@@ -86,64 +126,105 @@ def pytorch(setting: Setting) -> Iterator[Engine]:
         own, keys, bias = torch.eye(groups)[:, None, :, None], k.mT, bias_of(arrays, 1)
 
         def call() -> Any:
-            out = attend((q * own).view(1, operator.heads, -1), keys, v, bias)
-            return out.view(groups, members, groups, -1).diagonal(0, 0, 2).permute(2, 0, 1)
+            scores = scores_of((q * own).view(1, operator.heads, -1), keys, bias)
+            out = torch.bmm(scores.softmax(2), v).view(groups, members, groups, -1).diagonal(0, 0, 2).permute(2, 0, 1)
+            return (out, scores.logsumexp(2)) if operator.lse else out
 
         return call
 
-    if members > 1:
-        yield _loop(operator, "scaled_dot_product_attention, a group's heads as rows", fused_rows)
-    yield _loop(operator, "bmm and softmax", products)
-    if operator.cross and groups > 1:
-        yield _loop(operator, "mm with block-diagonal queries", block_diagonal)
-    yield _loop(operator, "scaled_dot_product_attention", fused)
+    is_plain = cap is None and not operator.lse
+    if is_plain and members > 1:
+        yield "scaled_dot_product_attention, a group's heads as rows", fused_rows
+    if operator.lse and cap is None:
+        yield "flash attention, a group's heads as rows", fused_with_lse
+    yield "bmm and softmax", products
+    if len(operator.offsets_arguments) > 1 and groups > 1 and not is_heads_first:
+        yield "mm with block-diagonal queries", block_diagonal
+    if is_plain:
+        yield "scaled_dot_product_attention", fused
+
+
+def pytorch(setting: Setting) -> Iterator[Engine]:
+    for name, bind in pytorch_binds(setting.operator):
+        yield sequence_loop(setting.operator, name, bind)
 
 
 def numpy(setting: Setting) -> Iterator[Engine]:
     operator: Attention = setting.operator
-    scale = np.float32(scale_of(operator))
+    cap = operator.softcap
+    scale = np.float32(scale_of(operator) / (cap or 1))
 
-    def products(arrays: _Arrays, shape: tuple[int, ...]) -> Call:
+    def products(arrays: Arrays, shape: tuple[int, ...]) -> Call:
         q, k, v = _by_group(arrays)
         bias = _bias(operator, arrays, q.shape[2])
 
         def call() -> Any:
             scores = (q * scale).reshape(len(q), -1, q.shape[3]) @ k.swapaxes(1, 2)
+            if cap:
+                scores = np.tanh(scores, out=scores) * np.float32(cap)
             if bias is not None:
                 scores += bias
-            scores -= scores.max(2, keepdims=True)
+            maxima = scores.max(2, keepdims=True)
+            scores -= maxima
             weights = np.exp(scores, out=scores)
-            return (weights @ v / weights.sum(2, keepdims=True)).reshape(q.shape).swapaxes(0, 1)
+            totals = weights.sum(2, keepdims=True)
+            out = (weights @ v / totals).reshape(q.shape).swapaxes(0, 1)
+            return (out, (maxima + np.log(totals)).reshape(q.shape[:3]).swapaxes(0, 1)) if operator.lse else out
 
         return call
 
-    yield _loop(operator, "matmul and exp", products)
+    yield sequence_loop(operator, "matmul and exp", products)
 
 
 def onnxruntime(setting: Setting) -> Iterator[Engine]:
+    """None of its attentions gives `lse`, and `MultiHeadAttention` has no soft cap."""
+    operator: AttentionFields = setting.operator
+    groups = operator.kv_heads or operator.heads
+    if operator.lse:
+        return
+    if not operator.softcap:
+        yield _onnx_loop(setting, "MultiHeadAttention", ["", "", "bias"], domain="com.microsoft", num_heads=groups)
+    capped = {"softcap": operator.softcap} if operator.softcap else {}
+    yield _onnx_loop(setting, "Attention", ["bias"], q_num_heads=groups, kv_num_heads=groups, **capped)
+
+
+def _onnx_loop(setting: Setting, kind: str, mask_inputs: list[str], **attributes: Any) -> Engine:
     from measure.bench.peers.onnx_graph import Graph, node
 
-    operator: Attention = setting.operator
-    if operator.causal or operator.window:
-        return
+    operator: AttentionFields = setting.operator
     groups, size = operator.kv_heads or operator.heads, operator.head_dim
     members, swap = operator.heads // groups, [0, 2, 1, 3]
     shapes = {"as_rows": np.array([1, -1, groups * size]), "by_member": np.array([-1, members, groups, size])}
-    inputs = {"q": (np.float32, [None] * 4), **dict.fromkeys("kv", (np.float32, [None] * 3))}
 
-    def bind(graph: Graph, arrays: _Arrays, shape: tuple[int, ...]) -> Call:
-        q = arrays["q"].reshape(-1, groups, members, size)
-        return graph.bind({"q": q, **{name: arrays[name].reshape(1, -1, groups * size) for name in "kv"}}, q.shape)
-
-    for kind, attributes in (
-        ("MultiHeadAttention", {"domain": "com.microsoft", "num_heads": groups}),
-        ("Attention", {"q_num_heads": groups, "kv_num_heads": groups}),
-    ):
+    def engine(is_masked: bool) -> Engine:
+        extra = mask_inputs if is_masked else []
         nodes = [
             node("Transpose", ["q"], ["turned"], perm=swap),
             node("Reshape", ["turned", "as_rows"], ["rows"]),
-            node(kind, ["rows", "k", "v"], ["mixed"], scale=scale_of(operator), **attributes),
+            node(kind, ["rows", "k", "v", *extra], ["mixed"], scale=scale_of(operator), **attributes),
             node("Reshape", ["mixed", "by_member"], ["split"]),
             node("Transpose", ["split"], ["out"], perm=swap),
         ]
-        yield _loop(operator, kind, functools.partial(bind, Graph(nodes, inputs, shapes, setting.threads)))
+        ranks = {"q": 4, "k": 3, "v": 3} | ({"bias": 4} if is_masked else {})
+        inputs = {name: (np.float32, [None] * rank) for name, rank in ranks.items()}
+        graph = Graph(nodes, inputs, shapes, setting.threads)
+        return sequence_loop(operator, kind, functools.partial(bind, graph, is_masked))
+
+    def bind(graph: Graph, is_masked: bool, arrays: Arrays, shape: tuple[int, ...]) -> Call:
+        q = arrays["q"].reshape(-1, groups, members, size)
+        inputs = {"q": q, **{name: arrays[name].reshape(1, -1, groups * size) for name in "kv"}}
+        if is_masked:
+            bias = _bias(operator, arrays, members)
+            bias = np.zeros((len(q) * members, len(arrays["k"])), np.float32) if bias is None else bias
+            inputs["bias"] = bias[None, None]
+        return graph.bind(inputs, q.shape)
+
+    plain, masked = engine(False), engine(True)
+
+    def prepare(piece: Piece) -> Call:
+        """All sequences go to one session: two would keep two thread pools spinning."""
+        keys = np.diff(piece.arrays[operator.offsets_arguments[-1]])
+        sees_all = all(_allowed(operator, *pair).all() for pair in zip(piece.lengths, keys, strict=True))
+        return (plain if sees_all else masked).prepare(piece)
+
+    return replace(plain, prepare=prepare)

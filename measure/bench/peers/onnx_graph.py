@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from ragtune.runtime.arrays import Array
 from tuner.ops.samples import aligned_empty
 
 node = helper.make_node
+_NOWHERE = np.empty(1)
+"""An output with no elements needs an address too."""
 
 Kind = tuple[type, Sequence[int | None]]
 """An input's element type and shape, with None for a size that varies."""
@@ -39,9 +41,10 @@ class Graph:
         weights: Mapping[str, Array],
         threads: int,
         outputs: Sequence[str] = ("out",),
+        integer_outputs: Collection[str] = (),
     ) -> None:
         self._nodes, self._inputs, self._weights = nodes, inputs, weights
-        self._threads, self._outputs = threads, outputs
+        self._threads, self._outputs, self._integer_outputs = threads, outputs, integer_outputs
 
     @functools.cached_property
     def _session(self) -> Any:
@@ -52,7 +55,7 @@ class Graph:
             self._nodes,
             "peer",
             [declare(name, *kind) for name, kind in self._inputs.items()],
-            [declare(name, np.float32, None) for name in self._outputs],
+            [declare(name, np.int64 if name in self._integer_outputs else np.float32, None) for name in self._outputs],
             [numpy_helper.from_array(np.ascontiguousarray(array), name) for name, array in self._weights.items()],
         )
         newest = any(step.op_type == "Attention" for step in self._nodes)
@@ -63,15 +66,19 @@ class Graph:
     def bind(self, inputs: Mapping[str, Array], shape: Sequence[int], cuts: Sequence[int] = ()) -> Call:
         """A call that converts and allocates nothing. With several outputs, `cuts` are their rows in the result."""
         out = aligned_empty(shape, np.dtype(np.float32))
+        return self.bind_to(inputs, dict(zip(self._outputs, np.split(out, cuts), strict=True)), out)
+
+    def bind_to(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], result: Any) -> Call:
+        """A call that writes to `outputs`, which may be inputs too, and gives `result`."""
         binding = self._session.io_binding()
         for name, array in inputs.items():
             binding.bind_cpu_input(name, array)
-        for name, part in zip(self._outputs, np.split(out, cuts), strict=True):
-            binding.bind_output(name, "cpu", 0, np.float32, part.shape, part.ctypes.data or out.ctypes.data)
+        for name, part in outputs.items():
+            binding.bind_output(name, "cpu", 0, part.dtype.type, part.shape, part.ctypes.data or _NOWHERE.ctypes.data)
         run = self._session.run_with_iobinding
 
-        def call(_alive: object = inputs) -> Array:
+        def call(_alive: object = (inputs, outputs)) -> Any:
             run(binding)
-            return out
+            return result
 
         return call

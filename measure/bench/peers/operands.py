@@ -54,15 +54,19 @@ def loop(
     operands_of: OperandsOf,
     bind: Callable[[dict[str, Array], tuple[int, ...]], Call],
     scratch_bytes: Callable[[int, int], int] = lambda sequences, longest: 0,
+    empty: Callable[[tuple[int, ...]], Any] = lambda shape: np.zeros(shape, np.float32),
 ) -> Engine:
-    """A call for each segment. `bind` makes it from views of the inputs and the result's shape, untimed."""
+    """A call for each segment. `bind` makes it from views of the inputs and the result's shape, untimed.
+
+    `empty` gives the result of a segment that has no work.
+    """
 
     def prepare(piece: Piece) -> Call:
         operands = operands_of(piece)
         calls = [
             bind(operands.of(segment), operands.result_shape(segment))
             if has_work
-            else functools.partial(np.zeros, operands.result_shape(segment), np.float32)
+            else functools.partial(empty, operands.result_shape(segment))
             for segment, has_work in enumerate(operands.has_work)
         ]
         return lambda: [call() for call in calls]

@@ -9,18 +9,20 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from ragtune.operators import Expression, Operator
 from tuner.ops import ir, program_of
-from tuner.ops.ir import SEGMENT, Apply, Expr, Index, Length, Number, Program, Read, Reduce
+from tuner.ops.ir import SEGMENT, Apply, Expr, Index, Length, Number, Program, Rank, Read, Reduce, Scatter
 
 SIZE = 1
 """In a pattern's `dims`: any fixed size."""
 TABLE = {"typical": 1}
 """Any size that is not ragged."""
 
+_Part = TypeVar("_Part")
 _MOST_FACTORS = 6
 _MIRRORED = {">": "<", ">=": "<="}
 
@@ -37,11 +39,12 @@ class Pattern:
     condition: Callable[[Match], bool] = lambda found: True
     builtin: Callable[[Match], Operator] | None = None
     """The built-in operator that it spells out."""
+    outputs: Sequence[str] | None = None
 
     @functools.cached_property
     def program(self) -> Program:
         fields = {"kind": "expression", "dims": self.dims, "inputs": self.inputs, "compute": self.compute}
-        return program_of(Expression.model_validate(fields))
+        return program_of(Expression.model_validate({**fields, "outputs": self.outputs}))
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,12 @@ class Match:
 
 
 def match(pattern: Pattern, program: Program) -> Match | None:
-    if len(program.outputs) != 1:
+    if len(program.outputs) != len(pattern.program.outputs):
         return None
     needed = {*program.offsets, *(tensor.name for tensor in program.inputs)}
-    found = _Matcher(pattern.program, program).definitions(pattern.program.result, program.result, Match(pattern))
+    found = _each(
+        _Matcher(pattern.program, program).results, pattern.program.results, program.results, {}, Match(pattern)
+    )
     return next((each for each in found if needed <= set(each.arguments.values()) and pattern.condition(each)), None)
 
 
@@ -74,22 +79,32 @@ class _Matcher:
         self._pattern, self._program = pattern, program
         self._wanted, self._given = _normal_forms(pattern, keeps_sizes=True), _normal_forms(program, keeps_sizes=False)
 
+    def results(self, wanted: ir.Tensor, given: ir.Tensor, scope: Mapping[str, str], found: Match) -> Iterator[Match]:
+        return self.definitions(wanted, given, found)
+
     def definitions(self, wanted: ir.Tensor, given: ir.Tensor, found: Match) -> Iterator[Match]:
         if len(wanted.dims) != len(given.dims) or wanted.is_integer != given.is_integer:
             return
         if (wanted.name in self._wanted) != (given.name in self._given):
             return
+        if (bool(wanted.index_into), wanted.skip, wanted.pages) != (bool(given.index_into), given.skip, given.pages):
+            return
         pairs = list(zip(wanted.dims, given.dims, strict=True))
         if wanted.index_into and given.index_into:
             pairs.append((wanted.index_into, given.index_into))
         bound = _with_argument(found, wanted.name, given.name)
-        for pair in pairs:
-            bound = bound and self._extent(*pair, bound)
+        bound = bound and self._extents(pairs, bound)
         if bound and wanted.name in self._wanted:
             scope = {SEGMENT: SEGMENT, **dict(zip(given.dims, wanted.dims, strict=True))}
             yield from self._terms(self._wanted[wanted.name], self._given[given.name], scope, bound)
         elif bound:
             yield bound
+
+    def _extents(self, pairs: Iterable[tuple[str, str]], found: Match) -> Match | None:
+        bound: Match | None = found
+        for pair in pairs:
+            bound = bound and self._extent(*pair, bound)
+        return bound
 
     def _extent(self, wanted: str, given: str, found: Match) -> Match | None:
         if SEGMENT in (wanted, given):
@@ -121,8 +136,16 @@ class _Matcher:
                 for bound in self.definitions(*tensors, found):
                     yield from _each(self._terms, wanted.subscripts, given.subscripts, scope, bound)
             case Apply(), Apply() if wanted.op == given.op:
-                for order in [given.args, given.args[::-1]] if given.op == "+" else [given.args]:
+                for order in (
+                    [given.args, given.args[::-1]] if given.op in ("+", "maximum", "minimum") else [given.args]
+                ):
                     yield from _each(self._terms, wanted.args, order, scope, found)
+            case Scatter(), Scatter() if wanted.adds == given.adds and len(wanted.indices) == len(given.indices):
+                inner = {SEGMENT: SEGMENT, **dict(zip(given.indices, wanted.indices, strict=True))}
+                if sized := self._extents(zip(wanted.indices, given.indices, strict=True), found):
+                    yield from _each(self._terms, ir.children(wanted), ir.children(given), inner, sized)
+            case Rank(), Rank() if wanted.rank != (given.rank and scope.get(given.rank, "")):
+                return
             case Reduce(), Reduce() if wanted.op == given.op:
                 keeps_another_index = given.op == "softmax" and scope.get(given.index) != wanted.index
                 if not keeps_another_index and (sized := self._extent(wanted.index, given.index, found)):
@@ -132,9 +155,9 @@ class _Matcher:
 
 
 def _each(
-    matches: Callable[[Expr, Expr, Mapping[str, str], Match], Iterator[Match]],
-    wanted: Sequence[Expr],
-    given: Sequence[Expr],
+    matches: Callable[[_Part, _Part, Mapping[str, str], Match], Iterator[Match]],
+    wanted: Sequence[_Part],
+    given: Sequence[_Part],
     scope: Mapping[str, str],
     found: Match,
 ) -> Iterator[Match]:

@@ -17,6 +17,7 @@ from ragtune.runtime.arrays import Array
 
 _LAYOUTS = ("loop", "sorted", "padded")
 _MOST_BINCOUNT_FEATURES = 4
+_EXTREMES: dict[str, np.ufunc] = {"max": np.maximum, "min": np.minimum}
 
 
 def _reduction(reduce: Any, found: Match) -> SegmentReduce:
@@ -32,7 +33,7 @@ PATTERNS = [
     _pattern(["out[i,d] = softmax(i, x[i,d])"], builtin=_softmax),
     *(
         _pattern([f"out[b,d] = {reduce}(i, x[i,d])"], builtin=functools.partial(_reduction, reduce))
-        for reduce in ("sum", "mean", "max")
+        for reduce in ("sum", "mean", "max", "min")
     ),
 ]
 
@@ -117,18 +118,21 @@ def pytorch(setting: Setting) -> Iterator[Engine]:
 
     def segments(piece: Piece) -> Call:
         x, offsets = torch.from_numpy(piece.arrays["x"]), torch.from_numpy(piece.offsets)
-        return functools.partial(torch.segment_reduce, x, reduce, offsets=offsets, unsafe=True)
+        fold = functools.partial(torch.segment_reduce, x, reduce, offsets=offsets, unsafe=True)
+        empty = torch.from_numpy(np.flatnonzero(piece.lengths == 0))
+        return (lambda: fold().index_fill_(0, empty, 0)) if len(empty) and reduce != "sum" else fold
 
     def loop(piece: Piece) -> Call:
         parts = [torch.from_numpy(piece.arrays["x"][rows]) for rows in spans(piece.offsets)]
-        function = getattr(torch, reduce.replace("max", "amax"))
+        function = getattr(torch, f"a{reduce}" if reduce in _EXTREMES else reduce)
         return lambda: [function(part, 0) for part in parts]
 
     def scatter(piece: Piece) -> Call:
         x, owners = torch.from_numpy(piece.arrays["x"]).squeeze(1), torch.from_numpy(_owners(piece))
         return lambda: x.new_zeros(len(piece.lengths), *x.shape[1:]).index_add_(0, owners, x)
 
-    yield Engine("embedding_bag", ("ragged",), bags)
+    if reduce != "min":
+        yield Engine("embedding_bag", ("ragged",), bags)
     yield Engine("segment_reduce", ("ragged",), segments)
     if reduce == "sum":
         yield Engine("index_add_", ("ragged",), scatter)
@@ -142,7 +146,7 @@ def numpy(setting: Setting) -> Iterator[Engine]:
     reduce = setting.operator.reduce
 
     def reduceat(piece: Piece) -> Call:
-        function = np.maximum if reduce == "max" else np.add
+        function = _EXTREMES.get(reduce, np.add)
         total = functools.partial(function.reduceat, piece.arrays["x"], piece.offsets[:-1])
         counts = piece.lengths[:, None].astype(np.float32)
         return (lambda: total() / counts) if reduce == "mean" else total
@@ -159,7 +163,7 @@ def numpy(setting: Setting) -> Iterator[Engine]:
     yield Engine("reduceat", ("ragged",), reduceat)
     if reduce == "sum" and setting.operator.features <= _MOST_BINCOUNT_FEATURES:
         yield Engine("bincount", ("ragged",), bincount)
-    if reduce != "max":
+    if reduce not in _EXTREMES:
         yield Engine("a loop of BLAS gemv", ("ragged",), products)
 
 
@@ -172,7 +176,7 @@ def scipy(setting: Setting) -> Iterator[Engine]:
         matrix = csr_array((*compressed, piece.offsets.astype(np.int32)), shape=(len(piece.lengths), len(x)))
         return lambda: matrix @ x
 
-    if setting.operator.kind == "segment_reduce" and setting.operator.reduce != "max":
+    if setting.operator.kind == "segment_reduce" and setting.operator.reduce not in _EXTREMES:
         yield Engine("CSR product", ("ragged",), product)
 
 

@@ -47,6 +47,12 @@ class TorchWeights:
         packed, product = self._mkl_weight(rows), torch.ops.mkl._mkl_linear.default
         return lambda x: activate(product(x, packed, weight, bias, rows))
 
+    def mkl_for_any_rows(self) -> Product:
+        """For rows that are known only during the call. The packed form has served other row counts than its own."""
+        weight, bias, activate = self._weight, self._bias, ACTIVATIONS[self._activation]
+        packed, product = self._mkl_weight(64), torch.ops.mkl._mkl_linear.default
+        return lambda x: activate(product(x, packed, weight, bias, len(x)))
+
     @functools.cached_property
     def _onednn_weight(self) -> Tensor:
         packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(self._weight, 256)

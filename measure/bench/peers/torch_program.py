@@ -1,4 +1,4 @@
-"""A program as PyTorch calls on one segment. It is translated once, so a call does not walk the IR.
+"""A program as PyTorch calls on one segment at a time. It is translated once, so a call does not walk the IR.
 
 Every value has an axis for each of the program's dimensions, of size 1 where it does not vary.
 """
@@ -13,23 +13,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from measure.bench.peers.torch_functions import FOLDS, FUNCTIONS, INTEGER_DIVISIONS, least_of, ranked
 from tuner.ops import ir
-from tuner.ops.ir import SEGMENT, Apply, Expr, Index, Length, Number, Program, Read, Reduce
+from tuner.ops.ir import SEGMENT, Apply, Expr, Index, Length, Number, Program, Rank, Read, Reduce, Scatter
 from tuner.ops.reference_terms import factors_of
-
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    "+": torch.add, "-": torch.sub, "*": torch.mul, "/": torch.div, "//": torch.floor_divide, "%": torch.remainder,
-    "<": torch.lt, "<=": torch.le, ">": torch.gt, ">=": torch.ge, "==": torch.eq, "!=": torch.ne,
-    "and": torch.logical_and, "or": torch.logical_or, "not": torch.logical_not, "neg": torch.neg, "abs": torch.abs,
-    "exp": torch.exp, "log": torch.log, "sqrt": torch.sqrt, "tanh": torch.tanh, "erf": torch.erf,
-    "maximum": torch.maximum, "minimum": torch.minimum, "where": torch.where,
-}  # fmt: skip
-_FOLDS: dict[str, tuple[Callable[..., Tensor], float]] = {
-    "sum": (torch.sum, 0.0),
-    "mean": (torch.sum, 0.0),
-    "max": (torch.amax, -torch.inf),
-    "min": (torch.amin, torch.inf),
-}
 
 
 @dataclass(frozen=True)
@@ -48,35 +35,105 @@ Term = Callable[[Segment], Tensor]
 class TorchProgram:
     def __init__(self, program: Program) -> None:
         self._program = program
+        self._tensors = {tensor.name: tensor for tensor in program.tensors}
         self._axes = {name: axis for axis, name in enumerate(program.dims)}
         self._ones = (1,) * len(self._axes)
         self._keys = itertools.count()
         self.spans: set[frozenset[str]] = set()
         """The dimensions of each tensor that it makes."""
-        self._statements = {each.target.name: self._statement(each) for each in program.statements}
+        self._shared: dict[str, Tensor] = {}
+        """What a call computes once, from all the segments."""
+        self._updated: dict[tuple[str, int], Tensor] = {}
+        """The arrays that are written in place, which a caller would keep."""
+        self._phases: list[dict[str, Term]] = [{}]
+        """Every segment must have added to a shared tensor before a later phase reads it."""
+        for number, each in enumerate(program.statements, 1):
+            self._phases[-1][each.target.name] = self._statement(each)
+            if each.target.batch_wide and isinstance(each.value, Scatter) and number < len(program.statements):
+                self._phases.append({})
 
-    def __call__(self, segment: Segment) -> Tensor:
-        for name, statement in self._statements.items():
-            segment.tensors[name] = statement(segment)
-        made = {name: segment.tensors.pop(name) for name in self._statements}
-        return made[self._program.result.name]
+    def __call__(self, segments: Sequence[Segment]) -> tuple[list[Tensor], ...]:
+        """The parts of each result."""
+        self._shared.clear()
+        results: dict[str, list[Tensor]] = {name: [] for name in self._program.outputs}
+        for phase in self._phases:
+            for segment in segments:
+                for name, statement in phase.items():
+                    segment.tensors[name] = statement(segment)
+                if phase is self._phases[-1]:
+                    made = {name: segment.tensors.pop(name) for each in self._phases for name in each}
+                    for name, parts in results.items():
+                        parts.append(made[name])
+        return tuple(parts[-1:] if self._tensors[name].batch_wide else parts for name, parts in results.items())
 
     def _statement(self, statement: ir.Statement) -> Term:
-        dims = [dim for dim in statement.target.dims if dim != SEGMENT]
+        target = statement.target
+        dims, dtype = (
+            [dim for dim in target.dims if dim != SEGMENT],
+            torch.int64 if target.is_integer else torch.float32,
+        )
+        self.spans.add(frozenset(dims))
+        if isinstance(statement.value, Scatter):
+            return self._scatter(target, statement.value, dims, dtype)
         value, axes = self._number(statement.value), [self._axes[dim] for dim in dims]
         order = [*axes, *(axis for axis in self._axes.values() if axis not in axes)]
         own = (slice(None),) * len(axes) + (0,) * (len(order) - len(axes))
-        self.spans.add(frozenset(dims))
 
         def compute(segment: Segment) -> Tensor:
             shape = [segment.extents[dim] for dim in dims]
-            return value(segment).permute(order)[own].float().expand(shape) if all(shape) else torch.zeros(shape)
+            if not all(shape):
+                return torch.zeros(shape, dtype=dtype)
+            return value(segment).permute(order)[own].to(dtype).expand(shape)
+
+        return self._once(target.name, compute) if target.batch_wide else compute
+
+    def _once(self, name: str, compute: Term) -> Term:
+        def shared(segment: Segment) -> Tensor:
+            if name not in self._shared:
+                self._shared[name] = compute(segment)
+            return self._shared[name]
+
+        return shared
+
+    def _scatter(self, target: ir.Tensor, scatter: Scatter, dims: Sequence[str], dtype: torch.dtype) -> Term:
+        place = Read(target.name, scatter.subscripts)
+        subscripts = [self._number(subscript) for subscript, _ in self._subscripts(place)]
+        term, inside = self._number(scatter.term), self._term(self._inside(place))
+        self.spans.add(frozenset(scatter.indices))
+
+        def start(segment: Segment) -> Tensor:
+            key = target.name, 0 if target.batch_wide else segment.number
+            if key in self._updated:
+                return self._updated[key]
+            zeros = torch.zeros([segment.extents[dim] for dim in dims], dtype=dtype)
+            if not scatter.adds:
+                self._updated[key] = zeros
+            return zeros
+
+        total_of = self._once(target.name, start) if target.batch_wide else start
+
+        def compute(segment: Segment) -> Tensor:
+            total = total_of(segment)
+            shape = [segment.extents[dim] if dim in scatter.indices else 1 for dim in self._axes]
+            if not all(shape):
+                return total
+            parts, is_inside = [each(segment).expand(shape) for each in (*subscripts, term)], inside(segment)
+            *positions, values = parts if is_inside.all() else [each[is_inside.expand(shape)] for each in parts]
+            if not positions:
+                return total.add_(values.sum())
+            return total.index_put_(tuple(positions), values.to(dtype), accumulate=scatter.adds)
 
         return compute
 
     def _number(self, expr: Expr) -> Term:
-        """A condition counts as 0 or 1."""
-        return self._term(Apply("where", (expr, Number(1.0), Number(0.0))) if ir.is_condition(expr) else expr)
+        """In float32 or int64. A condition counts as 0 or 1."""
+        value = self._term(expr)
+        is_narrow = isinstance(expr, Read) and self._tensors[expr.tensor].dtype not in (*ir.FLOAT_TYPES, "int64")
+        return (lambda segment: value(segment).long()) if is_narrow or ir.is_condition(expr) else value
+
+    def _float(self, expr: Expr) -> Term:
+        value = self._term(expr)
+        return (lambda segment: value(segment).float()) if ir.is_integer(expr, self._tensors) else value
 
     def _condition(self, expr: Expr) -> Term:
         return self._term(expr if ir.is_condition(expr) else Apply("!=", (expr, Number(0))))
@@ -113,11 +170,16 @@ class TorchProgram:
                 return lambda segment: torch.full(self._ones, segment.extents[expr.dim])
             case Read():
                 return self._read(expr)
+            case Rank():
+                return self._rank(expr)
             case Reduce():
                 return self._reduce(expr)
+        assert isinstance(expr, Apply), "a scatter is a whole statement"
+        operand = self._number if ir.is_integer(expr, self._tensors) else self._float
         conditions = len(expr.args) if expr.op in ir.LOGIC else int(expr.op == "where")
-        args = [*map(self._condition, expr.args[:conditions]), *map(self._number, expr.args[conditions:])]
-        function = _FUNCTIONS[expr.op]
+        args = [*map(self._condition, expr.args[:conditions]), *map(operand, expr.args[conditions:])]
+        may_be_zero = expr.op in INTEGER_DIVISIONS and not isinstance(expr.args[1], Number)
+        function = (INTEGER_DIVISIONS if may_be_zero else FUNCTIONS)[expr.op]
         return lambda segment: function(*[arg(segment) for arg in args])
 
     def _subscripts(self, read: Read) -> list[tuple[Expr, str]]:
@@ -146,7 +208,7 @@ class TorchProgram:
             return lambda segment: segment.tensors[read.tensor].permute(in_order)[spread]
 
         gathered = [at for at in range(len(pairs)) if at not in whole]
-        subscripts = [(self._term(pairs[at][0]), pairs[at][1]) for at in gathered]
+        subscripts = [(self._number(pairs[at][0]), pairs[at][1]) for at in gathered]
         inside = self._term(self._inside(read))
         # A gather gives every axis of the program, and then the whole ones, which take the places kept for them.
         places = {axis: len(self._axes) + rank for rank, axis in enumerate(whole.values())}
@@ -160,50 +222,72 @@ class TorchProgram:
             positions = tuple(at(segment).clamp(0, segment.extents[dim] - 1) for at, dim in subscripts)
             values, is_inside = tensor.permute([*gathered, *whole])[positions].permute(order), inside(segment)
             values = values.squeeze(spare) if spare else values
-            return values if is_inside.all() else torch.where(is_inside, values, 0)
+            return values if is_inside.all() else torch.where(is_inside, values, values.new_zeros(()))
 
         return gather
 
     def _inside(self, read: Read) -> Expr:
-        """The condition that the read, and every read in its subscripts, is inside its tensor."""
+        """The condition that the read, and every read in its subscripts, is inside its tensor and not skipped."""
         bounds: list[Expr] = [Apply("==", (Number(0), Number(0)))]
         for each in ir.walk(read):
+            if each is not read and isinstance(each, Read) and (skip := self._tensors[each.tensor].skip) is not None:
+                bounds.append(Apply("!=", (each, Number(skip))))
             for subscript, dim in self._subscripts(each) if isinstance(each, Read) else ():
                 if not self._spans_all(subscript, dim):
                     bounds += [Apply(">=", (subscript, Number(0))), Apply("<", (subscript, Length(dim)))]
         return functools.reduce(lambda first, second: Apply("and", (first, second)), bounds)
 
     def _reduce(self, expr: Reduce) -> Term:
-        axis, nothing = self._axes[expr.index], torch.zeros(self._ones)
-        if expr.op == "softmax":
+        axis, op, is_exact = self._axes[expr.index], expr.op.removeprefix("int_"), ir.is_integer(expr, self._tensors)
+        nothing = torch.full(self._ones, 0 if is_exact else -torch.inf if op == "logsumexp" else 0.0)
+        if op == "softmax":
             total = self._softmax(expr)
         elif expr.op in ("sum", "mean") and (sides := _sides(expr)):
             total = self._contraction(sides, expr.index)
         else:
-            fold, neutral = _FOLDS[expr.op]
-            terms = self._along(expr.index, _masked(expr.term, expr.condition, neutral))
+            fold, neutral = FOLDS[expr.op]
+            terms = self._along(expr.index, _masked(expr.term, expr.condition, neutral), is_exact)
 
             def total(segment: Segment) -> Tensor:
                 return fold(terms(segment), axis, keepdim=True)
 
-        if expr.op in ("sum", "softmax") or (expr.op != "mean" and expr.condition is None):
+        if op in ("sum", "softmax", "logsumexp") or (op != "mean" and expr.condition is None):
             return lambda segment: total(segment) if segment.extents[expr.index] else nothing
-        count = self._term(Reduce("sum", expr.index, Number(1.0), expr.condition))
+        count = self._count(expr)
 
         def counted(segment: Segment) -> Tensor:
             if not segment.extents[expr.index]:
                 return nothing
-            if expr.op == "mean":
+            if op == "mean":
                 return total(segment) / count(segment).clamp(min=1)
             return torch.where(count(segment) > 0, total(segment), 0)
 
         return counted
 
-    def _along(self, index: str, expr: Expr) -> Term:
-        """In float32, and with the index's whole extent even if it does not vary."""
-        value = self._number(expr)
-        return lambda segment: (
-            value(segment).float().expand([segment.extents[index] if dim == index else -1 for dim in self._axes])
+    def _count(self, expr: Reduce) -> Term:
+        return self._term(Reduce("sum", expr.index, Number(1.0), expr.condition))
+
+    def _rank(self, expr: Rank) -> Term:
+        axis, is_exact = self._axes[expr.index], ir.is_integer(expr.term, self._tensors)
+        terms = self._along(expr.index, _masked(expr.term, expr.condition, least_of(is_exact)), is_exact)
+        count, rank = self._count(expr), self._term(Index(expr.rank) if expr.rank else Number(0))
+        gives_places = expr.op == "argtopk"
+        missing = torch.full(self._ones, -1 if gives_places else 0 if is_exact else 0.0)
+
+        def compute(segment: Segment) -> Tensor:
+            if not segment.extents[expr.index]:
+                return missing
+            values, places = ranked(terms(segment), axis, segment.extents[expr.rank] if expr.rank else 1)
+            found = (places if gives_places else values).transpose(axis, self._axes[expr.rank or expr.index])
+            return torch.where(rank(segment) < count(segment), found, missing)
+
+        return compute
+
+    def _along(self, index: str, expr: Expr, is_exact: bool = False) -> Term:
+        """In float32 unless it is exact, and with the index's whole extent even if it does not vary."""
+        value = self._number(expr) if is_exact else self._float(expr)
+        return lambda segment: value(segment).expand(
+            [segment.extents[index] if dim == index else -1 for dim in self._axes]
         )
 
     def _softmax(self, expr: Reduce) -> Term:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.algorithm_cases import AZURE_TRACE, CASES, workload
+from benchmarks.algorithm_cases import AZURE_TRACE, CASES
 from benchmarks.algorithm_table import Cell, tables
 from measure.bench import peers
 
@@ -15,7 +15,7 @@ from measure.bench import peers
 @pytest.mark.parametrize("case", CASES)
 def test_a_case_has_three_sizes_and_peers_of_its_own(case, tmp_path):
     (tmp_path / AZURE_TRACE).write_text("TIMESTAMP,ContextTokens,GeneratedTokens\nthen,30,4\nnow,500,9\n")
-    workloads = {workload(case, size, tmp_path) for size in CASES[case].sizes}
+    workloads = {CASES[case].workload(size, tmp_path) for size in CASES[case].sizes}
     assert len(workloads) >= 3
     assert all(peers.family_of(each.operator)[0] != "general" for each in workloads)
 

@@ -116,7 +116,7 @@ def try_every_peer():
         operator = TypeAdapter(Operator).validate_python(spec)
         program = program_of(operator)
         arrays = sample_inputs(program, dict(zip(program.offsets, map(np.array, LENGTHS), strict=False)))
-        expected = reference(program, arrays).reshape(-1)
+        expected = [reference(program, arrays).reshape(-1)]
         constants = {name: arrays.pop(name) for name in list(arrays) if program.is_constant(name)}
         batch = RaggedBatch(arrays, arrays.pop(program.offsets[0]), program.offsets[0])
         screening = Screening([batch], expected, program.tolerance, "thorough")

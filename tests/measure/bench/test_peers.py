@@ -49,7 +49,7 @@ def try_every_peer():
         program = program_of(operator)
         lengths = np.array([5, int(spec in OTHERS), 17, 1, 9, 9][: operator.segments])
         arrays = sample_inputs(program, {name: lengths + 3 * n for n, name in enumerate(program.offsets)})
-        expected = reference(program, arrays).reshape(-1)
+        expected = [reference(program, arrays).reshape(-1)]
         constants = {name: arrays.pop(name) for name in list(arrays) if re.fullmatch("weight|bias|[wb][qkvo]", name)}
         batch = RaggedBatch(arrays, arrays.pop(program.offsets[0]), program.offsets[0])
         yield [
