@@ -130,3 +130,31 @@ def test_records_are_counted_whole():
 def test_a_refusal_names_its_cause(operator, shapes, message):
     with pytest.raises(InputError, match=message):
         Workload(operator=operator, shapes=shapes)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"window": 5}, {"window": [4, 4]}),
+        ({"window": 5, "causal": True}, {"window": [4, 0], "causal": True}),
+        ({}, {"window": [None, None], "lse": False}),
+    ],
+)
+def test_two_spellings_of_a_window_have_one_hash(first, second):
+    attention = {"kind": "attention", "heads": 2, "head_dim": 8}
+    one, other = (Workload(operator=attention | fields, shapes={"lengths": [3]}) for fields in (first, second))
+    assert one.hash == other.hash
+
+
+@pytest.mark.parametrize(
+    ("operator", "problem"),
+    [
+        ({"kind": "attention", "heads": 2, "head_dim": 8, "window": [-1, 0]}, r"operator.window\[0\]: must be"),
+        ({"kind": "linear", "in_features": 100, "out_features": 8, "weights": "int4"}, "128 does not divide 100"),
+        ({"kind": "linear", "in_features": 64, "out_features": 8, "group_size": 32}, "set weights to int8 or int4"),
+        ({"kind": "moe", "experts": 2, "top_k": 3, "features": 8, "hidden": 8}, "only 2 experts"),
+    ],
+)
+def test_fields_that_do_not_fit_together_are_refused(operator, problem):
+    with pytest.raises(InputError, match=problem):
+        Workload(operator=operator, shapes={"lengths": [3]})

@@ -47,24 +47,44 @@ def inputs(op, lengths, seed=0):
     return sample_inputs(program_of(op), {name: np.array(each, np.int64) for name, each in lengths.items()}, seed)
 
 
-def assert_matches(op, result, arrays):
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def assert_close(found, expected, tolerance, name=""):
+    """Integers must be equal. For floats the tolerance is a share of the largest finite value."""
+    assert found.size == expected.size
+    found = np.asarray(found).reshape(expected.shape)
+    if found.dtype.kind in "biu":
+        np.testing.assert_array_equal(found, expected, name)
+        return
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0) or 1e-30
+    np.testing.assert_allclose(found.astype(np.float64), expected, rtol=0, atol=tolerance * scale, err_msg=name)
+
+
+def assert_matches(op, results, arrays):
     program = program_of(op)
-    expected = reference(program, arrays)
-    assert result.size == expected.size
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
-    found = np.asarray(result).astype(np.float64).reshape(expected.shape)
-    np.testing.assert_allclose(found, expected, rtol=0, atol=program.tolerance * scale)
+    for tensor, found in zip(program.results, as_tuple(results), strict=True):
+        assert_close(found, reference(program, arrays, tensor.name), program.tolerance_of(tensor), tensor.name)
 
 
-def check(op, built, batches, threads=(1, 3)):
+def check(op, built, batches, threads=(1, 3), change=dict):
     """Run into memory that is full of NaN, so that a kernel that skips an element fails."""
     kernels = [load(built, threads=count) for count in threads]
     for number, lengths in enumerate(batches):
-        arrays = inputs(op, lengths, number)
+        arrays = change(inputs(op, lengths, number))
         first = kernels[0](**arrays)
         assert_matches(op, first, arrays)
         for kernel in kernels:
-            np.testing.assert_array_equal(kernel(**arrays, out=np.full_like(first, np.nan)), first)
+            outs = tuple(_spoilt(op, *pair) for pair in zip(program_of(op).results, as_tuple(first), strict=True))
+            again = kernel(**arrays, out=outs if isinstance(first, tuple) else outs[0])
+            for each, expected in zip(as_tuple(again), as_tuple(first), strict=True):
+                np.testing.assert_array_equal(each, expected)
+
+
+def _spoilt(op, tensor, like):
+    """A result that is written in place keeps what it holds, and without `out` that is 0."""
+    return np.full_like(like, 0 if program_of(op).is_updated(tensor) else 77 if tensor.is_integer else np.nan)
 
 
 def check_as_a_board_does(op, built, schedule, target=HOST):

@@ -82,7 +82,23 @@ def split_block(rng):
     return expression(dims, inputs, *rng.choice(forms).split("; "))
 
 
-MAKERS = {make.__name__: make for make in (scan, hoist, reorder, expand, unroll_sums, share_rows, split_block)}
+def route(rng):
+    dims = {"i": "offsets", "e": rng.choice([1, 3, 70]), "k": rng.choice([1, 2, 5]), "f": rng.choice([8, 24]), "h": 16}
+    stored = rng.choice(["float32", "float32", "int8", "int4"])
+    inputs = {"x": "if", "up": {"dims": ["e", "h", "f"], "dtype": stored}, "down": "efh", "bias": "eh", "w": "ik"}
+    inputs |= {"pick": {"dims": ["i", "k"], "index_into": "e", **rng.choice([{}, {"skip": -1}, {"skip": 0}])}}
+    key = rng.choice(["pick[i,k]", "pick[i,k]", "pick[i,k] - 1", "(pick[i,k] + k) % 3"])
+    first = f"u[i,k,h] = sum(f, {rng.choice(['x[i,f]', 'tanh(x[i,f])', 'x[i,f] * w[i,k]'])} * up[{key},h,f]) / 50"
+    ends = [
+        "out[i,k,h] = u[i,k,h] + i",
+        f"out[i,f] = sum(k, w[i,k] * sum(h, gelu(u[i,k,h] + bias[{key},h]) * down[{key},f,h]))",
+        f"out[b,f] = sum(i, sum(k, sum(h, u[i,k,h] * u[i,k,h] * down[{key},f,h])))",
+        "out[i,f] = sum(h, sum(k, u[i,k,h]) * down[pick[i,0],f,h])",
+    ]
+    return expression(dims, inputs, first, rng.choice(ends))
+
+
+MAKERS = {make.__name__: make for make in (route, scan, hoist, reorder, expand, unroll_sums, share_rows, split_block)}
 """By the rule's name."""
 
 

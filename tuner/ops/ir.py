@@ -365,8 +365,8 @@ def show(expr: Expr) -> str:
         case Read():
             return f"{expr.tensor}[{','.join(map(show, expr.subscripts))}]" if expr.subscripts else expr.tensor
         case Rank():
-            parts = [show(expr.term), expr.rank or "0", *map(show, children(expr)[1:])]
-            return f"{expr.op}({expr.index}, {', '.join(parts)})"
+            parts = [show(expr.term), *filter(None, [expr.rank]), *map(show, children(expr)[1:])]
+            return f"{expr.op if expr.rank else 'argmax'}({expr.index}, {', '.join(parts)})"
         case Reduce():
             return f"{expr.op.removeprefix('int_')}({expr.index}, {', '.join(map(show, children(expr)))})"
         case Scatter():

@@ -137,8 +137,9 @@ class _Sorter:
         """Rows that take work to compute are stored, since each block of columns reads them again."""
         factors = [self._sorted(factor) for factor in factors_of(reduction.term)]
         rows = [factor for factor in factors if free_indices(factor) <= {self.route.row, reduction.index}]
-        if any(read in self._done.values() for read in reads(*rows)) and not isinstance(join("*", rows), Read):
-            stored = self.define(self.site.definition.target.name, (reduction.index,), join("*", rows))
+        if any(read in self._done.values() for read in reads(*rows)):
+            term, owner = join("*", rows), self.site.definition.target.name
+            stored = term if isinstance(term, Read) else self.define(owner, (reduction.index,), term)
             self.symbols.stored.add(stored.tensor)
             factors = [stored, *(factor for factor in factors if factor not in rows)]
         return replace(reduction, term=join("*", factors))

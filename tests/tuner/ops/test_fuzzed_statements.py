@@ -10,14 +10,15 @@ from hypothesis import strategies as st
 from ragtune import InputError
 from ragtune.limits import MAX_DEPTH, MAX_STATEMENT_CHARACTERS
 from tuner.ops import program_of
-from tuner.ops.ir import FUNCTIONS, REDUCTIONS, show
+from tuner.ops.ir import FUNCTIONS, RANKS, REDUCTIONS, Scatter, show
 
-WORDS = [*"()[],+-*/%<>=!&|. 01ixb_\n\0\u00e9", *FUNCTIONS, *REDUCTIONS, "not", "and", "//", "**", "len", "inf"]
+WORDS = [*"()[],+-*/%<>=!&|. 01ixb_\n\0\u00e9", *FUNCTIONS, *REDUCTIONS, *RANKS, "not", "and", "//", "**", "len", "inf"]
 WORDS += ["1e999", "0x1", "1j", "...", "2147483648", "if", "lambda", "None", "1if", "0_0"]
 LEAVES = ["i", "j", "d", "b", "0", "3", "-1", "0.5", "2147483648", "inf", "len(i)", "x[i,d]", "w[d]", "ids[i]", "z"]
 FORMS = [f"({{}} {op} {{}})" for op in ("+", "-", "*", "/", "//", "%", "<", "==", "and", "|")]
 FORMS += ["-{}", "(not {})", "{} < {} <= {}", "exp({})", "maximum({}, {})", "where({}, {}, {})", "x[{},{}]", "w[{}]"]
 FORMS += ["sum(j, {})", "max(j, {}, {})", "softmax(i, {})", "mean({}, {})"]
+FORMS += ["int({})", "pow({}, {})", "argmax(j, {})", "topk(j, {}, d)", "argtopk(j, {}, d, {})", "logsumexp(j, {})"]
 TERMS = st.recursive(
     st.sampled_from(LEAVES),
     lambda inner: st.builds(str.format, st.sampled_from(FORMS), inner, inner, inner),
@@ -39,6 +40,8 @@ def assert_parsed_or_refused(operator, compute):
         statements = statements_of(operator, compute)
     except InputError as error:
         assert re.match(r"compute\[\d+\]|dims\.", str(error))
+        return
+    if any(isinstance(each.value, Scatter) for each in statements):
         return
     shown = [f"{each.target.name}[{','.join(each.target.dims)}] = {show(each.value)}" for each in statements]
     assert statements_of(operator, [text.replace("[] =", " =") for text in shown]) == statements

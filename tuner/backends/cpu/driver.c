@@ -14,6 +14,7 @@ enum { PACKED_BYTES, SHARED_BYTES, THREAD_BYTES, PACKED_AT, SHARED_AT, BALANCE, 
 enum { ACTIVE = TASKS_PER_THREAD + 1, LINEAR_OFFSETS, LONGEST, MOST_SEGMENTS, LAUNCHES, GROUPS };
 enum { IN_ORDER, LONGEST_FIRST, EQUAL_COST };
 #define STATE_SLOTS 8192
+#define STAGING_BYTES 4096 /* as in memory.py */
 
 /* Less work than this, in multiply-adds, is done sooner than another thread can be told of it. */
 #define SMALLEST_TASK 200000.0
@@ -181,6 +182,7 @@ static void run_launch(Launch *launch, int64_t number) {
 static int64_t enter(const int64_t *frame, int pack_only) {
     int64_t state[STATE_SLOTS], threads = frame[THREADS];
     ragtune_layout(frame, state);
+    if (pack_only) state[THREAD_BYTES] = STAGING_BYTES; /* The caller keeps this scratch for as long as the weights. */
     int64_t groups = state[GROUPS + state[LAUNCHES]];
     int64_t shared = frame[PACKED] ? 0 : state[PACKED_BYTES];
     int64_t tasks = shared + state[SHARED_BYTES];

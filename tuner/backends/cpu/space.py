@@ -31,6 +31,7 @@ from tuner.lowering.stages import Contraction, Loops, Scan, Scattering, Selectio
 from tuner.lowering.structure import statement_of
 from tuner.lowering.tiles import walk
 from tuner.ops.ir import Dim
+from tuner.ops.samples import dtype_of
 from tuner.space import Knob, KnobValue, Schedule, Space
 
 _FLAG = (False, True)
@@ -42,7 +43,7 @@ _SWAPPABLE = {
 _TILE_ROWS = (2, 3, 4, 5, 6, 8, 12)
 _LOOKAHEADS = (4, 8, 16, 32, 64, 128, 256)
 _WORDS_IN_FLIGHT = 2048
-_PAGE_WORDS = 1024
+_PAGE_BYTES = 4096
 _BEST_TILE = {"avx512": (6, 4), "avx2": (6, 2), "sse2": (4, 2), "neon": (6, 4)}
 
 
@@ -224,7 +225,7 @@ def _loop_knobs(nest: Nest, target: Target) -> Iterator[Knob]:
     ):
         sums = tuple(count for count in (4, 8, 16) if count < isa.registers)
         yield Knob("jam_sums", sums, sums[-1], "registers of sums in a thin product")
-        ahead = 0 if _follows_each_row(nest, target) else 16
+        ahead = _rows_to_fetch(nest, target)
         yield Knob("fetch_rows", (0, 4, 8, 16, 32, 64), ahead, "rows ahead that a thin product fetches")
     if any(isinstance(node, VectorReduction) and node.resumes for node in thin):
         yield Knob("sum_rows", (4, 8, 16, 32), 16, "rows that a thin product takes through all their heads at once")
@@ -237,6 +238,7 @@ def _row_words(dims: Sequence[Dim]) -> int:
 def _gather_lookahead(nest: Nest, loops: Sequence[Loops]) -> int:
     """As many gathered rows as hide the wait for memory. More would push each other out of the first-level cache."""
     gathered = [read for stage in loops for read in stage.reads if reads(*read.subscripts)]
+    gathered = [read for read in gathered if not all(map(nest.symbols.page_reader, reads(*read.subscripts)))]
     rows = [_row_words(nest.stored_dims(read.tensor)) for read in gathered]
     return _rows_in_flight(max(rows)) if rows else 0
 
@@ -245,11 +247,20 @@ def _rows_in_flight(words: int) -> int:
     return max((n for n in _LOOKAHEADS[1:-1] if n * words <= _WORDS_IN_FLIGHT), default=4)
 
 
-def _follows_each_row(nest: Nest, target: Target) -> bool:
-    """Intel's cores follow a stream in each page. If rows take most of one, fetching them only fills a queue."""
-    inputs = (nest.stored_dims(tensor.name) for tensor in nest.symbols.program.inputs)
-    rows = [_row_words(dims) for dims in inputs if dims and dims[0].ragged]
-    return "intel" in target.model.lower() and min(rows, default=0) > _PAGE_WORDS // 2
+def _rows_to_fetch(nest: Nest, target: Target) -> int:
+    """Intel's cores follow a stream in each page of memory. If rows take most of one, fetching them only fills a queue.
+
+    They cannot follow a table from one of its pages to the next, so there a few rows are fetched all the same.
+    """
+    symbols, rows = nest.symbols, dict[int, bool]()
+    for read in (read for stage in nest.stages for read in stage.reads if symbols.is_argument(read.tensor)):
+        dims, paged = nest.stored_dims(read.tensor), any(map(symbols.page_reader, reads(*read.subscripts[:1])))
+        if paged or (dims and dims[0].ragged):
+            size = _row_words(dims[paged:]) * dtype_of(symbols.tensors[read.tensor]).itemsize
+            rows[size] = rows.get(size, False) or paged
+    if "intel" not in target.model.lower() or min(rows, default=0) <= _PAGE_BYTES // 2:
+        return 16
+    return 8 if any(rows.values()) else 0
 
 
 def _tiny_knobs(operator: Operator, default: Mapping[str, KnobValue], isa: Isa) -> Iterator[Knob]:

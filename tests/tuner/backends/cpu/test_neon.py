@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from cpus import bundle, operator, schedule_for
+from typed_expressions import TypedExpression
 
 from ragtune import Workload
 from ragtune.runtime.bundle import read_bundle
@@ -34,7 +35,9 @@ def measurer():
 
 
 def check(measurer, op, target, built):
-    workload = Workload(operator=op, shapes={"batches": [[5, 0, 41, 13]]})
+    workload = Workload(
+        operator=op, shapes={"batches": [[dict.fromkeys(op.offsets_arguments, n) for n in (5, 0, 41, 13)]]}
+    )
     found = measurer.check(Task(workload, target), built)
     assert isinstance(found, Checked), found
 
@@ -70,6 +73,28 @@ def test_a_core_uses_the_dot_products_that_it_has(measurer, op, target, flags, k
 )
 def test_random_schedules_are_right(measurer, op, target, seed):
     check(measurer, op, target, bundle(op, target, seed))
+
+
+@pytest.mark.parametrize(
+    ("op", "target"),
+    [
+        (TypedExpression(4).operator, A72),
+        *(full(TypedExpression(seed).operator, A76) for seed in range(5, 12)),
+        full(operator("paged_attention", heads=4, kv_heads=2, head_dim=8, page_size=4, lse=True), A76),
+        full(operator("moe", experts=4, top_k=2, features=16, hidden=16, weights="int4", group_size=8), A76),
+        *(
+            full(
+                operator("linear", in_features=96, out_features=21, weights=bits, group_size=32, precision=precision),
+                V1,
+            )
+            for bits in ("int4", "int8")
+            for precision in ("int8", "bfloat16")
+        ),
+    ],
+    ids=lambda each: getattr(each, "kind", ""),
+)
+def test_integers_ranks_and_scatters_run_on_arm(measurer, op, target):
+    check(measurer, op, target, bundle(op, target))
 
 
 @functools.cache

@@ -25,6 +25,12 @@ WORKLOADS = [
     ({"kind": "segment_softmax", "features": 5}, SHORT),
     ({"kind": "layer_norm", "features": 10, "dtype": "bfloat16"}, SHORT),
     ({"kind": "vgemm"}, {"batch_size": 2, "lengths": [{"m_offsets": 5, "n_offsets": 9, "k_offsets": 7}]}),
+    (
+        {"kind": "paged_attention", "heads": 2, "head_dim": 4, "page_size": 4},
+        {"batch_size": 2, "lengths": [{"offsets": 1, "kv_offsets": 9}]},
+    ),
+    ({"kind": "moe", "experts": 3, "top_k": 2, "features": 8, "hidden": 4}, SHORT),
+    ({"kind": "embedding_bag", "features": 6, "rows": 50}, SHORT),
     ({"kind": "trmm"}, MATRIX),
     ({"kind": "tradd"}, MATRIX),
     ({"kind": "trmul"}, MATRIX),

@@ -108,6 +108,11 @@ class CpuRunner:
     def run(self, frame: array[int]) -> None:
         self._scratch.call(self._run, frame)
 
+    @property
+    def scratch_bytes(self) -> int:
+        """What is kept from the calls so far."""
+        return sum(len(block) for block, _ in self._scratch.idle)
+
     def symbol(self, name: str) -> int:
         """The address of a function, which holds for as long as this runner lives."""
         try:
