@@ -14,7 +14,7 @@ from measure.bench.agreement import allowed_difference, gap_between
 from measure.bench.implementation import SEED, Implementation, Prepared, interleaved, of_kernel
 from measure.bench.layouts import RaggedBatch, for_peers
 from measure.bench.results import Comparison, Entry, Report, Thoroughness, report_of
-from measure.bench.screening import QUICK_SECONDS, Screened, Screening
+from measure.bench.screening import QUICK_SECONDS, Screened, Screening, unranked_note
 from ragtune import Kernel, Workload, load
 from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.control_groups import within_memory_limit
@@ -82,7 +82,8 @@ def comparison(
         implementations = [*ours, *(each.implementation for each in finalists if each.implementation)]
         times, gaps = time_and_compare(implementations, batches, seconds)
 
-    if not max(gaps) <= allowed_difference(program.tolerance):
+    allowed = allowed_difference(program.tolerance)
+    if not max(gaps) <= allowed and not has_jumps(program):
         raise RagtuneError(
             f"outputs that agreed on the first batch differ by {max(gaps):.0e} of their scale on another"
         )
@@ -91,7 +92,11 @@ def comparison(
     for each in timed:
         each.entry.seconds = each.seconds * scale
     for each, found, gap in zip(finalists, times[len(ours) :], gaps[len(ours) :], strict=True):
-        each.entry.seconds, each.entry.difference, each.entry.timing = found.seconds, gap, "interleaved"
+        if gap <= allowed:
+            each.entry.seconds, each.entry.difference, each.entry.timing = found.seconds, gap, "interleaved"
+        else:
+            each.entry.seconds, each.entry.difference, each.entry.timing = None, None, None
+            each.entry.note = unranked_note(gap)
     return Comparison(
         batch_size=size,
         batches=len(batches),

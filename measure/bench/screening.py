@@ -44,6 +44,10 @@ def entry_of(library: str, engine: Engine, layout: BatchLayout) -> Entry:
     return Entry(library=library, layout=layout.name, variant=engine.name + layout.setting)
 
 
+def unranked_note(gap: float) -> str:
+    return f"not ranked: its output differs from the bundle's by {gap:.0e} of the scale"
+
+
 class Screening:
     def __init__(
         self, batches: Sequence[RaggedBatch], expected: Results, tolerance: float, thoroughness: Thoroughness
@@ -98,7 +102,7 @@ class Screening:
         was_cold = _page_faults() - faults > _FEW_FAULTS
         gap = gap_between(output, self._expected)
         if not gap <= self._tolerance:
-            entry.note = f"not ranked: its output differs from the bundle's by {gap:.0e} of the scale"
+            entry.note = unranked_note(gap)
             return Screened(entry)
         # A first run pays for new memory and for set-up, so it stands only as a clear loss on warm memory.
         if not self._calls_are_slow or was_cold or seconds < _CLEAR_LOSS * self._fastest + _SET_UP_SECONDS:

@@ -96,9 +96,8 @@ def _by_label(engines: Mapping[str, Sequence[Engine]], batch_size: int) -> dict[
 
 
 def _scratch_bytes(kernel: Kernel) -> int:
-    """A kernel keeps the block that its largest call needed."""
     assert isinstance(kernel.executable, CpuExecutable)
-    return sum(len(block) for block, _ in kernel.executable.runner._scratch.idle)
+    return kernel.executable.runner.scratch_bytes
 
 
 def _seconds(peer: _Peer, batch: RaggedBatch) -> float:

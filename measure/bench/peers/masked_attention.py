@@ -104,6 +104,14 @@ def pytorch_binds(operator: AttentionFields, is_heads_first: bool = False) -> It
 
         return call if _allowed(operator, shape[0], k.shape[2]).any(1).all() else products(arrays, shape)
 
+    def causal_with_lse(arrays: Arrays, shape: tuple[int, ...]) -> Call:
+        """It skips the masked half, but its mask lines the first query up with the first key."""
+        if len(arrays["q"]) != len(arrays["k"]):
+            return fused_with_lse(arrays, shape)
+        q, k, v = (torch.from_numpy(arrays[name]).transpose(0, 1)[None] for name in "qkv")
+        attend = torch._scaled_dot_product_flash_attention_for_cpu
+        return lambda: tuple(each.transpose(1, 2) for each in attend(q, k, v, is_causal=True, scale=scale))
+
     def products(arrays: Arrays, shape: tuple[int, ...]) -> Call:
         q, k, v = map(torch.from_numpy, _by_group(arrays))
         keys, bias = k.mT, bias_of(arrays, members)
@@ -137,6 +145,8 @@ def pytorch_binds(operator: AttentionFields, is_heads_first: bool = False) -> It
         yield "scaled_dot_product_attention, a group's heads as rows", fused_rows
     if operator.lse and cap is None:
         yield "flash attention, a group's heads as rows", fused_with_lse
+        if operator.reach == (None, 0):
+            yield "causal flash attention", causal_with_lse
     yield "bmm and softmax", products
     if len(operator.offsets_arguments) > 1 and groups > 1 and not is_heads_first:
         yield "mm with block-diagonal queries", block_diagonal
@@ -176,25 +186,30 @@ def numpy(setting: Setting) -> Iterator[Engine]:
     yield sequence_loop(operator, "matmul and exp", products)
 
 
-def onnxruntime(setting: Setting) -> Iterator[Engine]:
-    """None of its attentions gives `lse`, and `MultiHeadAttention` has no soft cap."""
+def onnxruntime(setting: Setting, is_heads_first: bool = False) -> Iterator[Engine]:
+    """None of its attentions gives `lse`. `is_heads_first` stores each head's keys together, untimed."""
     operator: AttentionFields = setting.operator
     groups = operator.kv_heads or operator.heads
     if operator.lse:
         return
-    if not operator.softcap:
-        yield _onnx_loop(setting, "MultiHeadAttention", ["", "", "bias"], domain="com.microsoft", num_heads=groups)
-    capped = {"softcap": operator.softcap} if operator.softcap else {}
-    yield _onnx_loop(setting, "Attention", ["bias"], q_num_heads=groups, kv_num_heads=groups, **capped)
+    loop_of = functools.partial(_onnx_loop, setting, is_heads_first)
+    if not operator.softcap and not is_heads_first:
+        yield loop_of("MultiHeadAttention", ["", "", "bias"], domain="com.microsoft", num_heads=groups)
+    counts = {} if is_heads_first else {"q_num_heads": groups, "kv_num_heads": groups}
+    yield loop_of("Attention", ["bias"], softcap=operator.softcap or 0.0, **counts)
 
 
-def _onnx_loop(setting: Setting, kind: str, mask_inputs: list[str], **attributes: Any) -> Engine:
+def _onnx_loop(setting: Setting, is_heads_first: bool, kind: str, mask_inputs: list[str], **attributes: Any) -> Engine:
     from measure.bench.peers.onnx_graph import Graph, node
 
     operator: AttentionFields = setting.operator
     groups, size = operator.kv_heads or operator.heads, operator.head_dim
-    members, swap = operator.heads // groups, [0, 2, 1, 3]
-    shapes = {"as_rows": np.array([1, -1, groups * size]), "by_member": np.array([-1, members, groups, size])}
+    members = operator.heads // groups
+    if is_heads_first:
+        swap, as_rows, by_member = [1, 0, 2, 3], [1, groups, -1, size], [groups, -1, members, size]
+    else:
+        swap, as_rows, by_member = [0, 2, 1, 3], [1, -1, groups * size], [-1, members, groups, size]
+    shapes = {"as_rows": np.array(as_rows), "by_member": np.array(by_member)}
 
     def engine(is_masked: bool) -> Engine:
         extra = mask_inputs if is_masked else []
@@ -205,14 +220,15 @@ def _onnx_loop(setting: Setting, kind: str, mask_inputs: list[str], **attributes
             node("Reshape", ["mixed", "by_member"], ["split"]),
             node("Transpose", ["split"], ["out"], perm=swap),
         ]
-        ranks = {"q": 4, "k": 3, "v": 3} | ({"bias": 4} if is_masked else {})
+        ranks = {"q": 4, **dict.fromkeys("kv", len(as_rows))} | ({"bias": 4} if is_masked else {})
         inputs = {name: (np.float32, [None] * rank) for name, rank in ranks.items()}
         graph = Graph(nodes, inputs, shapes, setting.threads)
         return sequence_loop(operator, kind, functools.partial(bind, graph, is_masked))
 
     def bind(graph: Graph, is_masked: bool, arrays: Arrays, shape: tuple[int, ...]) -> Call:
         q = arrays["q"].reshape(-1, groups, members, size)
-        inputs = {"q": q, **{name: arrays[name].reshape(1, -1, groups * size) for name in "kv"}}
+        stored = {name: arrays[name].swapaxes(0, 1) if is_heads_first else arrays[name] for name in "kv"}
+        inputs = {"q": q, **{name: np.ascontiguousarray(each).reshape(as_rows) for name, each in stored.items()}}
         if is_masked:
             bias = _bias(operator, arrays, members)
             bias = np.zeros((len(q) * members, len(arrays["k"])), np.float32) if bias is None else bias

@@ -23,6 +23,8 @@ from ragtune.errors import RagtuneError
 from ragtune.operators import PagedAttention
 from ragtune.runtime.arrays import Array
 
+_HEADS_FIRST = "on a contiguous cache with heads first"
+
 
 def _on_contiguous_keys(engine: Engine, name: str = "on a contiguous cache") -> Engine:
     def prepare(piece: Piece) -> Call:
@@ -78,7 +80,7 @@ def pytorch(setting: Setting) -> Iterator[Engine]:
     operator: PagedAttention = setting.operator
     for name, bind in pytorch_binds(operator, is_heads_first=True):
         engine = sequence_loop(operator, name, functools.partial(_heads_first, bind))
-        yield _on_contiguous_keys(engine, "on a contiguous cache with heads first")
+        yield _on_contiguous_keys(engine, _HEADS_FIRST)
     yield from map(_on_contiguous_keys, masked_attention.pytorch(setting))
     for name, bind in pytorch_binds(operator):
         yield _gathering(operator, name, bind)
@@ -87,6 +89,8 @@ def pytorch(setting: Setting) -> Iterator[Engine]:
 def onnxruntime(setting: Setting) -> Iterator[Engine]:
     if setting.operator.causal and not setting.operator.lse:
         yield from map(_on_contiguous_keys, _group_query_attention(setting))
+    for engine in masked_attention.onnxruntime(setting, is_heads_first=True):
+        yield _on_contiguous_keys(engine, _HEADS_FIRST)
     yield from map(_on_contiguous_keys, masked_attention.onnxruntime(setting))
 
 

@@ -23,8 +23,8 @@ from ragtune.operators import GroupedMatmul, Linear
 from ragtune.runtime.arrays import Array
 
 _Product = Callable[[Any], Any]
-_MOST_SCALAR_WORK = 2e8
-"""PyTorch's kernels for stored integers are scalar in float32, and more multiply-adds would take seconds."""
+_MOST_FLOAT32_WORK = 2e8
+"""PyTorch's kernels for stored integers are quick only in bfloat16. In float32, more multiply-adds take seconds."""
 
 
 def _matrices(setting: Setting) -> list[tuple[Array, Array]]:
@@ -58,7 +58,7 @@ def pytorch(setting: Setting) -> Iterator[Engine]:
 
         def prepare(piece: Piece) -> Call:
             x = torch.from_numpy(piece.arrays["x"][0]).to(dtype)
-            if dtype == torch.float32 and x.numel() * operator.out_features > _MOST_SCALAR_WORK:
+            if dtype == torch.float32 and x.numel() * operator.out_features > _MOST_FLOAT32_WORK:
                 raise RagtuneError("in float32 it is too slow for so many rows")
             product = product_of(0 if is_linear else piece.segments[0])
             return lambda: activate(product(x) if bias is None else product(x).add_(bias))

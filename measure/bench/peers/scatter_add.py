@@ -76,6 +76,7 @@ def onnxruntime(setting: Setting) -> Iterator[Engine]:
             {"zeros": zeros, "col": col[:, None].repeat(width, 1), "x": x.reshape(-1, features)}, zeros.shape
         )
 
-    for kind, width in (("ScatterND", 1), ("ScatterElements", features)):
-        graph = Graph([node(kind, list(inputs), ["out"], reduction="add")], inputs, {}, setting.threads)
+    # On more threads, ScatterND loses some of the additions to a row that is named twice.
+    for kind, width, threads in (("ScatterND", 1, 1), ("ScatterElements", features, setting.threads)):
+        graph = Graph([node(kind, list(inputs), ["out"], reduction="add")], inputs, {}, threads)
         yield Engine(kind, ("ragged",), functools.partial(prepare, graph, width))

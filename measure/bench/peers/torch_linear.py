@@ -48,7 +48,7 @@ class TorchWeights:
         return lambda x: activate(product(x, packed, weight, bias, rows))
 
     def mkl_for_any_rows(self) -> Product:
-        """For rows that are known only during the call. The packed form has served other row counts than its own."""
+        """For rows that are known only during the call. MKL also takes weights that it packed for another count."""
         weight, bias, activate = self._weight, self._bias, ACTIVATIONS[self._activation]
         packed, product = self._mkl_weight(64), torch.ops.mkl._mkl_linear.default
         return lambda x: activate(product(x, packed, weight, bias, len(x)))

@@ -84,3 +84,21 @@ def test_bad_input_is_named(bundle, flags, message):
 def test_a_bundle_without_a_workload_needs_lengths(bundle, library):
     bundle.write_bytes(library)
     assert "give --lengths" in bench(bundle).stderr
+
+
+@pytest.mark.full
+def test_several_results_a_scalar_a_named_size_and_a_write_in_place_are_compared(tmp_path):
+    operator = {
+        "kind": "expression",
+        "dims": {"j": "offsets", "n": {"typical": 40}},
+        "inputs": {"x": ["j"], "slot": {"dims": ["j"], "index_into": "n", "skip": -1}, "scale": []},
+        "compute": ["cache[slot[j]] = scale * x[j]", "place[b] = argmax(j, x[j])"],
+        "outputs": ["cache", "place"],
+    }
+    workload = Workload.parse({"operator": operator, "shapes": {"batch_size": 6, "lengths": [0, 5, 30]}})
+    path = tmp_path / "write.ragtune"
+    path.write_bytes(merge_bundles([(build(workload.operator), {})], workload.to_json()))
+    done = bench(path, "--json")
+    assert done.returncode == 0, done.stderr
+    (peer,) = json.loads(done.stdout)["contests"][0]["peers"]
+    assert peer["seconds"] and peer["difference"] < 1e-6
