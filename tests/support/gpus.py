@@ -66,16 +66,23 @@ def run(loaded, arrays):
     signature, runner = loaded.manifest.signature, loaded.executable.runner
     with loaded.executable.device.queue() as queue:
         tensors = {each.name: queue.upload(arrays[each.name]) for each in signature.inputs}
-        offsets = {name: arrays[name] for name in signature.offsets}
+        offsets = {name: arrays[name] for name in (*signature.offsets, *signature.named_sizes)}
         batch = runner.batch(offsets, {name: tensor.shape for name, tensor in tensors.items()})
-        result = Parameter(signature.outputs[0], signature)
-        shape, dtype = result.shape(batch), result.dtype
-        memory = np.full(int(np.prod(shape)) * dtype.itemsize + 8192, 0xFF, np.uint8)
-        block = queue.upload(memory)
-        runner.prepare(queue, batch, tensors, offsets, queue.window(block, 4096, shape, dtype.name)).enqueue()
-        queue.download(block, memory)
-    assert (memory[:4096] == 0xFF).all() and (memory[-4096:] == 0xFF).all()
-    return memory[4096:-4096].view(dtype).reshape(shape)
+        blocks, outs, results = [], [], []
+        for output in signature.outputs:
+            result = Parameter(output, signature)
+            shape, dtype = result.shape(batch), result.dtype
+            memory = np.full(int(np.prod(shape)) * dtype.itemsize + 8192, 0xFF, np.uint8)
+            if output.updated:
+                memory[4096:-4096] = 0
+            blocks.append((queue.upload(memory), memory))
+            outs.append(queue.window(blocks[-1][0], 4096, shape, dtype.name))
+            results.append(memory[4096:-4096].view(dtype).reshape(shape))
+        runner.prepare(queue, batch, tensors, offsets, *outs).enqueue()
+        for block, memory in blocks:
+            queue.download(block, memory)
+            assert (memory[:4096] == 0xFF).all() and (memory[-4096:] == 0xFF).all()
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def batches(op, lengths=(1, 15, 17, 65, 130)):
@@ -87,7 +94,7 @@ def batches(op, lengths=(1, 15, 17, 65, 130)):
     return [dict.fromkeys(names, edge) for edge in ([], [0, 0], [0, 1, 0, 1])] + [rolled]
 
 
-def check(op, loaded, batches):
+def check(op, loaded, batches, change=dict):
     for number, lengths in enumerate(batches):
-        arrays = inputs(op, lengths, number)
+        arrays = change(inputs(op, lengths, number))
         assert_matches(op, run(loaded, arrays), arrays)

@@ -113,6 +113,7 @@ def test_the_peers_compute_the_same_thing_on_pytorchs_cpu_kernels(tmp_path):
         "plain": (attention | {"kv_heads": 2}, SHAPES),
         "causal": (attention | {"causal": True, "scale": 0.1}, SHAPES),
         "decoding": (attention | {"cross": True, "causal": True, "window": 4}, {"batch_size": 3, "lengths": pairs}),
+        "lopsided": (attention | {"window": [5, 1]}, SHAPES),
         "linear": (
             {"kind": "linear", "in_features": 8, "out_features": 8, "bias": True, "activation": "gelu_tanh"},
             SHAPES,

@@ -128,7 +128,9 @@ class OnlineSoftmax:
         with tile.cells() as (row, column):
             tile.sums[tile.at(row, column)] = cell(row, column).number(self.stage.score)
         steps = self._steps(first, least(first + self.block, extent))
-        masked = (steps.core_start > first) | (steps.core_stop < first + self.block)
+        masked = steps.core_stop < first + self.block
+        if self.stage.condition:
+            masked = (steps.core_start > first) | masked
         with code.when(masked), tile.cells() as (row, column):
             included = both(first + tile.column(column) < extent, cell(row, column).holds(self.stage.condition))
             tile.sums[tile.at(row, column)] = choose(included, tile.sums[tile.at(row, column)], real(-math.inf))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ragtune.operators import Operator
@@ -15,7 +15,7 @@ from tuner.lowering.fusion import fuse
 from tuner.lowering.nest import Group, build_nest
 from tuner.lowering.stages import Contraction, Loops, Scattering, Selection, SoftmaxContraction, Stage
 from tuner.ops import program_of
-from tuner.ops.ir import Number
+from tuner.ops.ir import Number, Tensor
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,19 @@ def stage_schedules(groups: Iterable[Group], knobs: Mapping[str, Any]) -> StageS
     return {stage.target.name: read_knobs(_KINDS[type(stage)], knobs) for group in groups for stage in group.stages}
 
 
-def _with_zeros(stages: Iterable[Stage]) -> Iterator[Stage]:
+def _with_zeros(stages: Iterable[Stage], symbols: Symbols) -> Iterator[Stage]:
     """A scatter stores only the places that have terms, so plain loops first clear a target that it adds into."""
     for stage in stages:
         if isinstance(stage, Scattering) and stage.scatter.adds:
-            yield Loops(stage.target, Number(0))
+            yield Loops(_with_distinct_indices(stage.target, symbols), Number(0))
         yield stage
+
+
+def _with_distinct_indices(target: Tensor, symbols: Symbols) -> Tensor:
+    """A scatter's target may have a dimension twice, as a graph's matrix does. Loops need an index for each axis."""
+    dims = [symbols.fresh_index(name) if name in target.dims[:at] else name for at, name in enumerate(target.dims)]
+    symbols.tensors[target.name] = replace(target, dims=tuple(dims))
+    return symbols.tensors[target.name]
 
 
 @functools.lru_cache(maxsize=256)
@@ -87,7 +94,7 @@ def groups_of(operator: Operator, schedule: NestSchedule) -> tuple[Symbols, tupl
     """A product, a rank or a scatter has a kernel to itself. Plain loops that follow one another may share one."""
     symbols, stages = fuse(program_of(operator))
     runs: list[list[Stage]] = []
-    for plain, found in itertools.groupby(_with_zeros(stages), lambda stage: isinstance(stage, Loops)):
+    for plain, found in itertools.groupby(_with_zeros(stages, symbols), lambda stage: isinstance(stage, Loops)):
         if plain and schedule.fuse_stages:
             runs.append(list(found))
         else:

@@ -16,11 +16,9 @@ from tuner.ops.builtin import ACTIVATIONS
 BACKEND = get_backend("fpga")
 
 
-def expression(*compute, **inputs):
-    inputs = {"a": ("t", "d"), "w": ("f", "d")} | inputs
-    return Expression(
-        kind="expression", precision="int8", dims={"t": "rows", "d": 8, "f": 24}, inputs=inputs, compute=compute
-    )
+def expression(*compute, outputs=None, **inputs):
+    dims, inputs = {"t": "rows", "d": 8, "f": 24}, {"a": ("t", "d"), "w": ("f", "d")} | inputs
+    return Expression(kind="expression", precision="int8", dims=dims, inputs=inputs, compute=compute, outputs=outputs)
 
 
 def test_a_chain_is_read_back_with_every_activation():
@@ -56,6 +54,36 @@ def test_a_users_own_spelling_is_recognised():
 def test_anything_else_is_refused(operator, message):
     with pytest.raises(InputError, match=message):
         BACKEND.space(operator, SMALL, 1)
+
+
+PRODUCT = "sum(d, a[t,d] * w[f,d])"
+LAYER = f"out[t,f] = {PRODUCT}"
+COLUMN = {"dims": ("t",), "index_into": "f"}
+
+
+@pytest.mark.parametrize(
+    ("operator", "words"),
+    [
+        (linear(128, 8, weights="int8"), "weight is int8"),
+        (grouped(128, 8, groups=2, weights="int4"), "weight is int4"),
+        (expression(LAYER, a={"dims": ("t", "d"), "dtype": "float16"}), "a is float16"),
+        (expression(LAYER, outputs=[{"name": "out", "dtype": "bfloat16"}]), "out is bfloat16"),
+        (expression(LAYER, outputs=["out"]), "a tuple of outputs"),
+        (expression(LAYER, "more[t,f] = out[t,f]", outputs=["out", "more"]), r"outputs \(out, more\)"),
+        (expression(f"out[t,f] = silu({PRODUCT})"), "the function silu"),
+        (expression(f"out[t] = argmin(f, {PRODUCT})"), "argmin"),
+        (expression(f"out[t,d] = topk(f, {PRODUCT}, d)"), "topk"),
+        (expression(f"out[t] = logsumexp(f, {PRODUCT})"), "logsumexp"),
+        (expression("out[c[t],d] += a[t,d]", c=COLUMN), "scatter-add"),
+        (expression("out[c[t],d] = a[t,d]", c=COLUMN), "a write in place"),
+        (expression("out[t,d] = w[c[t],d]", c=COLUMN | {"skip": -1}), "skipped indices"),
+    ],
+)
+def test_types_ranks_scatters_and_later_functions_are_refused_by_name(operator, words):
+    with pytest.raises(InputError, match=f"an FPGA does not take .*{words}"):
+        BACKEND.space(operator, SMALL, 1)
+    with pytest.raises(InputError, match=f"an FPGA does not take .*{words}"):
+        BACKEND.build(operator, BACKEND.space(linear(8, 8), SMALL, 1).default, SMALL, 1)
 
 
 @pytest.mark.parametrize("part", PARTS.values(), ids=PARTS)
