@@ -57,9 +57,16 @@ def _print_usage(job: Job, out: Path | None) -> None:
         where = f", device={device!r}" if device else ""
         constants = ", ".join(f"{name}={name}" for name in signature.constants)
         names = [*(one.name for one in signature.inputs if not one.constant), *signature.offsets]
+        updated = [each for each in signature.outputs if each.updated]
+        names += [size for size in signature.named_sizes if not any(size in each.dims for each in updated)]
+        arguments, several = [f"{name}={name}" for name in names], signature.returns_tuple or len(signature.outputs) > 1
+        if updated:
+            outs = ", ".join(each.name if each.updated else "None" for each in signature.outputs)
+            arguments.append(f"out=({outs})" if len(signature.outputs) > 1 else f"out={outs}")
+        results = ", ".join(each.name for each in signature.outputs) + "," * (len(signature.outputs) == 1)
         for library in manifest.libraries:
             if described := get_backend(library.target.backend).describe_library(library):
                 click.echo(f"\n{described}")
         click.echo("\nimport ragtune")
         click.echo(f"kernel = ragtune.load({str(out)!r}{where})" + (f".bind({constants})" if constants else ""))
-        click.echo(f"out = kernel({', '.join(f'{name}={name}' for name in names)})")
+        click.echo(f"{results if several else 'out'} = kernel({', '.join(arguments)})")

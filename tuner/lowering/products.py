@@ -46,7 +46,7 @@ def is_float_operand(read: Read, term: Expr, symbols: Symbols) -> bool:
     for node in walk(term):
         if node != read and read in reads(node):
             exact = is_integer(node, symbols.tensors) and is_wide(node, symbols.tensors)
-            if exact or isinstance(node, Read):
+            if exact or isinstance(node, Read) or (isinstance(node, Apply) and node.op in ("//", "%")):
                 return False
     return not symbols.tensors[read.tensor].is_integer
 

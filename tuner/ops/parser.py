@@ -172,10 +172,17 @@ class _StatementParser(TermParser):
             self.refuse_shared(stored)
         self.tensors[target.name] = stored
         if isinstance(value, Scatter) and updates:
-            names.updated.add(target.name)
+            names.unreadable[target.name] = "is written in place"
             return [Statement(stored, replace(value, term=self.converted(value.term, stored)))]
         if not isinstance(value, Scatter) and (is_last or not (target.is_integer or stored.is_integer)):
             return [Statement(stored, self.converted(value, stored))]
+        if len(set(target.dims)) < len(target.dims):  # No statement could copy it, having one index for two axes.
+            names.unreadable[target.name] = "is a result with one dimension twice"
+            if stored.dtype not in ("float32", target.dtype):
+                self.fail(
+                    0, f"{target.name} has one dimension twice, so it cannot be {stored.dtype}: add another to dims"
+                )
+            return [Statement(stored, value)]
         if isinstance(value, Scatter) and stored.dtype == target.dtype:
             return [Statement(stored, value)]
         exact = replace(target, name=f"{target.name}'0")

@@ -181,7 +181,8 @@ class SegmentInterpreter:
         for each in {read, *_reads_within(read)}:
             for subscript, dim in self._subscripts(each):
                 at = self.value(subscript, scope)
-                inside = inside & (at >= 0) & (at < self._extents[dim])
+                if not (within := (at >= 0) & (at < self._extents[dim])).all():
+                    inside = inside & within
             if each != read and (skip := self._program.tensor(each.tensor).skip) is not None:
                 inside = inside & (self.value(each, scope) != skip)
         return inside
@@ -196,15 +197,25 @@ class SegmentInterpreter:
             block = block.reshape(block.shape + (1,) * (len(self._axes) - block.ndim))
             return np.moveaxis(block, range(len(names)), [self._axes[name] for name in names])
 
+        # NumPy gathers whole rows far faster than their elements.
+        last = pairs[-1][0] if len(pairs) > 1 else None
+        row = last.name if isinstance(last, Index) and last.name in scope else None
+        if row and (
+            scope[row][-1] >= self._extents[pairs[-1][1]]
+            or any(row in self._varying([s], scope) for s, _ in pairs[:-1])
+        ):
+            row = None
         inside, positions, picks = self._inside(read, scope), [], []
-        for subscript, dim in pairs:
+        for subscript, dim in pairs[:-1] if row else pairs:
             at, extent = self.value(subscript, scope).astype(np.int64, copy=False), self._extents[dim]
             if extent == 0:
                 return self._scalar(0 if tensor.is_integer else 0.0)
             wanted, pick = np.unique(at.clip(0, extent - 1), return_inverse=True)
             positions.append(wanted)
             picks.append(pick.reshape(at.shape))
-        value: Array = self.block(read.tensor, positions)[tuple(picks)]
+        value: Array = self.block(read.tensor, [*positions, scope[row]] if row else positions)[tuple(picks)]
+        if row:
+            value = value.swapaxes(self._axes[row], -1)[..., 0]
         return value if inside.all() else np.where(inside, value, 0)
 
     def _reduce(self, expr: Reduce, scope: IndexPositions, contract: bool) -> Array:

@@ -36,8 +36,8 @@ class Names:
     """Of the tensors that a rank gave, the dimension that their places lie in."""
     aliases: dict[str, str] = field(default_factory=dict)
     """Of a result, the intermediate that holds it before it is converted."""
-    updated: set[str] = field(default_factory=set)
-    """The results that are written in place."""
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """The results that no statement may read, each with the reason."""
 
 
 class TermParser:
@@ -182,8 +182,8 @@ class TermParser:
         if name not in self.tensors:
             defined = (each for each in self.tensors if each not in self.names.aliases.values())
             self.fail(node, f"{name} is not defined: the tensors so far are {', '.join(defined)}")
-        if name in self.names.updated:
-            self.fail(node, f"{name} is written in place, so no statement can read it")
+        if reason := self.names.unreadable.get(name):
+            self.fail(node, f"{name} {reason}, so no statement can read it")
         tensor = self.tensors[name]
         if len(nodes) != len(tensor.dims):
             self.fail(node, f"{name}[{','.join(tensor.dims)}] takes {len(tensor.dims)} subscripts, not {len(nodes)}")

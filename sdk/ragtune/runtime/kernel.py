@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
@@ -105,7 +106,8 @@ class Kernel:
     def __call__(self, /, *positional: object, out: Any = None, **arguments: Any) -> Any:
         """The result, as the kind of array that the inputs are. With `out`, it is written there.
 
-        Several results are a tuple, and so is their `out`. On a GPU, `stream` is the stream to run on.
+        Several results are a tuple, and so is their `out`, with None for any that should be new.
+        On a GPU, `stream` is the stream to run on.
         """
         stream = None
         if positional or arguments.keys() != self._unbound:
@@ -141,27 +143,33 @@ class Kernel:
                         parameter.check_indices(indices, batch)
                 elif parameter.bits and isinstance(given.get(parameter.name), np.ndarray):
                     parameter.check_bits(given[parameter.name])
-            destinations = []
-            for at, value in enumerate(outs):
-                destinations.append(session.view(self._results[at], value))
-                self._results[at].check_destination(destinations[at], batch)
+            destinations: list[Any] = []
+            for parameter, value in zip(self._results, outs, strict=False):
+                destinations.append(None if value is None else session.view(parameter, value))
+                if value is not None:
+                    parameter.check_destination(destinations[-1], batch)
             results = session.run(batch, given, destinations)
         if self._record is not None and batch.has_lengths:
             self._record.add(batch.offsets, batch.segments)
-        if outs:
-            return outs if several else out
         inputs = [arguments[name] for name in given]
-        return tuple(like_first(inputs, each) for each in results) if several else like_first(inputs, results[0])
+        pairs = itertools.zip_longest(outs, results)
+        returned = tuple(like_first(inputs, result) if own is None else own for own, result in pairs)
+        return returned if several else returned[0]
 
     def _sizes_of(self, outs: Sequence[Any], arguments: Mapping[str, Any]) -> dict[str, int]:
         """A size that is not given by name is that of an `out` that has it."""
         sizes: dict[int | str, int] = {}
-        for output, out in zip(self._signature.outputs, outs, strict=False):
-            if output.layout != "flat":
-                sizes |= dict(zip(reversed(output.dims), reversed(getattr(out, "shape", ())), strict=False))
+        for output, parameter, out in zip(self._signature.outputs, self._results, outs, strict=False):
+            if output.layout != "flat" and hasattr(out, "shape"):
+                parameter.check_constant(tuple(out.shape))
+                sizes |= dict(zip(reversed(output.dims), reversed(out.shape), strict=False))
         for name in self._signature.named_sizes:
             if name not in arguments and name not in sizes:
-                raise InputError(f"{name} is missing: no input gives this size, so the call takes it, as in {name}=100")
+                updated = [each.name for each in self._signature.outputs if each.updated and name in each.dims]
+                advice = (
+                    f"give {updated[0]} in out, to be written in place" if updated else f"give it, as in {name}=100"
+                )
+                raise InputError(f"{name} is missing: no input gives this size, so {advice}")
         return {name: int(sizes[name]) for name in self._signature.named_sizes if name in sizes}
 
     def _checked_tuple(self, out: Any) -> tuple[Any, ...]:

@@ -125,3 +125,15 @@ def test_only_a_bundle_that_needs_format_3_has_its_fields():
     old = manifest(operator("segment_reduce", features=4))
     assert old["format_version"] == 1
     assert set(old["signature"]["inputs"][0]) == {"name", "dtype", "layout", "dims", "index_into", "constant"}
+
+
+def test_a_cache_is_written_in_place_while_another_result_is_new():
+    compute = "twice[i,d] = 2 * x[i,d]", "cache[col[i],d] = x[i,d]"
+    kernel = load(bundle(expression(SCATTER.dims, SCATTER.inputs, *compute, outputs=["twice", "cache"])))
+    arrays, cache = {"x": X, "col": [3, -1, 0], "offsets": [0, 3]}, np.full((4, 2), 9, np.float32)
+    twice, same = kernel(**arrays, out=(None, cache))
+    assert same is cache and cache.tolist() == [[4, 5], [9, 9], [9, 9], [0, 1]] and twice.tolist() == (2 * X).tolist()
+    with pytest.raises(InputError, match="give cache in out"):
+        kernel(**arrays)
+    with pytest.raises(InputError, match=r"cache must have shape \[n, 2\], not \[2, 2, 2\]"):
+        kernel(**arrays, out=(None, cache.reshape(2, 2, 2)))

@@ -57,7 +57,7 @@ def typed_result(name, dtype="int64"):
 
 
 def test_integers_divide_and_wrap_as_numpys_do():
-    values = [0, 1, -1, 7, -7, 8, -8, 2**40 + 1, -(2**40), INT64.max, INT64.min + 1]
+    values = [0, 1, -1, 7, -7, 8, -8, 2**40 + 1, -(2**40), INT64.max, INT64.min]
     x, y = (np.resize(each, TOTAL) for each in np.array(list(itertools.product(values, values))).T)
     terms = {
         "q": "x[i] // y[i]",
@@ -87,11 +87,13 @@ def test_a_whole_quotient_is_not_rounded_below_itself():
 
 def test_a_subscript_of_any_value_reads_0_outside_its_tensor():
     x = np.resize(np.array([0.5, 2.9, 3, -0.5, np.nan, np.inf, -np.inf, 1e30], np.float32), TOTAL)
-    ids = np.resize([0, 2**62, 2**62 + 1, -(2**62), INT64.max, 2**61], TOTAL)
+    ids = np.resize([0, 2**62, 2**62 + 1, -(2**62), INT64.max, INT64.min], TOTAL)
     inputs = {"x": "i", "ids": typed("i", "int64"), "w": "n"}
-    op = expression(ROWS | {"n": 3}, inputs, "a[i] = w[int(x[i])]", "c[i] = w[ids[i] * 2 + 1]", outputs=["a", "c"])
+    op = expression(
+        ROWS | {"n": 3}, inputs, "a[i] = w[int(x[i])]", "c[i] = w[ids[i] * 2 + 1] + w[abs(ids[i])]", outputs=["a", "c"]
+    )
     arrays = {"x": x, "ids": ids, "w": np.array([1, 2, 3], np.float32)}
-    assert_gives(op, arrays, np.resize([1.0, 3, 0, 0, 0, 0, 0, 0], TOTAL), 2.0 * (ids == 0))
+    assert_gives(op, arrays, np.resize([1.0, 3, 0, 0, 0, 0, 0, 0], TOTAL), 3.0 * (ids == 0) + 2 * (ids == INT64.min))
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.isa)
@@ -184,6 +186,18 @@ def test_a_scatter_adds_in_order_on_any_number_of_threads():
         kernel = load(bundle(op), threads=threads)
         np.testing.assert_array_equal(kernel(x=x, col=col, offsets=[0, 3, 20000], n=501), expected)
     assert kernel(x=x[:0], col=col[:0], offsets=[0], out=np.ones((3, 40), np.float32)).tolist() == [[0] * 40] * 3
+
+
+def test_a_scatter_may_have_one_dimension_twice():
+    op = expression(SCATTER_DIMS, {"col": COLUMN, "row": COLUMN}, "links[row[e],col[e]] += 1")
+    row, col = np.random.default_rng(0).integers(0, 6, (2, TOTAL))
+    assert_gives(op, {"row": row, "col": col, "n": 6}, np.histogram2d(row, col, [np.arange(7)] * 2)[0])
+
+
+def test_a_comparison_of_a_sum_counts_as_an_integer():
+    op = expression({"i": "offsets", "d": 40}, {"x": "id"}, "out[i] = ((sum(d, x[i,d]) > 0) + i) % 2 + 0.5")
+    x = edges(9)["x"]
+    assert_gives(op, {"x": x}, ((x.sum(1) > 0) + np.concatenate([np.arange(n) for n in LENGTHS])) % 2 + 0.5)
 
 
 def test_a_write_in_place_keeps_the_rest_and_the_last_wins():

@@ -140,10 +140,9 @@ class Terms(ABC):
                 kind
             )
         match expr.op, [self.integer(arg).cast(kind) for arg in expr.args]:
-            case "neg", (x,):
-                return 0 - x
-            case "abs", (x,):
-                return dialect.greatest(x, 0 - x)
+            case "neg" | "abs", (x,):
+                negated = self._combined(Apply("-", (Number(0), *expr.args)), position(0, kind), x)
+                return negated if expr.op == "neg" else dialect.greatest(x, negated)
             case "maximum", (x, y):
                 return dialect.greatest(x, y)
             case "minimum", (x, y):
@@ -153,15 +152,25 @@ class Terms(ABC):
             case "//" | "%", (x, y) if isinstance(expr.args[1], Number | Length):
                 return self._floored(expr.op, x, y)
             case "//" | "%", (x, y):
-                x, y, negative = (*(self.segment.code.let(dialect.select(y < 0, 0 - n, n)) for n in (x, y)), y < 0)
-                result = self.segment.code.let(self._floored(expr.op, x, y))
-                return dialect.select(negative, 0 - result, result) if expr.op == "%" else result
+                return self._divided(expr, x, y)
             case _, (x, y):
                 return self._combined(expr, x, y)
         raise ValueError(f"{expr.op} is not an operation on integers")
 
     def _combined(self, expr: Apply, x: Value, y: Value) -> Value:
         return _ARITHMETIC[expr.op](x, y)
+
+    def _divided(self, expr: Apply, x: Value, y: Value) -> Value:
+        """`//` or `%` by any integer. The machine never divides by 0, nor by -1, whose quotient can overflow."""
+        code, select = self.segment.code, self.segment.dialect.select
+        is_usual = compare("!=", y, 0) & compare("!=", y, -1)
+        divisor = code.let(select(is_usual, y, 1))
+        rest = code.let(x % divisor)
+        rounded_up = compare("!=", rest, 0) & ((rest ^ divisor) < 0)
+        if expr.op == "%":
+            return select(rounded_up, rest + divisor, rest)
+        product = self._combined(Apply("*", expr.args), x, y)
+        return select(is_usual, x // divisor - rounded_up.cast(x.kind), product)
 
     def _floored(self, op: str, x: Value, y: Value) -> Value:
         """A division that rounds down, where the machine's rounds towards zero. It is 0 unless `y` is positive."""

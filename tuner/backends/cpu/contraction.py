@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 
-from tuner.backends.codegen.tir import Int, Span, Value
+from tuner.backends.codegen.tir import Int, Span, Value, select, value_of
 from tuner.backends.cpu.folding import TileFolder
 from tuner.backends.cpu.llvm import Pointer, greatest, least
 from tuner.backends.cpu.memory import ScratchAllocator
@@ -114,7 +114,12 @@ class ContractionEmitter(ProductEmitter):
             share = min(16, tile.width)
             turn = least(number, tile.width // share - 1) * (panel_words * share // tile.width)
             next_panel = code.pin(panel.first + (panel_words + turn))
-            yield lambda step: next_panel + step * share
+            if tile.streams > 1:  # One tile alone has nothing to hide a fetch behind, and its streams do better.
+                first, stop = self.block(self.dot.rows.index)
+                pace = code.let(select(value_of(stop - first) > tile.rows, share, 0))
+                yield lambda step: next_panel + step * pace
+            else:
+                yield lambda step: next_panel + step * share
         if "next rows" in self.dot.prefetch:
             next_rows = code.pin(rows.from_row(tile.rows).first)
             yield lambda step: next_rows + ((step & (7 if tile.rows <= 8 else 15)) * rows.stride + step)

@@ -13,7 +13,7 @@ from tuner.backends.codegen.tir import Int, Span, Value, compare, divide_up, sel
 from tuner.backends.cpu import slots
 from tuner.backends.cpu.contraction import ContractionEmitter
 from tuner.backends.cpu.layout import LibraryLayout, VariantPart
-from tuner.backends.cpu.llvm import WRAPPING_SOURCE, Code, Pointer, least
+from tuner.backends.cpu.llvm import Code, Pointer, least
 from tuner.backends.cpu.loops import LoopsEmitter
 from tuner.backends.cpu.memory import STAGING_BYTES, ScratchAllocator, Segment
 from tuner.backends.cpu.nodes import QuantisedLoad, ScatterLoop, SegmentsInLanes
@@ -84,7 +84,6 @@ class LibraryEmitter:
             for kernel in self.plan.micro_kernels:
                 if kernel.source:
                     code.import_llvm(kernel.source)
-            code.import_llvm(WRAPPING_SOURCE)
             self._each_unit(task, lambda unit: self._task(unit, frame, state, task))
         with code.function("ragtune_weigh", 4) as (frame, state, task, weights):
             self._each_unit(task, lambda unit: self._weigh(unit, frame, state, task, weights))

@@ -33,17 +33,6 @@ def call_imported(name: str, *args: Value) -> Value:
     return Value(node, args[0].kind, args[0].lanes)
 
 
-WRAPPING_SOURCE = "".join(
-    f"define linkonce_odr i64 @wrapping_{name}(i64 %a, i64 %b) {{\n  %r = {name} i64 %a, %b\n  ret i64 %r\n}}\n"
-    for name in ("add", "sub", "mul")
-)
-
-
-def wrapping(op: str, a: Value, b: Value) -> Value:
-    """TVM promises LLVM that its own integers never overflow, and a test of a subscript that did could be dropped."""
-    return call_imported(f"wrapping_{ {'+': 'add', '-': 'sub', '*': 'mul'}[op] }", a, b)
-
-
 def multiply_add(a: Operand, b: Operand, c: Operand) -> Value:
     return intrinsic("fmuladd", a, b, c)
 
@@ -149,6 +138,7 @@ class Code(Builder):
     def __init__(self) -> None:
         super().__init__()
         self.functions: dict[str, Node] = {}
+        self._wrapping: set[str] = set()
 
     @contextmanager
     def function(self, name: str, pointers: int) -> Iterator[list[Pointer]]:
@@ -168,6 +158,16 @@ class Code(Builder):
         self.emit(
             tirx.AttrStmt(tirx.IntImm("int32", 0), "pragma_import_llvm", tvm.ir.StringImm(source), tirx.Evaluate(0))
         )
+
+    def wrapping(self, op: str, a: Value, b: Value) -> Value:
+        """Of int64. TVM promises LLVM that no integer overflows, which may then drop the test of a subscript."""
+        (a, b), instruction = alike(a, b), {"+": "add", "-": "sub", "*": "mul"}[op]
+        name, kind = f"wrapping_{instruction}_{a.lanes}", "i64" if a.lanes == 1 else f"<{a.lanes} x i64>"
+        if name not in self._wrapping:
+            self._wrapping.add(name)
+            body = f"%r = {instruction} {kind} %a, %b\n  ret {kind} %r"
+            self.import_llvm(f"define linkonce_odr {kind} @{name}({kind} %a, {kind} %b) {{\n  {body}\n}}\n")
+        return call_imported(name, a, b)
 
     @overload
     def let(self, value: Value) -> Value: ...

@@ -37,6 +37,8 @@ class RegisterTile:
     """A short last tile has code for multiples of this many rows."""
     padded: bool = False
     """Whether a short tile may read past its last row."""
+    streams: int = 1
+    """It takes a step from each of this many parts of the panel in turn."""
 
     @property
     def width(self) -> int:
@@ -180,6 +182,8 @@ class TileDot(Dot):
         facts = [f"{tile.rows} x {tile.width} tile", tile.kernel.name]
         if tile.unroll > 1:
             facts.append(f"unrolled {tile.unroll} times")
+        if tile.streams > 1:
+            facts.append(f"in {tile.streams} streams")
         if self.body:
             facts.append(f"{self.stationary} stay in cache")
         if self.prefetch:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from ragtune.runtime.target import Target
 from tuner.backends.blocks import round_up
@@ -74,6 +75,8 @@ class ProductTiler:
         column_block, banded = schedule.column_panels * tile.width, depth if stage.condition else None
 
         bound, along_depth = is_weights(self.symbols, columns), loads_along_depth(self.nest, columns, prefer=False)
+        if bound and not (form or stage.condition or kernel.in_pairs or kernel.in_squares) and schedule.streams > 1:
+            tile = replace(tile, streams=schedule.streams, unroll=1)
         streams = not bound and not along_depth
         panels = PanelsLoad(
             columns,

@@ -68,6 +68,7 @@ class ContractionSchedule(ProductSchedule):
     depth_block: int = 512
     stationary: str = "rows"
     unpack_rows: int = 8
+    streams: int = 1
 
 
 @dataclass(frozen=True)

@@ -145,8 +145,8 @@ class Scope(Terms):
         return super()._compare_integers(expr)
 
     def _combined(self, expr: Apply, x: Value, y: Value) -> Value:
-        if x.lanes == y.lanes == 1 and _may_wrap(expr, self.segment.symbols):
-            return llvm.wrapping(expr.op, x, y)
+        if _may_wrap(expr, self.segment.symbols):
+            return self.code.wrapping(expr.op, x, y)
         return super()._combined(expr, x, y)
 
     def _slope(self, expr: Expr) -> int | None:

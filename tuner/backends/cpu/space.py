@@ -163,6 +163,14 @@ def _tile_knobs(nest: Nest, target: Target, threads: int) -> Iterator[Knob]:
         yield _sized("column_panels", panels, wanted, "tile widths in a piece of work")
         blocks = choices_up_to((64, 128, 256, 512, 1024, 2048), depth)
         yield _sized("depth_block", blocks, 512, "words of the reduction that are summed at one go")
+        if not repacks:
+            # Weights that are picked by token come from memory, each for a few rows.
+            yield Knob(
+                "streams",
+                (1, 8, 16),
+                16 if nest.symbols.routes else 1,
+                "parts of a panel of weights that are read side by side",
+            )
         yield Knob("stationary", ("rows", "columns"), "rows", "the side that stays in cache while the other streams")
     if softmaxes:
         width = math.ceil(largest([stage.values.index for stage in softmaxes]) / isa.lanes)

@@ -120,6 +120,12 @@ def emit_tile(
         with code.loop(0, start, 2 * unroll) as step:
             for extra in range(0, 2 * unroll, 2):
                 take_pair(kernel.in_pairs, step + extra)
+    elif tile.streams > 1:
+        # A core fetches far more from memory for several streams than for one.
+        part = code.let((steps.core_stop - start) // tile.streams)
+        with code.loop(start, start + part) as first, code.loop(0, tile.streams) as stream:
+            take(code.let(first + stream * part))
+        start = code.let(start + part * tile.streams)
     elif unroll > 1:
         by_lane = kernel.by_lane and rows.step_stride == 1 and neon.holds_rows(tile)
         rest = code.let(steps.core_stop - (steps.core_stop - start) % unroll)

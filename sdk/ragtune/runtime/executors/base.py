@@ -105,7 +105,7 @@ class Session(Protocol):
         """An executable that has these tensors, or copies of them. Its calls will bring the `unbound` arguments."""
 
     def run(self, batch: Batch, inputs: Mapping[str, Any], outs: Sequence[Any]) -> Sequence[Any]:
-        """The results. `outs` has a tensor to write each to, or is empty."""
+        """The results. `outs` has a tensor to write each to or None, or is empty."""
 
 
 class Executable(ABC):
@@ -179,7 +179,7 @@ class HostExecutable(Executable):
             bound.constants = self.constants | {name: aligned_copy(values) for name, values in constants.items()}
         return bound
 
-    def run(self, batch: Batch, inputs: Mapping[str, Array], outs: Sequence[Array]) -> list[Array]:
+    def run(self, batch: Batch, inputs: Mapping[str, Array], outs: Sequence[Array | None]) -> list[Array]:
         arrays = {}
         for name, values in inputs.items():
             arrays[name] = dense(values)
@@ -187,14 +187,15 @@ class HostExecutable(Executable):
         copies = []
         views = [self.constants[name] for name in self.views if name in self.constants]
         for at, (parameter, memory) in enumerate(self._results):
-            if outs and _is_usable(outs[at], (*arrays.values(), *views, *results)):
-                results.append(outs[at])
+            out = outs[at] if outs else None
+            if out is not None and _is_usable(out, (*arrays.values(), *views, *results)):
+                results.append(out)
                 continue
             results.append(memory.take(parameter.shape(batch), parameter.dtype)[0])
             if self.signature.outputs[at].updated:
-                results[at][...] = outs[at].reshape(results[at].shape) if outs else 0
-            if outs:
-                copies.append((outs[at], results[at]))
+                results[at][...] = 0 if out is None else out.reshape(results[at].shape)
+            if out is not None:
+                copies.append((out, results[at]))
         self.compute(batch, arrays, results)
         for out, result in copies:
             out[...] = result.reshape(out.shape)
