@@ -22,10 +22,10 @@ from tuner.ops.samples import (
     Lengths,
     Sampler,
     Spread,
-    bytes_of,
     elements,
     is_weight,
     sample_inputs,
+    total_bytes,
     with_small_tables,
     work_of,
 )
@@ -143,8 +143,8 @@ class Cases:
 
     def _has_room(self, batch: Lengths) -> bool:
         program = self._small
-        tensors = [tensor for tensor in program.arguments if not is_weight(program, tensor)]
-        return sum(bytes_of(program, tensor, batch) for tensor in tensors) <= self._memory_bytes / _KEPT_TILE_CASES
+        empty = {name: np.zeros_like(lengths) for name, lengths in batch.items()}
+        return total_bytes(program, batch) - total_bytes(program, empty) <= self._memory_bytes / _KEPT_TILE_CASES
 
     def _edge_case(self, lengths: Lengths, seed: int, edges: Sequence[int], kind: type[Case] = Case) -> Case:
         inputs = self._guarded(self._sampler.inputs(lengths, seed, small_tables=True))

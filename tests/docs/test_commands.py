@@ -43,7 +43,9 @@ def check_python(words):
         for file in (base / f"{path}.py", base / path / "__main__.py")
         if file.is_file()
     ]
-    strings = {node.value for node in ast.walk(ast.parse(source.read_text())) if isinstance(node, ast.Constant)}
+    text = source.read_text()
+    text += (ROOT / "benchmarks/cells.py").read_text() if "cells" in text else ""  # Their options are shared.
+    strings = {node.value for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Constant)}
     assert {word for word in words if word.startswith("--")} <= strings
 
 

@@ -36,6 +36,8 @@ from tuner.ops.ir import (
 from tuner.rewrites.rule import Rule, Site
 
 _SHORTEST_SIDE = 4
+_MOST_KEYS = 1024
+"""Each call goes through all the keys, and among more than this few tokens share one."""
 
 
 def _route(site: Site) -> Expr | None:
@@ -65,12 +67,19 @@ def _keys(site: Site) -> Iterator[tuple[Expr, int]]:
             continue
         for key, dim in zip(factor.subscripts, symbols.tensors[factor.tensor].dims, strict=True):
             own = free_indices(key)
-            if not reads(key) or not own <= set(site.dims) or len(own) > 2 or depth not in factor.indices:
+            count = symbols.dims[dim].size or 0
+            if (
+                count > _MOST_KEYS
+                or not reads(key)
+                or not own <= set(site.dims)
+                or len(own) > 2
+                or depth not in factor.indices
+            ):
                 continue
             ragged = [name for name in own if symbols.dims[name].ragged]
             columns = [symbols.dims[name].size or 0 for name in factor.indices - own - {depth, SEGMENT}]
             if len(ragged) == 1 and not symbols.dims[ragged[0]].block and max(columns, default=0) >= _SHORTEST_SIDE:
-                yield key, symbols.dims[dim].size or 0
+                yield key, count
 
 
 def _is_tokenwise(expr: Expr, token: str, symbols: Symbols) -> bool:

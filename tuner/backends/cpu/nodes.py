@@ -151,6 +151,11 @@ class QuantisedLoad(PanelsLoad):
         return 0
 
     @property
+    def raised_by(self) -> int:
+        """What each integer has added as it is stored. With 8, a half of a byte needs no sign to become a byte."""
+        return 8 if self.form.bits == 4 and self.tile.kernel.packing.scaled else 0
+
+    @property
     def group_header(self) -> int:
         return self.tile.width * (2 if self.tile.kernel.packing.row_bias else 1)
 

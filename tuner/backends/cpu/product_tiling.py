@@ -63,6 +63,8 @@ class ProductTiler:
         kernel = self._kernel(schedule, masked=stage.condition is not None)
         if form and form.bits == 8 and kernel.packing.short_sums:  # Whole bytes would overflow its sums of 16 bits.
             kernel = MULTIPLY_ADD
+        if form and form.bits == 4:
+            kernel = kernel.for_small_columns()
         kernel = self.kernels["float32"] if depth in self.symbols.exact else kernel
         in_place = self._in_place(rows, depth, kernel) or self._is_triangle(stage, kernel)
         tile = self._tile(kernel, schedule, padded=schedule.pack_rows or not in_place)

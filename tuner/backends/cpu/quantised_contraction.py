@@ -7,12 +7,12 @@ from collections.abc import Callable
 from tuner.backends.codegen.tir import Int, Value, select, value_of
 from tuner.backends.cpu.contraction import ContractionEmitter
 from tuner.backends.cpu.dots import dot
-from tuner.backends.cpu.llvm import Pointer, multiply_add
+from tuner.backends.cpu.llvm import Pointer, call, first_lanes, multiply_add
 from tuner.backends.cpu.memory import ScratchAllocator
 from tuner.backends.cpu.nodes import QuantisedLoad
 from tuner.backends.cpu.quantised_panels import unpacked
 from tuner.backends.cpu.scope import Scope
-from tuner.backends.cpu.tile import Panel, Rows, each_size, row_tiles
+from tuner.backends.cpu.tile import Panel, each_size, row_tiles
 from tuner.backends.cpu.weights import PackedWeights
 from tuner.lowering.quantised import STEPS
 from tuner.lowering.tiles import Node, Store, TiledStage
@@ -43,6 +43,9 @@ class QuantisedEmitter(ContractionEmitter):
         self.heights = [height for height in _HEIGHTS if 2 * height <= self.registers]
         self.sums = Panel(allocator.take(max(self.tile.rows, *self.heights) * self.tile.width), self.tile.width)
         self.scratch = allocator.take(self.load.depth_words * self.tile.width)
+        self.most_groups = self.load.depth // self.load.form.group
+        self.corrections = allocator.take((self.row_block + self.tile.rows) * self.most_groups).as_kind("int32")
+        """By row and group, what takes the columns' raise out of a sum."""
 
     def emit_operation(self, node: Node) -> None:
         if isinstance(node, Store):
@@ -51,6 +54,8 @@ class QuantisedEmitter(ContractionEmitter):
         code, tile = self.code, self.tile
         rows, steps = self.block(self.dot.rows.index), self.block(self.dot.rows.depth)
         groups = code.let((steps[1] - steps[0]) // self.load.form.group)
+        if self.load.raised_by:
+            self._find_corrections(rows[1] - rows[0], groups)
         with code.loop(*self.block(self.dot.columns.index), tile.width) as column:
             panel = self.panel(self.dot.columns, column).first
             with code.when(value_of(rows[1] - rows[0]) <= self.load.few_rows):
@@ -60,15 +65,27 @@ class QuantisedEmitter(ContractionEmitter):
                     for each in self.heights[1:]:
                         height = code.let(select(rows[1] - first >= each, each, height))
                     position.set(first + height)
-                    own = self.rows.from_row(first - rows[0])
+                    own = code.let(first - rows[0])
                     each_size(code, height, self.heights, lambda count: self._few_rows(own, count, panel, groups))
                     self.finish((first, position.get()), column)
             with code.otherwise():
                 self._unpack(panel, groups)
                 with row_tiles(code, rows, tile) as (span, _):
-                    own = self.rows.from_row(span[0] - rows[0])
+                    own = code.let(span[0] - rows[0])
                     each_size(code, span[1] - span[0], tile.heights, lambda n: self._many_rows(own, n, panel, groups))
                     self.finish(span, column)
+
+    def _find_corrections(self, rows: Int, groups: Int) -> None:
+        code, lanes, words = self.code, self.tile.lanes, self.load.form.group // self.packing.depth
+        raised = value_of(self.load.raised_by * 0x01010101, "int32", lanes)
+        with code.loop(0, rows) as row, code.loop(0, groups) as group:
+            first, total = code.pin(self.rows.from_row(row).first + group * words), value_of(0, "int32", lanes)
+            for at in range(0, words, lanes):
+                own = code.load(first + at, lanes, first_lanes(words - at, lanes) if at + lanes > words else None)
+                total = code.let(dot(self.tile.kernel.instruction, total, own, raised))
+            code.store(
+                self.corrections + (row * self.most_groups + group), 0 - call("vector.reduce.add", "int32", 1, total)
+            )
 
     def _stored(self, group: Pointer, number: Int, column: Int) -> list[Value]:
         """A register of columns, for the number-th `STEPS` steps of a group."""
@@ -88,7 +105,7 @@ class QuantisedEmitter(ContractionEmitter):
                 for word in range(words):
                     code.store(line + (word * tile.width + column), unpacked(code, self.load, stored, word))
 
-    def _few_rows(self, rows: Rows, height: int, panel: Pointer, groups: Int) -> None:
+    def _few_rows(self, first_row: Int, height: int, panel: Pointer, groups: Int) -> None:
         code, tile = self.code, self.tile
         vectors = max(n for n in range(1, tile.vectors + 1) if tile.vectors % n == 0 and n * height <= self.registers)
         with code.loop(0, tile.width, vectors * tile.lanes) as first:
@@ -99,9 +116,9 @@ class QuantisedEmitter(ContractionEmitter):
                 return lambda word, v: unpacked(code, self.load, stored[v], word)
 
             shape = height, vectors, STEPS // self.packing.depth
-            self._tile(rows, shape, panel + first, groups, columns, self.sums.first + first)
+            self._tile(first_row, shape, panel + first, groups, columns, self.sums.first + first)
 
-    def _many_rows(self, rows: Rows, height: int, panel: Pointer, groups: Int) -> None:
+    def _many_rows(self, first_row: Int, height: int, panel: Pointer, groups: Int) -> None:
         code, tile, words = self.code, self.tile, self.load.form.group // self.packing.depth
         unroll = tile.unroll if height == tile.rows and words % tile.unroll == 0 else 1
 
@@ -109,11 +126,11 @@ class QuantisedEmitter(ContractionEmitter):
             line = code.pin(self.scratch + (group * words + number * unroll) * tile.width)
             return lambda word, v: code.load(line + (word * tile.width + v * tile.lanes), tile.lanes)
 
-        self._tile(rows, (height, tile.vectors, unroll), panel, groups, columns, self.sums.first)
+        self._tile(first_row, (height, tile.vectors, unroll), panel, groups, columns, self.sums.first)
 
     def _tile(
         self,
-        rows: Rows,
+        first_row: Int,
         shape: tuple[int, int, int],
         panel: Pointer,
         groups: Int,
@@ -122,16 +139,20 @@ class QuantisedEmitter(ContractionEmitter):
     ) -> None:
         """`shape` is rows, registers, and words in a turn. `columns(group, turn)` gives those by word and register."""
         (height, vectors, turn), code, tile, lanes = shape, self.code, self.tile, self.tile.lanes
+        rows, corrections = self.rows.from_row(first_row), code.pin(self.corrections + first_row * self.most_groups)
         left, result, words = code.pin(rows.first), code.pin(result), self.load.form.group // self.packing.depth
         places = [[result + (r * tile.width + v * lanes) for v in range(vectors)] for r in range(height)]
         for place in (place for row in places for place in row):
             code.store(place, value_of(0.0, lanes=lanes))
         with code.loop(0, groups) as group:
             header = code.pin(panel + group * self.load.group_words)
-            starts = [value_of(0, "int32" if self.packing.scaled else "float32")] * vectors
-            if self.packing.row_bias:
-                starts = [code.load(header + (tile.width + v * lanes), lanes).bits_as("int32") for v in range(vectors)]
-            sums = [[code.variable(start, lanes) for start in starts] for _ in range(height)]
+            starts = [[value_of(0, "int32" if self.packing.scaled else "float32")] * vectors] * height
+            if self.load.raised_by:
+                starts = [[code.load(corrections + (group + r * self.most_groups))] * vectors for r in range(height)]
+            elif self.packing.row_bias:
+                biases = header.as_kind("int32") + tile.width
+                starts = [[code.load(biases + v * lanes, lanes) for v in range(vectors)]] * height
+            sums = [[code.variable(start, lanes) for start in row] for row in starts]
             with code.loop(0, words // turn) as number:
                 column, first = columns(group, number), code.pin(left + (group * words + number * turn))
                 for word in range(turn):

@@ -37,9 +37,8 @@ def pack_panel(scope: Scope, load: QuantisedLoad, first: Pointer, columns: Span,
 
 
 def _words(code: Code, load: QuantisedLoad, values: Value) -> list[Value]:
-    """For int8 arithmetic a half has 8 added, since a byte is then made of it without a shift of bytes."""
     if load.form.bits == 4:
-        values = code.let((values + 8 if load.tile.kernel.packing.scaled else values) & 15)
+        values = code.let((values + load.raised_by) & 15)
     low, high = (code.let(values.pick(range(at, at + 4)).bits_as("int32")) for at in (0, 4))
     return [low | high << 4] if load.form.bits == 4 else [low, high]
 
@@ -52,8 +51,7 @@ def unpacked(code: Code, load: QuantisedLoad, stored: Sequence[Value], word: int
         return code.let(dots.interleaved_words(code, packing, steps))
     if load.form.bits == 8:
         return stored[word].bits_as("float32")
-    halves = (stored[0] >> 4 if word else stored[0]) & 0x0F0F0F0F
-    return code.let((halves.bits_as("int8") - 8).bits_as("float32"))
+    return code.let(((stored[0] >> 4 if word else stored[0]) & 0x0F0F0F0F).bits_as("float32"))
 
 
 def _step(load: QuantisedLoad, stored: Sequence[Value], step: int) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 
@@ -62,3 +62,10 @@ class MicroKernel:
     llvm_features: str = ""
     source: str = field(default="", repr=False)
     """LLVM IR that the instructions need. For bfloat16 it also defines `round_bfloat16(low, high)`."""
+
+    def for_small_columns(self) -> MicroKernel:
+        """For int8 columns that are never negative. They take the unsigned side, so the rows need no bias."""
+        if not self.packing.row_bias:
+            return self
+        instruction = replace(self.instruction, operands=("sums", "columns", "row"))
+        return replace(self, packing=INT8, instruction=instruction, in_pairs=None)
