@@ -149,7 +149,7 @@ class Code(Builder):
 
     def __init__(self, dialect: SourceDialect, threads: int, shared_words: int) -> None:
         super().__init__()
-        self.threads = threads
+        self.threads, self.has_barriers = threads, False
         self.parameters: dict[tuple[str, str], Node] = {}
         """By role and name, as the launch plan states them. No name of the user's reaches the source."""
         self.thread, self.block = (Value(tirx.Var(name, "int32"), "int32") for name in ("thread", "block"))
@@ -187,6 +187,7 @@ class Code(Builder):
         self.emit(tirx.Evaluate(tirx.call_extern("void", name, *(arg.node for arg in args))))
 
     def barrier(self) -> None:
+        self.has_barriers = True
         self.do("block_barrier")
 
     def let(self, value: Int, name: str = "v") -> Value:

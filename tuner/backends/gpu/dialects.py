@@ -32,6 +32,12 @@ class SourceDialect:
     """The first word of a kernel's definition, in the text that TVM prints."""
     finish: Callable[[str, Target], Compiled]
     """From the whole source to what a bundle holds."""
+    closing_barrier: bool
+    """Whether a piece that has barriers must end with one.
+
+    Otherwise PoCL takes a branch near the end for the test that the block has a piece, and so sends all of the block's
+    threads the way that the first one went.
+    """
 
 
 def _assemble(source: str, target: Target) -> Compiled:
@@ -57,6 +63,7 @@ CUDA = SourceDialect(
     shared_scope="shared.dyn",
     kernel_start='extern "C"',
     finish=_assemble,
+    closing_barrier=False,
 )
 OPENCL = SourceDialect(
     header="opencl.h",
@@ -64,4 +71,5 @@ OPENCL = SourceDialect(
     shared_scope="shared",
     kernel_start="__kernel",
     finish=_mark_unrolled_loops,
+    closing_barrier=True,
 )

@@ -83,6 +83,8 @@ def _kernel(plan: Plan, kernel: Kernel, dialect: SourceDialect) -> _Written:
                 OnlineSoftmax(scope, tiled.body).emit()
             else:
                 emit_loops(scope, tiled, kernel.chunks)
+        if code.has_barriers and dialect.closing_barrier:
+            code.barrier()
     chunks = tuple((extent_of(plan.symbols.dims[index]), size) for index, size in kernel.sizes)
     shape = (kernel.threads, 4 * kernel.shared_words)
     launch = Launch(kernel.name, *shape, tuple(code.parameters), chunks, by_segment=not group.over_tokens)

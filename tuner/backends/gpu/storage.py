@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tuner.lowering.algebra import reads
+from tuner.lowering.algebra import reads, subscript_reads
 from tuner.lowering.definitions import Symbols
 from tuner.lowering.stages import TOTAL
 from tuner.ops.ir import Dim, Expr, Index, Read, free_indices
@@ -60,8 +60,9 @@ class DeviceStorage:
         return self.symbols.bounds(read, self.unproven)
 
     def runs_along(self, index: str, *terms: Expr) -> int:
-        """How many of the terms' reads find the index's next value close by."""
-        found = [read for read in reads(*terms) if read != TOTAL and read.subscripts]
+        """How many of the terms' reads find the index's next value close by. A gather's indices count for none."""
+        indices = {read for term in terms for read in subscript_reads(term)}
+        found = [read for read in reads(*terms) if read != TOTAL and read.subscripts and read not in indices]
         return sum(index in free_indices(read.subscripts[self.order(read.tensor)[-1]]) for read in found)
 
     def width(self, index: str, *multiples: int) -> int:

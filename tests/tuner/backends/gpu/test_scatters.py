@@ -74,6 +74,17 @@ def test_the_last_write_wins_and_the_rest_of_out_is_kept():
     np.testing.assert_array_equal(there["out"].get(), written(before.copy()))
 
 
+@pytest.mark.parametrize("inputs_there", [False, True])
+def test_a_cache_on_the_device_is_written_beside_a_new_result(inputs_there):
+    op = expression(DIMS, INPUTS, "twice[e,d] = 2 * x[e,d]", "cache[col[e],d] = x[e,d]", outputs=["twice", "cache"])
+    loaded, arrays = kernel(op, "opencl"), edges(3, 5) | {"col": np.array([4, -1, 1])}
+    cache, x = pyopencl.array.to_device(loaded.stream, np.ones((5, 12), np.float32)), arrays["x"]
+    twice, same = loaded(**(on_device(loaded, arrays) if inputs_there else arrays), out=(None, cache))
+    assert same is cache
+    np.testing.assert_array_equal(twice.get() if inputs_there else twice, 2 * x)
+    np.testing.assert_array_equal(cache.get(), [np.ones(12), x[2], np.ones(12), np.ones(12), x[0]])
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("seed", [None, 1, 2])
 def test_statements_follow_a_scatter(seed):

@@ -9,9 +9,9 @@ import pytest
 import scipy.special
 from cpus import assert_matches, inputs, operator
 from expressions import expression
-from gpus import batches, check, kernel, run, simulated_cupy
+from gpus import BACKEND, batches, check, kernel, run, simulated_cupy, target
 
-from ragtune import InputError
+from ragtune import InputError, load
 
 LOW, HIGH = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 HARD = [LOW, LOW + 1, -(2**32), -7, -2, -1, 0, 1, 2, 7, 2**31, 2**53 + 1, 2**62, HIGH]
@@ -134,6 +134,19 @@ def test_pages_in_the_cpus_memory_are_checked_though_the_queries_offsets_are_on_
     arrays["block_table"][1, 2] = 99
     with pytest.raises(InputError, match=r"block_table\[1, 2\] is 99"):
         loaded(**mixed)
+
+
+@pytest.mark.full
+def test_an_infinity_in_one_column_of_a_page_stays_out_of_earlier_queries():
+    """The block's first thread does not have that column. PoCL once sent all the others its way in this library."""
+    op = operator("paged_attention", heads=4, kv_heads=2, head_dim=16, page_size=16, lse=True)
+    baseline, arrays = target("opencl").baseline(), inputs(op, {"offsets": [4], "kv_offsets": [3]})
+    loaded = load(BACKEND.build(op, BACKEND.space(op, baseline, 1).default, baseline, 1), device="opencl")
+    clean, _ = run(loaded, arrays)
+    arrays["v_cache"][:, 2, :, 5] = np.inf
+    out, _ = run(loaded, arrays)
+    np.testing.assert_allclose(out[:3], clean[:3], atol=1e-5)
+    assert np.isinf(out[3, :, 5]).all()
 
 
 @pytest.mark.parametrize("backend", ["opencl", pytest.param("cuda", marks=pytest.mark.full)])

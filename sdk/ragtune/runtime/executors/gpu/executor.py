@@ -151,25 +151,27 @@ class GpuSession:
         return tensors
 
     def run(
-        self, batch: Batch, inputs: Mapping[str, GpuTensor | Array], outs: Sequence[GpuTensor | Array]
+        self, batch: Batch, inputs: Mapping[str, GpuTensor | Array], outs: Sequence[GpuTensor | Array | None]
     ) -> Sequence[Any]:
         tensors = {name: self._on_device(each) for name, each in inputs.items()} | self._executable.resident
         tensors |= self._views()
-        # A result that is written only in some places must start as what the caller's array holds.
-        in_place = [
-            self._on_device(out) if isinstance(out, GpuTensor) or result.updated else None
-            for out, result in zip(outs, self._executable.signature.outputs, strict=False)
-        ]
+        outputs = self._executable.signature.outputs
+        outs = outs or [None] * len(outputs)
+        in_place = [self._destination(out, output.updated) for out, output in zip(outs, outputs, strict=True)]
         call = self._executable.runner.prepare(self._queue, batch, tensors, self._offsets, *in_place)
         call.enqueue()
-        if outs:
-            for out, result in zip(outs, call.results, strict=True):
-                if not isinstance(out, GpuTensor):
-                    out[...] = self._on_host(result).reshape(out.shape)
-            return outs
-        if self._example is None:
-            return [self._on_host(result) for result in call.results]
-        return [self._queue.give(result, self._example) for result in call.results]
+        return [self._delivered(result, out) for result, out in zip(call.results, outs, strict=True)]
+
+    def _destination(self, out: GpuTensor | Array | None, updated: bool) -> GpuTensor | None:
+        """A result that is written only in some places must start as what the caller's array holds."""
+        return self._on_device(out) if out is not None and (updated or isinstance(out, GpuTensor)) else None
+
+    def _delivered(self, result: GpuTensor, out: GpuTensor | Array | None) -> Any:
+        if out is None:
+            return self._on_host(result) if self._example is None else self._queue.give(result, self._example)
+        if not isinstance(out, GpuTensor):
+            out[...] = self._on_host(result).reshape(out.shape)
+        return out
 
     def _on_device(self, given: GpuTensor | Array) -> GpuTensor:
         return given if isinstance(given, GpuTensor) else self._queue.upload(dense(given))
