@@ -18,6 +18,8 @@ _PASS_WORK = 3e9
 """Multiply-adds in one pass over the batches, unless one batch of each size is more already."""
 _PASS_BYTES = 256 << 20
 _MOST_BATCHES = 8
+_SCATTERED_SEGMENTS = 16384
+"""The reference cannot sample the segments of a scatter, and takes a tenth of a millisecond for each."""
 _DRAWS = 16
 _FEWEST_SEGMENTS = 4
 _LONG_ENOUGH = 4096
@@ -52,6 +54,8 @@ def plan_for(workload: Workload, held_out: bool, memory_bytes: int, brief: bool 
         affordable = min(_PASS_WORK * (2 if held_out else 1) / work, room) / len(weights)
         # Small batches differ more from one another, and cost little.
         count = 1 if brief else min(max(int(affordable), 1), max(_MOST_BATCHES, 32 // size))
+        if any(tensor.batch_wide for tensor in program.tensors):
+            count = min(count, max(_SCATTERED_SEGMENTS // size, 1))
         batches += [(size, batch) for batch in _typical_draw(workload, size, count, held_out, work)]
 
     weight_bytes = max(

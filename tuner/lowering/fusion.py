@@ -97,8 +97,7 @@ def _attach_epilogues(stages: Sequence[Stage], symbols: Symbols) -> list[Stage]:
             if source is None or not source.reduced or stage.target.is_integer:
                 continue
             names = renaming(read, symbols)
-            renames = names is not None and any(name != index.name for name, index in names.items())
-            if not is_float_operand(read, stage.value, symbols) or (renames and len(source.targets) > 1):
+            if not is_float_operand(read, stage.value, symbols) or not _keeps_log_total(source, stage, read, symbols):
                 continue
             if _is_only_use(read, stages) and names is not None and free_indices(read) == set(stage.target.dims):
                 moved = _renamed(result.pop(read.tensor), names)
@@ -106,6 +105,13 @@ def _attach_epilogues(stages: Sequence[Stage], symbols: Symbols) -> list[Stage]:
                 break
         result[stage.target.name] = stage
     return list(result.values())
+
+
+def _keeps_log_total(source: Stage, epilogue: Stage, read: Read, symbols: Symbols) -> bool:
+    """A second target keeps its indices' names. Whatever else is computed for the epilogue might need that target."""
+    others = (each for each in epilogue.reads if each != read)
+    plain = read == read_of(source.target) and all(symbols.is_argument(each.tensor) for each in others)
+    return plain or len(source.targets) == 1
 
 
 def _attach_folds(stages: Sequence[Stage], symbols: Symbols) -> list[Stage]:

@@ -101,9 +101,8 @@ class _RoundingInterpreter(SegmentInterpreter):
         if scatter.adds and not statement.target.is_integer:
             sizes = np.zeros_like(into)
             self._exact.scatter(replace(statement, value=replace(scatter, term=Apply("abs", (scatter.term,)))), sizes)
-            into += np.where(sizes < _FLOAT32.max / 64, _SUM_ERROR * sizes, np.nan) * self._rng.uniform(
-                -1, 1, into.shape
-            )
+            errors = np.where(sizes < _FLOAT32.max / 64, _SUM_ERROR * sizes, np.nan)
+            into[...] = _float32(into + errors * self._rng.uniform(-1, 1, into.shape))
 
     def _approximated(self, value: Array, is_power: bool) -> Array:
         """A power's error grows with its exponent."""

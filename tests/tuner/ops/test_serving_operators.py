@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.special
 from cpus import BACKEND, HOST, TARGETS, as_tuple, assert_close, bundle, inputs, operator
+from expressions import expression
 
 from ragtune import load
 from tuner.ops import program_of
@@ -76,6 +77,16 @@ def test_a_window_has_two_sides_and_neither_counts_the_query(window, seed):
     arrays = inputs(op, [70, 0, 1, 9])
     parts = [attend(*(arrays[name][rows] for name in "qkv"), *window) for rows in spans(arrays["offsets"])]
     assert_gives(op, seed, arrays, *map(np.concatenate, zip(*parts, strict=True)))
+
+
+def test_an_epilogue_may_use_the_lse_of_its_own_softmax():
+    compute = ["s[i,h,j] = sum(d, q[i,h,d] * k[j,h,d]) / 4", "lse[i,h] = logsumexp(j, s[i,h,j])"]
+    compute.append("out[i,h,d] = sum(j, softmax(j, s[i,h,j]) * v[j,h,d]) * sigmoid(lse[i,h] - sink[h])")
+    dims = {"i": "offsets", "j": "offsets", "h": 2, "d": 16}
+    op = expression(dims, {"q": "ihd", "k": "jhd", "v": "jhd", "sink": "h"}, *compute)
+    arrays = inputs(op, [40])
+    out, lse = attend(arrays["q"], arrays["k"], arrays["v"])
+    assert_gives(op, None, arrays, out * scipy.special.expit(lse - arrays["sink"])[..., None])
 
 
 def test_lse_takes_no_second_pass_over_the_keys():
