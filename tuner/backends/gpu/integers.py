@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable
 
 from ragtune.runtime.executors.gpu.plan import MAX_EXTENT
-from tuner.backends.codegen.dialect import Select
-from tuner.backends.codegen.tir import Builder, Value, compare, position
+from tuner.backends.codegen.tir import Value, position
 from tuner.ops.ir import LARGEST_WHOLE, Apply, Expr, Number, Read, is_condition
 
 
@@ -40,21 +39,6 @@ def wrapping(arithmetic: Callable[[Value, Value], Value], x: Value, y: Value) ->
     return arithmetic(x.cast("uint64"), y.cast("uint64")).cast("int64")
 
 
-def negated(x: Value) -> Value:
-    return wrapping(Value.__sub__, position(0, "int64"), x)
-
-
 def lowest() -> Value:
     """C has no literal for it."""
     return position(1 - 2**63, "int64") - 1
-
-
-def divided(code: Builder, select: Select, op: str, x: Value, y: Value) -> Value:
-    """`//` or `%` of any two int64. The machine never divides by 0, nor by -1, whose quotient can overflow."""
-    is_usual = code.let(compare("!=", y, 0) & compare("!=", y, -1))
-    divisor = code.let(select(is_usual, y, 1))
-    rest = code.let(x % divisor)
-    rounded_up = compare("!=", rest, 0) & ((rest ^ divisor) < 0)
-    if op == "%":
-        return select(rounded_up, rest + divisor, rest)
-    return select(is_usual, x // divisor - rounded_up.cast("int64"), wrapping(Value.__mul__, x, y))

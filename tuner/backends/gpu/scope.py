@@ -15,7 +15,7 @@ from tuner.backends.gpu.segment import Segment
 from tuner.lowering.definitions import read_of
 from tuner.lowering.stages import TOTAL
 from tuner.lowering.tiles import Store
-from tuner.ops.ir import Apply, Expr, Length, Number, Read
+from tuner.ops.ir import Apply, Expr, Read
 
 Words = Mapping[Read, Sequence[Value]]
 """What vector loads gave."""
@@ -65,15 +65,6 @@ class Scope(Terms):
             for number, value in enumerate(load()):
                 results[number] = value
         return [code.let(results[number]) for number in range(count)]
-
-    def _apply_to_integers(self, expr: Apply, kind: str) -> Value:
-        divides_by_data = expr.op in ("//", "%") and not isinstance(expr.args[1], Number | Length)
-        if not divides_by_data and not (expr.op in ("neg", "abs") and integers.may_wrap(expr)):
-            return super()._apply_to_integers(expr, kind)
-        x, *divisor = (self.integer(arg).cast("int64") for arg in expr.args)
-        if divisor:
-            return integers.divided(self.code, choose, expr.op, x, *divisor).cast(kind)
-        return integers.negated(x) if expr.op == "neg" else greatest(x, integers.negated(x))
 
     def _combined(self, expr: Apply, x: Value, y: Value) -> Value:
         arithmetic = functools.partial(super()._combined, expr)
