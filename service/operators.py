@@ -14,6 +14,7 @@ from ragtune.errors import InputError
 from ragtune.operators import Operator
 from ragtune.runtime.bundle import merge_bundles, read_bundle
 from ragtune.runtime.executors.base import get_executor
+from ragtune.runtime.manifest import Signature
 from ragtune.runtime.target import Target
 from service.costmodels.prediction import predict
 from service.jobs import placement
@@ -27,6 +28,16 @@ from tuner.space import Schedule
 
 _Answer = TypeVar("_Answer")
 _NO_NEST = "This schedule is from another release's code generator, so its loops cannot be shown."
+
+
+def call_of(signature: Signature) -> tuple[list[str], str | None]:
+    """For an example of a call once the weights are bound: its arguments, and `out` if it writes any result in place."""
+    updated = [each for each in signature.outputs if each.updated]
+    names = [each.name for each in signature.inputs if not each.constant]
+    names += () if signature.one_matrix else signature.offsets
+    names += [size for size in signature.named_sizes if not any(size in each.dims for each in updated)]
+    outs = ", ".join(each.name if each.updated else "None" for each in signature.outputs)
+    return names, None if not updated else f"({outs})" if len(signature.outputs) > 1 else outs
 
 
 class OperatorJob(JobPolicy):
@@ -46,10 +57,11 @@ class OperatorJob(JobPolicy):
     def usage(self, binary: bytes) -> dict[str, Any]:
         manifest = read_bundle(binary).manifest
         signature, backend = manifest.signature, manifest.libraries[0].target.backend
-        offsets = () if signature.one_matrix else signature.offsets
+        arguments, out = call_of(signature)
         return {
             "constants": signature.constants,
-            "arguments": [*(argument.name for argument in signature.inputs if not argument.constant), *offsets],
+            "arguments": arguments,
+            **({"out": out} if out else {}),
             "device": get_executor(backend).device_hint,
         }
 

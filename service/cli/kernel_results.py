@@ -13,6 +13,7 @@ from ragtune.runtime.executors import usual_backend
 from ragtune.runtime.executors.base import get_executor
 from service.cli.gains import gain_rows
 from service.cli.output import duration, knobs, print_table
+from service.operators import call_of
 from tuner.backends import get_backend
 
 
@@ -56,13 +57,9 @@ def _print_usage(job: Job, out: Path | None) -> None:
         signature, device = manifest.signature, get_executor(usual_backend(manifest.backends)).device_hint
         where = f", device={device!r}" if device else ""
         constants = ", ".join(f"{name}={name}" for name in signature.constants)
-        names = [*(one.name for one in signature.inputs if not one.constant), *signature.offsets]
-        updated = [each for each in signature.outputs if each.updated]
-        names += [size for size in signature.named_sizes if not any(size in each.dims for each in updated)]
-        arguments, several = [f"{name}={name}" for name in names], signature.returns_tuple or len(signature.outputs) > 1
-        if updated:
-            outs = ", ".join(each.name if each.updated else "None" for each in signature.outputs)
-            arguments.append(f"out=({outs})" if len(signature.outputs) > 1 else f"out={outs}")
+        names, outs = call_of(signature)
+        arguments = [*(f"{name}={name}" for name in names), *([f"out={outs}"] if outs else [])]
+        several = signature.returns_tuple or len(signature.outputs) > 1
         results = ", ".join(each.name for each in signature.outputs) + "," * (len(signature.outputs) == 1)
         for library in manifest.libraries:
             if described := get_backend(library.target.backend).describe_library(library):

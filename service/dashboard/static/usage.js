@@ -24,7 +24,7 @@ export function Usage({ kind, call, fetch }) {
   const python = [
     "import ragtune",
     `${loaded} = ${load}${call.constants.length ? `.bind(${named(call.constants)})` : ""}`,
-    `out = ${loaded}(${named(call.arguments)})`,
+    `out = ${loaded}(${named(call.arguments)}${call.out ? `, out=${call.out}` : ""})`,
     TEXT_CALLS[call.text_method],
   ];
   return html`

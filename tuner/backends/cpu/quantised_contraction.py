@@ -71,8 +71,8 @@ class QuantisedEmitter(ContractionEmitter):
             with code.otherwise():
                 self._unpack(panel, groups)
                 with row_tiles(code, rows, tile) as (span, _):
-                    own = code.let(span[0] - rows[0])
-                    each_size(code, span[1] - span[0], tile.heights, lambda n: self._many_rows(own, n, panel, groups))
+                    top = code.let(span[0] - rows[0])
+                    each_size(code, span[1] - span[0], tile.heights, lambda n: self._many_rows(top, n, panel, groups))
                     self.finish(span, column)
 
     def _find_corrections(self, rows: Int, groups: Int) -> None:

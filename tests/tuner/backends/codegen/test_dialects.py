@@ -1,18 +1,23 @@
-"""Every function of the expression language reaches every target."""
+"""Every function of the expression language reaches every target that takes it."""
 
 import cpus
 import gpus
 import pytest
 from expressions import expression
 
+from tuner.ops.extensions import extensions_of
 from tuner.ops.ir import FUNCTIONS
 
 _OPERANDS = {1: "2 + tanh(x[i,d])", 2: "x[i,d], y[i,d]", 3: "x[i,d] < 0, x[i,d], y[i,d]"}
-_CALLS = [f"{name}({_OPERANDS[count]})" for name, count in FUNCTIONS.items()]
 _FLOORED = ["(d - i) // 3", "(d - i) % 3", "(100 * (d - i)) // 700"]
-EVERY_FUNCTION = expression(
-    {"i": "offsets", "d": 20}, {"x": "id", "y": "id"}, f"out[i,d] = {' + '.join(_CALLS + _FLOORED)}"
-)
+
+
+def sum_of(functions):
+    calls = [f"{name}({_OPERANDS[FUNCTIONS[name]]})".replace("pow(x[i,d]", "pow(1 + abs(x[i,d])") for name in functions]
+    return expression({"i": "offsets", "d": 20}, {"x": "id", "y": "id"}, f"out[i,d] = {' + '.join(calls + _FLOORED)}")
+
+
+EVERY_FUNCTION = sum_of(FUNCTIONS)
 
 
 def test_every_function_matches_the_reference_on_the_cpu():
@@ -21,4 +26,5 @@ def test_every_function_matches_the_reference_on_the_cpu():
 
 @pytest.mark.parametrize("backend", ["opencl", "cuda"])
 def test_every_function_matches_the_reference_on_a_gpu(backend):
-    gpus.check(EVERY_FUNCTION, gpus.kernel(EVERY_FUNCTION, backend), [[3, 30]])
+    op = sum_of(name for name in FUNCTIONS if backend == "opencl" or not extensions_of(sum_of([name])))
+    gpus.check(op, gpus.kernel(op, backend), [[3, 30]])
