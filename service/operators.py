@@ -31,7 +31,7 @@ _NO_NEST = "This schedule is from another release's code generator, so its loops
 
 
 def call_of(signature: Signature) -> tuple[list[str], str | None]:
-    """For an example of a call once the weights are bound: its arguments, and `out` if it writes any result in place."""
+    """For an example of a call once the weights are bound: its arguments, and `out` if it writes in place."""
     updated = [each for each in signature.outputs if each.updated]
     names = [each.name for each in signature.inputs if not each.constant]
     names += () if signature.one_matrix else signature.offsets
