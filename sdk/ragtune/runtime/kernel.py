@@ -151,6 +151,8 @@ class Kernel:
             results = session.run(batch, given, destinations)
         if self._record is not None and batch.has_lengths:
             self._record.add(batch.offsets, batch.segments)
+        if outs and all(each is not None for each in outs):
+            return out if isinstance(out, tuple) or not several else outs
         inputs = [arguments[name] for name in given]
         pairs = itertools.zip_longest(outs, results)
         returned = tuple(like_first(inputs, result) if own is None else own for own, result in pairs)
