@@ -91,7 +91,10 @@ def test_after_a_prune_what_only_that_board_built_is_still_withdrawn(rig, boards
     good, bad = boards
     job = rig.submit(9)
     rig.work(good, stages=2)
-    rig.work(bad, stages=1)
+    rig.step()
+    bad.run(held := bad.claim())
+    # Each board builds a round of the search, and the winner must be from this one's.
+    good.relative = lambda order: 0.5 if order.schedule == held.trials[0].schedule else 0.9
     rig.work(good)
     assert job.refresh().results[0].speedup > 1
     prune(rig, keep_trials)
