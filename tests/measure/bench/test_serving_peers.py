@@ -156,6 +156,15 @@ OWN_LENGTHS = {
 }
 
 
+def runs_here(library, engine):
+    """Builds of PyTorch for ARM lack MKL, and oneDNN has bfloat16 only on some processors."""
+    import torch
+
+    if platform.machine() != "x86_64":
+        return not re.search("MKL|oneDNN", engine.name)
+    return library != peers.BFLOAT16 or "oneDNN" not in engine.name or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def try_every_peer():
     from measure.bench.implementation import of_engine
     from measure.bench.layouts import RaggedBatch, for_peers, variants
@@ -173,8 +182,7 @@ def try_every_peer():
         gaps = {}
         for library in peers.installed():
             for engine in peers.engines(library, operator, constants, 1):
-                # Builds of PyTorch for ARM lack MKL.
-                if platform.machine() == "x86_64" or not re.search("MKL|oneDNN", engine.name):
+                if runs_here(library, engine):
                     prepared = of_engine(engine, variants(engine.layouts[0], len(batch.lengths))[0])(batch)
                     prepared()  # A second call must not see what the first left.
                     gaps[f"{library} {engine.layouts[0]} {engine.name}"] = gap_between(prepared.output(), expected)
