@@ -103,11 +103,17 @@ class ContractionEmitter(ProductEmitter):
             self._fetch_result(span, column)
         rows = self.rows.from_row(span[0] - self.block(dot.rows.index)[0])
         panel, words = self.panel(dot.columns, column), self.words(dot, span)
-        ahead = list(self._ahead(rows, panel, number, words[0].stop))
-        self.each_width(dot, column, lambda tile: self.multiply(tile, span, rows, panel, words, self.sums, ahead))
+        first, stop = self.block(dot.rows.index)
+        alone = value_of(stop - first) <= self.tile.rows
+        ahead = list(self._ahead(rows, panel, number, words[0].stop, alone))
+        self.each_width(
+            dot, column, lambda tile: self.multiply(tile, span, rows, panel, words, self.sums, ahead, alone)
+        )
         self.finish(span, column)
 
-    def _ahead(self, rows: Rows, panel: Panel, number: Value, steps: Int) -> Iterator[Callable[[Int], Pointer]]:
+    def _ahead(
+        self, rows: Rows, panel: Panel, number: Value, steps: Int, alone: Value
+    ) -> Iterator[Callable[[Int], Pointer]]:
         """The addresses to fetch at each step of a tile."""
         code, tile, panel_words = self.code, self.tile, self.columns.panel_words
         if "next panel" in self.dot.prefetch:
@@ -115,8 +121,7 @@ class ContractionEmitter(ProductEmitter):
             turn = least(number, tile.width // share - 1) * (panel_words * share // tile.width)
             next_panel = code.pin(panel.first + (panel_words + turn))
             if tile.streams > 1:  # One tile alone has nothing to hide a fetch behind, and its streams do better.
-                first, stop = self.block(self.dot.rows.index)
-                pace = code.let(select(value_of(stop - first) > tile.rows, share, 0))
+                pace = code.let(select(alone, 0, share))
                 yield lambda step: next_panel + step * pace
             else:
                 yield lambda step: next_panel + step * share

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from ragtune.errors import InputError
 from ragtune.runtime.target import INSTRUCTION_SETS, Target
 
+PAGE_BYTES = 4096
+"""A core's prefetcher follows one stream in each page of memory."""
+
 
 @dataclass(frozen=True)
 class Isa:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tuner.backends.codegen import tir
 from tuner.backends.codegen.tir import Value, compare
@@ -32,6 +33,9 @@ def look_ahead(scope: Scope, term: Expr, index: str, rows: int, level: int) -> N
 
 def later_scope(scope: Scope, gathers: Sequence[Read], index: str, rows: int) -> Scope | None:
     """The gathers' indices are really read there, so it stays where they are. None if it cannot be kept to that."""
+    if run := scope.run:
+        ahead = scope.at({index: scope.indices[index] + run.rows_ahead})
+        return replace(ahead, run=replace(run, page=run.page_ahead))
     segment, later = scope.segment, scope.indices[index] + rows
     for gather in (gather for gather in gathers if index in free_indices(gather)):
         if (position := segment.symbols.page_reader(gather)) and coefficient(position, index) == 1:

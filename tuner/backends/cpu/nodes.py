@@ -38,7 +38,7 @@ class RegisterTile:
     padded: bool = False
     """Whether a short tile may read past its last row."""
     streams: int = 1
-    """It takes a step from each of this many parts of the panel in turn."""
+    """A tile that is alone on its panel takes a step from each of this many parts of it in turn."""
 
     @property
     def width(self) -> int:

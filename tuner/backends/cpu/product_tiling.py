@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ragtune.runtime.target import Target
 from tuner.backends.blocks import round_up
-from tuner.backends.cpu.isa import isa_of
+from tuner.backends.cpu.isa import PAGE_BYTES, isa_of
 from tuner.backends.cpu.microkernels import micro_kernels
 from tuner.backends.cpu.microkernels.portable import MULTIPLY_ADD
 from tuner.backends.cpu.microkernels.record import MicroKernel
@@ -78,7 +78,8 @@ class ProductTiler:
 
         bound, along_depth = is_weights(self.symbols, columns), loads_along_depth(self.nest, columns, prefer=False)
         if bound and not (form or stage.condition or kernel.in_pairs or kernel.in_squares) and schedule.streams > 1:
-            tile = replace(tile, streams=schedule.streams, unroll=1)
+            pages = 4 * tile.width * (block // kernel.packing.depth) // PAGE_BYTES
+            tile = replace(tile, streams=max(1, min(schedule.streams, pages)), unroll=1)
         streams = not bound and not along_depth
         panels = PanelsLoad(
             columns,

@@ -134,12 +134,13 @@ class ProductEmitter(ABC):
         words: tuple[Steps, Mask | None],
         result: Panel,
         ahead: Sequence[Callable[[Int], Pointer]] = (),
+        alone: Value | None = None,
     ) -> None:
-        """Run the code for a tile that is just tall enough for the span."""
+        """Run the code for a tile that is just tall enough for the span. If `alone`, no other tile has this panel."""
         steps, mask = words
 
         def with_height(height: int) -> None:
             resized = tile.resized(height, tile.vectors)
-            emit_tile(self.code, resized, rows, panel, steps, result, mask=mask, ahead=ahead)
+            emit_tile(self.code, resized, rows, panel, steps, result, mask=mask, ahead=ahead, alone=alone)
 
         each_size(self.code, span[1] - span[0], tile.heights, with_height)

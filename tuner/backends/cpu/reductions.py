@@ -13,7 +13,8 @@ from tuner.backends.cpu import llvm, vector_math
 from tuner.backends.cpu.llvm import Variable, least
 from tuner.backends.cpu.lookahead import look_ahead
 from tuner.backends.cpu.nodes import NarrowRows, VectorReduction, Vectors
-from tuner.backends.cpu.scope import Scope
+from tuner.backends.cpu.page_runs import steps_by_page
+from tuner.backends.cpu.scope import PageRun, Scope
 from tuner.backends.cpu.steps import steps_of
 from tuner.backends.cpu.turns import each_turn
 from tuner.lowering.algebra import reads
@@ -130,8 +131,9 @@ class _Reducer:
             if along:
                 each_turn(self.parts, along, (steps.start, steps.stop), self._add_vectors, banded=condition is not None)
                 return
-            with self.code.loop(steps.core_start, steps.core_stop) as step:
-                self._add_step(step, invariants, None)
+            core = steps.core_start, steps.core_stop
+            with steps_by_page(scope, self.reduction.term, index, core, self.node.lookahead) as (step, run):
+                self._add_step(step, invariants, None, run)
             if condition:
                 with steps.edges(self.code) as step:
                     self._add_step(step, invariants, condition)
@@ -157,10 +159,12 @@ class _Reducer:
         scattered = [read for read in own if scope.vector and nest.step(read, scope.vector) == "scattered"]
         return {read: scope.number(read) for read in scattered if not scope.is_integer(read)}
 
-    def _add_step(self, step: Value, invariants: Sequence[dict[Expr, Value]], condition: Expr | None) -> None:
+    def _add_step(
+        self, step: Value, invariants: Sequence[dict[Expr, Value]], condition: Expr | None, run: PageRun | None = None
+    ) -> None:
         index, fetched = self.reduction.index, set[Int]()
         for scope, totals, known in zip(self.parts, self.totals, invariants, strict=True):
-            inner = replace(scope.at({index: step}), known=dict(known))
+            inner = replace(scope.at({index: step}), known=dict(known), run=run)
             if scope.vector and not condition and scope.indices[scope.vector] not in fetched:
                 fetched.add(scope.indices[scope.vector])  # Rows that are jammed read the same memory.
                 look_ahead(inner, self.reduction.term, index, self.node.lookahead, level=2 if self.node.resumes else 1)

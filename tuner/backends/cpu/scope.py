@@ -32,6 +32,16 @@ def _rounds(expr: Expr) -> bool:
 
 
 @dataclass(frozen=True)
+class PageRun:
+    """Steps of a loop in which a read of a table gives one page, and so does that of the rows to fetch ahead."""
+
+    table: Read
+    page: Value
+    rows_ahead: Int
+    page_ahead: Value
+
+
+@dataclass(frozen=True)
 class Scope(Terms):
     """A term that is the same in every lane is a scalar."""
 
@@ -51,6 +61,7 @@ class Scope(Terms):
     known: dict[Expr, Value] = field(default_factory=dict)
     wraps: tuple[str, Int] | None = None
     """The lanes hold whole rows of `vector`, one after another: the index of those rows, and how many are real."""
+    run: PageRun | None = None
 
     def at(self, indices: Mapping[str, Int]) -> Self:
         return replace(self, indices={**self.indices, **indices}, known={})
@@ -166,6 +177,8 @@ class Scope(Terms):
         return sum(slope * step for slope, step in zip(slopes, self.storage[read.tensor].strides, strict=True) if slope)
 
     def read(self, read: Read) -> Value:
+        if self.run and read == self.run.table:
+            return self.run.page
         return vector_math.widen(self._read_wrapped(read, *self.wraps) if self.wraps else self._read(read))
 
     def _read_wrapped(self, read: Read, index: str, rows: Int) -> Value:

@@ -12,7 +12,7 @@ from ragtune.runtime.target import Target
 from tuner import portfolio
 from tuner.backends.blocks import choices_up_to
 from tuner.backends.cpu.algorithms import SWITCHES, algorithm_knobs, stages_of
-from tuner.backends.cpu.isa import Isa, isa_of
+from tuner.backends.cpu.isa import PAGE_BYTES, Isa, isa_of
 from tuner.backends.cpu.lanes import narrow_rows, vector_index
 from tuner.backends.cpu.loop_tiling import tile_loops
 from tuner.backends.cpu.microkernels import micro_kernels
@@ -43,7 +43,6 @@ _SWAPPABLE = {
 _TILE_ROWS = (2, 3, 4, 5, 6, 8, 12)
 _LOOKAHEADS = (4, 8, 16, 32, 64, 128, 256)
 _WORDS_IN_FLIGHT = 2048
-_PAGE_BYTES = 4096
 _BEST_TILE = {"avx512": (6, 4), "avx2": (6, 2), "sse2": (4, 2), "neon": (6, 4)}
 
 
@@ -169,7 +168,7 @@ def _tile_knobs(nest: Nest, target: Target, threads: int) -> Iterator[Knob]:
                 "streams",
                 (1, 8, 16),
                 16 if nest.symbols.routes else 1,
-                "parts of a panel of weights that are read side by side",
+                "most parts of a panel of weights that are read side by side",
             )
         yield Knob("stationary", ("rows", "columns"), "rows", "the side that stays in cache while the other streams")
     if softmaxes:
@@ -226,7 +225,7 @@ def _loop_knobs(nest: Nest, target: Target) -> Iterator[Knob]:
     jammed = LoopsSchedule(jam_rows=2, fetch_rows=1)
     thin = [node for stage in loops for node, _ in walk(tile_loops(nest, isa, stage, jammed, {}))]
     if any(isinstance(node, Jam) for node in thin):
-        yield Knob("jam_rows", (1, 2, 4, 8), isa.registers // 8, "rows of a thin product that share their loads")
+        yield Knob("jam_rows", (1, 2, 4, 8), 4, "rows of a thin product that share their loads")
     if any(
         isinstance(node, Jam) or (isinstance(node, VectorReduction) and node.lookahead == jammed.fetch_rows)
         for node in thin
@@ -236,7 +235,9 @@ def _loop_knobs(nest: Nest, target: Target) -> Iterator[Knob]:
         ahead = _rows_to_fetch(nest, target)
         yield Knob("fetch_rows", (0, 4, 8, 16, 32, 64), ahead, "rows ahead that a thin product fetches")
     if any(isinstance(node, VectorReduction) and node.resumes for node in thin):
-        yield Knob("sum_rows", (4, 8, 16, 32), 16, "rows that a thin product takes through all their heads at once")
+        # Rows of a whole page share one set of the first-level cache, which on x86 has a way for each page it holds.
+        ways = target.l1_bytes / PAGE_BYTES
+        yield _sized("sum_rows", (4, 8, 16, 32), ways, "rows that a thin product takes through all their heads at once")
 
 
 def _row_words(dims: Sequence[Dim]) -> int:
@@ -266,7 +267,7 @@ def _rows_to_fetch(nest: Nest, target: Target) -> int:
         if paged or (dims and dims[0].ragged):
             size = _row_words(dims[paged:]) * dtype_of(symbols.tensors[read.tensor]).itemsize
             rows[size] = rows.get(size, False) or paged
-    if "intel" not in target.model.lower() or min(rows, default=0) <= _PAGE_BYTES // 2:
+    if "intel" not in target.model.lower() or min(rows, default=0) <= PAGE_BYTES // 2:
         return 16
     return 8 if any(rows.values()) else 0
 

@@ -62,6 +62,7 @@ def emit_tile(
     *,
     mask: Mask | None = None,
     ahead: Sequence[Callable[[Int], Pointer]] = (),
+    alone: Value | None = None,
 ) -> None:
     """Multiply a few rows by a panel, in registers, and store the sums as float32.
 
@@ -120,9 +121,9 @@ def emit_tile(
         with code.loop(0, start, 2 * unroll) as step:
             for extra in range(0, 2 * unroll, 2):
                 take_pair(kernel.in_pairs, step + extra)
-    elif tile.streams > 1:
-        # A core fetches far more from memory for several streams than for one.
-        part = code.let((steps.core_stop - start) // tile.streams)
+    elif tile.streams > 1 and alone is not None:
+        # A core fetches far more from memory for several streams than for one, but reads its caches best in order.
+        part = code.let(select(alone, (steps.core_stop - start) // tile.streams, 0))
         with code.loop(start, start + part) as first, code.loop(0, tile.streams) as stream:
             take(code.let(first + stream * part))
         start = code.let(start + part * tile.streams)
