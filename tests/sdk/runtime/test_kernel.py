@@ -214,6 +214,25 @@ def test_idle_threads_sleep_and_end_with_their_kernel():
     assert process.num_fds() <= descriptors
 
 
+def test_a_helper_that_meets_its_caller_keeps_the_cpus_that_it_was_given(until):
+    process, built, arrays = psutil.Process(), bundle(ATTENTION), inputs(ATTENTION, [200] * 4)
+    before, allowed = {thread.id for thread in process.threads()}, os.sched_getaffinity(0)
+    kernel, one = load(built, threads=2), {min(allowed)}
+    kernel(**arrays)
+    [helper] = {thread.id for thread in process.threads()} - before
+    os.sched_setaffinity(0, one)
+    try:
+        for given in (one, allowed) * 8:
+            for cpus in (one, given):  # It is left waiting on its caller's CPU.
+                os.sched_setaffinity(helper, cpus)
+                for _ in range(5):
+                    kernel(**arrays)
+            until(lambda: psutil.Process(helper).status() == psutil.STATUS_SLEEPING)
+            assert os.sched_getaffinity(helper) == given
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
 def test_a_call_leaves_the_floating_point_mode_as_it_was(attention):
     attention(**inputs(ATTENTION, [20]))
     assert (np.array([1e-38], np.float32) / 16).view(np.int32)[0] != 0

@@ -57,8 +57,21 @@ static void wait_for_call(void) {
     pthread_mutex_unlock(&pool.lock);
 }
 
+/* The system may leave a helper on the caller's CPU for many calls, so it moves itself, before anyone waits for it.
+ * It keeps the CPUs that it was allowed, or those that the program gives it meanwhile. */
+static void step_aside(void) {
+    int cpu = sched_getcpu();
+    cpu_set_t allowed, others, current;
+    if (cpu != pool.caller_cpu || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    others = allowed;
+    CPU_CLR(cpu, &others);
+    if (sched_setaffinity(0, sizeof others, &others) || sched_getaffinity(0, sizeof current, &current)) return;
+    if (CPU_EQUAL(&current, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 static void *help(void *unused) {
     for (wait_for_call(); !pool.stopping; wait_for_call()) {
+        step_aside();
         pool.inside++;
         int seat = pool.seats;
         if (seat > 0 && atomic_compare_exchange_strong(&pool.seats, &seat, seat - 1)) pool.work(pool.context, seat);
