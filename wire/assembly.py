@@ -19,7 +19,8 @@ from ragtune.limits import MAX_UNPACKED_BYTES
 from ragtune.operators import Operator
 from ragtune.runtime.archive import write_archive
 from ragtune.runtime.bundle import read_bundle
-from ragtune.runtime.steps import Steps, Text
+from ragtune.runtime.steps import Steps
+from ragtune.runtime.text_settings import Text
 from wire.messages import Digest
 
 PIECE_BYTES = 4 << 20

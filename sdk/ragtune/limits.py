@@ -50,6 +50,8 @@ MAX_MODEL_BYTES = 2 << 30
 """An uploaded model."""
 
 MAX_CALIBRATION_BYTES = 64 << 20
+MAX_TEXTS_BYTES = 64 << 20
+"""A file of texts for a model, unpacked."""
 MAX_IMPORT_SECONDS = 1800
 
 # The service

@@ -370,6 +370,10 @@ class WholeModel(_Operator):
     """The digest of samples that have been sent for it."""
     accelerator: Literal["fpga"] | None = None
     """What runs its linear layers."""
+    texts: _Digest | None = None
+    """The digest of texts that have been sent for it."""
+    quality: Annotated[float, Field(strict=True, allow_inf_nan=False)] | None = None
+    """The least mean cosine to float32's embeddings on those texts, or the least correlation with its scores."""
     import_seconds: ClassVar[float] = MAX_IMPORT_SECONDS
 
     @model_validator(mode="after")
@@ -378,6 +382,23 @@ class WholeModel(_Operator):
             raise ValueError(f"calibration picks scales for int8, and the precision is {self.precision or self.dtype}")
         if self.accelerator and self.precision != "int8":
             raise ValueError(f"an FPGA computes in int8, and the precision is {self.precision or self.dtype}")
+        return self
+
+    @model_validator(mode="after")
+    def _quality_can_be_measured(self) -> Self:
+        if self.texts and self.calibration:
+            raise ValueError("texts give the calibration, so give texts or calibration, not both")
+        if self.quality is None:
+            return self
+        if not 0 < self.quality < 1:
+            raise ValueError(
+                f"quality is a cosine or a correlation above 0 and below 1, such as 0.999, not {self.quality:g}: "
+                "for float32's own results, leave it out"
+            )
+        if not self.texts:
+            raise ValueError("quality is measured on texts: send some for the model, and give their digest as texts")
+        if self.precision:
+            raise ValueError("with a quality, the search chooses each layer's precision: leave precision out")
         return self
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ragtune.errors import InputError
-from ragtune.runtime.steps import Text
 from ragtune.runtime.text import TextCodec
+from ragtune.runtime.text_settings import Text
 from tuner.graph.frontends import sentence, tokenizer
 from tuner.graph.frontends.files import Files, join
 from tuner.graph.frontends.tokenizer_classes import TokenizerConfig

@@ -34,18 +34,18 @@ class Model:
     def __init__(self, source: Source, threads: int | None = None, device: str = "cpu") -> None:
         with open_model(source) as reader:
             self.manifest, self.steps = reader.manifest, reader.steps
-            self._sequence: KernelSequence | OffloadedSequence
+            self.sequence: KernelSequence | OffloadedSequence
             self.accelerators: list[Any] = []
             """The devices that take part, each with its `cycles` so far and its `transport.timing`."""
             if self.steps.offloaded:
-                self._sequence = OffloadedSequence(reader, threads, device)
-                self.accelerators = self._sequence.devices
+                self.sequence = OffloadedSequence(reader, threads, device)
+                self.accelerators = self.sequence.devices
             elif get_executor(device).runs_models:
-                self._sequence = KernelSequence(reader, threads, device)
+                self.sequence = KernelSequence(reader, threads, device)
             else:
                 raise InputError(f"this model was tuned for the CPU alone, not for {device}")
             self._tokenizer = reader.read(TOKENIZER) if TOKENIZER in self.manifest.digests else None
-        self.libraries = [library for _, library in sorted(self._sequence.libraries.items())]
+        self.libraries = [library for _, library in sorted(self.sequence.libraries.items())]
         tuned = max((library.threads for library in self.libraries), default=1)
         self.threads = thread_count(threads, tuned)
         self.inputs = tuple(each.name for each in self.steps.inputs)
@@ -70,12 +70,13 @@ class Model:
         results = autograd.call(lambda: _like_inputs(self._run(arguments, wanted)[0], arguments), arguments.values())
         return tuple(results) if several else results[0]
 
-    def profile(self, /, **arguments: Any) -> list[float]:
-        """Compute every output, and return the seconds that each of `steps.calls` took.
+    def profile(self, /, output: str | Sequence[str] | None = None, **arguments: Any) -> list[float]:
+        """Compute every output, or those named, and return the seconds that each of `steps.calls` took.
 
         For an accelerator's call they are its cycles at its clock, and so simulated unless it is a board.
         """
-        seconds = self._run(arguments, self.outputs, timed=True)[1]
+        wanted = [output] if isinstance(output, str) else output or self.outputs
+        seconds = self._run(arguments, wanted, timed=True)[1]
         return [seconds.get(number, 0.0) for number in range(len(self.steps.calls))]
 
     def stream(
@@ -132,7 +133,7 @@ class Model:
         for name in sorted(set(wanted) - given.keys()):
             value = self.steps.values[name]
             computed[name], _ = self._memory.take(value.shape(offsets), np.dtype(value.dtype))
-        seconds = self._sequence.run(self._calls_for(tuple(computed)), given, computed, offsets, self.threads, timed)
+        seconds = self.sequence.run(self._calls_for(tuple(computed)), given, computed, offsets, self.threads, timed)
         return [computed[name] if name in computed else given[name].copy() for name in wanted], seconds
 
     def _from_text(self, encode: Any, items: Any, output: str) -> Array:

@@ -30,7 +30,8 @@ from ragtune.runtime.arrays import Array
 from ragtune.runtime.bundle import Bundle, read_bundle
 from ragtune.runtime.manifest import Frozen, Manifest
 from ragtune.runtime.memory import allocate
-from ragtune.runtime.steps import Steps, Text
+from ragtune.runtime.steps import Steps
+from ragtune.runtime.text_settings import Text
 
 PARAMETERS, TOKENIZER = "parameters.safetensors", "tokenizer.json"
 _DTYPES = {"F32": "float32", "I64": "int64"}

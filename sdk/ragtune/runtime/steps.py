@@ -110,14 +110,3 @@ class Steps(Frozen):
         if missing := (used - known) | (known - self.values.keys()):
             raise ValueError(f"{min(missing)} is not a value")
         return self
-
-
-class Text(Frozen):
-    """How `embed` and `score` turn text into tokens, and which outputs they read."""
-
-    max_length: int = Field(ge=1)
-    lower_case: bool = False
-    prompt: str = ""
-    embedding: str | None = None
-    score: str | None = None
-    activation: Literal["none", "sigmoid"] = "none"

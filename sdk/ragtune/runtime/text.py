@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ragtune.errors import BundleError, InputError
-from ragtune.runtime.steps import Text
+from ragtune.runtime.text_settings import Text
 
 Tokens = dict[str, NDArray[np.int64]]
 _INSTALL = "pip install 'tokenizers>=0.21,<1'"

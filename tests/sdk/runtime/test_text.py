@@ -8,8 +8,8 @@ from models import write_model
 from tokenizers import Tokenizer
 
 from ragtune.errors import BundleError, InputError
-from ragtune.runtime.steps import Text
 from ragtune.runtime.text import TextCodec
+from ragtune.runtime.text_settings import Text
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ragtune.runtime.steps import Text
+from ragtune.runtime.text_settings import Text
 from tuner.graph.ir import Graph
 
 

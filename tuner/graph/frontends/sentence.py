@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveInt, RootModel
 
 from ragtune.errors import InputError
-from ragtune.runtime.steps import Text
+from ragtune.runtime.text_settings import Text
 from tuner.graph.builder import Builder
 from tuner.graph.frontends.config import BaseConfig
 from tuner.graph.frontends.encoder import dense, width_of

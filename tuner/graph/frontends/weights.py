@@ -69,6 +69,9 @@ class Checkpoint:
                 key = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", key))  # As old checkpoints name them.
                 self._stored[key.removeprefix(f"{prefix}.")] = tensor
 
+    def has(self, name: str) -> bool:
+        return name in self._stored
+
     def get(self, name: str, *shape: int | None) -> NDArray[np.float32]:
         """None in `shape` stands for any size."""
         if name not in self._stored:
