@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
+from tuner.graph.architectures.base import HIDDEN, width_of
+from tuner.graph.architectures.config import NetworkConfig
 from tuner.graph.builder import Builder
 from tuner.graph.frontends import sentence
-from tuner.graph.frontends.config import EncoderConfig, read_config
-from tuner.graph.frontends.encoder import HIDDEN, Encoder, width_of
 from tuner.graph.frontends.files import Files
 from tuner.graph.frontends.imported import Imported
+from tuner.graph.frontends.network import open_network
 from tuner.graph.frontends.tokenizer import read_tokenizer
-from tuner.graph.frontends.weights import Checkpoint
 
 _HEADS = ("SequenceClassification", "TokenClassification", "QuestionAnswering")
 
 
-def head_of(files: Files, config: EncoderConfig) -> str:
+def head_of(files: Files, config: NetworkConfig) -> str:
     """The head that is imported, or "". Under sentence-transformers' pooling, the encoder is used bare."""
     return config.head if config.head in _HEADS and not sentence.has_pooling(files) else ""
 
 
 def import_huggingface(files: Files) -> Imported:
     folder = sentence.encoder_folder(files)
-    config, builder = read_config(files, folder), Builder()
-    encoder = Encoder(builder, config, Checkpoint(files, folder, config.family.prefix))
-    head = head_of(files, config)
-    outputs = encoder.outputs(head=head)
+    builder = Builder()
+    network = open_network(builder, files, folder)
+    head = head_of(files, network.config)
+    outputs = network.outputs(head=head)
     if head == "SequenceClassification":
         labels = width_of(builder, outputs["logits"])
-        text = sentence.describe_text(files, encoder.longest, embedding=None, score="logits", labels=labels)
+        text = sentence.describe_text(files, network.longest, embedding=None, score="logits", labels=labels)
     else:
-        outputs[sentence.EMBEDDING] = sentence.add_embedding(builder, files, outputs[HIDDEN], encoder.longest)
-        text = sentence.describe_text(files, encoder.longest, embedding=sentence.EMBEDDING, score=None)
+        outputs[sentence.EMBEDDING] = sentence.add_embedding(builder, files, outputs[HIDDEN], network.longest)
+        text = sentence.describe_text(files, network.longest, embedding=sentence.EMBEDDING, score=None)
     builder.origin = ""
     tokenizer = read_tokenizer(files, folder)
     return Imported(builder.finish(outputs), text if tokenizer else None, tokenizer)

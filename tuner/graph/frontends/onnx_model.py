@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from tuner.graph.architectures.base import HIDDEN
 from tuner.graph.builder import Builder
 from tuner.graph.frontends import sentence
-from tuner.graph.frontends.encoder import HIDDEN
 from tuner.graph.frontends.files import Files
 from tuner.graph.frontends.imported import Imported
 from tuner.graph.frontends.onnx_file import OnnxReader

@@ -10,9 +10,9 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, RootModel
 
 from ragtune.errors import InputError
 from ragtune.runtime.text_settings import Text
+from tuner.graph.architectures.base import dense, width_of
+from tuner.graph.architectures.config import BaseConfig
 from tuner.graph.builder import Builder
-from tuner.graph.frontends.config import BaseConfig
-from tuner.graph.frontends.encoder import dense, width_of
 from tuner.graph.frontends.files import Files, Settings, join
 from tuner.graph.frontends.tokenizer_classes import TokenizerConfig
 from tuner.graph.frontends.weights import Checkpoint, weight_files

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 
 from ragtune.errors import InputError
+from tuner.graph.architectures.config import BaseConfig
 from tuner.graph.frontends.added_tokens import AddedTokens, Vocabulary
-from tuner.graph.frontends.config import BaseConfig
 from tuner.graph.frontends.files import Files, join
 from tuner.graph.frontends.tokenizer_classes import (
     Json,
