@@ -33,6 +33,14 @@ def fixed_axis(node: Node, kind: TensorType, axis: int) -> int:
     return axis % rank - 1 if kind.rows else axis % rank
 
 
+def head_size(node: Node, kind: TensorType) -> int:
+    """Of a tensor that holds the node's `heads` side by side."""
+    heads: int = node.attrs["heads"]
+    if not kind.rows or len(kind.sizes) != 1 or heads < 1 or kind.sizes[0] % heads:
+        raise node.refusal(f"{kind} is not {heads} heads side by side")
+    return kind.sizes[0] // heads
+
+
 def choice(node: Node, name: str, choices: Sequence[str]) -> None:
     if node.attrs.get(name) not in choices:
         raise node.refusal(f"{name} must be one of {', '.join(choices)}, not {node.attrs.get(name)!r}")

@@ -31,6 +31,8 @@ class Pattern(enum.Enum):
     """Picks or renames the elements of one tensor, and computes nothing."""
     INJECTIVE = "injective"
     """Each element is a copy of one input element."""
+    SHUFFLE = "shuffle"
+    """Each element is computed from a few elements of its row."""
     ROW_REDUCTION = "row reduction"
     """Combines elements of one row."""
     ANCHOR = "anchor"

@@ -21,6 +21,7 @@ from ragtune.operators import (
     Triangular,
     WithWeights,
 )
+from tuner.ops.attention import attend, key_head
 from tuner.ops.expression import dim_of, expression_program, typed_tensor
 from tuner.ops.ir import Dim, Program, Tensor
 from tuner.ops.parser import Result, parse_program
@@ -178,28 +179,28 @@ def _attend(
     op: Attention | PagedAttention, dims: Mapping[str, int | Dim], inputs: Mapping[str, str | Tensor], key: str
 ) -> Program:
     """`inputs` start with the keys and the values, and `key` is the subscripts of key `j` in them."""
-    kv_heads, (keys, values, *_), (before, after) = op.kv_heads or op.heads, inputs, op.reach
-    group = "h" if kv_heads == op.heads else f"h // {op.heads // kv_heads}"
-    scale = op.head_dim**-0.5 if op.scale is None else op.scale
-    own = "i + len(j) - len(i)" if len(op.offsets_arguments) > 1 else "i"  # the last query lines up with the last key
-    limits = []
-    if after is not None:
-        limits.append(f"j < {own} + {after + 1}" if after else f"j <= {own}")
-    if before is not None:
-        limits.append(f"j > {own} - {before + 1}")
-    mask = f", {' and '.join(limits)}" if limits else ""
-    product = f"sum(d, q[i,h,d] * {keys}[{key},{group},d])"
-    score = f"tanh({product} * {scale / op.softcap!r}) * {op.softcap!r}" if op.softcap else f"{product} * {scale!r}"
+    kv_heads, (keys, values, *_) = op.kv_heads or op.heads, inputs
+    element, statements = f"[{key},{key_head('h', op.heads, kv_heads)},d]", []
+
+    def define(name: str, term: str) -> str:
+        statements.append(f"{name}[h,i,j] = {term}")
+        return f"{name}[h,i,j]"
+
+    terms = attend(
+        define,
+        product=f"sum(d, q[i,h,d] * {keys}{element})",
+        value=values + element,
+        # The last query lines up with the last key.
+        position="i + len(j) - len(i)" if len(op.offsets_arguments) > 1 else "i",
+        scale=op.head_dim**-0.5 if op.scale is None else op.scale,
+        reach=op.reach,
+        softcap=op.softcap,
+    )
     return _program(
         op,
         {"i": "offsets", "j": op.offsets_arguments[-1], "h": op.heads, "g": kv_heads, "d": op.head_dim, **dims},
         {"q": "ihd", **inputs},
-        [
-            f"s[h,i,j] = {score}",
-            f"p[h,i,j] = softmax(j, s[h,i,j]{mask})",
-            f"out[i,h,d] = sum(j, p[h,i,j] * {values}[{key},{group},d]{mask})",
-            *([f"lse[i,h] = logsumexp(j, s[h,i,j]{mask})"] if op.lse else []),
-        ],
+        [*statements, f"out[i,h,d] = {terms.result}", *([f"lse[i,h] = {terms.log_total}"] if op.lse else [])],
         {"out": Result(), "lse": Result("float32")} if op.lse else None,
     )
 

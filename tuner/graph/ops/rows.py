@@ -9,29 +9,32 @@ import numpy as np
 
 from ragtune.runtime.arrays import Array
 from tuner.graph.ir import Node, Type
-from tuner.graph.operands import choice, fixed_axis, floats
+from tuner.graph.operands import choice, fixed_axis, floats, head_size
 from tuner.graph.registry import Pattern, register
 from tuner.graph.writer import ExpressionWriter, number
 
 
 def _infer_layer_norm(node: Node, inputs: Sequence[Type]) -> Type:
-    x, weight, bias = floats(node, inputs, 3)
-    if not x.sizes or not weight.shape == bias.shape == x.sizes[-1:]:
-        raise node.refusal(f"the weight {weight} and the bias {bias} must match the last axis of {x}")
+    """The bias may be left out."""
+    x, *affine = floats(node, inputs, 3 if len(inputs) > 2 else 2)
+    if not x.sizes or any(each.shape != x.sizes[-1:] for each in affine):
+        named = " and ".join(f"the {name} {each}" for name, each in zip(("weight", "bias"), affine, strict=False))
+        raise node.refusal(f"{named} must match the last axis of {x}")
     return x
 
 
 def _evaluate_layer_norm(node: Node, arrays: Sequence[Array], offsets: Array) -> Any:
-    x, weight, bias = arrays
-    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + node.attrs["eps"]) * weight + bias
+    x, weight, *bias = arrays
+    normed = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + float(node.attrs["eps"]))
+    return sum(bias, start=normed * weight)
 
 
 def _express_layer_norm(writer: ExpressionWriter, node: Node) -> None:
     *row, last = writer.indices(node.name)
-    x, weight, bias = (writer.broadcast(name, writer.axes(node.name)) for name in node.inputs)
+    x, weight, *bias = (writer.broadcast(name, writer.axes(node.name)) for name in node.inputs)
     centred = f"({x} - {writer.let(row, f'mean({last}, {x})')})"
     scale = writer.let(row, f"1 / sqrt(mean({last}, {centred} * {centred}) + {number(node.attrs['eps'])})")
-    writer.define(node, f"{centred} * {scale} * {weight} + {bias}")
+    writer.define(node, " + ".join([f"{centred} * {scale} * {weight}", *bias]))
 
 
 register(
@@ -40,6 +43,42 @@ register(
     infer=_infer_layer_norm,
     evaluate=_evaluate_layer_norm,
     express=_express_layer_norm,
+)
+
+
+def _infer_rms_norm(node: Node, inputs: Sequence[Type]) -> Type:
+    """Each of the `heads` is normed alone."""
+    x, weight = floats(node, inputs, 2)
+    if weight.shape != (head_size(node, x),):
+        raise node.refusal(f"the weight {weight} must match {x} divided among {node.attrs['heads']} heads")
+    return x
+
+
+def _evaluate_rms_norm(node: Node, arrays: Sequence[Array], offsets: Array) -> Any:
+    x, weight = arrays
+    heads = x.reshape(-1, len(weight))
+    return (heads / np.sqrt((heads * heads).mean(-1, keepdims=True) + node.attrs["eps"]) * weight).reshape(x.shape)
+
+
+def _express_rms_norm(writer: ExpressionWriter, node: Node) -> None:
+    x, weight = node.inputs
+    (place,), (size,), several = writer.axes(weight), writer.type(weight).sizes, node.attrs["heads"] > 1
+    head = [writer.index("h", node.attrs["heads"])] if several else []
+    element = writer.read_head(x, head[0], place, size) if several else writer.read(x, [place])
+    inverse = f"1 / sqrt(mean({place}, {element} * {element}) + {number(node.attrs['eps'])})"
+    term = f"{element} * {writer.let([*writer.row(x), *head], inverse)} * {writer.read(weight, [place])}"
+    if several:
+        writer.define_heads(node, term, head[0], place)
+    else:
+        writer.define(node, term)
+
+
+register(
+    "rms_norm",
+    pattern=Pattern.ROW_REDUCTION,
+    infer=_infer_rms_norm,
+    evaluate=_evaluate_rms_norm,
+    express=_express_rms_norm,
 )
 
 

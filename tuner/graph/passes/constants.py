@@ -30,7 +30,7 @@ def fold_constants(graph: Graph) -> Graph:
         kind, operands = graph.types[node.name], [known(builder, name) for name in node.inputs]
         if not isinstance(kind, TensorType) or not operands:
             return None
-        if all(operand is not None for operand in operands):
+        if not kind.rows and all(operand is not None for operand in operands):
             return builder.constant(evaluate_node(node, operands, {**builder.types, node.name: kind}, _NO_BATCH))
         neutral = node.op in _NEUTRAL and operands[1] is not None and (operands[1] == _NEUTRAL[node.op]).all()
         return node.inputs[0] if (neutral or node.op == "reshape") and builder.types[node.inputs[0]] == kind else None
