@@ -1,93 +1,152 @@
-"""Text to packed tokens, as sentence-transformers prepares it."""
+"""Text to a model's packed arguments, as sentence-transformers or transformers' pipelines prepare it."""
 
 from __future__ import annotations
 
 import itertools
-import json
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ragtune.errors import BundleError, InputError
-from ragtune.runtime.text_settings import Text
+from ragtune.runtime.text_arguments import Entry, checked_pairs, checked_texts
+from ragtune.runtime.text_settings import HIDDEN_KEYS, PROMPT_MASK, ChatTemplate, QueryExpansion, Side, Text
+from ragtune.runtime.text_tokenizer import load_tokenizer
 
 Tokens = dict[str, NDArray[np.int64]]
-_INSTALL = "pip install 'tokenizers>=0.21,<1'"
+"""`input_ids`, `token_type_ids` and `offsets`, and any optional input that the texts need. A model may take fewer."""
+
+_UNLIMITED = 1 << 30
 
 
 class TextCodec:
-    """Both methods give `input_ids`, `token_type_ids` and `offsets`. What is too long is truncated."""
+    """What is too long is truncated. Any number of threads may use it."""
 
     def __init__(self, text: Text, tokenizer: bytes) -> None:
-        try:
-            import tokenizers
-        except ImportError:
-            raise InputError(f"embed() and score() need the `tokenizers` extra: {_INSTALL}") from None
-        if not (version := tokenizers.__version__).startswith("0."):
-            raise InputError(
-                f"embed() and score() cannot use tokenizers {version}, whose interface differs: {_INSTALL}"
-            )
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_buffer(tokenizer)
-        except Exception as error:  # The library raises nothing narrower.
-            raise BundleError(f"the model's tokenizer cannot be loaded: {error}") from None
-        self._prompt, self._max_length = text.prompt, text.max_length
-        # The file's own padding and length are whatever was last used before it was saved.
-        side = (self._tokenizer.truncation or {}).get("direction", "right")
-        self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(text.max_length, strategy="longest_first", direction=side)
-        if text.lower_case:
-            own, normalizers = self._tokenizer.normalizer, tokenizers.normalizers
-            if own is None:
-                self._tokenizer.normalizer = normalizers.Lowercase()
-            elif not _lowers(json.loads(own.__getstate__())):
-                self._tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), own])
+        self._text, self._content = text, tokenizer
+        self._tokenizers: dict[tuple[int, bool], Any] = {}
+        self._tokenizer()  # A missing library or a damaged file is reported at once.
 
     def texts(self, texts: Iterable[str]) -> Tokens:
-        items = _items(texts, "texts must be a list of strings")
-        return self._encode([self._prompt + _checked(text, f"texts[{at}]") for at, text in enumerate(items)], False)
+        """With the default prompt."""
+        return self.encode(checked_texts(texts), self._text.prompt)
 
     def pairs(self, pairs: Iterable[tuple[str, str]]) -> Tokens:
-        checked = []
-        for at, pair in enumerate(_items(pairs, "pairs must be a list of pairs of strings")):
-            both = _items(pair, f"pairs[{at}] must be a pair of strings")
-            if len(both) != 2:
-                raise InputError(f"pairs[{at}] must be a pair of strings, not {len(both)} of them")
-            first, second = (_checked(text, f"pairs[{at}][{side}]") for side, text in enumerate(both))
-            checked.append((self._prompt + first, second))
-        return self._encode(checked, True)
+        """With the default prompt."""
+        return self.encode(checked_pairs(pairs), self._text.prompt)
 
-    def _encode(self, inputs: list[Any], pairs: bool) -> Tokens:
-        if (special := self._tokenizer.num_special_tokens_to_add(pairs)) > self._max_length:
-            raise InputError(f"the model's {self._max_length} tokens cannot hold its {special} special ones")
-        encodings = self._tokenizer.encode_batch_fast(inputs)
-        return {
-            "input_ids": np.fromiter(itertools.chain.from_iterable(each.ids for each in encodings), np.int64),
-            "token_type_ids": np.fromiter(itertools.chain.from_iterable(each.type_ids for each in encodings), np.int64),
-            "offsets": np.cumsum([0, *map(len, encodings)], dtype=np.int64),
-        }
+    def samples(self, entries: Sequence[Entry]) -> Tokens:
+        """What the model's own method would run. For a model that takes single texts, a pair is two sequences."""
+        text = self._text
+        if text.score and all(len(entry) == 2 for entry in entries):
+            return self.encode(entries, text.prompt)
+        if text.score and text.problem == "ranking":
+            raise InputError("this model scores pairs of a query and a document, so every sample must be a pair")
+        if text.score:
+            return packed(self.plain(entries))
+        singles = [(one,) for entry in entries for one in entry]
+        if text.tagging:
+            return packed(self.plain(singles))
+        if text.tokens:
+            return self.encode(singles, text.prompts.get("document", ""), "document")
+        return self.encode(singles, text.prompt)
+
+    def encode(self, entries: Sequence[Entry], prompt: str, side: Side | None = None) -> Tokens:
+        """As sentence-transformers does it."""
+        text = self._text
+        length = {"query": text.query_length, "document": text.document_length, None: None}[side] or text.max_length
+        if text.chat:
+            return self._through_chat(text.chat, entries, prompt, length)
+        prompted = [(prompt + first, *rest) for first, *rest in entries]
+        encodings = _encoded(self._tokenizer(length), prompted)
+        if side == "query" and text.tokens and text.tokens.expansion:
+            return self._expanded(encodings, text.tokens.expansion)
+        tokens = packed(encodings)
+        if prompt and not text.include_prompt:
+            tokens[PROMPT_MASK] = (_positions(tokens["offsets"]) < self._prompt_length(prompt)).astype(np.int64)
+        return tokens
+
+    def plain(self, entries: Sequence[Entry], with_offsets: bool = False) -> list[Any]:
+        """The tokenizer's own encodings, as a pipeline gets them: with nothing that sentence-transformers adds."""
+        return _encoded(self._tokenizer(may_lower=False), entries, with_offsets)
+
+    def joined(self, pieces: list[str]) -> str:
+        """The text that these tokens spell."""
+        decoder = self._tokenizer().decoder
+        return str(decoder.decode(pieces)) if decoder else " ".join(pieces)
+
+    def ids_of(self, pieces: Iterable[str]) -> list[int]:
+        """Of those that are in the vocabulary."""
+        return [number for number in map(self._tokenizer().token_to_id, pieces) if number is not None]
+
+    def _tokenizer(self, length: int | None = None, may_lower: bool = True) -> Any:
+        """There is one for each setting, since changing a tokenizer would disturb another thread's call."""
+        text = self._text
+        key = (_UNLIMITED if text.chat and may_lower else length or text.max_length, text.lower_case and may_lower)
+        if key not in self._tokenizers:
+            self._tokenizers[key] = load_tokenizer(self._content, *key, text.tokens.markers if text.tokens else ())
+        return self._tokenizers[key]
+
+    def _prompt_length(self, prompt: str) -> int:
+        """The tokens before the prompt count, and a special one that ends the sequence does not."""
+        tokenizer = self._tokenizer()
+        ids = tokenizer.encode(prompt).ids
+        special = {number for number, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        return len(ids) - 1 if ids and ids[-1] in special else len(ids)
+
+    def _expanded(self, encodings: list[Any], expansion: QueryExpansion) -> Tokens:
+        if not (filler := self.ids_of([expansion.token])):
+            raise BundleError(f"the model's vocabulary lacks {expansion.token!r}, with which it expands queries")
+        tokens = _from_ids([each.ids + filler * (expansion.length - len(each)) for each in encodings])
+        if not expansion.attend:
+            own = np.repeat([len(each) for each in encodings], np.diff(tokens["offsets"]))
+            tokens[HIDDEN_KEYS] = (_positions(tokens["offsets"]) >= own).astype(np.int64)
+        return tokens
+
+    def _through_chat(self, chat: ChatTemplate, entries: Sequence[Entry], prompt: str, length: int) -> Tokens:
+        if prompt and chat.prompted is None:
+            raise InputError("this model's chat template has no place for a prompt")
+        tokenizer, system = self._tokenizer(), {"system": prompt} if prompt else {}
+        roles = ("query", "document") if self._text.score else ("user",)
+
+        def tokenised(some: Sequence[Entry]) -> list[list[int]]:
+            filled = [chat.fill(system | dict(zip(roles, entry, strict=True))) for entry in some]
+            return [each.ids for each in tokenizer.encode_batch_fast(filled, add_special_tokens=False)]
+
+        # The model answers at the template's end, so a sequence that is cut gets that end back.
+        ending = _common_ending(*tokenised([("0",) * len(roles), ("1 2 3 4",) * len(roles)]))[-length:]
+        kept = slice(-length, None) if tokenizer.truncation["direction"] == "left" else slice(length)
+        rows = tokenised(entries)
+        return _from_ids([ids if len(ids) < length else ids[kept][: length - len(ending)] + ending for ids in rows])
 
 
-def _lowers(normalizer: dict[str, Any]) -> bool:
-    inner = normalizer.get("normalizers", [])
-    return normalizer["type"] == "Lowercase" or bool(normalizer.get("lowercase")) or any(map(_lowers, inner))
+def packed(encodings: Sequence[Any]) -> Tokens:
+    types = itertools.chain.from_iterable(each.type_ids for each in encodings)
+    return _from_ids([each.ids for each in encodings]) | {"token_type_ids": np.fromiter(types, np.int64)}
 
 
-def _items(values: Any, rule: str) -> list[Any]:
-    if isinstance(values, str):
-        raise InputError(f"{rule}, not one string")
-    if isinstance(values, bytes | Mapping | Set) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
-        raise InputError(f"{rule}, not {type(values).__name__}")
-    return list(values)
+def _from_ids(rows: Sequence[list[int]]) -> Tokens:
+    ids = np.fromiter(itertools.chain.from_iterable(rows), np.int64)
+    offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
+    return {"input_ids": ids, "token_type_ids": np.zeros_like(ids), "offsets": offsets}
 
 
-def _checked(text: Any, place: str) -> str:
-    if not isinstance(text, str):
-        raise InputError(f"{place} must be a string, not {type(text).__name__}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{place} is not valid Unicode: it has a lone surrogate at {error.start}") from None
-    return text
+def _encoded(tokenizer: Any, entries: Sequence[Entry], with_offsets: bool = False) -> list[Any]:
+    length = tokenizer.truncation["max_length"]
+    if (special := tokenizer.num_special_tokens_to_add(any(len(entry) == 2 for entry in entries))) > length:
+        raise InputError(f"the model's {length} tokens cannot hold its {special} special ones")
+    encode = tokenizer.encode_batch if with_offsets else tokenizer.encode_batch_fast
+    return list(encode([entry if len(entry) == 2 else entry[0] for entry in entries]))
+
+
+def _positions(offsets: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.arange(offsets[-1]) - offsets[:-1].repeat(np.diff(offsets))
+
+
+def _common_ending(one: list[int], other: list[int]) -> list[int]:
+    """Empty if either list is nothing else."""
+    for count, (mine, theirs) in enumerate(zip(reversed(one), reversed(other), strict=False)):
+        if mine != theirs:
+            return one[len(one) - count :]
+    return []

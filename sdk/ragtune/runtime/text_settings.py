@@ -2,31 +2,156 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
-from pydantic import Field
+import numpy as np
+from pydantic import PositiveInt, SerializerFunctionWrapHandler, model_serializer
 
+from ragtune.runtime.arrays import Array
 from ragtune.runtime.manifest import Frozen
+
+PROMPT_MASK, HIDDEN_KEYS = "prompt_mask", "hidden_keys"
+"""Optional inputs. They are 1 on the tokens that pooling leaves out, and on those that no token attends to."""
+
+Side = Literal["query", "document"]
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan", "maxsim", "meanmaxsim"]
+
+_FORMAT_2_FIELDS = ("max_length", "lower_case", "prompt", "embedding", "score", "activation")
+
+
+class Slot(Frozen):
+    """Where a chat template puts one of its messages."""
+
+    role: Literal["system", "user", "query", "document"]
+    strip: bool = False
+
+
+class ChatTemplate(Frozen):
+    """A chat template as it was rendered at import: fixed text around the messages."""
+
+    plain: tuple[str | Slot, ...]
+    prompted: tuple[str | Slot, ...] | None = None
+    """With a prompt, which is the system's message. None if the template cannot take one."""
+
+    def fill(self, messages: Mapping[str, str]) -> str:
+        """`messages` are by role."""
+        filled = []
+        for piece in self.prompted or () if "system" in messages else self.plain:
+            if isinstance(piece, str):
+                filled.append(piece)
+            else:
+                filled.append(messages[piece.role].strip() if piece.strip else messages[piece.role])
+        return "".join(filled)
+
+
+class QueryExpansion(Frozen):
+    """ColBERT fills a query up to `length` with `token`."""
+
+    token: str
+    length: PositiveInt
+    attend: bool = False
+    """Whether those tokens are keys too."""
+
+
+class TokenVectors(Frozen):
+    """Which of a late-interaction model's tokens get a vector."""
+
+    output: str
+    markers: tuple[str, ...] = ()
+    """Prompts whose first word is one token of the vocabulary, even if the tokenizer would split it."""
+    expansion: QueryExpansion | None = None
+    skiplist: tuple[str, ...] = ()
+    skiplist_sides: tuple[str, ...] = ("document",)
+    document_ids: tuple[int, ...] = ()
+    """If there are any, a document keeps only these tokens."""
+
+
+class Tagging(Frozen):
+    output: str
+    unknown_token: str | None = None
 
 
 class Text(Frozen):
-    """How `embed` and `score` turn text into tokens, and which outputs they read."""
+    """How text becomes tokens, and which outputs answer for it."""
 
-    max_length: int = Field(ge=1)
+    max_length: PositiveInt
     lower_case: bool = False
     prompt: str = ""
+    """The default one."""
     embedding: str | None = None
     score: str | None = None
     activation: Literal["none", "sigmoid"] = "none"
 
+    prompts: dict[str, str] = {}
+    include_prompt: bool = True
+    """Whether a prompt's tokens are pooled."""
+    chat: ChatTemplate | None = None
+    query_length: PositiveInt | None = None
+    document_length: PositiveInt | None = None
+    similarity: Similarity = "cosine"
+    sparse: str | None = None
+    max_active_dims: PositiveInt | None = None
+    tokens: TokenVectors | None = None
+    tagging: Tagging | None = None
+    labels: tuple[str, ...] = ()
+    """Empty where they are transformers' own LABEL_0, LABEL_1 and so on."""
+    problem: Literal["single_label", "multi_label", "regression", "ranking"] = "single_label"
+    """With "ranking", the score does not come from one of transformers' classification heads."""
+
+    @property
+    def method(self) -> str:
+        """The name of the model's own method for text."""
+        if self.score:
+            return "classify" if len(self.labels) > 1 else "score"
+        if self.tagging:
+            return "tag"
+        return "embed_sparse" if self.sparse else "embed_tokens" if self.tokens else "embed"
+
     @property
     def main_output(self) -> str:
-        """The output behind the model's own method for text. A job times it, and judges quality by it."""
-        name = self.score or self.embedding
+        """The output behind that method. A job times it, and judges quality by it."""
+        per_token = self.tagging or self.tokens
+        name = per_token.output if per_token else self.score or self.sparse or self.embedding
         assert name
         return name
 
     @property
     def gives_scores(self) -> bool:
         """Whether that output holds scores, and not vectors."""
-        return bool(self.score)
+        return bool(self.score or self.tagging)
+
+    def activate(self, logits: Array) -> Array:
+        """What `score` returns for these logits: a number for each row, or a row for several labels."""
+        scores = sigmoid(logits) if self.activation == "sigmoid" else logits
+        return scores[:, 0] if scores.shape[1:] == (1,) else scores
+
+    def label(self, number: int) -> str:
+        return self.labels[number] if number < len(self.labels) else f"LABEL_{number}"
+
+    @property
+    def is_complete(self) -> bool:
+        """False if release 0.1.0 imported the model: it kept no labels, named prompts or similarity.
+
+        It wrote both `embedding` and `score`, one of them as null. Later imports give only the one that they use.
+        """
+        return not {"embedding", "score"} <= self.model_fields_set
+
+    @property
+    def format_needed(self) -> int:
+        return 2 if self.to_json().keys() <= set(_FORMAT_2_FIELDS) else 3
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    @model_serializer(mode="wrap")
+    def _without_defaults(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """An older release refuses a field that it does not know."""
+        kept = self.model_fields_set.intersection(_FORMAT_2_FIELDS)
+        kept |= {name for name, field in type(self).model_fields.items() if getattr(self, name) != field.default}
+        return {name: value for name, value in handler(self).items() if name in kept}
+
+
+def sigmoid(logits: Array) -> Array:
+    scores: Array = np.exp(-np.logaddexp(0, -logits))
+    return scores
