@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from ragtune.cells import looks_like_number
 from ragtune.errors import InputError
 from ragtune.files import decode, parse_json, unpacked, without_fence, without_leading_comments
+from ragtune.json_tables import JSON_START
 from ragtune.limits import MAX_CALIBRATION_BYTES
 
-_JSON_START = re.compile(r"""\{\s*["'}]|\[\s*(["\[\]{]|'.*'\s*[,\]]|-?\d[\d\s,.]*\]?\s*\Z)""")
 _TEXTS = re.compile(r"id|idx|label|(text|sentence|prompt|question|query|passage)_?[\dab]?")
 
 
@@ -59,7 +59,7 @@ def parse_samples(data: bytes, name: str = "the calibration file") -> Samples:
 def _entries(text: str, name: str) -> list[Any]:
     """What is plainly JSON or a table is never taken for lines of text."""
     bare = without_leading_comments(without_fence(text)).strip()
-    if _JSON_START.match(bare):
+    if JSON_START.match(bare):
         lines = [line.strip() for line in bare.split("\n") if line.strip()]
         is_one_value = not (len(lines) > 1 and all(line[0] + line[-1] in ("[]", "{}") for line in lines))
         value = parse_json(bare, name) if is_one_value else [parse_json(line, name) for line in lines]

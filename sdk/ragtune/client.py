@@ -7,7 +7,7 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
@@ -16,7 +16,7 @@ import numpy as np
 
 from ragtune import files
 from ragtune.connection import Connection, is_transient
-from ragtune.errors import InputError, JobError, ServiceError, WaitTimeout
+from ragtune.errors import BundleError, InputError, JobError, ServiceError, WaitTimeout
 from ragtune.limits import MAX_IMPORT_SECONDS, MAX_PAGE
 from ragtune.records import Record
 from ragtune.runtime.loading import read_any_bundle
@@ -119,6 +119,23 @@ class Client:
         path = f"/v1/models/{_segment(digest, 'a digest')}/calibrations"
         return Record(self._connection.json("POST", path, params=named, timeout=2 * MAX_IMPORT_SECONDS, **options))
 
+    def upload_texts(
+        self, digest: str, texts: files.FilePath | bytes | Iterable[str | Sequence[str]], columns: Sequence[str] = ()
+    ) -> Record:
+        """Send texts for an uploaded model: a file, its content, or a list of texts or of pairs.
+
+        Two `columns` make pairs. The answer's `digest` is the operator's `texts`, and its `shapes` have their lengths.
+        """
+        query: dict[str, Any] = {"column": [columns] if isinstance(columns, str) else list(columns)}
+        if isinstance(texts, str | os.PathLike):
+            query["name"], texts = _printable(files.display_name(texts)), files.read_bytes(texts)
+        elif not isinstance(texts, bytes):
+            listed = json.dumps(list(texts), ensure_ascii=False, separators=(",", ":"), default=_plain)
+            texts = listed.encode(errors="backslashreplace")  # Half a character becomes JSON's escape for it.
+        options: dict[str, Any] = {"content": texts, "headers": {"Content-Type": "application/octet-stream"}}
+        path = f"/v1/models/{_segment(digest, 'a digest')}/texts"
+        return Record(self._connection.json("POST", path, params=query, timeout=2 * MAX_IMPORT_SECONDS, **options))
+
     def job(self, job_id: str) -> Job:
         return Job(self._connection, self._connection.json("GET", f"/v1/jobs/{_segment(job_id)}"))
 
@@ -176,7 +193,7 @@ class Client:
     ) -> Path:
         """Save the bundle of the best schedule. Without `device`, it holds every class that has a result."""
         query = _given(device=device, threads=threads)
-        return _save(self._connection.request("GET", f"{self._path_of(workload)}/bundle", params=query), path)
+        return _save(self._connection, f"{self._path_of(workload)}/bundle", query, path)
 
     def close(self) -> None:
         self._connection.close()
@@ -258,7 +275,7 @@ class Job(Record):
 
     def download(self, path: files.FilePath) -> Path:
         """Save this job's own result, which under `fix` or `schedule` may not be the workload's best."""
-        return _save(self._connection.request("GET", f"{self._path}/bundle"), path)
+        return _save(self._connection, f"{self._path}/bundle", {}, path)
 
 
 def _parse_events(lines: Iterator[str]) -> Iterator[Record]:
@@ -278,9 +295,14 @@ def _items(connection: Connection, path: str, query: dict[str, Any]) -> Iterator
         cursor = page["next"]
 
 
-def _save(bundle: bytes, path: files.FilePath) -> Path:
-    read_any_bundle(bundle)  # A damaged download is an error now, not when it is loaded.
-    return files.write_bytes(path, bundle)
+def _save(connection: Connection, route: str, query: dict[str, Any], path: files.FilePath) -> Path:
+    with files.replacing(path) as scratch:
+        connection.download(route, scratch, params=query)
+        try:
+            read_any_bundle(scratch)  # A damaged download is an error now, not when it is loaded.
+        except BundleError as error:
+            raise BundleError(str(error).replace(str(scratch), "the bundle")) from None
+    return Path(path)
 
 
 def _given(**query: Any) -> dict[str, Any]:

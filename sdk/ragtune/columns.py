@@ -1,4 +1,4 @@
-"""Which column of a table, or field of its records, holds the lengths."""
+"""Which column of a table, or field of its records, holds the lengths, and what a column's name says of it."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _OTHER_WORD = re.compile(
 _PROSE_OR_RANGE = re.compile(r"\S+\s+\S+\s+\S|\d\s*[-–]\s*\d+$|^\[|[^\x00-\u2e7f]{8}")
 _TIMESTAMP = re.compile(r"\d\d:\d\d|^\d{4}-\d\d-\d\d")
 _TEXT_NAME = re.compile(r"(text|sentence|prompt|question|query|content|body|message|review|title)s?")
+_OTHER_TEXT_NAME = re.compile(r"(passage|document|doc|answer|premise|comment|description|abstract|input)s?|hypothesis")
 _FEWEST_RISING = 8
 
 
@@ -104,6 +105,21 @@ def names_length(name: str) -> bool:
     words = _words(name)
     is_other = any(map(_OTHER_WORD.fullmatch, words[-1:])) or {"max", "cu", "cumulative"} & set(words)
     return not is_other and any(map(_LENGTH_WORD.fullmatch, words))
+
+
+def names_other(name: str) -> bool:
+    """`_id`, `doc_id` and `label` name something other than texts, even where they hold words."""
+    return any(_OTHER_WORD.fullmatch(word) and word != "line" for word in _words(name)[-1:])
+
+
+def is_usual_name(name: str) -> bool:
+    """`text`, `sentence1`, `text_a` and `id` head many tables of texts, and are rare as texts."""
+    words = [word for word in _words(name) if len(word) > 1]
+    if len(words) != 1 or " " in name.strip():
+        return False
+    return words[0] in ("id", "idx", "label") or any(
+        each.fullmatch(words[0]) for each in (_TEXT_NAME, _OTHER_TEXT_NAME)
+    )
 
 
 def has_numbers(cells: Sequence[str]) -> bool:

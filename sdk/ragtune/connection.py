@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ragtune.errors import InputError, RequestError, ServiceError
 from ragtune.version import VERSION
@@ -20,6 +21,7 @@ _TOO_FAST = 429
 _AWAY = (None, _TOO_FAST, 502, 503, 504)
 _RATE_PATIENCE_SECONDS = 30.0
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_Read = TypeVar("_Read")
 
 
 class _Untrusted(ServiceError):
@@ -66,11 +68,25 @@ class Connection:
 
         A request that was refused for its rate did nothing, so any such is sent again.
         """
+        return self._exchange(lambda response: response.read(), method, path, patience, options)
+
+    def download(self, path: str, file: Path, **options: Any) -> None:
+        """Write an answer to a file as it comes, since a model may be larger than the memory that is free."""
+
+        def save(response: httpx.Response) -> None:
+            with file.open("wb") as sink:
+                sink.writelines(response.iter_bytes())
+
+        self._exchange(save, "GET", path, 0.0, options)
+
+    def _exchange(
+        self, read: Callable[[httpx.Response], _Read], method: str, path: str, patience: float, options: dict[str, Any]
+    ) -> _Read:
         started, pause = time.monotonic(), 0.1
         while True:
             try:
                 with self.stream(method, path, **options) as response:
-                    return response.read()
+                    return read(response)
             except ServiceError as error:
                 allowed = max(patience, _RATE_PATIENCE_SECONDS) if error.status == _TOO_FAST else patience
                 if not is_transient(error) or time.monotonic() + pause > started + allowed:

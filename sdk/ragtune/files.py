@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import io
 import itertools
@@ -9,7 +10,9 @@ import json
 import logging
 import os
 import re
+import shutil
 import sys
+import tempfile
 import uuid
 import zlib
 from collections import Counter
@@ -153,18 +156,26 @@ def read_json(path: FilePath) -> Any:
 
 
 def write_bytes(path: FilePath, data: bytes) -> Path:
-    """Replace a file in one step, so that a failure leaves the old one as it was."""
+    with replacing(path) as scratch:
+        scratch.write_bytes(data)
+    return Path(path)
+
+
+@contextlib.contextmanager
+def replacing(path: FilePath) -> Iterator[Path]:
+    """A file to write, which then replaces `path` in one step, so that a failure leaves the old one as it was."""
     target = Path(os.path.realpath(path))
-    scratch = target.parent / f".{uuid.uuid4().hex}.part"
     try:
-        if target.exists() and not target.is_file():
-            target.write_bytes(data)  # A device or a pipe must not be replaced.
-        else:
-            try:
-                scratch.write_bytes(data)
+        is_special = target.exists() and not target.is_file()  # A device or a pipe must not be replaced.
+        scratch = (Path(tempfile.gettempdir()) if is_special else target.parent) / f".{uuid.uuid4().hex}.part"
+        try:
+            yield scratch
+            if is_special:
+                with scratch.open("rb") as source, target.open("wb") as sink:
+                    shutil.copyfileobj(source, sink)
+            else:
                 scratch.replace(target)
-            finally:
-                scratch.unlink(missing_ok=True)
+        finally:
+            scratch.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot write {os.fspath(path)}: {error.strerror}") from None
-    return Path(path)

@@ -1,16 +1,47 @@
-"""The fields of nested JSON records, and the layouts in which pandas saves a table as one object."""
+"""JSON lines, the fields of nested records, and the layouts in which pandas saves a table as one object."""
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from ragtune import files
 from ragtune.columns import names_length
+from ragtune.errors import InputError
 
 FieldPath = tuple[str, ...]
 """The keys that lead to a field."""
 
+JSON_START = re.compile(r"""\{\s*["'}]|\[\s*(["\[\]{]|(null|NaN)\s*,|'.*'\s*[,\]]|-?\d[\d\s,.]*\]?\s*\Z)""")
+"""How JSON starts, and a line of prose does not."""
 _DEEPEST = 16
+
+
+def is_json_lines(text: str) -> bool:
+    """Whether the first line is a whole value, and more follows."""
+    first = re.match(r"\s*+(.*+)\n\s*+\S", text)
+    try:
+        json.loads(first[1] if first else "")
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def json_lines(text: str, name: str) -> Iterator[tuple[int, Any]]:
+    """Many lines are parsed at once, as a list. Only if that fails is each parsed alone, to name the faulty one."""
+    start = 1
+    for piece in files.pieces(text):
+        numbered = {at: line for at, line in enumerate(piece.split("\n"), start) if line.strip()}
+        start += piece.count("\n")
+        try:
+            values = files.parse_json(f"[{','.join(numbered.values())}]", name)
+        except InputError:
+            values = []
+        if len(values) != len(numbered):
+            values = [files.parse_json(line, name, at) for at, line in numbered.items()]
+        yield from zip(numbered, values, strict=True)
 
 
 def leaves(record: dict[str, Any], above: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:

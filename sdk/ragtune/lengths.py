@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import io
 import itertools
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,9 +17,11 @@ from ragtune.cells import LengthColumn
 from ragtune.columns import ColumnError, TableColumn, choose_columns, has_numbers, listing
 from ragtune.errors import InputError
 from ragtune.files import check_count
-from ragtune.json_tables import FieldPath, as_columns, is_row_numbered, leaves, value_at
+from ragtune.json_tables import FieldPath, as_columns, is_json_lines, is_row_numbered, json_lines, leaves, value_at
+from ragtune.parquet_tables import open_parquet
 from ragtune.shapes import FORMS, Shapes, are_lengths, histogram_key, is_length_key
 from ragtune.tables import Counts, check_not_summary, count_rows, read_table
+from ragtune.texts import holds_texts
 from ragtune.validation import explain
 
 Column = str | Mapping[str, str] | None
@@ -42,6 +42,18 @@ class Found(NamedTuple):
     """The names of those that were read, if the file has any."""
 
 
+class TextsError(InputError):
+    """A file that was given as lengths holds texts. `doubt` is set if it also has numbers that might be lengths."""
+
+    def __init__(self, file: str, doubt: ColumnError | None = None) -> None:
+        cause = f"{doubt}. It also holds texts" if doubt else f"{file} holds texts, not lengths"
+        super().__init__(f"{cause}: give those to `ragtune model` with --texts")
+        self.file, self.doubt = file, doubt
+
+    def __reduce__(self) -> tuple[type[TextsError], tuple[str, ColumnError | None]]:
+        return TextsError, (self.file, self.doubt)
+
+
 def read_lengths(path: files.FilePath, column: Column = None) -> dict[str, Any]:
     """The `shapes` that a file stands for: a histogram, or recorded batches if it holds lists of lengths."""
     return parse_lengths(files.read_bytes(path), files.display_name(path), column)
@@ -52,6 +64,16 @@ def parse_lengths(data: bytes, name: str, column: Column = None) -> dict[str, An
 
 
 def find_lengths(data: bytes, name: str, column: Column = None) -> Found:
+    try:
+        return _from_any_format(data, name, column)
+    except InputError as error:
+        if not holds_texts(data, name, _wanted(column)):
+            raise
+        doubt = error if isinstance(error, ColumnError) and error.choices else None
+        raise TextsError(name, doubt) from None
+
+
+def _from_any_format(data: bytes, name: str, column: Column) -> Found:
     if data.startswith(b"\x93NUMPY"):
         return _from_array(data, name, column)
     if data.startswith(b"PAR1"):
@@ -76,34 +98,11 @@ def _histogram(counts: Counts, used: Sequence[str], column: Column) -> Found:
 
 
 def _from_json_text(text: str, name: str, column: Column) -> Found:
-    if (first := re.match(r"\s*+(.*+)\n\s*+\S", text)) and _is_json(first[1]):
+    if is_json_lines(text):
         check_count(text.count("\n{"), name)
-        return _from_entries(_json_lines(text, name), name, column, "line")
+        return _from_entries(json_lines(text, name), name, column, "line")
     value = files.parse_json(text, name)
     return _from_object(value, name, column) if isinstance(value, dict) else _from_list(value, name, column)
-
-
-def _is_json(line: str) -> bool:
-    try:
-        json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _json_lines(text: str, name: str) -> _Numbered:
-    """Many lines are parsed at once, as a list. Only if that fails is each parsed alone, to name the faulty one."""
-    start = 1
-    for piece in files.pieces(text):
-        numbered = {at: line for at, line in enumerate(piece.split("\n"), start) if line.strip()}
-        start += piece.count("\n")
-        try:
-            values = files.parse_json(f"[{','.join(numbered.values())}]", name)
-        except InputError:
-            values = []
-        if len(values) != len(numbered):
-            values = [files.parse_json(line, name, at) for at, line in numbered.items()]
-        yield from zip(numbered, values, strict=True)
 
 
 def _from_object(value: dict[str, Any], name: str, column: Column) -> Found:
@@ -259,33 +258,11 @@ def _from_array(data: bytes, name: str, column: Column) -> Found:
 
 
 def _from_parquet(data: bytes, name: str, column: Column) -> Found:
-    try:
-        parquet = importlib.import_module("pyarrow.parquet")
-    except ImportError:
-        raise InputError(f"{name} is a Parquet file: run `pip install pyarrow` to read it") from None
-    try:
-        file = parquet.ParquetFile(io.BytesIO(data))
-        check_count(file.metadata.num_rows, name)
-        if not file.metadata.num_rows:
+    with open_parquet(data, name) as table:
+        check_count(table.rows, name)
+        if not table.rows:
             raise InputError(f"{name} holds no lengths")
-        types = dict(_parquet_types(field for field in file.schema_arrow if not field.name.startswith("__index_")))
-        numeric = [path for path, kind in types.items() if re.match("u?int|float|double|decimal", kind)]
-        samples = {path: itertools.islice(_parquet_values(file, path), _SAMPLE) for path in types}
+        numeric = [path for path, kind in table.types.items() if re.match("u?int|float|double|decimal", kind)]
+        samples = {path: itertools.islice(table.values(path), _SAMPLE) for path in table.types}
         paths = _chosen(samples, name, column, numeric)
-        return _count_columns([_parquet_values(file, path) for path in paths], paths, name, column)
-    except InputError:
-        raise
-    except Exception as error:  # Arrow has a kind of error for each way that a file can be damaged.
-        raise InputError(f"{name} is not a readable Parquet file: {error}") from None
-
-
-def _parquet_types(fields: Iterable[Any], above: FieldPath = ()) -> Iterator[tuple[FieldPath, str]]:
-    for field in fields:
-        path, kind = (*above, field.name), str(field.type)
-        yield from _parquet_types(field.type, path) if kind.startswith("struct") else [(path, kind)]
-
-
-def _parquet_values(file: Any, path: FieldPath) -> Iterator[Any]:
-    batches = file.iter_batches(_AT_ONCE // 8, columns=[path[0]])
-    values = itertools.chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
-    return (value_at(value, path[1:]) for value in values) if path[1:] else values
+        return _count_columns([table.values(path) for path in paths], paths, name, column)

@@ -33,7 +33,7 @@ _SUMMARY = re.compile(
     r"|summe|gesamt|mittelwert|durchschnitt|somme|moyenne|promedio|m[eé]dia|totale|итого|合[计計]|[总總][计計]|平均[值値]?)"
     r"( (of|all|dev|length|len|token|word|size|count|row|value)s?)*"
 )
-_DECLARED = re.compile(r'"?sep=(.)"?\n')
+DECLARED = re.compile(r'"?sep=(.)"?\n')
 """Excel's first line, which names the delimiter."""
 _LEADING_ZERO = re.compile(r"0\d\d")
 """No number is written so, unless it follows a thousands separator."""
@@ -46,7 +46,7 @@ def read_table(text: str, name: str, wanted: Sequence[str]) -> tuple[Counts, lis
     delimiter = _delimiter(text)
     check_count(_fewest_lengths(text, delimiter), name)
     rows = _rows(text, delimiter, name)
-    if _DECLARED.match(text):
+    if DECLARED.match(text):
         next(rows, None)
     sample = _without_gap_above_header(list(itertools.islice(rows, _SAMPLE)))
     if not sample:
@@ -145,7 +145,7 @@ def _count_plain(text: str, name: str) -> Counts | None:
 
 def _delimiter(text: str) -> str | None:
     """None for a single column."""
-    if declared := _DECLARED.match(text):
+    if declared := DECLARED.match(text):
         return declared[1]
     filled = [line for line in text[: 1 << 18].split("\n")[:_SAMPLE] if line.strip()]
     lines = [line for line in filled if not _is_comment(line)]
@@ -180,22 +180,26 @@ def _has_decimal_commas(lines: Sequence[str]) -> bool:
 
 def _rows(text: str, delimiter: str | None, name: str, is_whole: bool = True) -> Iterator[Row]:
     """The rows that are neither blank nor comments."""
-    lines = files.lines(text)
-    if delimiter in (None, " "):
-        for number, line in enumerate(lines, 1):
-            if (line := line.strip()) and not _is_comment(line):
-                yield number, line.split() if delimiter else [line]
-        return
+    if delimiter not in (None, " "):
+        return delimited_rows(text, str(delimiter), name, is_whole)
+    lines = enumerate(map(str.strip, files.lines(text)), 1)
+    return ((at, line.split() if delimiter else [line]) for at, line in lines if line and not _is_comment(line))
+
+
+def delimited_rows(
+    text: str, delimiter: str, name: str, is_whole: bool = True, skips_comments: bool = True
+) -> Iterator[Row]:
+    """The rows that are not blank. Quotes are checked only in a whole file."""
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))  # A table may hold the texts beside their lengths.
-    reader, number = csv.reader(lines, delimiter=str(delimiter), skipinitialspace=True, strict=False), 1
+    reader, number = csv.reader(files.lines(text), delimiter=delimiter, skipinitialspace=True, strict=False), 1
     again, checked = files.lines(text), 0
     try:
         for cells in reader:
             last = reader.line_num
             if last > number and is_whole:
-                _check_quotes(itertools.islice(again, number - 1 - checked, last - checked), str(delimiter))
+                _check_quotes(itertools.islice(again, number - 1 - checked, last - checked), delimiter)
                 checked = last
-            if "".join(cells).strip() and not (cells[0][:1] == "#" and _is_comment_row(cells)):
+            if "".join(cells).strip() and not (skips_comments and cells[0][:1] == "#" and _is_comment_row(cells)):
                 yield number, cells
             number = last + 1
     except csv.Error as error:
