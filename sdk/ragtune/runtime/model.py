@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,17 +18,13 @@ from ragtune.runtime.memory import ReusedMemory
 from ragtune.runtime.model_bundle import TOKENIZER, open_model
 from ragtune.runtime.model_inputs import prepare
 from ragtune.runtime.offload import OffloadedSequence
+from ragtune.runtime.recorder import LengthRecord
 from ragtune.runtime.sequence import KernelSequence
 from ragtune.runtime.stream import Stage, pipeline
-
-if TYPE_CHECKING:
-    from ragtune.runtime.text import TextCodec
-
-_TEXTS_AT_ONCE = 1024
-"""The tokenizer's own records of a text are far larger than its embedding."""
+from ragtune.runtime.text_methods import TextMethods
 
 
-class Model:
+class Model(TextMethods):
     """A tuned model. Call it with packed inputs and `offsets`, by name, from any number of threads."""
 
     def __init__(self, source: Source, threads: int | None = None, device: str = "cpu") -> None:
@@ -44,14 +40,14 @@ class Model:
                 self.sequence = KernelSequence(reader, threads, device)
             else:
                 raise InputError(f"this model was tuned for the CPU alone, not for {device}")
-            self._tokenizer = reader.read(TOKENIZER) if TOKENIZER in self.manifest.digests else None
+            super().__init__(self.manifest.text, reader.read(TOKENIZER) if TOKENIZER in self.manifest.digests else None)
         self.libraries = [library for _, library in sorted(self.sequence.libraries.items())]
         tuned = max((library.threads for library in self.libraries), default=1)
         self.threads = thread_count(threads, tuned)
         self.inputs = tuple(each.name for each in self.steps.inputs)
         self.outputs = tuple(self.steps.outputs)
         self._memory, self._calls_for = ReusedMemory(), functools.cache(self.steps.calls_for)
-        self._codec: TextCodec | None = None
+        self._record: LengthRecord | None = None
 
     def __repr__(self) -> str:
         names = ", ".join((*self.inputs, "offsets"))
@@ -104,22 +100,14 @@ class Model:
         stages = [before and Stage(before), Stage(compute, 1 + bool(self.accelerators)), after and Stage(after)]
         return pipeline(items, [stage for stage in stages if stage], depth)
 
-    def embed(self, texts: Sequence[str]) -> Array:
-        """One vector for each text, as sentence-transformers' `encode` gives them."""
-        name = self.manifest.text and self.manifest.text.embedding
-        if not name:
-            raise self._cannot("embed", "pools its tokens into one vector")
-        return self._from_text(self._text_codec().texts, texts, name)
+    def record_lengths(self) -> LengthRecord:
+        """Count the lengths of this model's calls from now on, in tokens. Asking again gives the same record."""
+        if self._record is None:
+            self._record = LengthRecord(["offsets"], None)
+        return self._record
 
-    def score(self, pairs: Sequence[Sequence[str]]) -> Array:
-        """One score for each pair of texts, or a row for several labels, as a `CrossEncoder`'s `predict` gives them."""
-        text = self.manifest.text
-        if not text or not text.score:
-            raise self._cannot("score", "has a classification head")
-        scores = self._from_text(self._text_codec().pairs, pairs, text.score)
-        if text.activation == "sigmoid":
-            scores = np.exp(-np.logaddexp(0, -scores))
-        return scores[:, 0] if scores.shape[1:] == (1,) else scores
+    def _compute(self, arguments: Mapping[str, Any], output: str) -> Array:
+        return self._run(arguments, [output])[0][0]
 
     def _run(
         self, arguments: Mapping[str, Any], names: Any, timed: bool = False
@@ -134,29 +122,9 @@ class Model:
             value = self.steps.values[name]
             computed[name], _ = self._memory.take(value.shape(offsets), np.dtype(value.dtype))
         seconds = self.sequence.run(self._calls_for(tuple(computed)), given, computed, offsets, self.threads, timed)
+        if self._record is not None and not timed:
+            self._record.add({"offsets": offsets}, len(offsets) - 1)
         return [computed[name] if name in computed else given[name].copy() for name in wanted], seconds
-
-    def _from_text(self, encode: Any, items: Any, output: str) -> Array:
-        is_long = isinstance(items, list | tuple) and len(items) > _TEXTS_AT_ONCE
-        parts = [items[at : at + _TEXTS_AT_ONCE] for at in range(0, len(items), _TEXTS_AT_ONCE)] if is_long else [items]
-        names = (*self.inputs, "offsets")
-        batches = ({name: values for name, values in encode(part).items() if name in names} for part in parts)
-        return np.concatenate([self._run(batch, [output])[0][0] for batch in batches])
-
-    def _text_codec(self) -> TextCodec:
-        from ragtune.runtime.text import TextCodec
-
-        if self._codec is None:
-            if self.manifest.text is None or self._tokenizer is None:
-                raise InputError("this bundle has no tokenizer: call it with input_ids and offsets")
-            self._codec = TextCodec(self.manifest.text, self._tokenizer)
-        return self._codec
-
-    def _cannot(self, method: str, need: str) -> InputError:
-        return InputError(
-            f"{method} needs a model that came with a tokenizer and {need}. "
-            f"This one takes {', '.join(self.inputs)} and gives {', '.join(self.outputs)}"
-        )
 
 
 def _like_inputs(results: list[Array], arguments: Mapping[str, Any]) -> list[Any]:

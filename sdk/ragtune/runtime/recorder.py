@@ -1,4 +1,4 @@
-"""Counting the lengths that a kernel sees. A call only queues its offsets; NumPy counts many calls at once."""
+"""Counting the lengths that a kernel or model sees. A call only queues its offsets; NumPy counts many at once."""
 
 from __future__ import annotations
 
