@@ -43,15 +43,17 @@ MAX_INTEGER = 2**31
 MAX_UNPACKED_BYTES = 1 << 30
 """An operator's bundle."""
 
-MAX_UNPACKED_MODEL_BYTES = 4 << 30
-"""A model's bundle, or the zip of a model's folder."""
+MAX_UNPACKED_MODEL_BYTES = 17 << 29
+"""A model's bundle, or the zip of a model's folder: 8 GiB of weights, and room for the rest."""
 
-MAX_MODEL_BYTES = 2 << 30
+MAX_MODEL_BYTES = MAX_UNPACKED_MODEL_BYTES
 """An uploaded model."""
 
 MAX_CALIBRATION_BYTES = 64 << 20
 MAX_TEXTS_BYTES = 64 << 20
 """A file of texts for a model, unpacked."""
+FEWEST_TEXTS = 32
+"""Different texts, for a job with a quality: half to search on, and half to confirm with."""
 MAX_IMPORT_SECONDS = 1800
 
 # The service

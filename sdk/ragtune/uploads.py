@@ -62,7 +62,9 @@ def _zip_folder(folder: Path, file: io.BufferedIOBase) -> None:
     _check_size(sum((folder / name).stat().st_size for name in names))
     with zipfile.ZipFile(file, "w") as archive:
         for name in names:
-            with (folder / name).open("rb") as source, archive.open(zipfile.ZipInfo(name.as_posix()), "w") as member:
+            entry = zipfile.ZipInfo(name.as_posix())
+            entry.file_size = (folder / name).stat().st_size  # Past 2 GiB, its header takes another form.
+            with (folder / name).open("rb") as source, archive.open(entry, "w") as member:
                 shutil.copyfileobj(source, member)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ragtune import Workload
-from ragtune.runtime.sequence import CHUNK_TOKENS
+from ragtune.runtime.chunking import CHUNK_TOKENS
 
 _QUANTILES = 1024
 

@@ -31,11 +31,12 @@ class Builder:
         return name
 
     def constant(self, values: ArrayLike, name: str = "constant") -> str:
-        """Floats are stored as float32, and integers as int64."""
+        """Floats count as float32, and integers as int64. A matrix of 16 bits is kept so, since weights are large."""
         array = np.asarray(values)
         kind = {"b": "bool", "i": "int64", "u": "int64"}.get(array.dtype.kind, "float32")
+        is_narrow = array.ndim > 1 and array.size > 1 and array.dtype.name in ("bfloat16", "float16")
         name = self._fresh(name)
-        self.parameters[name] = array.astype(kind, copy=False)
+        self.parameters[name] = array if is_narrow else array.astype(kind, copy=False)
         self.types[name] = TensorType(array.shape, kind)
         return name
 

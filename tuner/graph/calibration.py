@@ -1,4 +1,4 @@
-"""Scales for int8, picked from the user's samples. The CPU and an accelerator use the same ones.
+"""An accelerator's scales for int8, picked from the user's samples. Unlike a CPU's, they are the same for every token.
 
 A few channels of a transformer's activations are far larger than the rest, and one scale for all would round the rest
 away. So each input channel gets its own, and the weights take on the difference: SmoothQuant (Xiao, Lin, Seznec, Wu,
@@ -7,7 +7,7 @@ Demouth and Han, 2023). How much they take on, alpha, is chosen for each layer b
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +16,8 @@ import numpy as np
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.executors.fpga.arithmetic import integer_sums, round_inputs, round_weights, scales_for
 from ragtune.runtime.steps import LayerError
-from tuner.graph.builder import Builder, rewrite
 from tuner.graph.evaluate import evaluate
-from tuner.graph.ir import TOKENS, Graph, Node, prune
+from tuner.graph.ir import TOKENS, Graph, Node
 
 _ALPHAS = (0.0, 0.35, 0.5, 0.65, 0.8)
 _SAMPLE_ROWS = 256
@@ -34,22 +33,36 @@ def is_layer(graph: Graph, node: Node) -> bool:
 
 def calibrate(graph: Graph, samples: Mapping[str, Array]) -> Graph:
     """Each product over tokens gets two attributes: `scales`, the steps of its input's channels, and its `error`."""
-    found: dict[str, dict[str, Any]] = {}
+    found = observe_layers(graph, samples, _choose)
+    return replace(graph, nodes=tuple(replace(n, attrs={**n.attrs, **found.get(n.name, {})}) for n in graph.nodes))
+
+
+def observe_layers(
+    graph: Graph, samples: Mapping[str, Array], judge: Callable[[Array, Array, Array], dict[str, Any]]
+) -> dict[str, dict[str, Any]]:
+    """By node, what `judge` makes of each layer's input on the samples, its weight and its result."""
+    found = {}
 
     def observe(node: Node, operands: list[Any], result: Any) -> None:
         if not is_layer(graph, node):
             return
         if not np.isfinite(result).all():
             raise node.refusal("it gives NaN or infinity on the calibration samples")
-        found[node.name] = _choose(operands[0], operands[1], result)
+        x, weight = (operand.astype(np.float32, copy=False) for operand in operands)
+        found[node.name] = judge(x, weight, result)
 
-    evaluate(graph, {name: samples.get(name) for name in graph.inputs}, samples["offsets"], observe)
-    return replace(graph, nodes=tuple(replace(n, attrs={**n.attrs, **found.get(n.name, {})}) for n in graph.nodes))
+    evaluate(graph, {name: samples.get(name) for name in graph.inputs}, samples["offsets"], observe, np.float32)
+    return found
 
 
 def layer_errors(graph: Graph) -> tuple[LayerError, ...]:
-    calibrated = (node for node in graph.nodes if "scales" in node.attrs)
-    return tuple(LayerError(layer=node.origin or node.name, error=node.attrs["error"]) for node in calibrated)
+    """After `calibrate` or `smooth`."""
+    errors = []
+    for node in graph.nodes:
+        error = node.attrs["smoothings"][0].error if "smoothings" in node.attrs else node.attrs.get("error")
+        if error is not None:
+            errors.append(LayerError(layer=node.origin or node.name, error=error))
+    return tuple(errors)
 
 
 def _channel_maxima(matrix: Array) -> Array:
@@ -71,16 +84,3 @@ def _choose(x: Array, weight: Array, exact: Array) -> dict[str, Any]:
 
     error, scales = min(map(error_and_scales, _ALPHAS), key=lambda found: found[0])
     return {"scales": scales, "error": error}
-
-
-def apply_scales(graph: Graph) -> Graph:
-    """The CPU's form. It still scales each token to fill int8 as it packs it, so nothing is ever clipped."""
-
-    def scale(builder: Builder, node: Node) -> str | None:
-        if node.op != "linear" or "scales" not in node.attrs:
-            return None
-        (x, weight), scales = node.inputs, node.attrs["scales"]
-        folded = builder.constant(builder.parameters[weight] * scales, weight)
-        return builder.add("linear", x, folded, builder.constant(1 / scales, "channel_scales"))
-
-    return prune(rewrite(graph, scale))

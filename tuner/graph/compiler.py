@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ragtune.errors import InputError
 from ragtune.operators import Operator
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.steps import KernelCall, LayerError, ModelInput, ModelTensor, Positions, Steps
-from tuner.graph.calibration import apply_scales, calibrate, layer_errors
-from tuner.graph.drawing import label_of
-from tuner.graph.ir import Graph, Node
+from ragtune.runtime.steps import KernelCall, LayerError, ModelInput, Positions, Steps
+from tuner.graph.calibration import calibrate, layer_errors
+from tuner.graph.calls import CallOptions, CallTable
+from tuner.graph.ir import SEGMENTS, Graph, Node
 from tuner.graph.offload import offload_passes
 from tuner.graph.passes import Pass, Watcher, run_passes
 from tuner.graph.registry import find
-from tuner.graph.writer import ExpressionWriter
+from tuner.graph.smoothing import Smoothing, smooth
 
 PRECISIONS = ("float32", "bfloat16", "int8")
+_LARGE_TABLE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Compiled:
     """Each distinct one, once."""
     steps: Steps
     parameters: Mapping[str, Array]
+    """As the bundle stores them."""
 
 
 def compile_graph(
@@ -47,82 +49,91 @@ def compile_graph(
     errors: list[LayerError] = []
 
     def pick_scales(graph: Graph) -> Graph:
-        graph = calibrate(graph, calibration or {})
+        graph = (calibrate if accelerator else smooth)(graph, calibration or {})
         errors.extend(layer_errors(graph))
         return graph
 
-    extra = [Pass("calibrate", 62, pick_scales), Pass("apply_scales", 68, apply_scales)] if calibration else []
+    extra = [Pass("calibrate", 62, pick_scales)] if calibration else []
     if accelerator:
         extra += offload_passes(accelerator)
     graph = run_passes(graph, watch, extra=extra)
-    return _as_steps(graph, precision, tuple(errors))
-
-
-def _as_steps(graph: Graph, precision: str, errors: tuple[LayerError, ...]) -> Compiled:
-    optional = {node.name: node.inputs[0] for node in graph.nodes if node.op == "zeros_unless_given"}
-
-    def stored(name: str) -> str:
-        """The runtime fills in an optional input itself, so that node has no value of its own."""
-        return optional.get(name, name)
-
-    kernels: dict[Operator, int] = {}
-    calls = []
+    table, narrow, calls = CallTable(graph), narrow_tables(graph, precision), []
     for node in graph.nodes:
         if "accelerator" in node.attrs:
-            calls.append(_offloaded(node, kernels.setdefault(node.attrs["operator"], len(kernels))))
+            calls.append(table.offloaded_call(node))
         elif node.op == "kernel":
-            writer = ExpressionWriter(node.attrs["body"])
-            kernel = kernels.setdefault(writer.operator(_precision_of(writer.body, precision)), len(kernels))
-            arguments = {name: stored(value) for name, value in writer.arguments.items()}
-            calls.append(
-                KernelCall(kernel=kernel, inputs=arguments, output=node.name, label=label_of(node), origin=node.origin)
-            )
-    outputs = {name: stored(value) for name, value in graph.output_values().items()}
-    for name, value in outputs.items():
+            smoothing = next(iter(smoothings_in(node)), None)
+            calls.append(table.call(node, CallOptions(_precision_of(node, precision), smoothing, narrow)))
+    return as_compiled(graph, table, calls, tuple(errors))
+
+
+def narrow_tables(graph: Graph, precision: str) -> frozenset[str]:
+    """The tables that kernels read in bfloat16: those that came so, and below float32 a large vocabulary's."""
+    found, others = set(), set()
+    for node, _ in _fused(graph):
+        table = graph.parameters.get(node.inputs[0]) if node.op == "gather" else None
+        if table is not None and node.inputs[1] in graph.inputs:
+            if table.dtype.name == "bfloat16" or (precision != "float32" and table.size >= _LARGE_TABLE):
+                found.add(node.inputs[0])
+        else:
+            others.update(node.inputs)
+    return frozenset(found - others)
+
+
+def smoothings_in(kernel: Node) -> tuple[Smoothing, ...]:
+    return next((node.attrs["smoothings"] for node in kernel.attrs["body"].nodes if "smoothings" in node.attrs), ())
+
+
+def as_compiled(
+    graph: Graph, table: CallTable, calls: Sequence[KernelCall], errors: tuple[LayerError, ...] = ()
+) -> Compiled:
+    """`graph` is fused, and `table` has made the calls."""
+    for name, kind in graph.inputs.items():
+        if graph.tensor_type(name).rows is None:
+            raise InputError(f"the input {name} needs a row for each token or each sequence, but is {kind}")
+    for name, value in graph.output_values().items():
         if graph.tensor_type(value).rows is None:
             raise InputError(f"the output {name} does not depend on the model's inputs")
     tables: dict[str, int] = {}  # for each tensor of ids, the rows of the smallest table that it indexes
     limits = []
     for node, types in _fused(graph):
         if node.op == "gather":
-            ids, rows = stored(node.inputs[1]), types[0].sizes[0]
+            ids, rows = table.optional.get(node.inputs[1], node.inputs[1]), types[0].sizes[0]
             tables[ids] = min(rows, tables.get(ids, rows))
         if (longest := find(node.op, "longest")) and (limit := longest(node, types)):
             limits.append(limit)
     positions = [
-        Positions(name=node.name, ids=stored(node.inputs[0]) if node.inputs else None, **node.attrs)
+        Positions(name=table.value(node.name), ids=table.value(node.inputs[0]) if node.inputs else None, **node.attrs)
         for node in graph.nodes
         if node.op == "positions"
     ]
     limits += [tables[each.name] - each.start for each in positions if each.name in tables]
-    names = [*graph.inputs, *(each.name for each in positions), *graph.parameters, *graph.slots]
+    inputs = tuple(
+        ModelInput(name=table.value(name), optional=name in table.optional.values(), below=tables.get(name))
+        for name in graph.inputs
+    )
+    outputs = {name: table.value(value) for name, value in graph.output_values().items()}
     steps = Steps(
-        inputs=tuple(ModelInput(name=n, optional=n in optional.values(), below=tables.get(n)) for n in graph.inputs),
+        inputs=inputs,
         positions=tuple(positions),
-        values={name: _value(graph, name) for name in names},
+        values=table.values,
         calls=tuple(calls),
         outputs=outputs,
         max_length=min(limits, default=None),
         calibration=errors,
     )
-    return Compiled(tuple(kernels), steps, graph.parameters)
+    return Compiled(tuple(table.kernels), steps, table.parameters)
 
 
-def _offloaded(node: Node, kernel: int) -> KernelCall:
-    return KernelCall(
-        kernel=kernel,
-        inputs={argument: node.inputs[at] for argument, at in node.attrs["arguments"].items()},
-        output=node.name,
-        label=label_of(node),
-        origin=node.origin,
-        accelerator=node.attrs["accelerator"],
-        scales=node.inputs[-1] if node.attrs["calibrated"] else None,
-    )
+def _precision_of(kernel: Node, precision: str) -> str:
+    """Only products gain from cheaper arithmetic, so other kernels are shared by every precision.
 
-
-def _precision_of(body: Graph, precision: str) -> str:
-    """Only products gain from cheaper arithmetic, so other kernels are shared by every precision."""
+    One row for each sequence is little work, and too few samples to smooth it by.
+    """
+    body: Graph = kernel.attrs["body"]
     cheapest = [find(node.op, "cheapest") for node in body.nodes if find(node.op, "cheapest")]
+    if cheapest and body.tensor_type(body.result).rows == SEGMENTS:
+        cheapest.append("bfloat16")
     return min(precision, *cheapest, key=PRECISIONS.index) if cheapest else "float32"
 
 
@@ -131,11 +142,3 @@ def _fused(graph: Graph) -> Iterator[tuple[Node, list[Any]]]:
     for body in (node.attrs["body"] for node in graph.nodes if node.op == "kernel"):
         for node in body.nodes:
             yield node, [body.types[name] for name in node.inputs]
-
-
-def _value(graph: Graph, name: str) -> ModelTensor:
-    kind = graph.tensor_type(name)
-    if name in graph.inputs and kind.rows is None:
-        raise InputError(f"the input {name} needs a row for each token or each sequence, but is {kind}")
-    fields = {"rows": kind.rows, "sizes": kind.sizes, "dtype": kind.dtype, "slot": graph.slots.get(name)}
-    return ModelTensor.model_validate(fields)

@@ -1,4 +1,4 @@
-"""Running a graph in NumPy, in float64: the reference for compiled models, and what constant folding computes with."""
+"""Running a graph in NumPy: the reference for compiled models, and what constant folding computes with."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from ragtune.runtime.arrays import Array
 from tuner.graph.ir import SEGMENTS, TOKENS, Graph, Node, TensorType, Type
@@ -17,7 +17,11 @@ Observer = Callable[[Node, list[Any], Any], None]
 
 
 def evaluate(
-    graph: Graph, inputs: Mapping[str, Any], offsets: ArrayLike, observe: Observer | None = None
+    graph: Graph,
+    inputs: Mapping[str, Any],
+    offsets: ArrayLike,
+    observe: Observer | None = None,
+    floats: DTypeLike = np.float64,
 ) -> dict[str, Array]:
     """The outputs by name. A tuple input is a tuple of arrays."""
     bounds = np.asarray(offsets, np.int64)
@@ -25,7 +29,7 @@ def evaluate(
     last_readers = graph.last_readers()
     for node in graph.nodes:
         operands = [values[name] for name in node.inputs]
-        values[node.name] = evaluate_node(node, operands, graph.types, bounds)
+        values[node.name] = evaluate_node(node, operands, graph.types, bounds, floats)
         if observe:
             observe(node, operands, values[node.name])
         for name in set(node.inputs):
@@ -34,8 +38,10 @@ def evaluate(
     return dict(zip(graph.outputs, _flat(values[graph.result]), strict=True))
 
 
-def evaluate_node(node: Node, operands: Sequence[Any], types: Mapping[str, Type], offsets: Array) -> Any:
-    arrays = [_widened(operand) for operand in operands]
+def evaluate_node(
+    node: Node, operands: Sequence[Any], types: Mapping[str, Type], offsets: Array, floats: DTypeLike = np.float64
+) -> Any:
+    arrays = [_as_floats(operand, floats) for operand in operands]
     if find(node.op, "pattern") is Pattern.ELEMENTWISE:
         pairs = zip(arrays, node.inputs, strict=True)
         arrays = [_aligned(array, types[name], types[node.name], offsets) for array, name in pairs]
@@ -45,11 +51,11 @@ def evaluate_node(node: Node, operands: Sequence[Any], types: Mapping[str, Type]
     return np.reshape(result, kind.sizes) if isinstance(kind, TensorType) and kind.shape == kind.sizes else result
 
 
-def _widened(operand: Any) -> Any:
+def _as_floats(operand: Any, floats: DTypeLike) -> Any:
     if operand is None or isinstance(operand, tuple):
         return operand
     array = np.asarray(operand)
-    return array.astype(np.float64, copy=False) if array.dtype.kind == "f" else array
+    return array if array.dtype.kind in "biu" else array.astype(floats, copy=False)
 
 
 def _aligned(array: Array, kind: Type, result: Type, offsets: Array) -> Array:

@@ -7,9 +7,10 @@ import hashlib
 import io
 import json
 import os
+import struct
 import zipfile
 import zlib
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,11 +18,15 @@ from pydantic import BaseModel, ValidationError
 
 from ragtune.errors import BundleError, RagtuneError
 from ragtune.runtime.manifest import FORMAT_VERSION
+from ragtune.runtime.tensor_file import ALIGNMENT
 from ragtune.validation import explain
 
 Source = str | os.PathLike[str] | bytes
 GRAPH = "graph.json"
 """Only a model's bundle has it."""
+_EXTRA = struct.Struct("<HH")
+"""The id and the length of an extra field in a member's header."""
+_PADDING_FIELD = 0x7472
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 
 
@@ -81,10 +86,28 @@ def write_archive(members: Mapping[str, bytes], stored: Container[str] = ()) -> 
     """The same members always give the same bytes. Those named in `stored` are not compressed."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for path, content in members.items():
-            compression = zipfile.ZIP_STORED if path in stored else zipfile.ZIP_DEFLATED
-            archive.writestr(zipfile.ZipInfo(path), content, compression)
+        add_members(archive, members, stored)
     return buffer.getvalue()
+
+
+def add_members(archive: zipfile.ZipFile, members: Mapping[str, bytes], stored: Container[str] = ()) -> None:
+    for path, content in members.items():
+        compression = zipfile.ZIP_STORED if path in stored else zipfile.ZIP_DEFLATED
+        archive.writestr(zipfile.ZipInfo(path), content, compression)
+
+
+def add_mappable(archive: zipfile.ZipFile, path: str, pieces: Iterable[bytes]) -> str:
+    """A member of any size, not compressed, that starts on a cache line. Returns its digest."""
+    assert archive.fp
+    entry, digest = zipfile.ZipInfo(path), hashlib.sha256()
+    entry.CRC = 0
+    padding = -(archive.fp.tell() + len(entry.FileHeader(zip64=True)) + _EXTRA.size) % ALIGNMENT
+    entry.extra = _EXTRA.pack(_PADDING_FIELD, padding) + bytes(padding)
+    with archive.open(entry, "w", force_zip64=True) as member:
+        for piece in pieces:
+            digest.update(piece)
+            member.write(piece)
+    return digest.hexdigest()
 
 
 def read_manifest(archive: zipfile.ZipFile, kind: type[_Parsed], most_bytes: int) -> _Parsed:

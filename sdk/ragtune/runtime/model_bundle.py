@@ -4,38 +4,41 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import io
 import json
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
-import numpy as np
-from pydantic import BaseModel, RootModel
+from pydantic import Field
 
 from ragtune.limits import MAX_UNPACKED_MODEL_BYTES
 from ragtune.runtime.archive import (
     GRAPH,
     MODEL,
     Source,
+    add_mappable,
+    add_members,
     check_digest,
     digest_of,
     open_archive,
     parsed,
     read_checked,
     read_manifest,
-    write_archive,
 )
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.bundle import Bundle, read_bundle
+from ragtune.runtime.chunking import Chunking
 from ragtune.runtime.manifest import Frozen, Manifest
-from ragtune.runtime.memory import allocate
+from ragtune.runtime.mapping import map_member, release
+from ragtune.runtime.parameters import Parameters, pack_parameters
 from ragtune.runtime.steps import Steps
 from ragtune.runtime.text_settings import Text
 
+__all__ = ["ModelBundle", "ModelManifest", "open_model", "pack_parameters", "read_model_bundle", "write_model_bundle"]
 PARAMETERS, TOKENIZER = "parameters.safetensors", "tokenizer.json"
-_DTYPES = {"F32": "float32", "I64": "int64"}
-_PIECE = 1 << 20
+_PIECE = 1 << 22
 
 
 class ModelManifest(Frozen):
@@ -46,13 +49,20 @@ class ModelManifest(Frozen):
     """SHA-256 of each file that is not a library."""
     text: Text | None = None
     workload: dict[str, Any] | None = None
+    chunkings: dict[str, Chunking] = Field(default_factory=dict)
+    """By device class, where the search found a better one than the default."""
 
     @property
     def format_needed(self) -> int:
-        return max([2, *(kernel.format_needed for kernel in self.kernels)])
+        parts = [*self.kernels, *filter(None, [self.text])]
+        return max([3 if self.chunkings else 2, *(part.format_needed for part in parts)])
 
     def to_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json") | {"kernels": [kernel.to_json() for kernel in self.kernels]}
+        fields = self.model_dump(mode="json", exclude=set() if self.chunkings else {"chunkings"})
+        return fields | {
+            "kernels": [each.to_json() for each in self.kernels],
+            "text": self.text and self.text.to_json(),
+        }
 
 
 @dataclass(frozen=True)
@@ -63,16 +73,48 @@ class ModelBundle:
     kernels: tuple[Bundle, ...]
 
 
-class _Stored(BaseModel):
-    dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
+@dataclass(frozen=True)
+class ModelParts:
+    """All that a model's bundle is made of but its parameters."""
+
+    operator: dict[str, Any]
+    steps: Steps
+    kernels: Sequence[bytes]
+    """A bundle for each."""
+    text: Text | None = None
+    tokenizer: bytes | None = None
+    workload: dict[str, Any] | None = None
+    chunkings: Mapping[str, Chunking] | None = None
+
+    def write(self, file: IO[bytes], parameters: Iterable[bytes]) -> None:
+        """`parameters` are the pieces of their file. The same parts always give the same bytes."""
+        bundles = [read_bundle(kernel) for kernel in self.kernels]
+        files = {GRAPH: self.steps.model_dump_json(indent=1, exclude_defaults=True).encode()}
+        files |= {TOKENIZER: self.tokenizer} if self.tokenizer else {}
+        digests = {path: digest_of(content) for path, content in files.items()}
+        for bundle in bundles:
+            files |= {library.path: bundle.binaries[library.digest] for library in bundle.manifest.libraries}
+        with zipfile.ZipFile(file, "w") as archive:
+            add_members(archive, files)
+            digests[PARAMETERS] = add_mappable(archive, PARAMETERS, parameters)
+            manifest = ModelManifest(
+                operator=self.operator,
+                kernels=tuple(bundle.manifest for bundle in bundles),
+                digests=digests,
+                text=self.text,
+                workload=self.workload,
+                chunkings=dict(self.chunkings or {}),
+            )
+            fields = manifest.to_json() | {"format_version": max(manifest.format_needed, self.steps.format_needed)}
+            add_members(archive, {"manifest.json": json.dumps(fields, indent=1).encode()})
 
 
-def pack_parameters(parameters: Mapping[str, Array]) -> bytes:
-    from safetensors.numpy import save
+@dataclass(frozen=True)
+class LooseModel:
+    """A bundle whose parameters are in a file of their own, which a board shares among the models that it tries."""
 
-    return bytes(save({name: np.require(values, requirements="C") for name, values in parameters.items()}))
+    bundle: bytes
+    parameters: Array
 
 
 def write_model_bundle(
@@ -84,18 +126,10 @@ def write_model_bundle(
     tokenizer: bytes | None = None,
     workload: dict[str, Any] | None = None,
 ) -> bytes:
-    """`kernels` has a bundle for each of the model's kernels. The same parts always give the same bytes."""
-    bundles = [read_bundle(kernel) for kernel in kernels]
-    files = {GRAPH: steps.model_dump_json(indent=1, exclude_defaults=True).encode(), PARAMETERS: parameters}
-    files |= {TOKENIZER: tokenizer} if tokenizer else {}
-    digests = {path: digest_of(content) for path, content in files.items()}
-    manifests = tuple(bundle.manifest for bundle in bundles)
-    manifest = ModelManifest(operator=operator, kernels=manifests, digests=digests, text=text, workload=workload)
-    fields = manifest.to_json() | {"format_version": manifest.format_needed}
-    for bundle in bundles:
-        files |= {library.path: bundle.binaries[library.digest] for library in bundle.manifest.libraries}
-    # Weights hardly shrink, and inflating them would be most of the time to load.
-    return write_archive({"manifest.json": json.dumps(fields, indent=1).encode(), **files}, stored=[PARAMETERS])
+    """In memory."""
+    file = io.BytesIO()
+    ModelParts(operator, steps, kernels, text, tokenizer, workload).write(file, [parameters])
+    return file.getvalue()
 
 
 def read_model_bundle(source: Source) -> ModelBundle:
@@ -113,9 +147,10 @@ def read_model_manifest(source: Source) -> ModelManifest:
 
 
 @contextlib.contextmanager
-def open_model(source: Source) -> Iterator[ModelReader]:
-    with open_archive(source, MODEL) as archive:
-        yield ModelReader(archive)
+def open_model(source: Source | LooseModel) -> Iterator[ModelReader]:
+    bundle, parameters = (source.bundle, source.parameters) if isinstance(source, LooseModel) else (source, None)
+    with open_archive(bundle, MODEL) as archive:
+        yield ModelReader(archive, parameters)
 
 
 class _ReadOnDemand(dict[str, bytes]):
@@ -127,8 +162,8 @@ class _ReadOnDemand(dict[str, bytes]):
 
 
 class ModelReader:
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
+    def __init__(self, archive: zipfile.ZipFile, parameters: Array | None = None) -> None:
+        self._archive, self._parameters = archive, parameters
         self.manifest = read_manifest(archive, ModelManifest, MAX_UNPACKED_MODEL_BYTES)
         self.steps = parsed(Steps, json.loads(self.read(GRAPH)), "graph")
 
@@ -141,30 +176,12 @@ class ModelReader:
         paths = {library.digest: library.path for library in manifest.libraries}
         return Bundle(manifest, _ReadOnDemand(lambda digest: self.read(paths[digest], digest)))
 
-    def parameters(self) -> Iterator[tuple[str, Array]]:
-        """One at a time, so that a weight can be dropped once it is packed. `safetensors` reads only whole files."""
-        digest = hashlib.sha256()
-        with self._archive.open(PARAMETERS) as file:
-
-            def take(count: int) -> bytes:
-                if len(content := file.read(count)) != count:
-                    raise EOFError(f"{PARAMETERS} ends early")
-                digest.update(content)
-                return content
-
-            size = self._archive.getinfo(PARAMETERS).file_size
-            fields = json.loads(take(min(int.from_bytes(take(8), "little"), size)))
-            header = parsed(RootModel[dict[str, _Stored]], fields, "list of parameters").root
-            wanted = {name: value for name, value in self.steps.values.items() if value.rows is None}
-            if sum(value.row_bytes for value in wanted.values()) > size:
-                raise EOFError(f"{PARAMETERS} ends early")
-            for name in sorted(wanted, key=lambda name: header[name].data_offsets):
-                value = wanted[name]
-                if (_DTYPES[header[name].dtype], header[name].shape) != (value.dtype, value.sizes):
-                    raise ValueError(f"the parameter {name} is not what the graph says")
-                values = allocate(value.sizes, np.dtype(value.dtype))
-                raw = values.reshape(-1).view(np.uint8)
-                for start in range(0, len(raw), _PIECE):
-                    raw[start : start + _PIECE] = np.frombuffer(take(min(_PIECE, len(raw) - start)), np.uint8)
-                yield name, values
+    def parameters(self) -> Parameters:
+        if self._parameters is not None:
+            return Parameters(self._parameters, self.steps.parameters)
+        content, digest = map_member(self._archive, self._archive.getinfo(PARAMETERS)), hashlib.sha256()
+        for start in range(0, len(content), _PIECE):
+            digest.update(content[start : start + _PIECE].data)
+            release(content[start : start + _PIECE])
         check_digest(PARAMETERS, digest.hexdigest(), self.manifest.digests[PARAMETERS])
+        return Parameters(content, self.steps.parameters)

@@ -12,16 +12,16 @@ import numpy as np
 
 from ragtune.runtime.archive import Fault
 from ragtune.runtime.arrays import Array
+from ragtune.runtime.chunking import Chunking
 from ragtune.runtime.executors.cpu import EXECUTOR
 from ragtune.runtime.executors.cpu.convention import Scratch
 from ragtune.runtime.executors.cpu.executable import CpuExecutable
 from ragtune.runtime.manifest import Argument
 from ragtune.runtime.memory import address_of, allocate
 from ragtune.runtime.model_bundle import ModelReader
+from ragtune.runtime.parameters import Parameters
 from ragtune.runtime.steps import KernelCall, ModelTensor
 
-CHUNK_TOKENS = 384
-"""For each thread. Fewer would stream the weights from memory too often, and more would push tokens out of cache."""
 _MOST_ARGUMENTS = 17
 _LAYOUTS = {"T": "packed", "B": "per_segment", None: "shared"}
 _FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -48,6 +48,8 @@ class KernelSequence:
             # One thread packs the weights. A run says how many to use.
             self._kernels[at] = EXECUTOR.load(bundle, EXECUTOR.pick(bundle, here, threads), device, threads=1)
         self.libraries = {at: kernel.library for at, kernel in self._kernels.items()}
+        tuned = (reader.manifest.chunkings.get(each.target.device_class) for each in self.libraries.values())
+        self.chunking = next(filter(None, tuned), Chunking())
         for call in self._calls.values():
             self._check(call)
         self._function: Callable[[int], int] = lambda call: 0
@@ -60,7 +62,7 @@ class KernelSequence:
         self._parameters: dict[str, Array] = {}
         self._spare: dict[str, Array] = {}
         self._packed = [0] * len(steps.calls)
-        self._load_parameters(reader)
+        self._load_parameters(reader.parameters())
         self._buffers = 1 + max((value.slot for value in steps.values.values() if value.slot is not None), default=-1)
         self._routes: dict[tuple[tuple[int, ...], tuple[str, ...]], _Route] = {}
         self._scratch = Scratch()
@@ -82,6 +84,7 @@ class KernelSequence:
             places[at] = address_of(results[name] if name in results else given[name])
         call = _make_call(
             threads=threads,
+            chunking=self.chunking,
             buffers=self._buffers,
             step_count=len(calls),
             offsets=offsets,
@@ -105,42 +108,36 @@ class KernelSequence:
         if len(pairs) > _MOST_ARGUMENTS or not all(_fits(argument, value) for argument, value in pairs):
             raise Fault(f"is damaged: the graph's {call.output} does not fit its kernel")
 
-    def _load_parameters(self, reader: ModelReader) -> None:
-        """Weights are packed as they are read, into one block, which the system can back with huge pages."""
-        calls, waiting, kept = self._calls, {}, set[str]()
-        offloaded = {name for call in self._steps.calls if call.accelerator for name in call.reads}
-        for number, call in calls.items():
+    def _load_parameters(self, parameters: Parameters) -> None:
+        """Weights are packed a call's at a time, into one block, which the system can back with huge pages."""
+        declared, packs = self._steps.parameters, {}
+        for number, call in self._calls.items():
             library = self._kernels[call.kernel].library
-            packs = {call.inputs[name] for name in library.packs}
-            kept |= {call.inputs[name] for name in library.reads}
-            if packs:
-                waiting[number] = packs
-        sizes = {number: self._packed_bytes(calls[number]) for number in waiting}
+            for name in {
+                call.inputs[argument] for argument in library.reads
+            } & declared.keys() - self._parameters.keys():
+                self._parameters[name] = parameters.to_keep(name)
+            if library.packs:
+                packs[number] = {call.inputs[argument] for argument in library.packs}
+        offloaded = {name for call in self._steps.calls if call.accelerator for name in call.reads}
+        self._spare = {name: parameters.copy(name) for name in offloaded & declared.keys()}
+        sizes = {number: self._packed_bytes(self._calls[number]) for number in packs}
         self._block = allocate((sum(sizes.values()) + 64,), np.dtype(np.uint8))
         start = address_of(self._block) + -address_of(self._block) % 64
-        for name, values in reader.parameters():
-            self._parameters[name] = values
-            if name in offloaded:
-                self._spare[name] = values
-            for number in [number for number, packs in waiting.items() if packs <= self._parameters.keys()]:
-                del waiting[number]
-                packed = self._kernels[calls[number].kernel].runner.pack(self._frame(calls[number]))
-                skipped = -address_of(packed) % 64
-                ctypes.memmove(start, address_of(packed) + skipped, sizes[number])
-                self._packed[number], start = start, start + sizes[number]
-            needed = kept.union(*waiting.values())
-            self._parameters = {name: values for name, values in self._parameters.items() if name in needed}
+        for number, names in packs.items():
+            call, weights = self._calls[number], {name: parameters.copy(name) for name in names}
+            packed = self._kernels[call.kernel].runner.pack(self._frame(call, weights))
+            ctypes.memmove(start, address_of(packed) + -address_of(packed) % 64, sizes[number])
+            self._packed[number], start = start, start + sizes[number]
 
     def _packed_bytes(self, call: KernelCall) -> int:
         """A kernel asks for that much more scratch when it has to pack its weights itself."""
         pack = _FUNCTION(self._kernels[call.kernel].runner.symbol("ragtune_pack"))
-        unpacked, packed = self._frame(call), self._frame(call, packed=1)
+        unpacked, packed = self._frame(call, {}), self._frame(call, {}, packed=1)
         return int(pack(unpacked.buffer_info()[0]) - pack(packed.buffer_info()[0]))
 
-    def _frame(self, call: KernelCall, packed: int = 0) -> array[int]:
-        arrays = {
-            argument: self._parameters[name] for argument, name in call.inputs.items() if name in self._parameters
-        }
+    def _frame(self, call: KernelCall, weights: Mapping[str, Array], packed: int = 0) -> array[int]:
+        arrays = {argument: weights[name] for argument, name in call.inputs.items() if name in weights}
         return self._kernels[call.kernel].idle_frame(arrays, packed)
 
     def _address(self, name: str) -> int:
@@ -175,6 +172,7 @@ class KernelSequence:
 def _make_call(
     *,
     threads: int,
+    chunking: Chunking,
     buffers: int,
     step_count: int,
     offsets: array[int],
@@ -184,7 +182,8 @@ def _make_call(
 ) -> array[int]:
     """sequence.c's `Call`. It starts as a kernel's frame does, so `Scratch.call` fills in the scratch."""
     tables = [table.buffer_info()[0] if table else 0 for table in (offsets, steps, places, times)]
-    return array("q", [threads, len(offsets) - 1, 0, 0, CHUNK_TOKENS * threads, buffers, step_count, *tables])
+    shared, own = chunking.chunk_tokens * threads, chunking.chunk_tokens if chunking.threads_take == "chunks" else 0
+    return array("q", [threads, len(offsets) - 1, 0, 0, shared, buffers, step_count, *tables, own])
 
 
 def _fits(argument: Argument, value: ModelTensor) -> bool:

@@ -11,13 +11,21 @@ from pydantic import Field, model_validator
 from ragtune.runtime.manifest import Frozen
 
 _Count = Annotated[int, Field(ge=0, le=2**31)]
+_BYTES = {"bfloat16": 2, "float32": 4, "int64": 8}
+SCALED_COLUMNS = 2048
+"""As many as a CPU's product gives one scale by default, so that rounding a stored row again changes nothing."""
 
 
 class ModelTensor(Frozen):
     rows: Literal["T", "B"] | None = None
     """A row for each token, or for each sequence. A parameter has none."""
     sizes: tuple[Annotated[int, Field(ge=1, le=2**31)], ...] = ()
-    dtype: Literal["float32", "int64"] = "float32"
+    dtype: Literal["float32", "bfloat16", "int64"] = "float32"
+    """As kernels take it."""
+    stored: Literal["bfloat16", "float16", "int8"] | None = None
+    """A parameter's type in the bundle, if that is narrower."""
+    scales: str | None = None
+    """For a matrix stored as int8, the parameter with a scale for each `SCALED_COLUMNS` of each row."""
     slot: _Count | None = None
     """The buffer of a value that a kernel computes."""
 
@@ -27,7 +35,7 @@ class ModelTensor(Frozen):
 
     @property
     def row_bytes(self) -> int:
-        return math.prod(self.sizes) * (8 if self.dtype == "int64" else 4)
+        return math.prod(self.sizes) * _BYTES[self.dtype]
 
 
 class ModelInput(Frozen):
@@ -85,6 +93,14 @@ class Steps(Frozen):
         """The kernels that are an accelerator's."""
         return {call.kernel for call in self.calls if call.accelerator}
 
+    @property
+    def format_needed(self) -> int:
+        return 3 if any(value.stored or value.dtype == "bfloat16" for value in self.values.values()) else 2
+
+    @property
+    def parameters(self) -> dict[str, ModelTensor]:
+        return {name: value for name, value in self.values.items() if value.rows is None}
+
     def calls_for(self, wanted: Iterable[str]) -> tuple[int, ...]:
         """The numbers of the calls that these values need."""
         needed, numbers = set(wanted), []
@@ -107,6 +123,7 @@ class Steps(Frozen):
         if any((value.slot or 0) >= len(self.values) for value in self.values.values()):
             raise ValueError("there are more buffers than values")
         used = {*self.outputs.values(), *(each.ids for each in self.positions if each.ids)}
+        used |= {value.scales for value in self.values.values() if value.scales}
         if missing := (used - known) | (known - self.values.keys()):
             raise ValueError(f"{min(missing)} is not a value")
         return self

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ragtune import Workload
-from ragtune.runtime.sequence import CHUNK_TOKENS
+from ragtune.runtime.chunking import CHUNK_TOKENS
 from service.models import budget
 from service.models.lengths import chunked, fitted
 

@@ -50,7 +50,7 @@ def test_scales_by_channel_save_the_small_channels_and_the_stated_error_is_true(
 
     chosen = error(calibrate(graph, with_outliers(0)).nodes[0].attrs["scales"])
     assert chosen < 0.03 < 0.3 < error(np.full(64, np.abs(unseen["x"]).max() / 127))
-    (stated,) = compile_graph(graph, "int8", calibration=with_outliers(0)).steps.calibration
+    (stated,) = compile_graph(graph, "int8", accelerator="fpga", calibration=with_outliers(0)).steps.calibration
     assert stated.layer == "the layer" and stated.error == pytest.approx(chosen, rel=0.25)
 
 
@@ -58,7 +58,7 @@ def test_the_cpu_uses_the_scales():
     (graph, _), unseen = outlier_layer(), with_outliers(1)
     exact = evaluate(graph, unseen, unseen["offsets"])["out"]
     model = ragtune.load(model_bundle(graph, "int8", calibration=with_outliers(0)))
-    assert len(model.steps.calls[0].inputs) == 3 and len(model.steps.calibration) == 1
+    assert len(model.steps.calls[0].inputs) == 5 and len(model.steps.calibration) == 1
     assert np.linalg.norm(model(**unseen) - exact) < 0.03 * np.linalg.norm(exact)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import zipfile
 import zlib
@@ -9,12 +10,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from ragtune.errors import InputError
 from ragtune.limits import MAX_UNPACKED_MODEL_BYTES
+from ragtune.runtime.arrays import Array
+from ragtune.runtime.mapping import map_file, map_member
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
@@ -24,18 +27,38 @@ class Files:
     """Names are relative, with forward slashes."""
 
     has: Callable[[str], bool]
-    fetch: Callable[[str], bytes]
+    opener: Callable[[str], IO[bytes]]
     listing: Callable[[], list[str]]
     """At least the files at the top and in `onnx/`."""
+    mapper: Callable[[str], Array] | None = None
+    """For files that are not the system's own."""
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        with self._reading(name), self.opener(name) as file:
+            yield file
 
     def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.read()
+
+    def map(self, name: str) -> Array:
+        """Its bytes, mapped into memory where they can be."""
+        if self.mapper:
+            with self._reading(name):
+                return self.mapper(name)
+        with self.open(name) as file:
+            return map_file(file)
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts or "\\" in name or "\0" in name:
             raise InputError(f"the model names the file {name!r}, which is outside its folder")
         if not self.has(name):
             raise InputError(f"the model has no file {name!r}")
         try:
-            return self.fetch(name)
+            yield
         except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(f"the model's {name} cannot be read: {error}") from None
 
@@ -62,7 +85,7 @@ def join(folder: str, name: str) -> str:
 
 
 def in_memory(contents: Mapping[str, bytes]) -> Files:
-    return Files(contents.__contains__, contents.__getitem__, lambda: sorted(contents))
+    return Files(contents.__contains__, lambda name: io.BytesIO(contents[name]), lambda: sorted(contents))
 
 
 def in_folder(root: Path) -> Files:
@@ -70,7 +93,7 @@ def in_folder(root: Path) -> Files:
         paths = (*root.glob("*"), *root.glob("onnx/*"))
         return sorted(path.relative_to(root).as_posix() for path in paths if path.is_file())
 
-    return Files(lambda name: (root / name).is_file(), lambda name: (root / name).read_bytes(), listing)
+    return Files(lambda name: (root / name).is_file(), lambda name: (root / name).open("rb"), listing)
 
 
 @contextmanager
@@ -91,10 +114,15 @@ def open_upload(upload: Path) -> Iterator[Files]:
 def _in_zip(archive: zipfile.ZipFile) -> Files:
     entries = [entry for entry in archive.infolist() if not entry.is_dir()]
     if (size := sum(entry.file_size for entry in entries)) > MAX_UNPACKED_MODEL_BYTES:
-        most = MAX_UNPACKED_MODEL_BYTES >> 30
-        raise InputError(f"the model's zip unpacks to {size / 2**30:.1f} GiB; the most is {most} GiB")
+        most = MAX_UNPACKED_MODEL_BYTES / 2**30
+        raise InputError(f"the model's zip unpacks to {size / 2**30:.1f} GiB; the most is {most:g} GiB")
     named = {entry.filename: entry for entry in entries if not entry.filename.startswith("__MACOSX/")}
     # People zip the folder as often as its content.
     while named and all("/" in name for name in named) and len({name.split("/")[0] for name in named}) == 1:
         named = {name.split("/", 1)[1]: entry for name, entry in named.items()}
-    return Files(named.__contains__, lambda name: archive.read(named[name]), lambda: sorted(named))
+    return Files(
+        named.__contains__,
+        lambda name: archive.open(named[name]),
+        lambda: sorted(named),
+        lambda name: map_member(archive, named[name]),
+    )

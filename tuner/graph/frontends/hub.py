@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import IO
 
 import huggingface_hub as hub
 
@@ -28,14 +29,14 @@ def on_hub(repository: str) -> Files:
             f"{repository!r} is not a file or folder, and the Hugging Face hub did not give it: {_reason(error)}"
         ) from None
 
-    def fetch(name: str) -> bytes:
+    def fetch(name: str) -> IO[bytes]:
         try:
             path = Path(hub.hf_hub_download(repository, name))
         except Exception as error:
             raise InputError(f"{name} of {repository} could not be downloaded: {_reason(error)}") from None
         with suppress(OSError):  # The cache may be read-only.
             _listing_of(repository, path.parents[name.count("/")]).write_text(json.dumps(names))
-        return path.read_bytes()
+        return path.open("rb")
 
     return Files(names.__contains__, fetch, lambda: names)
 
@@ -61,10 +62,10 @@ def _in_cache(repository: str, snapshot: Path, reason: str) -> Files:
             raise lacking(name)
         return cached.has(name)
 
-    def fetch(name: str) -> bytes:
+    def fetch(name: str) -> IO[bytes]:
         if not cached.has(name):
             raise lacking(name)
-        return cached.fetch(name)
+        return cached.opener(name)
 
     return Files(has, fetch, lambda: listed or cached.listing())
 

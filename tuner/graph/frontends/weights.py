@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
-import ml_dtypes
 import numpy as np
-import safetensors
-from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from ragtune.errors import InputError
+from ragtune.runtime.arrays import Array
+from ragtune.runtime.tensor_file import TensorFile
 from tuner.graph.frontends.files import Files, join
 
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 class _Index(BaseModel):
@@ -54,36 +52,39 @@ def missing(files: Files, folder: str) -> InputError:
 
 
 class Checkpoint:
-    """Tensors by name, as float32. A checkpoint of a model with a head has `prefix` before the encoder's names."""
+    """Tensors by name. A checkpoint of a model with a head has `prefix` before the encoder's names."""
 
     def __init__(self, files: Files, folder: str, prefix: str = "") -> None:
-        self._stored: dict[str, dict[str, Any]] = {}
+        self._stored: dict[str, tuple[TensorFile, str]] = {}
         for name in weight_files(files, folder):
             if name.endswith(".json"):
                 continue
+            content = files.map(name)
             try:
-                tensors = safetensors.deserialize(files.read(name))
-            except safetensors.SafetensorError as error:
-                raise InputError(f"the model's {name} is damaged: {error}") from None
-            for key, tensor in tensors:
-                key = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", key))  # As old checkpoints name them.
-                self._stored[key.removeprefix(f"{prefix}.")] = tensor
+                tensors = TensorFile(content)
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"the model's {name} is damaged: {str(error).splitlines()[0]}") from None
+            for stored in tensors.entries:
+                key = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", stored))  # As old checkpoints have it.
+                self._stored[key.removeprefix(f"{prefix}.")] = tensors, stored
 
     def has(self, name: str) -> bool:
         return name in self._stored
 
-    def get(self, name: str, *shape: int | None) -> NDArray[np.float32]:
-        """None in `shape` stands for any size."""
+    def get(self, name: str, *shape: int | None) -> Array:
+        """In float32, but a matrix of 16 bits stays so. None in `shape` stands for any size."""
         if name not in self._stored:
             raise InputError(f"the model's weights lack {name}")
-        tensor = self._stored[name]
-        if tensor["dtype"] not in _FLOATS:
-            raise InputError(f"the weight {name} is {tensor['dtype']}; quantised checkpoints are not supported")
-        found = tuple(tensor["shape"])
+        tensors, stored = self._stored[name]
+        if (dtype := tensors.entries[stored].dtype) not in _FLOATS:
+            raise InputError(f"the weight {name} is {dtype}; quantised checkpoints are not supported")
+        values = tensors[stored]
+        found = values.shape
         if len(found) != len(shape) or any(size not in (None, own) for size, own in zip(shape, found, strict=True)):
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
             raise InputError(f"the weight {name} has shape {list(found)}, but the configuration asks for [{wanted}]")
-        values: NDArray[np.float32] = np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]]).astype("f4", copy=False)
+        if values.ndim < 2 or values.itemsize > 2:
+            values = values.astype(np.float32, copy=False)
         if not np.isfinite(values).all():
             raise InputError(f"the weight {name} holds NaN or infinity")
-        return values.reshape(found)
+        return values

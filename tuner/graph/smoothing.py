@@ -1,0 +1,72 @@
+"""Making a product fit for int8 on a CPU, from samples of its input.
+
+    x @ weight.T  =  ((x - centre) * factors) @ (weight / factors).T  +  weight @ centre
+
+Only the first product is rounded. Most of what tokens have in common is in the centre, so the weights' rounding does
+not shift them all the same way, which pooling would not average out. The factors move the size of a few large channels
+into the weights: SmoothQuant (Xiao, Lin, Seznec, Wu, Demouth and Han, 2023). A kernel still scales each token to fill
+int8, so nothing is ever clipped.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ragtune.runtime.arrays import Array
+from tuner.graph.calibration import is_layer, observe_layers
+from tuner.graph.ir import Graph
+
+_STRENGTHS = (0, 35, 50, 65, 80)
+_KEPT = 2
+_SAMPLE_ROWS = 256
+_TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    strength: int
+    """SmoothQuant's alpha in percent: how much of a channel's size the weights take on. 0 only centres."""
+    error: float
+    """On the samples, as a share of the product's norm."""
+    centre: Array = field(repr=False)
+    factors: Array = field(repr=False)
+
+
+def smooth(graph: Graph, samples: Mapping[str, Array]) -> Graph:
+    """Each product over tokens gets the attribute `smoothings`: those with the least error, the best first."""
+    found = observe_layers(graph, samples, _smoothings)
+    nodes = (
+        replace(one, attrs={**one.attrs, **found[one.name]}) if is_layer(graph, one) else one for one in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _smoothings(x: Array, weight: Array, exact: Array) -> dict[str, Any]:
+    centre, rows = x.mean(0), slice(None, None, max(1, len(x) // _SAMPLE_ROWS))
+    x_sizes, weight_sizes = _channel_sizes(x - centre), _channel_sizes(weight)
+    centred, wanted = x[rows] - centre, exact[rows] - weight @ centre
+
+    def with_strength(strength: int) -> Smoothing:
+        alpha = strength / 100
+        factors = weight_sizes ** (1 - alpha) / x_sizes**alpha if strength else np.ones_like(centre)
+        factors /= np.median(factors)
+        error = np.linalg.norm(_rounded(centred * factors) @ _rounded(weight / factors).T - wanted)
+        return Smoothing(strength, float(error / (np.linalg.norm(exact[rows]) + _TINY)), centre, factors)
+
+    return {"smoothings": tuple(sorted(map(with_strength, _STRENGTHS), key=lambda each: each.error)[:_KEPT])}
+
+
+def _channel_sizes(matrix: Array) -> Array:
+    """Each has a floor: a channel that was silent in the samples must not be taken to stay so."""
+    sizes: Array = np.sqrt(np.square(matrix).mean(0))
+    return sizes.clip(max(np.median(sizes) / 4, sizes.max() / 1e3, 1e-15))
+
+
+def _rounded(rows: Array) -> Array:
+    steps = np.maximum(np.abs(rows).max(1, keepdims=True) / 127, _TINY)
+    result: Array = np.rint(rows / steps) * steps
+    return result
