@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,13 +17,14 @@ import numpy as np
 from ragtune.errors import InputError
 from ragtune.runtime.arrays import Array
 from tuner.graph import token_check
+from tuner.graph.architectures.base import VOCABULARY_LOGITS
 from tuner.graph.evaluate import evaluate
 from tuner.graph.frontends import Imported, sentence, weights
 from tuner.graph.frontends.config import read_config
 from tuner.graph.frontends.files import Files, join, open_upload
 from tuner.graph.frontends.huggingface import head_of
 from tuner.graph.frontends.sources import find_onnx
-from tuner.graph.ir import Graph, prune
+from tuner.graph.ir import Graph, Node, prune
 from tuner.graph.passes import run_passes
 
 _CHILD_SECONDS = 900
@@ -48,39 +50,52 @@ def run_original(upload: Path, imported: Imported, inputs: Mapping[str, Array]) 
             if not (root / "tokenizer/tokens.json").exists():
                 _in_a_child(root)
             reference += token_check.compare(ours, root / "tokenizer")
-    if sentence.EMBEDDING in imported.graph.outputs and sentence.EMBEDDING not in outputs:
-        packed = run_passes(imported.graph, until="remove_padding")
-        outputs[sentence.EMBEDDING] = _embedding_from(packed, outputs, inputs["offsets"])
-        reference += ", pooled in float64 NumPy"
+    if lacking := [name for name in imported.graph.outputs if name not in outputs]:
+        outputs |= _tail(run_passes(imported.graph, until="remove_padding"), lacking, inputs, outputs)
+        pooled = lacking == [sentence.EMBEDDING]
+        reference += ", pooled in float64 NumPy" if pooled else f", with {' and '.join(lacking)} in float64 NumPy"
     return reference, {name: outputs[name] for name in imported.graph.outputs}
 
 
-def _embedding_from(graph: Graph, outputs: Mapping[str, Array], offsets: Array) -> Array:
-    """The graph's last steps, on the original's hidden states."""
-    values = graph.output_values()
-    known = {values[name]: array for name, array in outputs.items() if name in values}
+def _tail(
+    graph: Graph, wanted: Sequence[str], inputs: Mapping[str, Array], given: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Outputs that the original lacks: the graph's last steps, on the values that the original has `given`."""
+    values = {VOCABULARY_LOGITS: VOCABULARY_LOGITS} | graph.output_values()
+    known = {values[name]: array for name, array in given.items() if values.get(name) in graph.types}
+    nodes = [node for node in graph.nodes if node.name not in known and node.name != graph.result]
     tail = replace(
         graph,
-        inputs={name: graph.types[name] for name in known},
-        nodes=tuple(node for node in graph.nodes if node.name not in known),
-        result=values[sentence.EMBEDDING],
-        outputs=(sentence.EMBEDDING,),
+        inputs={**graph.inputs, **{name: graph.types[name] for name in known}},
+        nodes=(*nodes, Node(graph.result, "tuple", tuple(values[name] for name in wanted), {})),
+        outputs=tuple(wanted),
     )
-    return evaluate(prune(tail), known, offsets)[sentence.EMBEDDING]
+    return evaluate(prune(tail), {**inputs, **known}, inputs["offsets"])
 
 
-def _run_transformers(files: Files, inputs: Mapping[str, Array], root: Path) -> tuple[str, dict[str, Array]]:
-    """It is given only the weights and plain settings."""
+def prepare(files: Files, inputs: Mapping[str, Array], root: Path) -> tuple[str, str]:
+    """Write what the child reads, which is only the weights and plain settings. Gives the model's type and head."""
     folder = sentence.encoder_folder(files)
     config = read_config(files, folder)
     (root / "config.json").write_bytes(files.read(join(folder, "config.json")))
     shards = [name for name in weights.weight_files(files, folder) if name.endswith(".safetensors")]
     for number, name in enumerate(shards):
-        (root / f"{number}.safetensors").write_bytes(files.read(name))
+        with files.open(name) as source, (root / f"{number}.safetensors").open("wb") as copy:
+            shutil.copyfileobj(source, copy)
     np.savez(root / "inputs.npz", allow_pickle=False, **inputs)
-    reference = _in_a_child(root, config.model_type, head_of(files, config)).splitlines()[-1]
+    # A causal reranker's logits are a few of one token's, so they come from the bare model's last hidden state.
+    head = head_of(files, config)
+    return config.model_type, head if head in config.heads else ""
+
+
+def _run_transformers(files: Files, inputs: Mapping[str, Array], root: Path) -> tuple[str, dict[str, Array]]:
+    model_type, head = prepare(files, inputs, root)
+    reference = _in_a_child(root, model_type, head).splitlines()[-1]
     with np.load(root / "outputs.npz") as arrays:
-        return reference, dict(arrays)
+        outputs = dict(arrays)
+    if head == "MaskedLM":
+        outputs[VOCABULARY_LOGITS] = outputs.pop("logits")
+    return reference, outputs
 
 
 def _in_a_child(root: Path, *model: str) -> str:

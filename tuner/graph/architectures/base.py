@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from ragtune.errors import InputError
 from ragtune.runtime.arrays import Array
+from tuner.graph import blocks
 from tuner.graph.architectures.config import NetworkConfig
 from tuner.graph.builder import Builder
-from tuner.graph.ir import TOKENS, TensorType
+from tuner.graph.ir import TOKENS, Node, TensorType
 
 HIDDEN = "last_hidden_state"
 IDS = TensorType((TOKENS,), "int64")
+VOCABULARY_LOGITS = "vocabulary_logits"
+"""The name of the value that holds a masked language model's logits, whether or not they are an output."""
+
+# Heads that may be left out, tables that are computed or not used, and a tied table's second name.
+_UNUSED = re.compile(
+    r"(pooler|cls|head|decoder|lm_head|classifier|pre_classifier|score|qa_outputs|vocab_\w+|\w+_predictions)\..*"
+    r"|.*\.(position_ids|token_type_ids|\w*inv_freq|position_embeddings\.weight|embed_tokens\.weight)"
+)
 
 Config = TypeVar("Config", bound=NetworkConfig)
 
@@ -23,6 +33,11 @@ class Weights(Protocol):
 
     def get(self, name: str, *shape: int | None) -> Array:
         """None in `shape` stands for any size. A matrix may be in 16 bits."""
+
+
+class Stored(Weights, Protocol):
+    def unread(self) -> list[str]:
+        """The names that `get` has not been asked for."""
 
 
 def width_of(builder: Builder, value: str) -> int:
@@ -41,12 +56,17 @@ def dense(builder: Builder, weights: Weights, name: str, x: str, width: int | No
 class Network(ABC, Generic[Config]):
     """A family. It writes its nodes into `builder` when it is asked for its outputs."""
 
-    config_class: ClassVar[type[NetworkConfig]]
+    config_class: type[NetworkConfig]
     longest: int
     """The most tokens of a text."""
 
-    def __init__(self, builder: Builder, config: Config, weights: Weights) -> None:
+    def __init__(self, builder: Builder, config: Config, weights: Stored) -> None:
         self.builder, self.config, self.weights = builder, config, weights
+
+    @property
+    def usual_longest(self) -> int:
+        """Where text is cut unless a setting of sentence-transformers asks for more."""
+        return self.longest
 
     def outputs(self, *, head: str, keys: str | None = None) -> dict[str, str]:
         """The default comes first. `keys` names an input that hides tokens from attention: see `blocks.attention`."""
@@ -54,6 +74,11 @@ class Network(ABC, Generic[Config]):
             raise InputError(f"a {self.config.model_type} model with a head for {head} is not supported")
         self.builder.origin = "embeddings"
         x = self.encode(self.builder.input("input_ids", IDS), pairs=head == "SequenceClassification", keys=keys)
+        if self.config.auto_map and (left := [name for name in self.weights.unread() if not _UNUSED.fullmatch(name)]):
+            raise InputError(
+                f"the model has the weight {left[0]}, which no {self.config.model_type} model has. It needs code "
+                "of its own (config.json has auto_map), which ragtune never runs; export it to ONNX"
+            )
         if not head:
             return {HIDDEN: x}
         logits = self.logits(head, x)
@@ -79,6 +104,20 @@ class Network(ABC, Generic[Config]):
         """A causal language model's logits for these tokens alone, from rows of the last hidden state."""
         raise InputError(f"a {self.config.model_type} model is no causal language model, so it predicts no next token")
 
+    def width_of(self, value: str) -> int:
+        return width_of(self.builder, value)
+
+    def limited(self, x: str) -> str:
+        """The same value, in a model that refuses a sequence of more than `longest` tokens."""
+        return self.builder.add("limit_length", x, longest=self.longest)
+
+    def split(self, x: str, count: int) -> list[str]:
+        """The equal parts of a fused layer's result."""
+        part, rest = divmod(self.width_of(x), count)
+        if rest:
+            raise InputError(f"{self.builder.origin} has {self.width_of(x)} rows, which are not {count} equal parts")
+        return [self.builder.add("slice", x, axis=-1, start=at * part, stop=(at + 1) * part) for at in range(count)]
+
     def dense(self, name: str, x: str, width: int | None = None, *, bias: bool = True) -> str:
         return dense(self.builder, self.weights, name, x, width, bias=bias)
 
@@ -94,20 +133,24 @@ class Network(ABC, Generic[Config]):
             types = self.builder.add("zeros_unless_given", types)
         return self.look_up(name, types, width)
 
-    def layer_norm(self, name: str, x: str, eps: float) -> str:
+    def layer_norm(self, name: str, x: str, eps: float, *, bias: bool = True) -> str:
         self.builder.origin = name
-        width = width_of(self.builder, x)
-        names = (f"{name}.weight", f"{name}.bias")
-        weight, bias = (self.builder.constant(self.weights.get(one, width), one) for one in names)
-        return self.builder.add("layer_norm", x, weight, bias, eps=eps)
+        weight = self.weights.get(f"{name}.weight", self.width_of(x))
+        shift = self.weights.get(f"{name}.bias", len(weight)) if bias else None
+        return blocks.layer_norm(self.builder, x, weight, shift, eps)
+
+    def rms_norm(self, name: str, x: str, eps: float, *, heads: int = 1) -> str:
+        self.builder.origin = name
+        weight = self.weights.get(f"{name}.weight", self.width_of(x) // heads)
+        return blocks.rms_norm(self.builder, x, weight, eps, heads)
 
     def vocabulary_logits(self, name: str, x: str, tied_to: str | None, biases: Sequence[str]) -> str:
         """A masked language model's last product. A checkpoint may have a shared tensor under any of its names."""
         self.builder.origin = name
         source = tied_to if tied_to and not self.weights.has(f"{name}.weight") else name
         matrix = self.weights.get(f"{source}.weight", None, width_of(self.builder, x))
-        y = self.builder.add("linear", x, self.builder.constant(matrix, f"{name}.weight"))
-        if not biases:
-            return y
-        bias = next(filter(self.weights.has, biases), biases[0])
-        return self.builder.add("add", y, self.builder.constant(self.weights.get(bias, len(matrix)), bias))
+        op, operands = "linear", (x, self.builder.constant(matrix, f"{name}.weight"))
+        if biases:
+            bias = self.weights.get(next(filter(self.weights.has, biases), biases[0]), len(matrix))
+            op, operands = "add", (self.builder.add(op, *operands), self.builder.constant(bias, f"{name}.bias"))
+        return self.builder.put(Node(VOCABULARY_LOGITS, op, operands, {}, name))

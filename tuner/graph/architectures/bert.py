@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 
 from ragtune.errors import InputError
-from tuner.graph.architectures.base import Network, Weights
+from ragtune.runtime.arrays import Array
+from tuner.graph import blocks
+from tuner.graph.architectures.base import Network, Stored
+from tuner.graph.architectures.buckets import t5_buckets
 from tuner.graph.architectures.config import (
     ACTIVATIONS,
     CLASSIFIERS,
@@ -106,7 +108,6 @@ VARIANTS = {
 
 class BertConfig(NetworkConfig):
     heads = (*CLASSIFIERS, "MaskedLM")
-    fixed: ClassVar = {"position_embedding_type": "absolute"}
 
     hidden_size: Annotated[PositiveInt, named("hidden_size", "dim")] = 768
     num_hidden_layers: Annotated[NonNegativeInt, named("num_hidden_layers", "n_layers")] = 12
@@ -123,29 +124,19 @@ class BertConfig(NetworkConfig):
         return VARIANTS[self.model_type].prefix
 
     def check(self) -> None:
-        super().check()
+        self.require(position_embedding_type="absolute", is_causal=False)
+        # Of models that call themselves BERT and bring code of their own.
+        self.require(feed_forward_type="original", alibi_starting_size=None)
         if self.is_decoder or self.add_cross_attention:
             raise InputError(f"the model is configured as a decoder; of {self.model_type}, only encoders are supported")
         check_activation(self.hidden_act)
         check_heads(self.num_attention_heads, self.hidden_size)
 
 
-def relative_buckets(longest: int) -> NDArray[np.int64]:
-    """MPNet's bucket for each query position less key position, from 1 - longest to longest - 1.
-
-    Each direction has 16. Distances below 8 have one each, and the rest widen by √2 a bucket up to 128.
-    """
-    offset = np.arange(1 - longest, longest)
-    distance = np.abs(offset)
-    wide = 8 + np.searchsorted(64 * 2 ** np.arange(1, 8), distance**2, side="right")
-    buckets: NDArray[np.int64] = np.where(distance < 8, distance, wide) + 16 * (offset < 0)
-    return buckets
-
-
 class Bert(Network[BertConfig]):
     config_class = BertConfig
 
-    def __init__(self, builder: Builder, config: BertConfig, weights: Weights) -> None:
+    def __init__(self, builder: Builder, config: BertConfig, weights: Stored) -> None:
         super().__init__(builder, config, weights)
         self._variant, self._width = VARIANTS[config.model_type], config.hidden_size
         self._eps = self._variant.fixed_eps or config.layer_norm_eps
@@ -188,19 +179,19 @@ class Bert(Network[BertConfig]):
         x = builder.add("add", x, self.look_up("embeddings.position_embeddings", positions, self._width))
         return self.layer_norm("embeddings.LayerNorm", x, self._eps)
 
-    def _relative_bias(self) -> tuple[str, ...]:
+    def _relative_bias(self) -> Array | None:
         if (name := self._variant.relative_bias) is None:
-            return ()
+            return None
         table = self.weights.get(f"{name}.weight", None, self.config.num_attention_heads)
         if len(table) < 32:
             raise InputError(f"the weight {name}.weight has {len(table)} buckets, but MPNet uses 32")
-        return (self.builder.constant(np.ascontiguousarray(table[relative_buckets(self.longest)].T, "f4"), name),)
+        return np.asarray(table[t5_buckets(32, 128)].T)
 
-    def _layer(self, name: str, x: str, bias: tuple[str, ...], keys: str | None) -> str:
+    def _layer(self, name: str, x: str, bias: Array | None, keys: str | None) -> str:
         builder, variant, heads = self.builder, self._variant, self.config.num_attention_heads
-        projected = [self.dense(f"{name}.{part}", x, self._width) for part in variant.projections]
+        q, k, v = (self.dense(f"{name}.{part}", x, self._width) for part in variant.projections)
         builder.origin = f"{name}.attention"
-        y = builder.add("attention", *projected, *bias, heads=heads, scale=(self._width // heads) ** -0.5, causal=False)
+        y = blocks.attention(builder, q, k, v, heads=heads, scale=(self._width // heads) ** -0.5, bias=bias, keys=keys)
         y = self.dense(f"{name}.{variant.attention_output}", y, self._width)
         x = self.layer_norm(f"{name}.{variant.attention_norm}", builder.add("add", y, x), self._eps)
         y = builder.add(ACTIVATIONS[self.config.hidden_act], self.dense(f"{name}.{variant.widen}", x))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
@@ -17,6 +16,8 @@ ACTIVATIONS = {
 }
 """Our operators, by transformers' names."""
 CLASSIFIERS = ("SequenceClassification", "TokenClassification", "QuestionAnswering")
+MOST_DISTANCE = 65536
+"""The farthest that a table of relative positions may reach, and where text is cut if nothing else limits it."""
 
 Epsilon = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -54,8 +55,6 @@ class NetworkConfig(BaseConfig):
 
     heads: ClassVar[tuple[str, ...]] = CLASSIFIERS
     """Those that the family has."""
-    fixed: ClassVar[Mapping[str, Any]] = {}
-    """Settings that would change the computation, and the one value of each that is built."""
 
     @property
     def prefix(self) -> str:
@@ -64,9 +63,12 @@ class NetworkConfig(BaseConfig):
 
     def check(self) -> None:
         """Raises InputError for a setting that is not built."""
-        for name, built in self.fixed.items():
-            if (given := (self.model_extra or {}).get(name)) not in (None, built):
-                only = "" if built is None else f", only {built!r}"
+
+    def require(self, **built: Any) -> None:
+        """Settings that would change the computation, each with the one value that is built, or None for none."""
+        for name, value in built.items():
+            if (given := (self.model_extra or {}).get(name)) not in (None, value):
+                only = "" if value is None else f", only {value!r}"
                 raise InputError(f"{name} {given!r} is not supported in a {self.model_type} model{only}")
 
 

@@ -41,6 +41,8 @@ class AddedTokens:
         own = [one for key, one in settings.items() if key.endswith("_token") and isinstance(one, str)]
         declared = list(extra.values() if isinstance(extra, dict) else extra or ())
         listed = declared or settings.get("additional_special_tokens") or (kind.extra_tokens if kind else ())
+        if kind and kind.has_sentinels and not any("<extra_id_" in _token(one).content for one in listed):
+            listed = [*listed, *(f"<extra_id_{number}>" for number in range(config.extra_ids))]
         specials = [*self.roles.values(), *(_token(one, special=True) for one in (*own, *listed))]
         if is_legacy and files.has(name := join(folder, "added_tokens.json")):
             contents = {_token(one).content for one in declared} | {one.content for one in self.roles.values()}

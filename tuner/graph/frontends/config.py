@@ -13,15 +13,15 @@ def read_config(files: Files, folder: str) -> NetworkConfig:
     if not files.has(name):
         raise InputError(f"the model has no {name}")
     base = files.settings(name, BaseConfig)
-    if base.auto_map:
-        raise InputError(
-            "the model needs code of its own (config.json has auto_map), which ragtune never runs; export it to ONNX"
-        )
     if base.model_type not in FAMILIES:
+        code = (
+            " It brings code of its own (config.json has auto_map), which ragtune never runs." if base.auto_map else ""
+        )
         raise InputError(
-            f"the model type {base.model_type!r} is not supported; the types are {', '.join(FAMILIES)}. "
+            f"the model type {base.model_type!r} is not supported; the types are {', '.join(FAMILIES)}.{code} "
             "Another encoder may work as an ONNX export"
         )
     config = files.settings(name, FAMILIES[base.model_type].config_class)
+    config.require(quantization_config=None, per_layer_config=None)
     config.check()
     return config

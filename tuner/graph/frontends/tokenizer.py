@@ -9,10 +9,13 @@ from tuner.graph.architectures.config import BaseConfig
 from tuner.graph.frontends.added_tokens import AddedTokens, Vocabulary
 from tuner.graph.frontends.files import Files, join
 from tuner.graph.frontends.tokenizer_classes import (
+    GENERIC,
     Json,
     TokenizerClass,
     TokenizerConfig,
+    class_name,
     class_of,
+    ends_framing,
     framing,
     without_token_types,
 )
@@ -36,14 +39,18 @@ def read_settings(files: Files, folder: str) -> tuple[TokenizerConfig, BaseConfi
 
 def read_tokenizer(files: Files, folder: str) -> bytes | None:
     """None if the model has no tokenizer that can be read."""
-    config, model, class_name = read_settings(files, folder)
-    kind = class_of(class_name, model.model_type)
-    if (saved := _saved(files, folder, kind)) is None:
+    config, model, name = read_settings(files, folder)
+    in_file = _tokenizer_file(files, folder)
+    name = class_name(name, model.model_type, in_file or {})
+    kind = class_of(name, model.model_type)
+    if (saved := in_file or _vocabulary(files, folder, kind)) is None:
         return None
+    if in_file:
+        config.add_bos_token = config.add_eos_token = None  # transformers leaves the framing to that file.
     if kind and saved["model"].get("type", kind.model) != kind.model:
         kind = None  # The class could not take this vocabulary.
     # A class that is not known here may well give token types, so only a generic one is taken to give none.
-    is_generic = (class_name or "").removesuffix("Fast") in ("PreTrainedTokenizer", "TokenizersBackend")
+    is_generic = (name or "").removesuffix("Fast") in ("PreTrainedTokenizer", GENERIC)
     has_token_types = kind.has_token_types if kind else not is_generic
     if config.model_input_names is not None:
         has_token_types = "token_type_ids" in config.model_input_names
@@ -66,11 +73,18 @@ def _built(
     if kind:
         ids = {one["content"]: one["id"] for one in tokens}
         marks = {role: (one.content, ids[one.content]) for role, one in added.roles.items()}
-        framing_tokens = {marks[role][0] for role in kind.pair.split() if role in marks}
+        framing_tokens = {marks[role][0] for role in (kind.pair or "").split() if role in marks}
         if lacking := framing_tokens - {*vocabulary, *added.listed}:
             raise InputError(f"the model's vocabulary lacks the token {min(lacking)}")
         tokenizer = kind.stages(saved, config, marks["unk"][0] if "unk" in marks else "")
-        tokenizer["post_processor"] = framing(kind.pair, marks, has_token_types and kind.tells_texts_apart)
+        if kind.pair:
+            tokenizer["post_processor"] = framing(kind.pair, marks, has_token_types and kind.tells_texts_apart)
+        elif has_token_types:
+            tokenizer["post_processor"] = saved.get("post_processor")
+        else:
+            tokenizer["post_processor"] = without_token_types(
+                saved.get("post_processor") or ends_framing(config, marks)
+            )
         tokenizer["truncation"] = saved.get("truncation")
     else:
         tokenizer = dict(saved)
@@ -86,13 +100,17 @@ def _built(
     return tokenizer | {"added_tokens": tokens}
 
 
-def _saved(files: Files, folder: str, kind: TokenizerClass | None) -> Json | None:
-    """Older models have only the vocabulary."""
-    if files.has(name := join(folder, "tokenizer.json")):
-        saved = files.json(name)
-        if not isinstance(saved, dict) or not isinstance(saved.get("model"), dict):
-            raise InputError(f"the model's {name} describes no tokenizer")
-        return saved
+def _tokenizer_file(files: Files, folder: str) -> Json | None:
+    if not files.has(name := join(folder, "tokenizer.json")):
+        return None
+    saved = files.json(name)
+    if not isinstance(saved, dict) or not isinstance(saved.get("model"), dict):
+        raise InputError(f"the model's {name} describes no tokenizer")
+    return saved
+
+
+def _vocabulary(files: Files, folder: str, kind: TokenizerClass | None) -> Json | None:
+    """Older models have nothing else."""
     if kind and kind.model == "WordPiece" and files.has(name := join(folder, "vocab.txt")):
         return {"model": {"vocab": {token: number for number, token in enumerate(_lines(files, name))}}}
     if kind and kind.model == "BPE" and files.has(name := join(folder, "vocab.json")):

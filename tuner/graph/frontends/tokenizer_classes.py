@@ -6,11 +6,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 Json = dict[str, Any]
 Marks = Mapping[str, tuple[str, int]]
 """Special tokens and their ids, by role."""
+GENERIC = "TokenizersBackend"
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 class TokenizerConfig(BaseModel):
@@ -25,6 +29,11 @@ class TokenizerConfig(BaseModel):
     strip_accents: bool | None = None
     tokenize_chinese_chars: bool | None = None
     add_prefix_space: bool | None = None
+    add_bos_token: bool | None = None
+    add_eos_token: bool | None = None
+    legacy: bool | None = None
+    split_by_punct: bool | None = None
+    extra_ids: int = Field(100, ge=0, le=100_000)
 
 
 @dataclass(frozen=True)
@@ -35,13 +44,15 @@ class TokenizerClass:
     """From the saved tokenizer, the settings and the unknown token: the normalizer, pre-tokenizer and model."""
     tokens: Mapping[str, str | Json]
     """Its special tokens, by role."""
-    pair: str = "cls A sep sep B sep"
-    """The roles around two texts. Those around one end with the first role after A."""
+    pair: str | None = "cls A sep sep B sep"
+    """The roles around two texts. Those around one end with the first role after A. None keeps what the file says."""
     has_token_types: bool = False
     """Whether the model is given them, unless `model_input_names` says otherwise."""
     tells_texts_apart: bool = False
     """Whether a second text has the type 1."""
     extra_tokens: tuple[str, ...] = ()
+    has_sentinels: bool = False
+    """T5's `<extra_id_0>` and so on."""
 
 
 def _word_pieces(saved: Json, config: TokenizerConfig, unknown: str) -> Json:
@@ -66,14 +77,45 @@ def _byte_pairs(saved: Json, config: TokenizerConfig, unknown: str) -> Json:
     }
 
 
-def _unigrams(saved: Json, config: TokenizerConfig, unknown: str) -> Json:
-    normalizer = saved.get("normalizer") or {}
-    tables = [one for one in normalizer.get("normalizers", [normalizer]) if one.get("type") == "Precompiled"]
-    scheme = "never" if config.add_prefix_space is False else "always"
-    spaces = [{"type": "WhitespaceSplit"}, {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme}]
+def _qwen(saved: Json, config: TokenizerConfig, unknown: str) -> Json:
+    stages = _byte_pairs(saved, config, unknown)
+    words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated", "invert": False}
+    splitters = [words, stages["pre_tokenizer"] | {"use_regex": False}]
+    return stages | {"normalizer": {"type": "NFC"}, "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters}}
+
+
+def _pairs_with_byte_fallback(saved: Json, unknown: str | None) -> Json:
+    pairs = {"type": "BPE", "vocab": saved["model"]["vocab"], "merges": saved["model"]["merges"]}
+    return pairs | {"unk_token": unknown, "fuse_unk": True, "byte_fallback": True}
+
+
+def _metaspace(scheme: str, *, split: bool = True) -> Json:
+    return {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": split}
+
+
+def _llama(saved: Json, config: TokenizerConfig, unknown: str) -> Json:
+    scheme = "never" if config.add_prefix_space is False else "always" if config.legacy else "first"
+    return {"pre_tokenizer": _metaspace(scheme, split=False), "model": _pairs_with_byte_fallback(saved, None)}
+
+
+def _gemma(saved: Json, config: TokenizerConfig, unknown: str) -> Json:
     return {
-        "normalizer": tables[0] if tables else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": spaces},
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"},
+        "model": _pairs_with_byte_fallback(saved, unknown),
+    }
+
+
+def _character_table(saved: Json) -> Json | None:
+    """SentencePiece's normalisation."""
+    normalizer = saved.get("normalizer") or {}
+    return next((one for one in normalizer.get("normalizers", [normalizer]) if one.get("type") == "Precompiled"), None)
+
+
+def _unigrams(saved: Json, config: TokenizerConfig, unknown: str) -> Json:
+    scheme = "never" if config.add_prefix_space is False else "always"
+    return {
+        "normalizer": _character_table(saved),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, _metaspace(scheme)]},
         "model": {"type": "Unigram", "vocab": saved["model"]["vocab"], "unk_id": 3, "byte_fallback": False},
     }
 
@@ -84,13 +126,39 @@ def _unigrams_with_own_unknown(saved: Json, config: TokenizerConfig, unknown: st
     return stages
 
 
+def _t5(saved: Json, config: TokenizerConfig, unknown: str) -> Json:
+    stages = _unigrams(saved, TokenizerConfig(), unknown)
+    stages["model"]["unk_id"] = 2
+    return stages
+
+
+def _deberta(saved: Json, config: TokenizerConfig, unknown: str) -> Json:
+    def one_space(pattern: str) -> Json:
+        return {"type": "Replace", "pattern": {"Regex": pattern}, "content": " "}
+
+    strip = {"type": "Strip", "strip_left": False, "strip_right": True}
+    normalizers = [{"type": "Lowercase"}] if config.do_lower_case else []
+    if table := _character_table(saved):
+        normalizers += [table, strip, one_space(" {2,}")]
+    else:
+        normalizers += [one_space(r"\s{2,}|[\n\r\t]"), {"type": "NFC"}, strip]
+    splitters = [{"type": "Punctuation", "behavior": "Isolated"}] if config.split_by_punct else []
+    splitters.append(_metaspace("first" if config.add_prefix_space is False else "always"))
+    vocabulary = saved["model"]["vocab"]
+    unknown_id = vocabulary.index([unknown, 0]) if [unknown, 0] in vocabulary else 1
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
+        "model": {"type": "Unigram", "vocab": vocabulary, "unk_id": unknown_id, "byte_fallback": False},
+    }
+
+
 _BRACKETED = {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
 _ANGLED = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"}
 _MASK_WITH_ITS_SPACE: Json = {"mask": {"content": "<mask>", "lstrip": True}}
 
-_BERT = TokenizerClass(
-    "WordPiece", _word_pieces, _BRACKETED, "cls A sep B sep", has_token_types=True, tells_texts_apart=True
-)
+_BERT_PAIR = "cls A sep B sep"
+_BERT = TokenizerClass("WordPiece", _word_pieces, _BRACKETED, _BERT_PAIR, has_token_types=True, tells_texts_apart=True)
 _ROBERTA = TokenizerClass("BPE", _byte_pairs, _ANGLED)
 _XLM_ROBERTA = TokenizerClass("Unigram", _unigrams, _ANGLED, "bos A eos eos B eos")
 _CLASSES = {
@@ -105,13 +173,45 @@ _CLASSES = {
         tokens=_ANGLED | _MASK_WITH_ITS_SPACE,
         extra_tokens=("<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED"),
     ),
+    "gpt2": TokenizerClass("BPE", _byte_pairs, dict.fromkeys(("unk", "bos", "eos"), "<|endoftext|>"), None),
+    "qwen2": TokenizerClass("BPE", _qwen, dict.fromkeys(("unk", "eos", "pad"), "<|endoftext|>"), None),
+    "llama": TokenizerClass("BPE", _llama, {role: _ANGLED[role] for role in ("unk", "bos", "eos")}, None),
+    "gemma": TokenizerClass("BPE", _gemma, {role: f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")}, None),
+    "t5": TokenizerClass(
+        "Unigram", _t5, {role: _ANGLED[role] for role in ("unk", "eos", "pad")}, "A eos B eos", has_sentinels=True
+    ),
+    "debertav2": replace(_BERT, model="Unigram", stages=_deberta, tokens=_BRACKETED | {"bos": "[CLS]", "eos": "[SEP]"}),
 }
 _BY_MODEL_TYPE = {
     **_CLASSES,
     **dict.fromkeys(("distilbert", "ernie", "megatron-bert", "nomic_bert"), _BERT),
     **dict.fromkeys(("data2vec-text", "roberta-prelayernorm"), _ROBERTA),
     **dict.fromkeys(("xlm-roberta", "xmod", "gte", "jina_embeddings_v3"), _XLM_ROBERTA),
+    "qwen3": _CLASSES["qwen2"],
+    "gemma3_text": _CLASSES["gemma"],
+    "deberta-v2": _CLASSES["debertav2"],
 }
+
+
+def class_name(name: str | None, model_type: str, saved: Json) -> str | None:
+    """The class that transformers takes in place of `name`, which many published files have wrong."""
+    if model_type == "qwen2":
+        return "Qwen2Tokenizer"
+    if model_type == "modernbert" or (model_type == "llama" and not name):
+        return GENERIC
+    is_llama = (name or "").removesuffix("Fast") == "LlamaTokenizer"
+    return (
+        GENERIC
+        if is_llama and any(_is_byte_level(saved.get(stage)) for stage in ("pre_tokenizer", "decoder"))
+        else name
+    )
+
+
+def _is_byte_level(stage: Any) -> bool:
+    if not isinstance(stage, dict):
+        return False
+    parts = stage.get("pretokenizers") or stage.get("decoders")
+    return any(map(_is_byte_level, parts)) if isinstance(parts, list) else stage.get("type") == "ByteLevel"
 
 
 def class_of(name: str | None, model_type: str) -> TokenizerClass | None:
@@ -138,11 +238,19 @@ def framing(pair: str, marks: Marks, has_token_types: bool) -> Json:
     }
 
 
+def ends_framing(config: TokenizerConfig, marks: Marks) -> Json:
+    """The post-processor of a class without a framing of its own, for a vocabulary that comes without one."""
+    first = ["bos"] if config.add_bos_token and "bos" in marks else []
+    last = ["eos"] if config.add_eos_token and "eos" in marks else []
+    processor = framing(" ".join([*first, "A", *last, *first, "B", *last]), marks, False)
+    return processor | {"single": processor["pair"][: len(processor["pair"]) // 2]}
+
+
 def without_token_types(processor: Json) -> Json:
     """A saved post-processor, for a class that gives the model no token types."""
     match processor.get("type"):
         case "BertProcessing":
-            return framing(_BERT.pair, {role: tuple(processor[role]) for role in ("cls", "sep")}, False)
+            return framing(_BERT_PAIR, {role: tuple(processor[role]) for role in ("cls", "sep")}, False)
         case "TemplateProcessing":
             pair = [{kind: one | {"type_id": 0} for kind, one in part.items()} for part in processor["pair"]]
             return processor | {"pair": pair}
@@ -151,5 +259,4 @@ def without_token_types(processor: Json) -> Json:
             return without_token_types(framers[0]) if len(framers) == 1 else processor
         case "RobertaProcessing":
             return processor
-    bare = framing("A B", {}, False)  # There is none, or ByteLevel, which only trims offsets.
-    return bare | {"single": bare["pair"][:1]}
+    return ends_framing(TokenizerConfig(), {})  # There is none, or ByteLevel, which only trims offsets.
