@@ -9,6 +9,7 @@ import numpy as np
 from ragtune.errors import InputError
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.text import TextCodec
+from ragtune.runtime.text_settings import HIDDEN_KEYS, PROMPT_MASK
 from tuner.graph.compiler import compile_graph
 from tuner.graph.frontends import Imported
 
@@ -35,25 +36,29 @@ def sample_inputs(imported: Imported, lengths: Sequence[int] = ()) -> dict[str, 
     longest = min(steps.max_length or max([128, *lengths]), _LONGEST, imported.padded_length or _LONGEST)
     usual = np.quantile(lengths, (0.1, 0.5, 0.9), method="nearest").tolist() if len(lengths) else []
     chosen = [min(max(int(length), 1), longest) for length in (*_LENGTHS, longest, *usual)]
+    # The original takes no such input.
+    taken = [each for each in steps.inputs if each.name != PROMPT_MASK]
     random = np.random.default_rng(0)
     sequences: list[dict[str, Array]] = []
     for length in chosen:
         sequence: dict[str, Array] = {}
-        for each in steps.inputs:
+        for each in taken:
             value = steps.values[each.name]
             if value.dtype == "float32":
                 sequence[each.name] = random.standard_normal((length, *value.sizes), np.float32)
+            elif each.name == HIDDEN_KEYS:
+                sequence[each.name] = (np.arange(length) > length // 2).astype(np.int64)
             else:
                 ids = np.setdiff1d(np.arange(each.below or 1), imported.masked_ids.get(each.name, ()))
                 sequence[each.name] = random.choice(ids, length)
         sequences.append(sequence)
     if texts := _from_text(imported, chosen, longest):
         # Ids outside a table are the tokenizer's fault, and embed() will say so.
-        below = {each.name: each.below or np.inf for each in steps.inputs}
+        below = {each.name: each.below or np.inf for each in taken}
         if all(name in text and (text[name] < below[name]).all() for text in texts for name in below):
             sequences = texts
     name = steps.inputs[0].name
-    inputs = {each.name: np.concatenate([sequence[each.name] for sequence in sequences]) for each in steps.inputs}
+    inputs = {each.name: np.concatenate([sequence[each.name] for sequence in sequences]) for each in taken}
     return inputs | {"offsets": np.cumsum([0, *(len(sequence[name]) for sequence in sequences)], dtype=np.int64)}
 
 
@@ -69,5 +74,9 @@ def _from_text(imported: Imported, lengths: Sequence[int], longest: int) -> list
         words = " ".join(_SENTENCES[(number + at) % len(_SENTENCES)] for at in range(1 + length // 8)).split()
         text = " ".join(words[:length])
         query = _SENTENCES[number % 2 * 4]
-        sequences.append(codec.pairs([(query, text)]) if imported.text.score else codec.texts([text]))
+        if imported.text.tokens and number % 2:
+            tokens = codec.encode([(text,)], imported.text.prompts.get("query", ""), "query")
+        else:
+            tokens = codec.samples([(query, text) if imported.text.score else (text,)])
+        sequences.append({HIDDEN_KEYS: np.zeros_like(tokens["input_ids"])} | tokens)
     return [sequence for sequence in sequences if len(sequence["input_ids"])]

@@ -15,7 +15,7 @@ class Imported:
     """Packed if it came from safetensors, and still padded if it came from ONNX."""
     text: Text | None = None
     tokenizer: bytes | None = None
-    """Both are None for a model that came without a tokenizer, or that has no output for `embed` or `score`."""
+    """Both are None for a model that came without a tokenizer, or that has no output that answers a text."""
     padded_length: int | None = None
     """The one length that an ONNX file takes, if it was exported so."""
     masked_ids: Mapping[str, int] = field(default_factory=dict)
