@@ -143,7 +143,7 @@ def _one_column(text: str, name: str, wanted: Sequence[str], is_table: bool, may
                 rows = unquoted
                 break
     for at, (_, cells) in enumerate(rows[:_LOWEST_HEADER]):
-        is_first = at == 0 or rows[at][0] > rows[at - 1][0] + 1
+        is_first = at == 0 or rows[at][0] > rows[at - 1][0] + 1 or rows[at - 1][1][0].startswith("#")
         is_word = at == 0 and " " not in cells[0] and _heads(cells[0], [row[0] for _, row in rows[1:_SAMPLE]])
         if _has_wanted_name(cells, wanted) or (is_first and is_usual_name(cells[0])) or is_word:
             return _table(cells, rows[at + 1 :], name, has_header=True)

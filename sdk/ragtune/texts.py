@@ -30,7 +30,14 @@ _TWO_WORDS = re.compile(r"[^\W\d_]\S*\s+(\S+\s+)*?\S*[^\W\d_]|[^\x00-\u2e7f]{2}"
 
 
 class NumbersError(InputError):
-    """A file that was given as texts holds only numbers."""
+    """What was given as texts is only numbers. `cause` lets a caller with no command line give its own advice."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}: if they are lengths, give the file to --lengths")
+        self.cause = cause
+
+    def __reduce__(self) -> tuple[type[NumbersError], tuple[str]]:
+        return NumbersError, (self.cause,)
 
 
 @dataclass(frozen=True)
@@ -97,7 +104,7 @@ def _check_size(size: int, name: str) -> None:
 
 def _only_numbers(name: str, columns: Sequence[str]) -> NumbersError:
     where = f" in {listing(columns)}" if columns else ""
-    return NumbersError(f"{name} holds numbers{where}, not texts: if they are lengths, give the file to --lengths")
+    return NumbersError(f"{name} holds numbers{where}, not texts")
 
 
 @contextlib.contextmanager
@@ -111,7 +118,8 @@ def _open(data: bytes, name: str, wanted: Sequence[str]) -> Iterator[_Table]:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"ARROW1")):
         raise InputError(f"{name} is a workbook, an archive or Arrow: save the texts as text, CSV, JSON or Parquet")
     text, suffix = files.decode(data, name), PurePath(name.lower().removesuffix(".gz")).suffix
-    bare = files.without_leading_comments(files.without_fence(text))
+    text = files.without_fence(text) if text.rstrip().endswith("```") else text
+    bare = files.without_leading_comments(text)
     if _is_json(bare.strip(), suffix):
         yield _from_json(bare, name)
         return

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,15 +13,18 @@ from starlette.requests import ClientDisconnect
 
 from db import uploads
 from ragtune.calibration import parse_samples
+from ragtune.columns import ColumnError, listing
 from ragtune.errors import InputError
+from ragtune.texts import parse_texts
 from service.api.access import User
 from service.api.paging import Page, Window
 from service.api.parameters import PRINTABLE, Key, TheService
+from service.context import Service
 from service.errors import NotFound
 from service.lookup import find_job
-from service.models.importing import IMPORTS, add_variant, import_upload
+from service.models.importing import IMPORTS, add_texts, add_variant, import_upload
 from service.models.variants import find_upload, graph_of
-from service.models.views import CalibrationView, ModelView, ProfileView
+from service.models.views import CalibrationView, ModelView, ProfileView, TextsView
 from service.policies import job_policy
 
 router = APIRouter(prefix="/v1", tags=["models"])
@@ -99,6 +103,30 @@ async def calibrate_model(
             return CalibrationView(digest=operator["calibration"], layers=graph_of(session, operator).steps.calibration)
 
     return await asyncio.wrap_future(IMPORTS.submit(work, await request.body()))
+
+
+@router.post("/models/{digest}/texts", openapi_extra={"requestBody": {"content": _FILE}})
+async def upload_texts(
+    service: TheService,
+    digest: Key,
+    request: Request,
+    name: Annotated[str, Query(max_length=300, pattern=PRINTABLE, description="The file's.")] = "the list of texts",
+    column: Annotated[list[str] | None, Query(description="Their column. A second makes pairs.")] = None,
+) -> TextsView:
+    """Keep texts for a model: one a line, CSV, JSON, JSON lines or Parquet. `digest` is the operator's `texts`."""
+    try:
+        return await receive_texts(service, digest, request, name, column or ())
+    except ColumnError as error:
+        advice = f"choose with ?column= from {listing(error.choices)}" if error.choices else "leave ?column= out"
+        raise InputError(f"{error.cause}: {advice}") from None
+
+
+async def receive_texts(
+    service: Service, digest: str, request: Request, name: str, columns: Sequence[str]
+) -> TextsView:
+    """They are read first, so that a fault in the file is told without waiting for another's import."""
+    samples = await run_in_threadpool(parse_texts, await request.body(), name, columns)
+    return await asyncio.wrap_future(IMPORTS.submit(add_texts, service, digest.lower(), samples))
 
 
 @router.get("/jobs/{id}/kernels")

@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 
 
 class OneOperator:
-    opening = "building and checking the default schedule"
-    """What a job does before it has a result."""
     has_original = False
+
+    def opening(self, job: Job) -> str:
+        """What a job does before it has a result."""
+        return "building and checking the default schedule"
 
     def needs_cpu_too(self, backend: str | None) -> bool:
         """Whether a job on this `--backend` needs a CPU's board beside that one."""
@@ -40,8 +42,13 @@ class OneOperator:
 
 
 class WholeModel:
-    opening = "building each kernel's default schedule, and checking the whole model"
     has_original = True
+
+    def opening(self, job: Job) -> str:
+        if job.get("quality") and not any(plan.chosen for plan in job.frontier):
+            timed = f" (plans timed so far: {len(job.frontier)})" if job.frontier else ""
+            return f"choosing each layer's precision{timed}"
+        return "building each kernel's default schedule, and checking the whole model"
 
     def needs_cpu_too(self, backend: str | None) -> bool:
         return backend is not None and not backend_of(backend).hosts_models

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,16 @@ from service.cli.kernel_results import phases, print_ending, result_rows
 from service.cli.output import duration, print_table
 
 _LONGEST_LABEL = 44
+_NUMBER = re.compile(r"(?<![^._/])\d+(?=[._/])")
+"""A block's, as in `encoder.layer.3.output`."""
+_TEXT_CALLS = {
+    "embed": "vectors = model.embed(texts)",
+    "score": "scores = model.score(pairs)",
+    "classify": "labels = model.classify(texts)",
+    "tag": "entities = model.tag(texts)",
+    "embed_sparse": "weights = model.embed_sparse(texts)",
+    "embed_tokens": "vectors = model.embed_tokens(texts)",
+}
 
 
 def print_model_job(job: Job, out: Path | None) -> None:
@@ -26,16 +38,74 @@ def print_model_job(job: Job, out: Path | None) -> None:
             [
                 *result_rows(result, "schedules"),
                 ("checked", f"against {check.reference}: error {check.error:.1e}, cosine {check.least_cosine:.6f}"),
+                *_quality_rows(job),
                 ("workload", job.workload_hash),
                 ("time spent", phases(job)),
             ]
         )
         click.echo()
         _print_kernels(profile.kernels, profile.get("between_seconds") or 0.0, result.timing)
-    if layers := next(iter(profiles.values())).calibration:
+    if job.get("quality"):
+        _print_frontier(job.frontier, job.quality.metric)
+        _print_layers(job.layers)
+    elif layers := next(iter(profiles.values())).calibration:
         click.echo()
         print_table([("LAYER", "INT8 ERROR ON THE SAMPLES"), *((one.layer, f"{one.error:.2%}") for one in layers)])
     _print_usage(job, out)
+
+
+def _quality_rows(job: Job) -> list[tuple[str, str]]:
+    if not job.get("quality"):
+        return []
+    quality = job.quality
+    if quality.measured is None:
+        return [("quality", f"{quality.asked} asked; not measured")]
+    found = f"{_closeness(quality.measured)} on {quality.held_out:,} held-out texts"
+    rows = [("quality", f"{quality.asked} asked; {quality.metric} to float32 of {found}")]
+    if quality.top10_overlap is not None:
+        rows.append(("rankings", f"{quality.top10_overlap:.1%} of float32's top 10 stay in the top 10"))
+    return rows
+
+
+def _closeness(value: float) -> str:
+    return f"{value:.6f}"
+
+
+def _print_frontier(plans: Sequence[Any], metric: str) -> None:
+    if not plans:
+        return
+    slowest = max(plan.seconds for plan in plans)
+    rows: list[Sequence[object]] = [("PLAN", "TIME", "SPEED", metric.upper(), "")]
+    for plan in sorted(plans, key=lambda plan: -plan.seconds):
+        figures = duration(plan.seconds), f"{slowest / plan.seconds:.2f}x", _closeness(plan.quality)
+        rows.append((plan.name, *figures, "chosen" if plan.chosen else ""))
+    click.echo()
+    print_table(rows)
+
+
+def _print_layers(layers: Sequence[Any]) -> None:
+    """Layers whose names differ only in their block's number share a row, if they share a precision."""
+    blocks: dict[str, dict[str, list[int]]] = {}
+    for one in layers:
+        number = _NUMBER.search(one.layer)
+        choice = one.precision + ("" if one.smoothing is None else ", smoothed")
+        numbers = blocks.setdefault(_NUMBER.sub("*", one.layer, count=1), {}).setdefault(choice, [])
+        numbers += [int(number[0])] if number else []
+    rows = [
+        (name, choice, _ranges(numbers)) for name, by_choice in blocks.items() for choice, numbers in by_choice.items()
+    ]
+    if rows:
+        click.echo()
+        print_table([("LAYER", "PRECISION", "WHERE * IS"), *rows])
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    """As in `0-2, 5`."""
+    ranges = []
+    for _, run in itertools.groupby(enumerate(sorted(set(numbers))), key=lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in run)
+        ranges.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return ", ".join(ranges)
 
 
 def _print_kernels(kernels: Sequence[Any], between: float, timing: str | None) -> None:
@@ -60,5 +130,5 @@ def _print_usage(job: Job, out: Path | None) -> None:
         click.echo(f"\nimport ragtune\nmodel = ragtune.load({str(out)!r})")
         if all(name.isidentifier() for name in names):
             click.echo(f"out = model({', '.join(f'{name}={name}' for name in (*names, 'offsets'))})")
-        if text and (text.embedding or text.score):
-            click.echo("scores = model.score(pairs)" if text.score else "vectors = model.embed(texts)")
+        if text and (text.embedding or text.score or text.method != "embed"):
+            click.echo(_TEXT_CALLS[text.method])

@@ -51,7 +51,7 @@ def _describe(job: Job, total: int | None) -> str:
     if job.waiting_for:
         parts.append(f"waiting for {job.waiting_for}")
     elif not job.results:
-        parts.append(kind_of(job).opening)
+        parts.append(kind_of(job).opening(job))
     elif total and job.trials_done >= total:
         parts.append("timing the finalists")
     return "; ".join(parts)

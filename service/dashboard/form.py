@@ -4,15 +4,19 @@ import functools
 import json
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Query, Response
+from fastapi import APIRouter, Body, Query, Request, Response
 from pydantic import TypeAdapter
 
 from ragtune import Workload, files
 from ragtune.columns import ColumnError, listing
 from ragtune.errors import InputError
-from ragtune.lengths import Column, find_lengths
+from ragtune.lengths import Column, TextsError, find_lengths
 from ragtune.operators import Operator
+from ragtune.texts import NumbersError
 from service import lengths
+from service.api.models import receive_texts
+from service.api.parameters import Key, TheService
+from service.models.views import TextsView
 
 router = APIRouter()
 
@@ -49,10 +53,31 @@ def read_length_file(
     try:
         found = find_lengths(files.unpacked(data, name), name, chosen)
     except ColumnError as error:
-        advice = f"choose a Column from {listing(error.choices)}" if error.choices else "leave Column empty"
-        raise InputError(f"{error.cause}: {advice}") from None
+        raise InputError(_for_field(error, "Column")) from None
+    except TextsError as error:
+        doubt = error.doubt and f"{_for_field(error.doubt, 'Column')}. It also holds texts"
+        cause = doubt or f"{name} holds texts, not lengths"
+        raise InputError(f"{cause}: for a model, give those under Texts (on the command line, --texts)") from None
     response.headers["Ragtune-Columns"] = json.dumps(found.columns)
     return found.shapes
+
+
+@router.post("/models/{digest}/texts")
+async def read_text_file(
+    service: TheService, digest: Key, request: Request, name: str = "the file", column: _Names = None
+) -> TextsView:
+    """As the public route, with advice in the form's words."""
+    try:
+        return await receive_texts(service, digest, request, name, column or ())
+    except ColumnError as error:
+        raise InputError(_for_field(error, "Text column")) from None
+    except NumbersError as error:
+        raise InputError(f"{error.cause}: if they are lengths, give the file under Lengths") from None
+
+
+def _for_field(error: ColumnError, field: str) -> str:
+    advice = f"choose a {field} from {listing(error.choices)}" if error.choices else f"leave {field} empty"
+    return f"{error.cause}: {advice}"
 
 
 @router.post("/preview")

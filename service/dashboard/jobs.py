@@ -54,11 +54,13 @@ def analyse_job(
         job = find_job(session, id)
         task = _task_on(job, device) if job.tasks else None
         model = task_policy(task).overview(session, task, fold=calls != "all") if task else None
-        if model:
-            heaviest = max(model["kernels"], key=lambda one: one["seconds"] or 0)["kernel"]
-            task = _task_on(job, device, heaviest if kernel is None else kernel)
         classes = [one.device_class for one in job.own_tasks]
         place = {"device_classes": classes, "device_class": task and task.whole.device_class}
+        if model and model["kernels"]:
+            heaviest = max(model["kernels"], key=lambda one: one["seconds"] or 0)["kernel"]
+            task = _task_on(job, device, heaviest if kernel is None else kernel)
+        elif model:  # Its kernels follow from the precisions, which are still being chosen.
+            task = None
         return place | {"task": task and _analyse(session, task), "model": model}
 
 

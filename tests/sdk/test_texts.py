@@ -46,6 +46,7 @@ SAVED_AS = {
     "frame.csv": table([["", "Customer feedback"], *enumerate(TEXTS)]),
     "one column.csv": table([["text"], [""], *([text] for text in TEXTS)]),
     "one column by hand.csv": "sentence\n" + "\n".join(TEXTS),
+    "pasted.csv": "```csv\n# Exported in May\n" + table([["text"], *([text] for text in TEXTS)]) + "```\n",
     "no header.csv": table(enumerate(TEXTS)),
     "list.json": json.dumps([None, *TEXTS, " "]),
     "list": json.dumps([None, *TEXTS]),

@@ -42,7 +42,7 @@ export const clock = (moment) => new Date(moment).toLocaleString(undefined, { da
 /** An operator's short fields. Longer ones, such as an expression's, are shown in full on its workload's page. */
 export function fields(operator) {
   const named = Object.entries(operator).filter(([name, value]) => name !== "kind" && (typeof value !== "object" || name === "window"));
-  const parts = named.map(([name, value]) => (value === true ? name : `${name} ${["digest", "calibration"].includes(name) ? short(value) : value}`));
+  const parts = named.map(([name, value]) => (value === true ? name : `${name} ${["digest", "calibration", "texts"].includes(name) ? short(value) : value}`));
   return [...parts, ...(operator.compute?.slice(-1) ?? [])].join(" · ");
 }
 

@@ -10,6 +10,10 @@ export const withToken = () => (session.open ? "" : ", with your token in RAGTUN
 const TEXT_CALLS = {
   embed: 'vectors = model.embed(["a text", "another"])',
   score: 'scores = model.score([("a query", "a passage")])',
+  classify: 'labels = model.classify(["a text", "another"])',
+  tag: 'entities = model.tag(["a text", "another"])',
+  embed_sparse: 'weights = model.embed_sparse(["a text", "another"])',
+  embed_tokens: 'vectors = model.embed_tokens(["a text", "another"])',
 };
 
 function named(names) {

@@ -7,6 +7,7 @@ import { Usage } from "../usage.js";
 import { html, useQuery, useTitle, useWholeId } from "../view.js";
 import { BestSoFar, Importance, Predictions } from "./job-charts.js";
 import { Calibration, Graph, kernelName, TimeByKernel } from "./job-model.js";
+import { Quality } from "./job-quality.js";
 import { Trials } from "./job-trials.js";
 import { isLive, Progress } from "./jobs.js";
 
@@ -24,15 +25,15 @@ const PHASES = {
 export function Job({ id }) {
   const [query, change] = useQuery();
   const { data: job, error, reload } = useData(`/v1/jobs/${id}`, { every: (job) => isLive(job) && 1000 });
-  const version = job && `${job.state} ${job.trials_done} ${job.results.map((result) => result.best_seconds)}`;
+  const version = job && `${job.state} ${job.trials_done} ${job.frontier?.length} ${job.results.map((result) => result.best_seconds)}`;
   const found = useData(job && address(`/v1/dashboard/jobs/${id}`, { device: query.device, kernel: query.kernel, calls: query.calls }), { version });
   useTitle(job && `${words(job.operator.kind)} ${short(job.id)}`);
   useWholeId(job?.id);
   if (!job) return html`<${Pending} error=${error} />`;
   const { task, model } = found.data ?? {};
-  const kernel = model?.kernels[task.kernel];
+  const kernel = task && model?.kernels[task.kernel];
   const choose = (kernel) => change({ kernel: String(kernel), page: "", knob: "" });
-  const schedule = model ? kernel.schedule : job.results.find((result) => result.device_class === found.data?.device_class)?.schedule;
+  const schedule = model ? kernel?.schedule : job.results.find((result) => result.device_class === found.data?.device_class)?.schedule;
   const result = job.results.find((result) => result.device_class === found.data?.device_class);
   const threads = plural(job.threads, "thread");
   const detail = html`${[fields(job.operator), threads, `${job.strategy} search`].filter(Boolean).join(" · ")} · submitted <${When} at=${job.created_at} />`;
@@ -60,6 +61,7 @@ export function Job({ id }) {
       </div>`}
     ${result && html`<${Gains} found=${result} seconds=${result.best_seconds} />`}
     <${Figures} job=${job} task=${!model && task} result=${result} />
+    <${Quality} job=${job} live=${isLive(job)} />
     ${task && html`
       <div class="grid">
         ${model && html`
@@ -98,6 +100,7 @@ function Activity({ job, task }) {
   if (job.waiting_for) {
     return html`<p class="notice warn" role="status">Waiting for ${job.waiting_for}. <a href="/devices">See the devices</a>.</p>`;
   }
+  if (job.quality && !task?.kernels?.length) return html`<p class="notice live" role="status">Choosing each layer's precision…</p>`;
   const doing = { searching: "Building, checking and timing schedules", finishing: "Timing the finalists on batches that the search never saw" };
   return html`<p class="notice live" role="status">${doing[task?.state] ?? "Building and checking the default schedule"}…</p>`;
 }

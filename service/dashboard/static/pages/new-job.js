@@ -13,20 +13,61 @@ function batchSizeOf(text) {
   return Object.fromEntries(parts.map(([size, weight]) => [size, weight ?? 1]));
 }
 
-/** The form's workload, and where its lengths came from. Nothing if it has none. */
-async function read(schema, form) {
+const described = (file, used) => `${file.name}${used.length ? `, column${used.length > 1 ? "s" : ""} ${used.join(" and ")}` : ""}`;
+
+async function readLengths(form) {
   const file = form.file.name ? form.file : form.pasted.trim() && new File([form.pasted], "the pasted text");
-  if (!file) return {};
+  if (!file) return undefined;
   const pairs = form.column.includes("=") ? form.column.split(",").map((pair) => pair.split("=").map((name) => name.trim())) : [];
   const columns = pairs.length ? { argument: pairs.map((pair) => pair[0]), column: pairs.map((pair) => pair[1]) } : { column: form.column };
   const answer = await send(address("/v1/dashboard/lengths", { name: file.name, ...columns }), { method: "POST", body: file });
-  const [shapes, used] = [await answer.json(), JSON.parse(answer.headers.get("Ragtune-Columns"))];
-  if (form.batch_size.trim()) shapes.batch_size = batchSizeOf(form.batch_size);
-  const source = `${file.name}${used.length ? `, column${used.length > 1 ? "s" : ""} ${used.join(" and ")}` : ""}`;
-  return { workload: { operator: operatorOf(schema, form), shapes }, source };
+  return { shapes: await answer.json(), source: described(file, JSON.parse(answer.headers.get("Ragtune-Columns"))) };
 }
 
-function Preview({ lengths, source, error }) {
+/** The last texts that were sent. The service tokenises them, which is too slow to repeat for each edit. */
+let sent = {};
+
+async function readTexts(form) {
+  const [file, model] = [form.texts, form["operator.digest"]];
+  if (!file?.name) return undefined;
+  if (!model) throw new Error("choose or upload the model, whose tokenizer gives the texts' lengths");
+  if (form.pair_column.trim() && !form.text_column.trim()) throw new Error("for pairs, name both of their columns");
+  const column = [form.text_column.trim(), form.pair_column.trim()].filter(Boolean);
+  const path = address(`/v1/dashboard/models/${model}/texts`, { name: file.name, column });
+  const key = [path, file.size, file.lastModified].join();
+  if (sent.key !== key) sent = { key, answer: post(path, file) };
+  const found = await sent.answer.catch((error) => {
+    sent = {};
+    throw error;
+  });
+  return { ...found, source: `the ${found.pairs ? "pairs" : "texts"} in ${described(file, column)}` };
+}
+
+/** The form's workload, and where its lengths came from. Nothing if it has none. Lengths replace the texts' own. */
+async function read(schema, form) {
+  const texts = await readTexts(form);
+  if (form.quality && !texts) throw new Error("a quality is measured on your texts: choose a file of them");
+  const found = (await readLengths(form)) ?? texts;
+  if (!found) return {};
+  const shapes = { ...found.shapes, ...(form.batch_size.trim() && { batch_size: batchSizeOf(form.batch_size) }) };
+  const operator = { ...operatorOf(schema, form), texts: texts?.digest, quality: form.quality ? Number(form.quality) : undefined };
+  return { workload: { operator, shapes }, source: found.source };
+}
+
+const Texts = ({ edited }) => html`
+  <${Card} wide title="Texts" hint="They give the lengths, int8's calibration, and the samples on which a quality is measured.">
+    <div class="fields" onChange=${edited}>
+      <${Field} wide label="File of texts" hint="One a line, CSV, JSON, JSON lines or Parquet."><input type="file" name="texts" /><//>
+      <${Field} label="Text column"><input name="text_column" placeholder="automatic" /><//>
+      <${Field} label="Second column" hint="For pairs, as a reranker takes."><input name="pair_column" placeholder="none" /><//>
+      <${Field} label="Quality" hint="The least cosine to float32, such as 0.999. The search then picks the precisions.">
+        <input type="number" name="quality" min="0" max="1" step="any" placeholder="none" />
+      <//>
+    </div>
+  <//>`;
+
+function Preview({ lengths, source, error, busy }) {
+  if (busy) return html`<p class="loading" role="status">Reading the texts…</p>`;
   if (error) return html`<${Problem} error=${error} />`;
   if (!lengths) return html`<${Empty} title="No lengths yet"><p>Choose a file or paste some, and their histogram shows here.</p><//>`;
   const [first] = lengths.arguments;
@@ -54,9 +95,11 @@ export function NewJob() {
   useEffect(() => {
     if (!edits) return;
     let current = true;
+    const slow = typed().texts?.name && setTimeout(() => current && setPreview({ busy: true }), 300);
     read(schema, typed())
       .then(async ({ workload, source }) => ({ source, lengths: workload && (await post("/v1/dashboard/preview", workload)) }))
       .catch((error) => ({ error }))
+      .finally(() => clearTimeout(slow))
       .then((found) => current && setPreview(found));
     return () => void (current = false);
   }, [edits]);
@@ -74,7 +117,7 @@ export function NewJob() {
   const submit = submitting(work, async (form) => {
     if (uploading.current) throw new Error("the model is still being uploaded: start the job when it shows in the list");
     const { workload } = await read(schema, form);
-    if (!workload) throw new Error("choose a length file, or paste some lengths");
+    if (!workload) throw new Error(`choose ${kind === "model" ? "a file of texts or " : ""}a length file, or paste some lengths`);
     const number = (text) => (text === "" ? null : Number(text));
     const budget = { trials: number(form.trials), seconds: number(form.seconds) };
     const request = { workload, budget, devices: form.device ? [form.device] : [], threads: Number(form.threads), strategy: form.strategy, compare: Boolean(form.compare) };
@@ -104,7 +147,8 @@ export function NewJob() {
           ${fieldsOf(schema, kind).map((field) => html`<${OperatorField} key="${kind}.${field.name}" models=${models} ...${field} />`)}
         </div>
       <//>
-      <${Card} title="Lengths">
+      ${kind === "model" && html`<${Texts} edited=${edited} />`}
+      <${Card} title="Lengths" hint=${kind === "model" && "Without texts, or to replace their lengths."}>
         <div class="fields" onChange=${edited}>
           <${Field} wide label="Length file" hint="Text, CSV, JSON, .npy or Parquet, or a kernel's own record."><input type="file" name="file" /><//>
           <${Field} wide label="Or paste lengths"><textarea name="pasted" rows="2" placeholder="12, 40, 7, 31" onInput=${dropFile}></textarea><//>

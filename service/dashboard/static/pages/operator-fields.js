@@ -20,11 +20,14 @@ const SUGGESTED = {
   compute: '["out[b,d] = mean(i, x[i,d] * x[i,d])"]',
 };
 
+/** The form fills these from a file of texts, and the quality beside it. */
+const FROM_TEXTS = ["calibration", "texts", "quality"];
+
 /** The fields of one kind of operator, required ones first. */
 export function fieldsOf(schema, kind) {
   const resolved = (node) => (node.$ref ? schema.$defs[node.$ref.split("/").pop()] : node);
   const { properties, required } = resolved({ $ref: schema.discriminator.mapping[kind] });
-  const fields = Object.entries(properties).filter(([name]) => name !== "kind").map(([name, property]) => {
+  const fields = Object.entries(properties).filter(([name]) => name !== "kind" && !FROM_TEXTS.includes(name)).map(([name, property]) => {
     const node = resolved((property.anyOf ?? [property]).find((node) => node.type !== "null") ?? { const: null });
     return { name, node, fallback: property.default, required: required.includes(name) };
   });
