@@ -45,9 +45,8 @@ class WholeModel:
     has_original = True
 
     def opening(self, job: Job) -> str:
-        if job.get("quality") and not any(plan.chosen for plan in job.frontier):
-            timed = f" (plans timed so far: {len(job.frontier)})" if job.frontier else ""
-            return f"choosing each layer's precision{timed}"
+        if job.operator.get("quality") and not job.layers:
+            return "choosing each layer's precision"
         return "building each kernel's default schedule, and checking the whole model"
 
     def needs_cpu_too(self, backend: str | None) -> bool:

@@ -45,8 +45,8 @@ def print_model_job(job: Job, out: Path | None) -> None:
         )
         click.echo()
         _print_kernels(profile.kernels, profile.get("between_seconds") or 0.0, result.timing)
-    if job.get("quality"):
-        _print_frontier(job.frontier, job.quality.metric)
+    if job.operator.get("quality"):
+        _print_frontier(job.frontier, job.quality.metric or "quality")
         _print_layers(job.layers)
     elif layers := next(iter(profiles.values())).calibration:
         click.echo()
@@ -55,13 +55,12 @@ def print_model_job(job: Job, out: Path | None) -> None:
 
 
 def _quality_rows(job: Job) -> list[tuple[str, str]]:
-    if not job.get("quality"):
+    """A job in one precision has a measured quality too, if it was given texts."""
+    if not job.get("quality") or job.quality.measured is None:
         return []
     quality = job.quality
-    if quality.measured is None:
-        return [("quality", f"{quality.asked} asked; not measured")]
-    found = f"{_closeness(quality.measured)} on {quality.held_out:,} held-out texts"
-    rows = [("quality", f"{quality.asked} asked; {quality.metric} to float32 of {found}")]
+    found = f"{quality.metric} to float32 of {_closeness(quality.measured)} on {quality.held_out:,} held-out texts"
+    rows = [("quality", found if quality.asked is None else f"{found}; {quality.asked} was asked")]
     if quality.top10_overlap is not None:
         rows.append(("rankings", f"{quality.top10_overlap:.1%} of float32's top 10 stay in the top 10"))
     return rows

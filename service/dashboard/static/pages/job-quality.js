@@ -14,18 +14,20 @@ const loss = (quality) => Math.max(1 - quality, LEAST_LOSS);
 
 export function Quality({ job, live }) {
   if (!job.quality) return null;
-  const { asked, measured, metric, top10_overlap: overlap, held_out: heldOut } = job.quality;
-  const note = measured === null ? "not measured yet" : `on ${count(heldOut)} texts that the search never saw`;
+  const metric = job.quality.metric ?? "quality";
+  const { asked, measured, top10_overlap: overlap, held_out: heldOut } = job.quality;
+  const note = measured === null ? "not measured yet" : `${metric} to float32, on ${count(heldOut)} held-out texts`;
   return html`
     <dl class="stats">
-      <${Stat} label="Quality asked" note="the least ${metric} to float32">${asked}<//>
-      <${Stat} label="Quality measured" note=${note}><span class=${measured >= asked ? "gain" : ""}>${closeness(measured)}</span><//>
+      ${asked && html`<${Stat} label="Quality asked" note="the least that the bundle may have">${asked}<//>`}
+      <${Stat} label="Quality measured" note=${note}><span class=${asked && measured >= asked ? "gain" : ""}>${closeness(measured)}</span><//>
       <${Stat} label="Top-10 overlap" note="of float32's ten best matches, those that stay">${overlap === null ? "–" : percent(overlap)}<//>
     </dl>
-    <div class="grid">
-      <${Frontier} plans=${job.frontier} asked=${asked} metric=${metric} live=${live} />
-      <${Precisions} layers=${job.layers} chosen=${job.frontier.some((plan) => plan.chosen)} />
-    </div>`;
+    ${asked && html`
+      <div class="grid">
+        <${Frontier} plans=${job.frontier} asked=${asked} metric=${metric} live=${live} />
+        <${Precisions} layers=${job.layers} />
+      </div>`}`;
 }
 
 function Frontier({ plans, asked, metric, live }) {
@@ -57,13 +59,13 @@ function Frontier({ plans, asked, metric, live }) {
   return html`
     <${Card} title="Speed against quality" hint="Plans that were timed on the board, with their quality on the search's texts. Higher is faster, and left is closer to float32.">
       ${!plans.length ? html`<${Empty} title=${live ? "No plan is timed yet" : "No plan was timed"} />` : html`
-        <${Plot} label="Speed against quality, for ${plural(plans.length, "plan")}" make=${make} watch=${[JSON.stringify(plans)]} />
+        <${Plot} label="Speed against quality, for ${plural(plans.length, "plan")}" make=${make} watch=${[JSON.stringify(plans), metric]} />
         <${Table} slim label="Plans" columns=${["Plan", "~>Time", ">Speed", ">Quality"]} rows=${rows} />`}
     <//>`;
 }
 
 /** A row for the layers whose names differ only in their block's number. */
-function Precisions({ layers, chosen }) {
+function Precisions({ layers }) {
   const rows = Map.groupBy(layers, ({ layer }) => layer.replace(NUMBER, "*"));
   const counts = [...Map.groupBy(layers, ({ precision }) => precision)];
   const cell = ({ layer, precision, smoothing }) => {
@@ -72,7 +74,7 @@ function Precisions({ layers, chosen }) {
   };
   return html`
     <${Card} title="Precision by layer" hint="Each product and attention, numbered by its block. Point at one for its smoothing.">
-      ${!chosen || !layers.length ? html`<${Empty} title="No plan is chosen yet" />` : html`
+      ${!layers.length ? html`<${Empty} title="No plan is chosen yet" />` : html`
         <p class="precisions">${counts.map(([name, some]) => html`<span class="precision ${name}">${name}: ${count(some.length)}</span>`)}</p>
         ${[...rows].map(([name, some]) => html`
           <div key=${name}><p class="small anywhere">${name}</p><p class="precisions">${some.map(cell)}</p></div>`)}`}

@@ -25,7 +25,7 @@ const PHASES = {
 export function Job({ id }) {
   const [query, change] = useQuery();
   const { data: job, error, reload } = useData(`/v1/jobs/${id}`, { every: (job) => isLive(job) && 1000 });
-  const version = job && `${job.state} ${job.trials_done} ${job.frontier?.length} ${job.results.map((result) => result.best_seconds)}`;
+  const version = job && `${job.state} ${job.trials_done} ${job.frontier.length} ${job.results.map((result) => result.best_seconds)}`;
   const found = useData(job && address(`/v1/dashboard/jobs/${id}`, { device: query.device, kernel: query.kernel, calls: query.calls }), { version });
   useTitle(job && `${words(job.operator.kind)} ${short(job.id)}`);
   useWholeId(job?.id);
@@ -100,7 +100,7 @@ function Activity({ job, task }) {
   if (job.waiting_for) {
     return html`<p class="notice warn" role="status">Waiting for ${job.waiting_for}. <a href="/devices">See the devices</a>.</p>`;
   }
-  if (job.quality && !task?.kernels?.length) return html`<p class="notice live" role="status">Choosing each layer's precision…</p>`;
+  if (job.operator.quality && !job.layers.length) return html`<p class="notice live" role="status">Choosing each layer's precision…</p>`;
   const doing = { searching: "Building, checking and timing schedules", finishing: "Timing the finalists on batches that the search never saw" };
   return html`<p class="notice live" role="status">${doing[task?.state] ?? "Building and checking the default schedule"}…</p>`;
 }
