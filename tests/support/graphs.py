@@ -1,5 +1,7 @@
 """Building whole models in the test's own process, with default schedules."""
 
+import itertools
+
 import cpus
 import numpy as np
 
@@ -7,6 +9,7 @@ from ragtune import load
 from ragtune.runtime.model_bundle import pack_parameters, write_model_bundle
 from tuner.backends.fpga.backend import FpgaBackend
 from tuner.backends.fpga.parts import part_in
+from tuner.graph import blocks
 from tuner.graph.builder import Builder
 from tuner.graph.compiler import compile_graph
 from tuner.graph.evaluate import evaluate
@@ -69,3 +72,36 @@ def encoder(layers=2, width=32, heads=2, hidden=48, vocabulary=50, positions=40,
         x = norm(b.add("add", dense(mixed, width, width), x))
         x = norm(b.add("add", dense(b.add("gelu", dense(x, width, hidden)), hidden, width), x))
     return b.finish({"last_hidden_state": x, "sentence_embedding": b.add("pool", x, how="mean")})
+
+
+def decoder(layers=2, width=32, heads=4, kv_heads=2, size=8, hidden=48, pool="last", fused=False, norms=False, **mask):
+    """A Llama-like graph with random weights. `fused` stores q, k and v as one weight, and so gate and up."""
+    rng, b = np.random.default_rng(0), Builder()
+
+    def dense(x, outputs):
+        inputs = b.types[x].sizes[0]
+        return b.add("linear", x, b.constant(rng.standard_normal((outputs, inputs), np.float32) / inputs**0.5))
+
+    def several(x, *widths):
+        if not fused:
+            return [dense(x, each) for each in widths]
+        whole, ends = dense(x, sum(widths)), np.cumsum([0, *widths]).tolist()
+        return [b.add("slice", whole, axis=1, start=start, stop=stop) for start, stop in itertools.pairwise(ends)]
+
+    def norm(x, heads=1):
+        return blocks.rms_norm(b, x, rng.uniform(0.5, 1.5, b.types[x].sizes[0] // heads), 1e-6, heads)
+
+    def turned(x, heads):
+        return blocks.rotary(b, norm(x, heads) if norms else x, angles, heads)
+
+    ids = b.input("input_ids", TensorType((TOKENS,), "int64"))
+    x = b.add("gather", b.constant(rng.standard_normal((50, width))), ids)
+    angles = blocks.rotary_angles(b, 10000.0 ** -np.linspace(0, 1, size // 2, endpoint=False))
+    for _ in range(layers):
+        q, k, v = several(norm(x), heads * size, kv_heads * size, kv_heads * size)
+        q, k = turned(q, heads), turned(k, kv_heads)
+        mixed = blocks.attention(b, q, k, v, heads=heads, kv_heads=kv_heads, scale=size**-0.5, **mask)
+        x = b.add("add", x, dense(mixed, width))
+        x = b.add("add", x, dense(blocks.gated(b, *several(norm(x), hidden, hidden), "silu"), width))
+    x = norm(x)
+    return b.finish({"last_hidden_state": x, "sentence_embedding": b.add("pool", x, how=pool)})

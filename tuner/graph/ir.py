@@ -105,6 +105,16 @@ class Graph:
         """For each value that is read, the node after which it is no longer needed."""
         return {name: node.name for node in self.nodes for name in node.inputs}
 
+    def outputs_needing(self) -> dict[str, frozenset[str]]:
+        """For each value that some output needs, those outputs."""
+        found: dict[str, frozenset[str]] = {}
+        for output, name in self.output_values().items():
+            found[name] = found.get(name, frozenset()) | {output}
+        for node in reversed(self.nodes):
+            for name in node.inputs if node.name in found else ():
+                found[name] = found.get(name, frozenset()) | found[node.name]
+        return found
+
     def leaves(self, name: str) -> Iterator[str]:
         """The values inside a `tuple` node, however deep. Any other value is its own leaf."""
         node = next((node for node in self.nodes if node.name == name), None)

@@ -28,7 +28,7 @@ class ExpressionWriter:
         self._dims: dict[str, int | str] = {"i": "offsets"}
         self._inputs: dict[str, Any] = {}
         self._names: dict[tuple[str, str | None], str] = {}
-        self._head_sizes: dict[str, int] = {}
+        self.head_sizes: dict[str, int] = {}
         """For the values that are defined with one index for the head, and one for the place in it."""
         self._statements: list[str] = []
         for node in body.nodes:
@@ -61,13 +61,15 @@ class ExpressionWriter:
             name = self._names[value, index_into] = f"a{len(self._inputs):02}"
             self._inputs[name] = self._declaration(value, index_into)
             self.arguments[name] = value
-        if size := self._head_sizes.get(value):
+        if size := self.head_sizes.get(value):
             subscripts = [f"({subscripts[0]}) // {size}", f"({subscripts[0]}) % {size}"]
         return _term(self._names[value, index_into], [*([row] if row else self.row(value)), *subscripts])
 
-    def read_head(self, value: str, head: str, place: str, size: int, *, row: str = "") -> str:
-        """An element of a value whose one axis holds heads of this size, side by side."""
-        if self._head_sizes.get(value) == size:
+    def read_head(self, value: str, head: str, place: str, size: int, *, row: str = "", shift: int = 0) -> str:
+        """An element of a value whose one axis holds heads of this size, side by side. `shift` is added to the place."""
+        if shift:
+            place += f" + {shift}" if shift > 0 else f" - {-shift}"
+        if self.head_sizes.get(value) == size:
             return _term(self._names[value, None], [*([row] if row else self.row(value)), head, place])
         return self.read(value, [f"{head} * {size} + {place}"], row=row)
 
@@ -91,7 +93,7 @@ class ExpressionWriter:
     def define_heads(self, node: Node, term: str, head: str, place: str) -> None:
         """The node's one axis, as two indices. In memory that is the same."""
         self.define(node, term, [*self.row(node.name), head, place])
-        self._head_sizes[node.name] = int(self._dims[place])
+        self.head_sizes[node.name] = int(self._dims[place])
 
     def row(self, value: str) -> list[str]:
         """The index of its rows, if it has any."""

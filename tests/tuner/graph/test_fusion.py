@@ -109,7 +109,7 @@ def test_a_layer_is_seven_kernels_that_every_layer_shares():
 def test_two_products_never_share_a_kernel_and_arithmetic_does_not_fuse_into_one():
     b = Builder()
     x = b.add("exp", b.input("x", rows(8)))
-    gate, value = (b.add("linear", x, b.constant(RNG.standard_normal((6, 8)))) for _ in range(2))
+    gate, value = (b.add("linear", each, b.constant(RNG.standard_normal((6, 8)))) for each in (x, "x"))
     assert labels(b.finish({"out": b.add("multiply", b.add("silu", gate), value)})) == [
         "exp",
         "linear",

@@ -12,7 +12,7 @@
 | Role | Type | Meaning |
 |---|---|---|
 | `bias` | [heads, 2n - 1] | added to the score, by distance: the query's position less the key's |
-| `slopes` | [2, heads] | the bias grows by these with each step beyond its first end, and beyond its last, as in ALiBi |
+| `slopes` | [2, heads] | what the bias gains with each step beyond its first end, and beyond its last (ALiBi) |
 | `buckets` | int64 [2n - 1] | a row `r` by distance, clamped |
 | `by_query`, `by_key` | [rows, heads, R] | the query's or the key's element `r` is added to `q·k`, as in DeBERTa |
 | `keys` | int64 [T] | a token whose value is not 0 is hidden as a key |
@@ -175,7 +175,7 @@ def _express(writer: ExpressionWriter, node: Node) -> None:
         bucket = writer.read(extras["buckets"], [place], index_into=writer.axes(extras[role])[-1])
         product = f"({product} + {writer.read(extras[role], [h, bucket], row=j if role == 'by_key' else '')})"
     terms = attend(
-        lambda name, term: writer.let([h, row, j] if row == position else [row, h, j], term),
+        lambda name, term: writer.let([h, j] if "query" in node.attrs else [h, row, j], term),
         product=product,
         biases=_biases(writer, node, h, distance),
         value=writer.read_head(v, group, e, width, row=j),

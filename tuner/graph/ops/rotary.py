@@ -66,14 +66,25 @@ def _evaluate_rotary(node: Node, arrays: Sequence[Array], offsets: Array) -> Arr
     return result.reshape(x.shape)
 
 
+def _unsliced(writer: ExpressionWriter, value: str) -> tuple[str, int]:
+    """The value that this is a slice of, and where it starts. A slice that may be read past its ends would be copied."""
+    node = writer.body.by_name().get(value)
+    if node is None or node.op != "slice" or node.inputs[0] in writer.head_sizes:
+        return value, 0
+    return node.inputs[0], node.attrs["start"]
+
+
 def _express_rotary(writer: ExpressionWriter, node: Node) -> None:
     x, cos, sin = node.inputs
     size, width = head_size(node, writer.type(x)), writer.type(cos).sizes[0]
     h, d = writer.index("h", node.attrs["heads"]), writer.index("d", size)
     # Two reads at fixed distances are whole vectors. One read at a computed place would be a gather.
     leads, step = (f"{d} % 2 == 0", 1) if node.attrs.get("interleaved") else (f"{d} < {width // 2}", width // 2)
-    own, later, earlier = (writer.read_head(x, h, place, size) for place in (d, f"{d} + {step}", f"{d} - {step}"))
-    turned = f"{own} * {writer.read(cos, [d])} + where({leads}, {later}, {earlier}) * {writer.read(sin, [d])}"
+    x, start = _unsliced(writer, x)
+    own, later, earlier = (writer.read_head(x, h, d, size, shift=start + each) for each in (0, step, -step))
+    # A bare index must have its axis's size.
+    cos, sin = (writer.read(table, [d if width == size else f"{d} + 0"]) for table in (cos, sin))
+    turned = f"{own} * {cos} + where({leads}, {later}, {earlier}) * {sin}"
     writer.define_heads(node, turned if width == size else f"where({d} < {width}, {turned}, {own})", h, d)
 
 

@@ -28,7 +28,7 @@ def _infer_pool(node: Node, inputs: Sequence[Type]) -> Type:
 
 def _evaluate_pool(node: Node, arrays: Sequence[Array], offsets: Array) -> Array:
     how, (x,) = node.attrs["how"], arrays
-    result = np.zeros((len(offsets) - 1, *x.shape[1:]))
+    result = np.zeros((len(offsets) - 1, *x.shape[1:]), x.dtype)
     for segment, (start, stop) in enumerate(itertools.pairwise(offsets)):
         if stop > start:
             result[segment] = x[start:stop][_ENDS[how]] if how in _ENDS else getattr(np, how)(x[start:stop], axis=0)
@@ -48,6 +48,26 @@ register(
     infer=lambda node, inputs: TensorType((SEGMENTS, 1)),
     evaluate=lambda node, arrays, offsets: np.diff(offsets).astype(np.float64)[:, None],
     express=lambda writer, node: writer.define(node, "1.0 * len(i)"),
+)
+
+
+def _infer_zero_if_empty(node: Node, inputs: Sequence[Type]) -> Type:
+    (x,) = floats(node, inputs, 1)
+    if x.rows != SEGMENTS:
+        raise node.refusal(f"it takes a row for each sequence, not {x}")
+    return x
+
+
+def _express_zero_if_empty(writer: ExpressionWriter, node: Node) -> None:
+    writer.define(node, f"where(len(i) > 0, {writer.read(node.inputs[0], writer.axes(node.name))}, 0.0)")
+
+
+register(
+    "zero_if_empty",
+    pattern=Pattern.ELEMENTWISE,
+    infer=_infer_zero_if_empty,
+    evaluate=lambda node, arrays, offsets: np.where(np.diff(offsets) > 0, arrays[0].T, 0).T,
+    express=_express_zero_if_empty,
 )
 
 

@@ -1,0 +1,119 @@
+"""When only a sequence's first or last token is pooled, the last layer computes only that token's row.
+
+    pool(f(attention(q(x), k(x), v(x)), x))   becomes   f(attention(q(pool(x)), k(x), v(x)), pool(x))
+
+The nodes over all tokens stay for the outputs that need them, and both sets read the same parameters.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from tuner.graph.builder import Builder, rewrite
+from tuner.graph.ir import TOKENS, Graph, Node, TensorType, prune
+from tuner.graph.ops.attention import extras_of
+from tuner.graph.passes import graph_pass
+from tuner.graph.passes.projections import Projection, projections
+from tuner.graph.registry import Pattern, find
+
+_BY_ROW = (Pattern.ELEMENTWISE, Pattern.VIEW, Pattern.SHUFFLE, Pattern.ROW_REDUCTION, Pattern.TUPLE)
+_PRODUCTS = ("linear", "head_product", "attention")
+
+
+@graph_pass(52)
+def pool_early(graph: Graph) -> Graph:
+    for how in ("first", "last"):
+        if any(_is_pool(node, how) for node in graph.nodes):
+            graph = _push(_split_queries(prune(graph), how), how)
+    return graph
+
+
+def _is_pool(node: Node, how: str) -> bool:
+    return node.op == "pool" and node.attrs["how"] == how
+
+
+def _places_by_row(graph: Graph, node: Node) -> list[int]:
+    """The inputs of which a row of the result needs only its own row. None are, if the node mixes rows otherwise."""
+    if node.op == "attention":
+        extras = extras_of(node, range(len(node.inputs)))
+        return [0, extras["by_query"]] if "by_query" in extras else [0]
+    if find(node.op, "pattern") not in _BY_ROW and node.op not in (*_PRODUCTS, "concatenate"):
+        return []
+    kinds = enumerate(graph.types[name] for name in node.inputs)
+    return [place for place, kind in kinds if not isinstance(kind, TensorType) or kind.rows == TOKENS]
+
+
+def _plan(graph: Graph, how: str) -> dict[str, list[int]]:
+    """The nodes of which the pooled outputs need one row alone, each with the places of the inputs that it pools."""
+    needing, values = graph.outputs_needing(), graph.output_values()
+    pools = [node for node in graph.nodes if _is_pool(node, how)]
+    whole = {values[output] for pool in pools for output in needing[pool.name]}
+    wanted = {pool.inputs[0] for pool in pools}
+    plan = {}
+    for node in reversed(graph.nodes):
+        if _is_pool(node, how) or not (node.name in whole or node.name in wanted):
+            continue
+        places = [] if node.name in whole else _places_by_row(graph, node)
+        if places:
+            plan[node.name] = places
+        for place, name in enumerate(node.inputs):
+            (wanted if place in places else whole).add(name)
+    return plan
+
+
+def _push(graph: Graph, how: str) -> Graph:
+    plan = _plan(graph, how)
+    if not any(node.op in _PRODUCTS and node.name in plan for node in graph.nodes):
+        return graph
+    rows: dict[str, str] = {}
+
+    def row_of(builder: Builder, name: str) -> str:
+        if name not in rows:
+            source = builder.nodes.get(name)
+            if source and source.op == "tuple":
+                rows[name] = builder.add("tuple", *(row_of(builder, field) for field in source.inputs))
+            else:
+                is_tokens = builder.tensor_type(name).rows == TOKENS
+                rows[name] = builder.add("pool", name, how=how) if is_tokens else name
+        return rows[name]
+
+    def push(builder: Builder, node: Node) -> str | None:
+        if _is_pool(node, how) and node.inputs[0] in plan:
+            # An empty sequence pools to 0, which the nodes since the earlier pool have made something else.
+            return builder.add("zero_if_empty", rows[node.inputs[0]])
+        if node.name in plan:
+            inputs = [row_of(builder, name) if at in plan[node.name] else name for at, name in enumerate(node.inputs)]
+            query = {"query": how} if node.op == "attention" else {}
+            rows[node.name] = builder.add(node.op, *inputs, **node.attrs, **query)
+        return None
+
+    return prune(rewrite(graph, push))
+
+
+def _split_queries(graph: Graph, how: str) -> Graph:
+    """Where one product gives the pooled queries and also the keys, each slice of it becomes a product of its own."""
+    plan, readers = _plan(graph, how), graph.readers()
+    sources: dict[str, Projection] = {}
+    for each in projections(graph):
+        parts = readers[each.result]
+        if each.product not in plan and any(part.name in plan for part in parts) and _are_columns(graph, parts):
+            sources |= {part.name: each for part in parts}
+
+    def split(builder: Builder, node: Node) -> str | None:
+        if (source := sources.get(node.name)) is None:
+            return None
+        columns, product = slice(node.attrs["start"], node.attrs["stop"]), builder.nodes[source.product]
+        builder.origin = product.origin
+        weight = builder.constant(graph.parameters[source.weight][columns], source.weight)
+        part = builder.add("linear", product.inputs[0], weight)
+        return builder.add("add", part, builder.constant(source.bias_values(graph)[columns])) if source.bias else part
+
+    return prune(rewrite(graph, split)) if sources else graph
+
+
+def _are_columns(graph: Graph, nodes: list[Node]) -> bool:
+    """Whether they are slices of the last axis that do not overlap."""
+    if any(n.op != "slice" or n.attrs["axis"] not in (-1, len(graph.tensor_type(n.name).shape) - 1) for n in nodes):
+        return False
+    bounds = sorted((node.attrs["start"], node.attrs["stop"]) for node in nodes)
+    return all(first[1] <= second[0] for first, second in itertools.pairwise(bounds))
