@@ -56,15 +56,15 @@ EXPORTS = {
 }
 
 
-def made(tmp_path_factory, part):
-    """The folder with the models of one part: "usual" or "full". Under xdist, the first worker to ask makes it."""
+def made(tmp_path_factory, part, maker="make_originals"):
+    """The folder with the models of one part, such as "usual". Under xdist, the first worker to ask makes it."""
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"originals-{part}"
     folder.mkdir(exist_ok=True)
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "done").exists():
-            command = [sys.executable, "-m", "tests.support.make_originals", folder, part]
+            command = [sys.executable, "-m", f"tests.support.{maker}", folder, part]
             child = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=1200)
             assert child.returncode == 0, child.stderr[-4000:]
             (folder / "done").touch()

@@ -10,3 +10,8 @@ def originals(tmp_path_factory):
 @pytest.fixture(scope="session")
 def more_originals(tmp_path_factory):
     return made(tmp_path_factory, "full")
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    return made(tmp_path_factory, "families", "make_families")

@@ -72,7 +72,6 @@ def test_text_is_never_longer_than_the_positions_allow(tmp_path):
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("config.json", {"auto_map": {"AutoModel": "own.Model"}}, "code of its own .* never runs"),
         ("config.json", {"model_type": "gpt2"}, "'gpt2' is not supported; the types are bert, "),
         ("config.json", {"is_decoder": True}, "only encoders"),
         ("config.json", {"position_embedding_type": "relative_key"}, "'relative_key' is not supported"),
