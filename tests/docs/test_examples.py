@@ -7,6 +7,7 @@ import pytest
 from fpgas import hardware_cache  # noqa: F401
 from manual import PAGES, Step, steps
 from reader import SERVICE, Reader, write_checkout
+from text_models import write_bundles
 
 from benchmarks.fleet.servers import Postgres, Redis
 
@@ -45,6 +46,8 @@ def test_a_page_can_be_followed(page, checkout, bundles_made, tmp_path, certific
     for file in (certificates.cert, certificates.key):
         shutil.copy(file, checkout)
     with Reader(checkout, home, RAGTUNE_CA_FILE=str(certificates.ca)) as reader:
+        if page == "text":
+            write_bundles(checkout)
         provide_servers(reader, "\n".join(step.text for step in REST[page]))
         for step in REST[page]:
             if step.text not in bundles_made:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import PositiveInt, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field, PositiveInt, SerializerFunctionWrapHandler, model_serializer
 
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.manifest import Frozen
@@ -83,7 +83,7 @@ class Text(Frozen):
     score: str | None = None
     activation: Literal["none", "sigmoid"] = "none"
 
-    prompts: dict[str, str] = {}
+    prompts: dict[str, str] = Field(default_factory=dict)
     include_prompt: bool = True
     """Whether a prompt's tokens are pooled."""
     chat: ChatTemplate | None = None
@@ -148,7 +148,9 @@ class Text(Frozen):
     def _without_defaults(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """An older release refuses a field that it does not know."""
         kept = self.model_fields_set.intersection(_FORMAT_2_FIELDS)
-        kept |= {name for name, field in type(self).model_fields.items() if getattr(self, name) != field.default}
+        for name, field in type(self).model_fields.items():
+            if getattr(self, name) != field.get_default(call_default_factory=True):
+                kept.add(name)
         return {name: value for name, value in handler(self).items() if name in kept}
 
 

@@ -19,6 +19,7 @@ CHAT_TEMPLATE, STANFORD_METADATA = "chat_template.jinja", "artifact.metadata"
 
 _TRANSFORMER_CONFIGS = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "xlm-roberta")]
 _PYLATE_DENSE = "pylate.models.Dense.Dense"
+_PLAIN_TASK = "feature-extraction"
 _ON_VECTORS = ("Dense", "LayerNorm", "Normalize", "Dropout")
 
 
@@ -34,6 +35,8 @@ class Purpose(Enum):
 
 _SECOND_MODULES = {"Pooling": Purpose.POOLED, "SpladePooling": Purpose.SPARSE, "LogitScore": Purpose.LOGIT_SCORE}
 _LATER_MODULES = {Purpose.POOLED: _ON_VECTORS, Purpose.TOKENS: ("Dense", "Normalize", "MultiVectorMask")}
+_TASKS = {Purpose.SPARSE: "fill-mask", Purpose.LOGIT_SCORE: "text-generation"}
+"""The head that transformers must put on the network, where the modules read logits."""
 
 
 class Module(BaseModel):
@@ -87,6 +90,7 @@ class _Modality(BaseModel):
 class TransformerConfig(Lengths):
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
+    transformer_task: str | None = None
     processing_kwargs: dict[str, dict[str, Any]] | None = None
     modality_config: dict[str, _Modality] = {}
 
@@ -118,6 +122,7 @@ def read_layout(files: Files) -> Layout:
         raise InputError(f"the model sets processing_kwargs for {other[0]!r}; only those for chat_template are read")
     if is_listed:
         purpose = _purpose(modules[1:], model)
+        _check_task(modules, transformer, purpose)
     else:
         purpose = Purpose.TOKENS if "HF_ColBERT" in (network.architectures or ()) else Purpose.NONE
     return Layout(purpose, folder, modules[1:], is_listed, model, transformer, network)
@@ -167,6 +172,14 @@ def _purpose(modules: list[Module], model: ModelConfig) -> Purpose:
         if module.kind not in allowed:
             raise _misplaced(module, place, f"a model that gives {purpose.value} has {', '.join(allowed) or 'none'}")
     return purpose
+
+
+def _check_task(modules: list[Module], transformer: TransformerConfig, purpose: Purpose) -> None:
+    if purpose is Purpose.NONE or not modules:
+        return
+    task = transformer.transformer_task or ("fill-mask" if modules[0].kind == "MLMTransformer" else _PLAIN_TASK)
+    if task != (needed := _TASKS.get(purpose, _PLAIN_TASK)):
+        raise InputError(f"a model that gives {purpose.value} must have the transformer_task {needed!r}, not {task!r}")
 
 
 def _misplaced(module: Module, place: int, rule: str) -> InputError:

@@ -5,27 +5,12 @@ import pytest
 from graphs import model_bundle
 from models import upload_of
 from text_answers import EMBED_OPTIONS, PAIRS, QUERY, REAL, SENTENCES, TEXTS, answers, made
+from text_models import Interpreted
 
 import ragtune
 from ragtune.runtime.text import TextCodec
-from ragtune.runtime.text_methods import TextMethods
-from ragtune.runtime.text_settings import Text
 from tuner.graph.check import check_model, make_probes
-from tuner.graph.evaluate import evaluate
 from tuner.graph.frontends import import_model
-from tuner.graph.passes import run_passes
-
-
-class Interpreted(TextMethods):
-    """The imported graph in NumPy, which spares most cases the compiler's seconds."""
-
-    def __init__(self, imported):
-        super().__init__(Text.model_validate(imported.text.to_json()), imported.tokenizer)
-        self.graph = run_passes(imported.graph, until="remove_padding")
-        self.inputs, self.outputs = tuple(self.graph.inputs), self.graph.outputs
-
-    def _compute(self, arguments, output):
-        return evaluate(self.graph, arguments, arguments["offsets"], floats=np.float32)[output]
 
 
 def compiled(imported):
