@@ -18,6 +18,10 @@ def add_graphs(session: Session, digest: str, graphs: dict[str, Any], pieces: Co
     upload = session.get_one(Upload, digest, with_for_update={"key_share": True}, populate_existing=True)
     stored = upload.graphs
     upload.graphs = stored | {name: one for name, one in graphs.items() if _replaces(one, stored.get(name))}
+    add_pieces(session, digest, pieces)
+
+
+def add_pieces(session: Session, digest: str, pieces: Collection[str]) -> None:
     for piece in pieces:
         insert_if_absent(session, Piece, upload_digest=digest, digest=piece)
 

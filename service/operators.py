@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from sqlalchemy.orm import Session
 
@@ -51,8 +51,8 @@ class OperatorJob(JobPolicy):
         named = placement.boards_for(session, job.devices)
         return placement.tasks_on(job, named, lambda board: spaces_of(job, Target.model_validate(board.target)))
 
-    def bundle(self, session: Session, workload: Workload, binaries: Binaries) -> bytes:
-        return merge_bundles(binaries, workloads.to_json(workload))
+    def write_bundle(self, session: Session, workload: Workload, binaries: Binaries, file: IO[bytes]) -> None:
+        file.write(merge_bundles(binaries, workloads.to_json(workload)))
 
     def usage(self, binary: bytes) -> dict[str, Any]:
         manifest = read_bundle(binary).manifest

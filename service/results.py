@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from contextlib import ExitStack
+from typing import IO, Any, Literal
 
 from sqlalchemy.orm import Session
 
@@ -16,6 +18,8 @@ from service.jobs.spaces import whole_space
 from service.policies import job_policy
 from service.views import BestView, board_of, gains_of, moment
 from tuner.backends import get_backend
+
+_IN_MEMORY = 16 << 20
 
 
 def best_of(
@@ -45,7 +49,7 @@ def best_of(
     )
 
 
-def bundle_of_workload(session: Session, workload: Workload, names: Sequence[str], threads: int | None) -> bytes:
+def bundle_of_workload(session: Session, workload: Workload, names: Sequence[str], threads: int | None) -> IO[bytes]:
     found = _found(session, workload, names, threads)
     missing = [name for name in names if class_of(session, name) not in found]
     if missing or not found:
@@ -54,7 +58,7 @@ def bundle_of_workload(session: Session, workload: Workload, names: Sequence[str
     return _bundle(session, workload, [(best.trial, best.baseline_trial) for best in found.values()])
 
 
-def bundle_of_job(session: Session, job: Job) -> bytes:
+def bundle_of_job(session: Session, job: Job) -> IO[bytes]:
     """The job's own result, which under `fix` or `schedule` may be slower than the workload's best."""
     pairs = [(task.best_trial, task.baseline_trial) for task in job.own_tasks]
     built = [(best, baseline) for best, baseline in pairs if best and baseline]
@@ -116,12 +120,16 @@ def _times(trial: Trial) -> dict[str, Any]:
     return {"seconds": trial.seconds, "default_seconds": trial.control_seconds} if trial.control_seconds else {}
 
 
-def _bundle(session: Session, workload: Workload, pairs: Sequence[tuple[Trial, Trial]]) -> bytes:
+def _bundle(session: Session, workload: Workload, pairs: Sequence[tuple[Trial, Trial]]) -> IO[bytes]:
     """Each class's tuned library, and one baseline for each architecture: the very binaries that were checked."""
     baselines = {baseline.task.target["arch"]: baseline for _, baseline in pairs}
     chosen = [*(tuned for tuned, _ in pairs), *baselines.values()]
     parts = [(blobs.get(session, trial.bundle_digest), _provenance(trial)) for trial in chosen]
-    return job_policy(workload.operator).bundle(session, workload, parts)
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))
+        job_policy(workload.operator).write_bundle(session, workload, parts, file)
+        on_failure.pop_all()
+    return file
 
 
 def _provenance(trial: Trial) -> dict[str, Any]:

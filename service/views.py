@@ -11,7 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from db.models import ControlTiming, Device, Job, Task, Token, Trial
 from ragtune.limits import MAX_JOB_SECONDS, MAX_TRIALS
 from ragtune.validation import Counted
+from tuner.graph.quality.search import Point
 from tuner.space import KnobValue
+from wire.messages import LayerChoice
 
 
 def moment(seconds: float | None) -> datetime | None:
@@ -141,6 +143,25 @@ class Budget(Counted):
     seconds: Annotated[float, Field(strict=True, gt=0, le=MAX_JOB_SECONDS)] | None = None
 
 
+class QualityView(BaseModel):
+    """On texts that the search never saw. `measured` is of the job's result, and null until it has one."""
+
+    asked: float | None
+    measured: float | None = None
+    metric: Literal["cosine", "correlation"] | None = None
+    top10_overlap: float | None = None
+    held_out: int | None = None
+
+    @classmethod
+    def of(cls, job: Job) -> Self | None:
+        """Of several device classes, the worst."""
+        results = (task.best_trial.findings or {} for task in job.own_tasks if task.best_trial)
+        found = [findings["quality"] for findings in results if findings.get("quality")]
+        if (asked := job.workload.operator.get("quality")) is None and not found:
+            return None
+        return cls(asked=asked, **min(found, key=lambda each: each["measured"], default={}))
+
+
 class JobView(BaseModel):
     id: str
     state: Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -162,6 +183,9 @@ class JobView(BaseModel):
     compare: bool
     trials_done: int
     results: list[ResultView]
+    quality: QualityView | None
+    layers: Annotated[list[LayerChoice], Field(description="With a quality, what the search chose for each layer.")]
+    frontier: Annotated[list[Point], Field(description="With a quality, the plans that the search timed.")]
     phases: dict[str, float]
     created_at: datetime
     started_at: datetime | None
@@ -169,7 +193,11 @@ class JobView(BaseModel):
 
     @classmethod
     def of(cls, job: Job, waiting_for: str | None) -> Self:
+        plan = next((task.plan for task in job.own_tasks if task.plan), {})
         derived = {
+            "quality": QualityView.of(job),
+            "layers": plan.get("layers", []),
+            "frontier": plan.get("frontier", []),
             "waiting_for": waiting_for,
             "operator": job.workload.operator,
             "budget": Budget(trials=job.budget_trials, seconds=job.budget_seconds),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,17 +20,19 @@ from ragtune.limits import MAX_UNPACKED_BYTES
 from ragtune.operators import Operator
 from ragtune.runtime.archive import write_archive
 from ragtune.runtime.bundle import read_bundle
+from ragtune.runtime.chunking import Chunking
 from ragtune.runtime.steps import Steps
 from ragtune.runtime.text_settings import Text
+from tuner.graph.quality.menu import Menu, some_steps
 from wire.messages import Digest
 
 PIECE_BYTES = 4 << 20
-TOKENIZER_VERSION = 2
-"""Raise it when the same files give another tokenizer. A stored model is then imported again for its next job."""
+TOKENIZER_VERSION = 3
+"""Raise it when the same files give another tokenizer or `Text`. An upload is then imported again for a job."""
 
 
 class ModelGraph(BaseModel):
-    """A model, compiled for one precision."""
+    """A model, compiled for one precision, for one plan, or as a menu of all its plans."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -41,11 +44,36 @@ class ModelGraph(BaseModel):
     tokenizer: tuple[Digest, ...]
     tokenizer_version: int = 1
     samples: tuple[Digest, ...] = ()
-    """Those that it was calibrated with."""
+    """The calibration's file, or the texts as JSON."""
+    lengths: dict[int, int] = {}
+    """How many of the texts have each length."""
+    held_out: tuple[Digest, ...] = ()
+    """A `JudgedBatch` of the texts, on which every check measures the quality."""
+    chunking: Chunking | None = None
+    menu: Menu | None = None
+    searched: tuple[Digest, ...] = ()
+    """A menu's other `JudgedBatch`."""
+    pieces_of: dict[str, tuple[Digest, ...]] = {}
+    """A menu's parameters. A plan's file is a header, and then the pieces of those that it uses."""
 
     @property
     def pieces(self) -> set[str]:
-        return {*self.parameters, *self.probes, *self.tokenizer, *self.samples}
+        return {*self.parameters, *self.probes, *self.tokenizer, *self.samples, *self.held_out, *self.searched}
+
+    @property
+    def timed_outputs(self) -> tuple[str, ...]:
+        return (self.text.main_output,) if self.text else tuple(self.steps.outputs)
+
+    def timed_calls(self) -> Counter[int]:
+        """How often those outputs call each kernel."""
+        numbers = self.steps.calls_for(self.steps.outputs[name] for name in self.timed_outputs)
+        return Counter(self.steps.calls[number].kernel for number in numbers)
+
+    def of_calls(self, calls: Sequence[int], menu: Menu | None = None) -> tuple[ModelGraph, list[int]]:
+        """The graph of some of a menu's calls, and the number that each of its kernels had."""
+        steps, kernels = some_steps(self.steps, calls)
+        fields = {"steps": steps, "kernels": tuple(self.kernels[at] for at in kernels), "menu": menu, "pieces_of": {}}
+        return self.model_copy(update=fields), kernels
 
 
 @dataclass(frozen=True)

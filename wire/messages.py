@@ -7,9 +7,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
-from ragtune.limits import MAX_UPLOAD_BYTES
+from ragtune.limits import MAX_KNOBS, MAX_UPLOAD_BYTES
+from ragtune.runtime.chunking import Chunking
 from ragtune.runtime.target import Target
 from ragtune.validation import FEW_FIELDS, AtMost, Counted
+from tuner.graph.quality.fidelity import Fidelity
+from tuner.graph.quality.search import Point
 from tuner.space import KnobValue
 from tuner.trial import Failure, Measurement, Phases
 
@@ -108,6 +111,24 @@ class Assignment(_Message):
     trials: list[TrialOrder]
     renew_seconds: float
     gains: GainsOrder | None = None
+    menu: dict[str, Any] | None = None
+    """The `ModelGraph` of a menu, whose kernels are to be built as one assembly."""
+    tries_chunkings: bool = False
+
+
+class LayerChoice(_Message):
+    layer: Annotated[str, Field(max_length=300)]
+    precision: Literal["float32", "bfloat16", "int8"]
+    smoothing: Annotated[float, Field(ge=0, le=1)] | None = None
+    """SmoothQuant's alpha."""
+
+
+class PlanReport(_Message):
+    """What the search chose for a model as a whole."""
+
+    knobs: Annotated[dict[Note, KnobValue], AtMost(MAX_KNOBS)] = {}
+    layers: Annotated[list[LayerChoice], Field(fail_fast=True), AtMost(MAX_KNOBS)] = []
+    frontier: Annotated[list[Point], Field(fail_fast=True), AtMost(100)] = []
 
 
 class Findings(_Message):
@@ -118,6 +139,10 @@ class Findings(_Message):
     least_cosine: float
     by_call: Annotated[list[Annotated[float, Field(ge=0)]], Field(fail_fast=True), AtMost(100_000)] = []
     """The mean seconds of each of its calls."""
+    quality: Fidelity | None = None
+    chunking: Chunking | None = None
+    """The fastest, if the round was to try them and that is not the default."""
+    plan: PlanReport | None = None
 
 
 Baseline = Literal["padded", "onnxruntime", "pytorch"]

@@ -1,20 +1,25 @@
-"""A board's part in a model's own rounds: fetch the weights, and have a child check and time the whole model."""
+"""A board's part in a model's own rounds: fetch the weights, and have a child plan, check or time the model."""
 
 from __future__ import annotations
 
 import functools
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from measure.padding import NotMeasured
+from ragtune import Workload
+from tuner.backends import get_backend
 from tuner.trial import Failure
-from wire.assembly import read_assembly
+from wire.assembly import Assembly, ModelGraph, read_assembly, write_assembly
 from wire.messages import PEERS, Baseline, Gains, TrialOrder, TrialReport
 from workers.gains import NO_COMPILER, gains_from, with_gains
 from workers.lease import Lease
-from workers.measuring import Task
-from workers.measuring.messages import ModelPaddingRequest, ModelRequest, ModelResult
+from workers.measuring import Built, Measurer, Task
+from workers.measuring.messages import ModelPaddingRequest, ModelRequest, ModelResult, PlanRequest
 from workers.pool import WorkerPool
 
 _NO_PEERS = NotMeasured("a board runs no uploaded model in another library: use ragtune bench BUNDLE --original MODEL")
@@ -23,15 +28,14 @@ _SIMULATED = NotMeasured("this model runs partly in a simulator")
 
 def run_stage(lease: Lease, pool: WorkerPool, task: Task) -> None:
     assignment, measurer = lease.assignment, pool.measurer
+    if assignment.control is None:
+        lease.report([_build_menu(lease, pool, task) if assignment.stage == "build" else _plan(lease, pool, task)])
+        return
     control = lease.download(assignment.control)
-    graph = read_assembly(control).graph
-    with tempfile.TemporaryDirectory(prefix="ragtune-model-") as folder:
-        for name, pieces in (("parameters", graph.parameters), ("probes", graph.probes)):
-            with Path(folder, name).open("wb") as file:
-                file.writelines(map(lease.fetch, pieces))
+    with _files_of(lease, control) as folder:
         assemblies = {order.id: lease.download(order.bundle) for order in assignment.trials}
         timed = [assemblies[order.id] for order in assignment.trials if not order.baseline]
-        request = ModelRequest(task, (control, *timed), Path(folder), timed=True, final=assignment.final)
+        request = ModelRequest(task, (control, *timed), folder, True, assignment.final, assignment.tries_chunkings)
         outcomes, reports = measurer.run_models(request), []
         for order in assignment.trials:
             own = assemblies[order.id]
@@ -39,8 +43,48 @@ def run_stage(lease: Lease, pool: WorkerPool, task: Task) -> None:
             if order.baseline and isinstance(outcome, ModelResult):
                 outcome = measurer.run_models(replace(request, assemblies=(own,), timed=False))[own]
             reports.append(_report(order, outcome))
-        reports = with_gains(assignment, reports, functools.partial(_gains, lease, pool, task, Path(folder)))
+        reports = with_gains(assignment, reports, functools.partial(_gains, lease, pool, task, folder))
     lease.report(reports)  # Together, since a job that has a result must have its baseline too.
+
+
+@contextmanager
+def _files_of(lease: Lease, assembly: bytes) -> Iterator[Path]:
+    graph = read_assembly(assembly).graph
+    with tempfile.TemporaryDirectory(prefix="ragtune-model-") as folder:
+        for name in ("parameters", "probes", "held_out", "searched"):
+            with Path(folder, name).open("wb") as file:
+                file.writelines(map(lease.fetch, getattr(graph, name)))
+        yield Path(folder)
+
+
+def _build_menu(lease: Lease, pool: WorkerPool, task: Task) -> TrialReport:
+    """Each kernel with its default schedule."""
+    (order,), graph = lease.assignment.trials, ModelGraph.model_validate(lease.assignment.menu)
+    started, backend, built = time.perf_counter(), get_backend(task.target.backend), dict[int, Built | Failure]()
+
+    def build(builder: Measurer, number: int) -> None:
+        kernel = graph.kernels[number]
+        own = replace(task, workload=Workload(operator=kernel, shapes={"lengths": [1]}))
+        built[number] = builder.build(own, backend.space(kernel, task.target, task.threads).default)
+
+    pool.share(range(len(graph.kernels)), build)
+    bundles = []
+    for _, outcome in sorted(built.items()):
+        if isinstance(outcome, Failure):
+            return _report(order, outcome)
+        bundles.append(outcome.bundle)
+    phases = {"build": time.perf_counter() - started}
+    return TrialReport(trial_id=order.id, bundle=write_assembly(Assembly(graph, bundles)), phases=phases)
+
+
+def _plan(lease: Lease, pool: WorkerPool, task: Task) -> TrialReport:
+    (order,), started = lease.assignment.trials, time.perf_counter()
+    menu = lease.download(order.bundle)
+    with _files_of(lease, menu) as folder:
+        found = pool.measurer.plan_model(PlanRequest(task, menu, folder))
+    if isinstance(found, Failure):
+        return _report(order, found)
+    return TrialReport(trial_id=order.id, findings=found, phases={"plan": time.perf_counter() - started})
 
 
 def _gains(lease: Lease, pool: WorkerPool, task: Task, folder: Path, report: TrialReport, order: TrialOrder) -> Gains:

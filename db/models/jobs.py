@@ -100,10 +100,12 @@ class Task(Base):
     best_trial_id: Mapped[int | None]
     default_seconds: Mapped[float | None]
     """The default schedule's first time. It weighs a model's kernels, and scales a running task's leader."""
+    plan: Mapped[Json | None]
+    """Of a whole model: the knobs that belong to no one kernel, and how the search came to them."""
     kernel: Mapped[int | None]
     """Its place among a model's kernels. This and the columns after it are null in any other task."""
     calls: Mapped[int | None]
-    """How often the model calls it."""
+    """How often the model calls it for the outputs that are timed."""
     knobs: Mapped[Json | None]
     """Its part of the job's `fix` or `schedule`."""
     stored_trials: Mapped[int | None]
@@ -140,7 +142,7 @@ class Task(Base):
     @property
     def weight(self) -> float:
         """A kernel's part in its model's time."""
-        return (self.default_seconds or 0.0) * (self.calls or 1)
+        return (self.default_seconds or 0.0) * (1 if self.calls is None else self.calls)
 
     @property
     def budget_trials(self) -> int | None:
@@ -196,8 +198,8 @@ class Trial(Base):
     round_id: Mapped[int] = mapped_column(ForeignKey("rounds.id"), index=True)
     role: Mapped[str]
     """Only `search` counts against a budget. The others are `control` (the default, when the search does not try it),
-    `baseline`, `assembly` (a model from its kernels' best so far), and in the final round `finalist` and `rival`
-    (which cannot be the job's result)."""
+    `baseline`, `plan` (the search among a model's menu), `assembly` (a model from its kernels' best so far), and in the
+    final round `finalist` and `rival` (which cannot be the job's result)."""
     number: Mapped[int | None]
     """A finished search trial's place in its job, from 1."""
     schedule: Mapped[Json]

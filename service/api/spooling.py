@@ -32,7 +32,7 @@ async def spooled(
                 unwanted.set()
     finally:
         unwanted.set()
-    return _Download(writing.result(), media_type, name)
+    return Download(writing.result(), media_type, name)
 
 
 def _write(chunks: Generator[bytes, None, None], unwanted: threading.Event) -> IO[bytes]:
@@ -45,11 +45,12 @@ def _write(chunks: Generator[bytes, None, None], unwanted: threading.Event) -> I
     return file
 
 
-class _Download(StreamingResponse):
-    def __init__(self, file: IO[bytes], media_type: str, name: str) -> None:
+class Download(StreamingResponse):
+    def __init__(self, file: IO[bytes], media_type: str, name: str, chunk_bytes: int = _CHUNK_BYTES) -> None:
+        """The file's position is its end. It is closed when it has been sent."""
         headers = {"Content-Disposition": f'attachment; filename="{name}"', "Content-Length": str(file.tell())}
         file.seek(0)
-        super().__init__(iter(lambda: file.read(_CHUNK_BYTES), b""), media_type=media_type, headers=headers)
+        super().__init__(iter(lambda: file.read(chunk_bytes), b""), media_type=media_type, headers=headers)
         self._file = file
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

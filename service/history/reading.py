@@ -115,7 +115,9 @@ class Export:
         by_task = [_named(self.workloads, _place(job, at)[0], "workload") for at in range(len(job.tasks))]
         own = [task.target.device_class for task in job.tasks if not task.part]
         numbers = [task.part.kernel for task in job.tasks if task.part]
-        if numbers != _policy(workload).kernel_numbers(len(numbers) // max(len(own), 1)) * len(own):
+        if numbers != _policy(workload).kernel_numbers(
+            workload.operator.canonical(), len(numbers) // max(len(own), 1)
+        ) * len(own):
             raise InputError(f"the tasks of job {job.id} do not match its workload's kernels")
         if any(task.part and not _policy(one).can_be_a_kernel for task, one in zip(job.tasks, by_task, strict=True)):
             raise InputError(f"job {job.id} has a model for a kernel")
@@ -141,7 +143,7 @@ class Export:
             raise InputError("the trial does not follow its job, or names a task that the job lacks")
         if trial.id in self._trial_ids:
             raise InputError(f"trial {trial.id} is given twice")
-        is_timed = trial.status == "ok" and trial.role != "baseline"
+        is_timed = trial.status == "ok" and trial.role not in ("baseline", "plan")
         if {trial.seconds is not None, trial.relative is not None} != {is_timed}:
             raise InputError("a trial has seconds and relative if it is ok and no baseline, and otherwise neither")
         if trial.device:
@@ -159,7 +161,7 @@ class Export:
 
     def place_of(self, trial_id: int, is_baseline: bool) -> tuple[str, str, int]:
         trial = _named(self.built, trial_id, "built trial")
-        if trial.status != "ok" or (trial.role == "baseline") != is_baseline:
+        if trial.status != "ok" or trial.role == "plan" or (trial.role == "baseline") != is_baseline:
             raise InputError(f"trial {trial_id} cannot be a {'baseline' if is_baseline else 'result'}")
         return _place(self._jobs[trial.job_id], trial.task)
 

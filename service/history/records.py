@@ -15,7 +15,7 @@ from pydantic import ConfigDict, Field, StrictBool, StrictInt
 
 from ragtune.runtime.target import Target
 from ragtune.validation import AtMost, Counted
-from wire.messages import DeviceName, Digest, Findings, Gains
+from wire.messages import DeviceName, Digest, Findings, Gains, PlanReport
 
 FORMAT = "ragtune-history"
 VERSION = 3
@@ -67,7 +67,7 @@ class KernelRecord(_Record):
 
     workload_hash: Digest
     kernel: Count
-    calls: Positive
+    calls: Count
     knobs: Knobs | None = None
     default_seconds: Time | None = None
     stored_trials: Count | None = None
@@ -84,6 +84,7 @@ class TaskRecord(_Record):
     control_digest: Digest | None = None
     baseline_trial_id: Count | None = None
     best_trial_id: Count | None = None
+    plan: PlanReport | None = None
     part: KernelRecord | None = None
 
 
@@ -121,7 +122,7 @@ class TrialRecord(_Record):
     job_id: str
     task: Count
     """Its place among the job's tasks, from 0."""
-    role: Literal["search", "control", "baseline", "assembly", "finalist", "rival"]
+    role: Literal["search", "control", "baseline", "plan", "assembly", "finalist", "rival"]
     number: Positive | None = None
     schedule: Knobs
     status: Literal["ok", "build_error", "wrong_result", "timeout", "crash"]

@@ -11,6 +11,7 @@ from ragtune.runtime.target import Target
 from service.context import queue_round, request_step
 from service.errors import Conflict
 from service.jobs import ending
+from service.policies import task_policy
 from wire.messages import Assignment, GainsOrder, TrialOrder
 
 
@@ -60,6 +61,7 @@ def assignment_of(session: Session, round_: Round, renew_seconds: float) -> Assi
         ],
         renew_seconds=renew_seconds,
         gains=_gains_order(session, task) if round_.kind == "final" and task.kernel is None else None,
+        **task_policy(task).instructions(session, round_),
     )
 
 

@@ -51,11 +51,11 @@ def storable(text: str) -> str:
 def record_one(session: Session, device: Device, round_: Round, trial: Trial, report: TrialReport) -> None:
     task, outcome = round_.task, report.failure or report.measurement
     add_phases(trial, phases := outcome.phases if outcome else report.phases)
-    trial.findings = report.findings.model_dump() if report.findings else None
+    trial.findings = report.findings.model_dump(mode="json") if report.findings else None
     # Finalists are timed together, and each reports the time of all.
     if round_.kind != "final" or round_.stage == "build" or trial.bundle_digest == task.control_digest:
         add_phases(task, phases)
-    is_control = round_.kind == "opening" and trial.role != "baseline"
+    is_control = round_.kind == "opening" and trial.role not in ("baseline", "plan")
     if report.failure:
         trial.status, trial.detail = report.failure.status, storable(report.failure.detail)
     elif round_.stage == "build":
@@ -67,6 +67,8 @@ def record_one(session: Session, device: Device, round_: Round, trial: Trial, re
         return
     elif trial.role == "baseline":
         trial.status, task.baseline_trial_id = "ok", trial.id
+    elif trial.role == "plan" and report.findings and report.findings.plan and report.findings.quality:
+        trial.status = "ok"
     elif timed := report.measurement:
         trial.status, trial.seconds, trial.relative = "ok", timed.seconds, timed.relative
         trial.noise, trial.error = timed.noise, timed.error

@@ -1,7 +1,10 @@
 """Whole models. A model's job has, for each device class, a task for each kernel and one for the model itself.
 
 importing   reads an upload in a child process, `importer`, and stores its graph and weights
-variants    the graphs of an upload, by precision and calibration
+pieces      cuts what the child makes to the size of a row
+variants    the graphs of an upload, by precision, calibration and texts
+planning    has a board search a menu for the plan that keeps a quality
+plans       the knobs that belong to no one kernel, and the graph that follows from them
 job         the job's policy
 tasks       gives a job its tasks
 lengths     cuts lengths to the model's positions, and batches to the runtime's chunks

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+from typing import IO
+
 from sqlalchemy.orm import Session
 
 from db import blobs, workloads
 from db.models import Workload
-from ragtune.runtime.bundle import merge_bundles
-from ragtune.runtime.model_bundle import write_model_bundle
+from ragtune.errors import InputError
+from ragtune.runtime.bundle import merge_bundles, read_bundle
+from ragtune.runtime.model_bundle import ModelParts
 from service.errors import NotFound
 from service.models.variants import graph_of
 from service.policies.base import Binaries
 from wire.assembly import read_assembly
 
 
-def bundle_of(session: Session, workload: Workload, parts: Binaries) -> bytes:
+def write_bundle(session: Session, workload: Workload, parts: Binaries, file: IO[bytes]) -> None:
     """`parts` are assemblies, each with its provenance. The tokenizer is the upload's, which may be a later one."""
     uploaded = graph_of(session, workload.operator)  # A result from a history needs its model uploaded again.
     assemblies = [read_assembly(assembly) for assembly, _ in parts]
     graph = assemblies[0].graph
+    if workload.operator.get("quality") and any(assembly.graph.steps != graph.steps for assembly in assemblies):
+        raise InputError("each device class has its own precisions for this quality: name one as the device")
     pieces = set(graph.parameters) - set(uploaded.parameters)
     if not all(blobs.has(session, digest) for digest in pieces) or any(
         assembly.graph.steps != graph.steps for assembly in assemblies
@@ -32,15 +37,13 @@ def bundle_of(session: Session, workload: Workload, parts: Binaries) -> bytes:
         )
         for at in range(len(graph.kernels))
     ]
-    parameters, tokenizer = (
-        b"".join(blobs.get(session, digest) for digest in pieces) for pieces in (graph.parameters, uploaded.tokenizer)
+    chunkings = {
+        read_bundle(one.kernels[0]).manifest.libraries[0].target.device_class: one.graph.chunking
+        for one in assemblies
+        if one.graph.chunking
+    }
+    tokenizer = b"".join(blobs.get(session, digest) for digest in uploaded.tokenizer) or None
+    model = ModelParts(
+        workload.operator, graph.steps, kernels, uploaded.text, tokenizer, workloads.to_json(workload), chunkings
     )
-    return write_model_bundle(
-        workload.operator,
-        graph.steps,
-        kernels,
-        parameters,
-        uploaded.text,
-        tokenizer or None,
-        workloads.to_json(workload),
-    )
+    model.write(file, (blobs.get(session, digest) for digest in graph.parameters))

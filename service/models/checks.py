@@ -1,6 +1,7 @@
 """A model's own rounds, which check and time it whole. Planning them needs the job's lock.
 
-opening     the baseline libraries and the defaults, so that a wrong model fails early and a cancelled job has a bundle
+opening     the baseline libraries and the defaults, so that a wrong model fails early and a cancelled job has a bundle;
+            and the ways to cut a batch into chunks
 search      now and then, the kernels' best so far
 final       the kernels' results, in turns with the defaults and the stored best
 """
@@ -16,12 +17,12 @@ from db import bests, blobs, kernels
 from db.clock import now
 from db.models import Task, Trial
 from service.jobs.spaces import space_of
-from service.models import knobs
+from service.models import knobs, plans
 from service.models.kept import stored_best
 from service.models.tasks import is_offloaded
-from service.models.variants import graph_of
 from service.policies.base import RoundPlan
 from wire.assembly import Assembly, read_assembly, write_assembly
+from wire.messages import PlanReport
 
 CHECK_SECONDS = 45.0
 """The least time between two checks of the best so far."""
@@ -41,19 +42,27 @@ def next_checks(session: Session, whole: Task, tasks: Sequence[Task], keeps_up: 
             for task, default in zip(tasks, _defaults(tasks), strict=True)
             if (base := task.baseline_trial)
         ]
-        trials = [_trial(session, whole, "baseline", baselines), _trial(session, whole, "control", _defaults(tasks))]
+        trials = [
+            _trial(session, whole, role, chosen, chunked=False)
+            for role, chosen in (("baseline", baselines), ("control", _defaults(tasks)))
+        ]
         whole.control_digest = trials[1].bundle_digest
-        if not is_over and keeps_up and (leaders := _leaders(session, tasks)) != _defaults(tasks):
+        # Stored kernels may round otherwise than the defaults, and a miss of the quality here would fail the job.
+        may_lead = keeps_up and not whole.workload.operator.get("quality")
+        if not is_over and may_lead and (leaders := _leaders(session, tasks)) != _defaults(tasks):
             trials.append(_trial(session, whole, "assembly", leaders))
         return [RoundPlan("opening", trials)]
+    earlier = kernels.checks_of(session, whole)
+    for chunking in (trial.findings.get("chunking") for trial in earlier if trial.findings and whole.plan is None):
+        if chunking:
+            plans.adopt(session, whole.job, whole, PlanReport(knobs=chunking))
     if is_over:
         return [RoundPlan("final", _finalists(session, whole, tasks))]
-    earlier = kernels.checks_of(session, whole)
     pause = max(CHECK_SECONDS, _SEARCH_FOR_A_CHECK * sum(earlier[-1].phases.values()))
     if not keeps_up or now(session) < (earlier[-1].finished_at or 0) + pause:
         return []
     leaders = _leaders(session, tasks)
-    if any(trial.schedule == knobs.joined([schedule for schedule, _ in leaders]) for trial in earlier):
+    if any(trial.schedule == _schedule(whole, leaders, chunked=True) for trial in earlier):
         return []
     return [RoundPlan("search", [_trial(session, whole, "assembly", leaders)])]
 
@@ -79,7 +88,7 @@ def _is_faster(one: Trial, other: Trial) -> bool:
 def _finalists(session: Session, whole: Task, tasks: Sequence[Task]) -> list[Trial]:
     """Of two with one schedule, the default's binaries stand for it, and else the stored best's."""
     job, defaults = whole.job, _defaults(tasks)
-    trials = [_trial(session, whole, "rival", defaults)]
+    trials = [_trial(session, whole, "rival", defaults, chunked=False)]
     whole.control_digest = trials[0].bundle_digest  # Synthesis may have added to a default since the opening.
     stored = bests.incumbent(session, whole)
     if (
@@ -104,8 +113,12 @@ def _graph(session: Session, trial: Trial) -> object:
     return graph.steps, graph.parameters
 
 
-def _trial(session: Session, whole: Task, role: str, chosen: Sequence[_Choice]) -> Trial:
-    graph = graph_of(session, whole.workload.operator)
+def _schedule(whole: Task, chosen: Sequence[_Choice], chunked: bool) -> dict[str, Any]:
+    return plans.knobs_of(whole, chunked) | knobs.joined([schedule for schedule, _ in chosen])
+
+
+def _trial(session: Session, whole: Task, role: str, chosen: Sequence[_Choice], chunked: bool = True) -> Trial:
+    schedule = _schedule(whole, chosen, chunked)
+    graph = plans.planned_graph(session, whole.job, whole).model_copy(update={"chunking": plans.chunking_of(schedule)})
     assembly = write_assembly(Assembly(graph, [blobs.get(session, digest) for _, digest in chosen]))
-    schedule = knobs.joined([schedule for schedule, _ in chosen])
     return Trial(role=role, schedule=schedule, bundle_digest=blobs.put(session, assembly))

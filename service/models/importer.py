@@ -1,7 +1,7 @@
 """The child that imports a model: `python -P -m service.models.importer FOLDER`.
 
 It reads the file `upload` there, and compiles it for each precision; or for the one operator in `variant.json`, with
-the file `samples` if that is calibrated. It writes each piece under its digest, and last `answer.json`, which
+its calibration or texts in `samples`. It writes each piece under its digest, and last `answer.json`, which
 holds an `ImportResult` or a `refusal`.
 """
 
@@ -16,17 +16,21 @@ from typing import Any
 
 from ragtune.calibration import Samples, parse_samples
 from ragtune.errors import InputError
-from ragtune.runtime.archive import digest_of
-from ragtune.runtime.model_bundle import pack_parameters
+from ragtune.runtime.parameters import layout_of
+from service.models.pieces import cut, cut_file, cut_parameters, cut_tensor
 from service.models.variants import ImportResult, variant_name
 from tuner.graph.calibration_batch import calibration_batch
 from tuner.graph.check import make_probes
 from tuner.graph.compiler import PRECISIONS, Compiled, compile_graph
 from tuner.graph.frontends import Imported, import_model
 from tuner.graph.passes import Watcher
+from tuner.graph.quality.compiling import compile_menu
+from tuner.graph.quality.samples import TooFewTexts, count_lengths, split_texts
 from tuner.ops import program_of
 from wire import lifetime
-from wire.assembly import PIECE_BYTES, TOKENIZER_VERSION, ModelGraph
+from wire.assembly import TOKENIZER_VERSION, ModelGraph
+
+_CALIBRATION_TOKENS = 4096
 
 
 def compile_model(
@@ -46,35 +50,57 @@ def compile_model(
 
 def compile_upload(folder: Path) -> ImportResult:
     imported = import_model(folder / "upload")
-    variant = json.loads((folder / "variant.json").read_bytes()) if (folder / "variant.json").exists() else None
-    data = (folder / "samples").read_bytes() if variant and variant.get("calibration") else b""
-    graphs = {}
-    for operator in [variant] if variant else [{"precision": precision} for precision in PRECISIONS]:
+    if (folder / "variant.json").exists():
+        operator = json.loads((folder / "variant.json").read_bytes())
+        return ImportResult(graphs={variant_name(operator): _variant(folder, imported, operator)})
+    graphs = {each: _stored(folder, imported, compile_model(imported, {"precision": each})) for each in PRECISIONS}
+    probes = cut(folder, make_probes(folder / "upload", imported))
+    return ImportResult(graphs=graphs, probes=probes, source=cut_file(folder, folder / "upload"))
+
+
+def _variant(folder: Path, imported: Imported, operator: Mapping[str, Any]) -> ModelGraph:
+    data = (folder / "samples").read_bytes()
+    if not operator.get("texts"):
         compiled = compile_model(imported, operator, parse_samples(data) if data else None)
-        graphs[variant_name(operator)] = ModelGraph(
-            kernels=compiled.kernels,
-            steps=compiled.steps,
-            text=imported.text,
-            parameters=_cut(folder, pack_parameters(compiled.parameters)),
-            probes=(),
-            tokenizer=_cut(folder, imported.tokenizer or b""),
-            tokenizer_version=TOKENIZER_VERSION,
-            samples=_cut(folder, data),
-        )
-    if variant:
-        return ImportResult(graphs=graphs)
-    probes = _cut(folder, make_probes(folder / "upload", imported))
-    return ImportResult(graphs=graphs, probes=probes, source=_cut(folder, (folder / "upload").read_bytes()))
+        return _stored(folder, imported, compiled, samples=cut(folder, data))
+    texts = Samples(tuple(map(tuple, json.loads(data))))
+    fields: dict[str, Any] = {"samples": cut(folder, data), "lengths": count_lengths(imported, texts.texts)}
+    if (operator["precision"] == "float32" and not operator.get("quality")) or operator.get("accelerator"):
+        compiled = compile_model(imported, operator, texts if operator["precision"] == "int8" else None)
+        return _stored(folder, imported, compiled, **fields)
+    try:
+        searched, held_out = split_texts(imported, compile_graph(imported.graph).steps, texts.texts)
+    except TooFewTexts:
+        if operator.get("quality"):
+            raise
+        compiled = compile_model(imported, operator, texts if operator["precision"] == "int8" else None)
+        return _stored(folder, imported, compiled, **fields)
+    fields["held_out"], batch = cut(folder, held_out.to_bytes()), searched.first(_CALIBRATION_TOKENS, fewest=4)
+    if not operator.get("quality"):
+        calibration = batch if operator["precision"] == "int8" else None
+        compiled = compile_graph(imported.graph, operator["precision"], calibration=calibration)
+        return _stored(folder, imported, compiled, **fields)
+    assert imported.text
+    compiled, menu = compile_menu(imported.graph, imported.text.main_output, batch)
+    pieces_of = {name: cut_tensor(folder, values) for name, values in compiled.parameters.items()}
+    header, order = layout_of(compiled.steps.parameters)
+    fields["parameters"] = (*cut(folder, header), *(piece for name in order for piece in pieces_of[name]))
+    fields |= {"menu": menu, "pieces_of": pieces_of, "searched": cut(folder, searched.to_bytes())}
+    return _stored(folder, imported, compiled, **fields)
 
 
-def _cut(folder: Path, content: bytes) -> tuple[str, ...]:
-    digests = []
-    for start in range(0, len(content), PIECE_BYTES):
-        piece = content[start : start + PIECE_BYTES]
-        digests.append(digest_of(piece))
-        if not (folder / digests[-1]).exists():
-            (folder / digests[-1]).write_bytes(piece)
-    return tuple(digests)
+def _stored(folder: Path, imported: Imported, compiled: Compiled, **fields: Any) -> ModelGraph:
+    if "parameters" not in fields:
+        fields["parameters"] = cut_parameters(folder, compiled.steps, compiled.parameters)
+    return ModelGraph(
+        kernels=compiled.kernels,
+        steps=compiled.steps,
+        text=imported.text,
+        probes=(),
+        tokenizer=cut(folder, imported.tokenizer or b""),
+        tokenizer_version=TOKENIZER_VERSION,
+        **fields,
+    )
 
 
 def main(folder: Path) -> None:

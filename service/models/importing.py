@@ -20,11 +20,14 @@ from db import blobs, devices, uploads
 from db.engine import insert_if_absent
 from db.models import Upload
 from ragtune import Workload
+from ragtune.calibration import Samples
 from ragtune.errors import InputError
 from ragtune.limits import MAX_IMPORT_SECONDS
 from service.context import Service
 from service.models.variants import ImportResult, find_upload, graph_of, is_current
+from service.models.views import TextsView
 from tuner.backends import get_backend
+from wire.assembly import PIECE_BYTES
 from wire.lifetime import LIFELINE
 
 log = logging.getLogger(__name__)
@@ -51,7 +54,7 @@ def import_upload(service: Service, folder: Path, digest: str, name: str, by: st
 
 
 def add_variant(service: Service, operator: dict[str, Any], samples: bytes | None = None) -> None:
-    """Compile an upload for this operator, unless that has been done. Only a new calibration needs `samples`."""
+    """Compile an upload for this operator, unless that has been done. `samples` is a new calibration, or new texts."""
     digest = operator["digest"]
     with tempfile.TemporaryDirectory(prefix="ragtune-upload-") as scratch:
         folder = Path(scratch)
@@ -59,13 +62,29 @@ def add_variant(service: Service, operator: dict[str, Any], samples: bytes | Non
             upload = find_upload(session, digest)
             if is_current(upload, operator):
                 return
-            like = graph_of(session, {"digest": digest} if samples else operator | {"accelerator": None})
+            like = graph_of(session, {"digest": digest} if samples else _with_the_samples(operator))
             (folder / "samples").write_bytes(samples or b"".join(blobs.get(session, piece) for piece in like.samples))
             file.writelines(blobs.get(session, piece) for piece in upload.source)
         (folder / "variant.json").write_text(json.dumps({"precision": "float32"} | operator))
         answer = _in_a_child(folder).model_copy(update={"probes": like.probes})
         with _storing(service, folder, digest, answer) as session:
             find_upload(session, digest)  # It may have been pruned meanwhile.
+
+
+def _with_the_samples(operator: dict[str, Any]) -> dict[str, Any]:
+    """The variant that was compiled when this one's samples were sent."""
+    if operator.get("texts"):
+        return {"digest": operator["digest"], "texts": operator["texts"]}
+    return operator | {"accelerator": None}
+
+
+def add_texts(service: Service, digest: str, samples: Samples) -> TextsView:
+    operator = {"digest": digest, "texts": samples.digest}
+    add_variant(service, operator, json.dumps(samples.texts).encode())
+    with service.read() as session:
+        lengths = graph_of(session, operator).lengths
+    shapes = {"histogram": {str(length): count for length, count in lengths.items()}}
+    return TextsView(digest=samples.digest, count=len(samples.texts), pairs=len(samples.texts[0]) == 2, shapes=shapes)
 
 
 def compile_for(service: Service, workload: Workload, names: Sequence[str]) -> Workload:
@@ -88,9 +107,15 @@ def _storing(service: Service, folder: Path, digest: str, answer: ImportResult) 
     graphs = {name: graph.model_copy(update={"probes": answer.probes}) for name, graph in answer.graphs.items()}
     named = {*answer.source, *(piece for graph in graphs.values() for piece in graph.pieces)}
     pieces = sorted(piece for piece in named if (folder / piece).exists())
-    for piece in pieces:  # A transaction each, since on SQLite one holds up every other writer.
+    waiting = pieces[::-1]
+    while waiting:  # Short transactions, since on SQLite one holds up every other writer.
         with service.write() as session:
-            blobs.put(session, (folder / piece).read_bytes())
+            written = 0
+            while waiting and written < PIECE_BYTES:
+                path = folder / waiting.pop()
+                written += path.stat().st_size
+                if not blobs.has(session, path.name):
+                    blobs.put(session, path.read_bytes())
     with service.write() as session:
         yield session
         for pruned in [piece for piece in pieces if not blobs.has(session, piece)]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 from sqlalchemy.orm import Session
 
@@ -39,17 +39,13 @@ class ModelJob(JobPolicy):
         named = placement.boards_for(session, job.devices, tasks.can_host)
         return tasks.with_kernels(session, job, placement.tasks_on(job, named, tasks.require_host))
 
-    def bundle(self, session: Session, workload: Workload, binaries: Binaries) -> bytes:
-        return bundles.bundle_of(session, workload, binaries)
+    def write_bundle(self, session: Session, workload: Workload, binaries: Binaries, file: IO[bytes]) -> None:
+        bundles.write_bundle(session, workload, binaries, file)
 
     def usage(self, binary: bytes) -> dict[str, Any]:
-        graph, method = read_assembly(binary).graph, None
-        if graph.text and graph.text.score:
-            method = "score"
-        elif graph.text and graph.text.embedding:
-            method = "embed"
+        graph = read_assembly(binary).graph
         arguments = [*(one.name for one in graph.steps.inputs if not one.optional), "offsets"]
-        return {"constants": [], "arguments": arguments, "text_method": method}
+        return {"constants": [], "arguments": arguments, "text_method": graph.text and graph.text.method}
 
     def require_default(self) -> None:
         raise NotFound("this model has no checked result yet: tune it, with 0 trials for the default schedules")
@@ -57,8 +53,9 @@ class ModelJob(JobPolicy):
     def profiles(self, session: Session, job: Job) -> list[ProfileView]:
         return [profile_of(session, whole) for whole in job.own_tasks]
 
-    def kernel_numbers(self, count: int) -> list[int]:
-        return list(range(max(count, 1)))
+    def kernel_numbers(self, operator: Mapping[str, Any], count: int) -> list[int]:
+        """A job with a quality has none until it has a plan."""
+        return list(range(count if operator.get("quality") else max(count, 1)))
 
     def built_for(self, operator: Mapping[str, Any]) -> Mapping[str, Any]:
         return {"kind": operator["kind"]}

@@ -40,10 +40,10 @@ def fitted(workload: Workload, limit: int | None) -> tuple[dict[str, Any], str |
     )
 
 
-def chunked(workload: Workload, threads: int) -> dict[str, Any]:
+def chunked(workload: Workload, threads: int, chunk_tokens: int = CHUNK_TOKENS) -> dict[str, Any]:
     """The shapes that a kernel meets, since the runtime takes a large batch through the model a chunk at a time."""
     shapes, mean = workload.shapes.to_json(), float(workload.quantiles(_QUANTILES)["offsets"].mean())
-    most = max(1, round(CHUNK_TOKENS * threads / max(mean, 1)))
+    most = max(1, round(chunk_tokens * threads / max(mean, 1)))
     if "batches" in shapes:
         parts = (np.array_split(batch, math.ceil(len(batch) / most)) for batch in shapes["batches"])
         return {"batches": [chunk.tolist() for chunks in parts for chunk in chunks]}

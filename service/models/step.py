@@ -13,11 +13,12 @@ from sqlalchemy.orm import Session
 
 from db import bests, kernels, rounds
 from db.clock import now
-from db.models import Task, Upload
+from db.models import Round, Task, Upload
+from ragtune.runtime.chunking import Chunking
 from service.context import request_step
 from service.jobs import ending
 from service.jobs.placement import suited_boards
-from service.models import knobs, sharing
+from service.models import knobs, planning, plans, sharing
 from service.models.checks import next_checks
 from service.models.drawing import drawing
 from service.models.kept import has_a_result, stored_best
@@ -71,7 +72,8 @@ class ModelTask(TaskPolicy):
     """Whether the kernels' best so far make a model."""
 
     def next_rounds(self, session: Session, task: Task, proposed: list[RoundPlan], is_current: bool) -> list[RoundPlan]:
-        parts = task.kernel_tasks
+        if not (parts := task.kernel_tasks):
+            return planning.next_rounds(session, task)
         for part in parts:
             if part.ended and not has_a_result(part):
                 part.state, part.control_digest, part.best_trial, part.baseline_trial = "opening", None, None, None
@@ -84,6 +86,13 @@ class ModelTask(TaskPolicy):
             return []
         return next_checks(session, task, parts, self.checks_leaders and task.job.unconstrained)
 
+    def instructions(self, session: Session, round_: Round) -> dict[str, Any]:
+        task = round_.task
+        if not task.kernel_tasks:
+            return {"menu": planning.menu_for(session, task)} if round_.stage == "build" else {}
+        is_open = self.checks_leaders and task.job.unconstrained and task.plan is None
+        return {"tries_chunkings": is_open and round_.kind == "opening"}
+
     def share_out(self, session: Session, whole: Task) -> None:
         sharing.share_out(session, whole)
 
@@ -91,8 +100,14 @@ class ModelTask(TaskPolicy):
         return "the check of the whole model"
 
     def default_and_help(self, task: Task) -> tuple[dict[str, Any], dict[str, str]]:
-        defaults, helps = zip(*(task_policy(one).default_and_help(one) for one in task.kernel_tasks), strict=True)
-        return knobs.joined(defaults), knobs.joined(helps)
+        found = [task_policy(one).default_and_help(one) for one in task.kernel_tasks]
+        own = (
+            plans.knobs_of(task) | Chunking().model_dump()
+            if plans.chunking_of(plans.knobs_of(task))
+            else plans.knobs_of(task)
+        )
+        helps = {name: plans.HELP[name.partition(".")[0]] for name in own if name.partition(".")[0] in plans.HELP}
+        return own | knobs.joined([default for default, _ in found]), helps | knobs.joined([text for _, text in found])
 
     def loop_nest(self, task: Task, schedule: Mapping[str, Any]) -> list[str]:
         lines = []

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from sqlalchemy.orm import Session
 
@@ -12,11 +12,13 @@ from db import workloads
 from db.models import Device, Job, Task
 from ragtune import Workload
 from ragtune.errors import InputError
+from ragtune.runtime.chunking import Chunking
 from ragtune.runtime.target import Target
-from service.models import knobs
+from service.models import knobs, plans
 from service.models.lengths import chunked, fitted
 from service.models.variants import graph_of
 from tuner.backends import get_backend, model_devices
+from wire.messages import PlanReport
 
 
 def is_offloaded(task: Task) -> bool:
@@ -48,18 +50,39 @@ def _objection_to(board: Device) -> str | None:
 
 def with_kernels(session: Session, job: Job, wholes: list[Task], host: Device | None = None) -> list[Task]:
     """The model's own tasks, and then their kernels'. `host` takes the kernels that an accelerator does not."""
-    kernels = [kernel for whole in wholes for kernel in _kernel_tasks(session, job, whole, host)]
+    held = held_knobs(session, job)
+    if job.workload.operator.get("quality"):
+        if len(wholes) > 1:
+            raise InputError("a quality is searched for one device class at a time, as each needs its own precisions")
+        if job.schedule is None:
+            return wholes  # Which kernels it has follows from the plan.
+    for whole in wholes if held or job.workload.operator.get("quality") else ():
+        plans.adopt(session, job, whole, PlanReport(knobs=held))
+    kernels = [kernel for whole in wholes for kernel in kernel_tasks(session, job, whole, host)]
     if wholes and job.schedule is not None:
         job.budget_trials = len(kernels) // len(wholes)
     return [*wholes, *kernels]
 
 
-def _kernel_tasks(session: Session, job: Job, whole: Task, host: Device | None) -> list[Task]:
+def held_knobs(session: Session, job: Job) -> dict[str, Any]:
+    """Those of the job's `fix` or `schedule` that belong to no one kernel."""
+    if not (given := job.fix or job.schedule):
+        return {}
+    names = plans.knob_names(graph_of(session, job.workload.operator))
+    if job.fix and (planned := names.intersection(given) - Chunking.model_fields.keys()):
+        raise InputError(f"{min(planned)} cannot be held while the others are searched: give a whole schedule")
+    held = {name: value for name, value in given.items() if name in names}
+    plans.chunking_of(held)
+    return held
+
+
+def kernel_tasks(session: Session, job: Job, whole: Task, host: Device | None = None) -> list[Task]:
     """They wait for the step of `whole`."""
-    graph = graph_of(session, job.workload.operator)
+    graph, held = plans.planned_graph(session, job, whole), held_knobs(session, job)
     shapes, _ = fitted(workloads.parsed(job.workload), graph.steps.max_length)
-    chunks = chunked(Workload(operator=job.workload.operator, shapes=shapes), job.threads)
-    calls, offloaded = Counter(call.kernel for call in graph.steps.calls), graph.steps.offloaded
+    chunking = plans.chunking_of(plans.knobs_of(whole)) or Chunking()
+    chunks = chunked(Workload(operator=job.workload.operator, shapes=shapes), job.threads, chunking.chunk_tokens)
+    calls, offloaded = graph.timed_calls(), graph.steps.offloaded
     tasks, spaces = [], []
     for at, kernel in enumerate(graph.kernels):
         board = whole if host is None or at in offloaded else host
@@ -82,12 +105,14 @@ def _kernel_tasks(session: Session, job: Job, whole: Task, host: Device | None) 
         )
     # A knob without a number is the accelerator's, if there is one, as only its kernels are searched.
     names = [{knob.name for knob in space.knobs if not host or at in offloaded} for at, space in enumerate(spaces)]
-    parts = knobs.split(job.fix or job.schedule or {}, names)
+    parts = knobs.split(
+        {name: value for name, value in (job.fix or job.schedule or {}).items() if name not in held}, names
+    )
     for at, (task, space, part) in enumerate(zip(tasks, spaces, parts, strict=True)):
         with _in_kernel(at):
-            held = part if job.schedule is None else dict(space.parse(part))
-            space.fix(held)
-        task.knobs = held if held or job.fix else None
+            own = part if job.schedule is None else dict(space.parse(part))
+            space.fix(own)
+        task.knobs = own if own or job.fix else None
     return tasks
 
 

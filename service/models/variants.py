@@ -1,4 +1,4 @@
-"""An upload is compiled once for each variant: a precision, and for int8 any calibration and accelerator."""
+"""An upload is compiled once for each variant: a precision or a menu, with any calibration, texts and accelerator."""
 
 from __future__ import annotations
 
@@ -23,7 +23,12 @@ class ImportResult(BaseModel):
 
 
 def variant_name(operator: Mapping[str, Any]) -> str:
-    parts = operator.get("precision", "float32"), operator.get("calibration"), operator.get("accelerator")
+    """One menu serves every quality."""
+    precision, texts = (
+        "menu" if operator.get("quality") else operator.get("precision", "float32"),
+        operator.get("texts"),
+    )
+    parts = precision, operator.get("calibration"), texts and f"texts {texts}", operator.get("accelerator")
     return "/".join(filter(None, parts))
 
 
@@ -48,4 +53,8 @@ def graph_of(session: Session, operator: Mapping[str, Any]) -> ModelGraph:
     if operator.get("accelerator"):
         graph_of(session, {**operator, "accelerator": None})
         raise NotFound("this model has not been compiled for an accelerator here: submit a job for it")
+    if texts := operator.get("texts"):
+        if variant_name({"texts": texts}) in upload.graphs:
+            raise NotFound("this model has not been compiled for this precision or quality here: submit a job for it")
+        raise NotFound(f"this model has no texts {texts!r} here: send the texts first")
     raise NotFound(f"this model has no calibration {calibration!r} here: send the samples first")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel
 from sqlalchemy.orm import Session
@@ -12,6 +12,7 @@ from db import blobs, kernels
 from db.models import Task, Upload
 from ragtune.runtime.steps import LayerError, Steps
 from service.models import knobs
+from service.models.plans import planned_graph
 from service.models.variants import graph_of
 from service.views import copied, moment
 from tuner.space import KnobValue
@@ -52,6 +53,15 @@ class CalibrationView(BaseModel):
 
     digest: str
     layers: tuple[LayerError, ...]
+
+
+class TextsView(BaseModel):
+    """`digest` is an operator's `texts`, and `shapes` has their lengths in tokens, for a workload."""
+
+    digest: str
+    count: int
+    pairs: bool
+    shapes: dict[str, Any]
 
 
 class KernelView(BaseModel):
@@ -102,7 +112,12 @@ def steps_of(session: Session, whole: Task) -> Steps:
     """A job that came in a history has its assemblies, and not its upload."""
     if whole.control_digest:
         return read_assembly(blobs.get(session, whole.control_digest)).graph.steps
-    return graph_of(session, whole.workload.operator).steps
+    if whole.kernel_tasks:
+        return planned_graph(session, whole.job, whole).steps
+    menus = (trial.bundle_digest for trial in kernels.checks_of(session, whole) if trial.bundle_digest)
+    graph = read_assembly(blobs.get(session, menu)).graph if (menu := next(menus, None)) else None
+    graph = graph or graph_of(session, whole.workload.operator)
+    return graph.of_calls(graph.menu.calls_of(graph.menu.exact))[0].steps if graph.menu else graph.steps
 
 
 def profile_of(session: Session, whole: Task) -> ProfileView:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 from sqlalchemy.orm import Session
 
 import ragtune
-from db.models import Job, Task, Trial, Workload
+from db.models import Job, Round, Task, Trial, Workload
 from ragtune.runtime.target import Target
 from service.context import Service
 from service.errors import NotFound
@@ -53,7 +53,8 @@ class JobPolicy(ABC):
         return "a board to attach"
 
     @abstractmethod
-    def bundle(self, session: Session, workload: Workload, binaries: Binaries) -> bytes: ...
+    def write_bundle(self, session: Session, workload: Workload, binaries: Binaries, file: IO[bytes]) -> None:
+        """Write it to the file."""
 
     @abstractmethod
     def usage(self, binary: bytes) -> dict[str, Any]:
@@ -70,7 +71,7 @@ class JobPolicy(ABC):
         """The time by kernel, for each device class."""
         raise NotFound(f"job {job.id} tunes one operator, and only a model's job has kernels")
 
-    def kernel_numbers(self, count: int) -> list[int]:
+    def kernel_numbers(self, operator: Mapping[str, Any], count: int) -> list[int]:
         """Those that each device class must have, in an imported job that claims so many."""
         return []
 
@@ -94,6 +95,10 @@ class TaskPolicy(ABC):
     def next_rounds(self, session: Session, task: Task, proposed: list[RoundPlan], is_current: bool) -> list[RoundPlan]:
         """The rounds to store, under the job's lock. `is_current` is whether nothing has happened since the read."""
         return proposed
+
+    def instructions(self, session: Session, round_: Round) -> dict[str, Any]:
+        """The fields of the round's `Assignment` that only this kind of task has."""
+        return {}
 
     def on_success(self, session: Session, task: Task) -> None:  # noqa: B027
         """It has ended well, and its job goes on."""

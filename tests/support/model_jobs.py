@@ -14,7 +14,7 @@ from sqlalchemy import select
 from db.models import Task
 from ragtune.runtime.bundle import read_bundle
 from ragtune.workload import Workload
-from service.models import importer, importing
+from service.models import importer, importing, pieces
 from tuner.backends.packaging import bundle_of
 from tuner.graph.frontends import Imported
 from wire.assembly import read_assembly
@@ -27,7 +27,7 @@ def importing_in_process(shape):
         mock.patch.object(importing, "_in_a_child", importer.compile_upload),
         mock.patch.object(importer, "import_model", return_value=imported),
         mock.patch.object(importer, "make_probes", return_value=b"probes"),
-        mock.patch.object(importer, "PIECE_BYTES", 20_000),
+        mock.patch.object(pieces, "PIECE_BYTES", 20_000),
     ):
         yield
 

@@ -62,6 +62,10 @@ class Backend(ABC):
     final_round_rebuilds = False
     """Whether a finalist's report brings a bundle that replaces the one built, as after synthesis."""
 
+    def precisions(self, target: Target) -> set[str]:
+        """Those that a model's products gain from on this device."""
+        return {"float32"}
+
     @abstractmethod
     def local_target(self, device: str) -> Target:
         """This machine's device, named as for `--backend`. Raises InputError if it cannot be used here."""

@@ -44,7 +44,4 @@ def calibration_batch(samples: Samples, imported: Imported, steps: Steps) -> dic
 def _tokens(texts: Sequence[tuple[str, ...]], imported: Imported) -> dict[str, Array]:
     if imported.text is None or imported.tokenizer is None:
         raise InputError("this model came with no tokenizer, so calibrate it with an .npz file of its packed inputs")
-    codec = TextCodec(imported.text, imported.tokenizer)
-    if imported.text.score and all(len(entry) == 2 for entry in texts):
-        return codec.pairs([(entry[0], entry[1]) for entry in texts])
-    return codec.texts([text for entry in texts for text in entry])
+    return TextCodec(imported.text, imported.tokenizer).samples(texts)

@@ -43,7 +43,7 @@ class CallTable:
         """The runtime fills in an optional input itself, so such a node has no value of its own."""
 
     def call(self, node: Node, options: CallOptions) -> KernelCall:
-        body, renamed = node.attrs["body"], {}
+        body, renamed = node.attrs["body"], dict[str, str]()
         linear = next((each for each in body.nodes if each.is_linear_layer(self._graph.parameters)), None)
         if linear and options.smoothing and len(body.inputs) + len(_SMOOTHING_PARTS) <= MAX_NAMES:
             body, renamed = self._smoothed(body, linear, options.smoothing)

@@ -60,8 +60,11 @@ def make_probes(upload: Path, imported: Imported, lengths: Sequence[int] = ()) -
     return bytes(safetensors.numpy.save({name: np.ascontiguousarray(values) for name, values in tensors.items()}))
 
 
-def check_model(model: Model, probes: bytes, precision: str = "float32") -> Agreement:
-    """Compare every output, on every token. Raises `WrongModel`, with the output and by how much it is off."""
+def check_model(model: Model, probes: bytes, precision: str | None = "float32") -> Agreement:
+    """Compare every output, on every token. Raises `WrongModel`, with the output and by how much it is off.
+
+    Without a precision it sets no bound: a mix of them is judged on the user's texts.
+    """
     try:
         tensors = safetensors.numpy.load(probes)
         reference = tensors["reference"].tobytes().decode()
@@ -82,7 +85,7 @@ def check_model(model: Model, probes: bytes, precision: str = "float32") -> Agre
     return Agreement(reference, max(errors), min(cosines))
 
 
-def _compare(what: str, found: Array, wanted: Array, precision: str) -> tuple[float, float]:
+def _compare(what: str, found: Array, wanted: Array, precision: str | None) -> tuple[float, float]:
     if found.shape != wanted.shape:
         raise WrongModel(f"{what} has shape {found.shape} in place of {wanted.shape}")
     if not np.isfinite(found).all():
@@ -92,6 +95,8 @@ def _compare(what: str, found: Array, wanted: Array, precision: str) -> tuple[fl
     # The direction of a few logits says little: one near 0 may change its sign by rounding alone.
     is_vector = wanted.shape[1] >= _NARROWEST_VECTOR
     cosine = _least_cosine(found, wanted) if is_vector else 1.0
+    if precision is None:
+        return error, cosine
     if precision == "float32":
         allowed = MOST_ERROR * max(1.0, size / _USUAL_SIZE)
     elif cosine < (least := LEAST_COSINE[precision]):

@@ -69,7 +69,7 @@ def compile_graph(
 
 def narrow_tables(graph: Graph, precision: str) -> frozenset[str]:
     """The tables that kernels read in bfloat16: those that came so, and below float32 a large vocabulary's."""
-    found, others = set(), set()
+    found, others = set[str](), set[str]()
     for node, _ in _fused(graph):
         table = graph.parameters.get(node.inputs[0]) if node.op == "gather" else None
         if table is not None and node.inputs[1] in graph.inputs:

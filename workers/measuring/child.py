@@ -36,6 +36,7 @@ from workers.measuring.messages import (
     ModelRequest,
     ModelRooflineRequest,
     PaddingRequest,
+    PlanRequest,
     RooflineRequest,
     RunRequest,
     Step,
@@ -79,9 +80,12 @@ def _run(announce: Announce, runners: dict[type, KernelRunner], request: RunRequ
     return runner.padding(request) if isinstance(request, PaddingRequest) else runner(request)
 
 
-def _run_model(announce: Announce, request: ModelRequest | ModelPaddingRequest) -> object:
+def _run_model(announce: Announce, request: ModelRequest | ModelPaddingRequest | PlanRequest) -> object:
+    from workers.measuring.planning import plan_model
     from workers.measuring.whole_model import check_and_time, time_padding
 
+    if isinstance(request, PlanRequest):
+        return plan_model(announce, request)
     return check_and_time(announce, request) if isinstance(request, ModelRequest) else time_padding(announce, request)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
 
 from measure.padding import NotMeasured
 from measure.plan import plan_for
@@ -30,9 +29,9 @@ def kernel_roofline(announce: Announce, request: RooflineRequest) -> Roofline:
 def whole_model_roofline(announce: Announce, request: ModelRooflineRequest) -> Roofline:
     announce(_ROOFLINE)
     task, assembly = request.task, read_assembly(request.assembly)
-    counts = Counter(call.kernel for call in assembly.graph.steps.calls)
+    counts = assembly.graph.timed_calls()
     manifests = [read_bundle(bundle).manifest for bundle in assembly.kernels]
-    kernels = [Calls(each.operator, each.libraries[0], counts[at]) for at, each in enumerate(manifests)]
+    kernels = [Calls(each.operator, each.libraries[0], counts[at]) for at, each in enumerate(manifests) if counts[at]]
     lengths, by_size = timed_lengths(task.workload, assembly.graph.steps, True), task.workload.batch_sizes()
     sizes = [len(batch) for batch in lengths]
     weights = [by_size[size] / sizes.count(size) for size in sizes]

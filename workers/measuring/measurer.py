@@ -17,6 +17,7 @@ from ragtune.errors import InputError
 from ragtune.runtime.target import Target, usable_cpus
 from tuner.space import Schedule
 from tuner.trial import Failure, Measurement, Outcome
+from wire.messages import Findings
 from wire.room import require_scratch_room
 from workers.board import memory_bytes
 from workers.measuring.messages import (
@@ -33,6 +34,7 @@ from workers.measuring.messages import (
     ModelRooflineRequest,
     PaddingRequest,
     PeerRequest,
+    PlanRequest,
     RooflineRequest,
     RunRequest,
     Task,
@@ -121,6 +123,11 @@ class Measurer:
             return _without_failures(ask, request.assemblies, lambda failure: failure)
         finally:
             slot.close()
+
+    def plan_model(self, request: PlanRequest) -> Findings | Failure:
+        with contextlib.closing(_ChildSlot("whole", self._interrupted, self._note_wait)) as slot:
+            answer: Findings | BundleFailure = slot.ask(request, self._memory_bytes)
+        return answer.failure if isinstance(answer, BundleFailure) else answer
 
     def padding(self, task: Task, bundle: bytes, timed: Measurement) -> float | NotMeasured:
         """A finalist's time on padded batches, over its time on real ones. `timed` is from `retime`."""

@@ -131,9 +131,20 @@ class ModelRequest:
     task: Task
     assemblies: tuple[bytes, ...]
     folder: Path
-    """It holds the files `parameters` and `probes`."""
+    """It holds a file for each of the graph's `parameters`, `probes`, `held_out` and `searched`."""
     timed: bool
     final: bool
+    tries_chunkings: bool = False
+    """With the first assembly."""
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    """The answer is `Findings` with a plan. The assembly is a menu's, and the folder a `ModelRequest`'s."""
+
+    task: Task
+    assembly: bytes
+    folder: Path
 
 
 @dataclass(frozen=True)

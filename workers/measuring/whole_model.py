@@ -13,17 +13,20 @@ from typing import Any
 import numpy as np
 
 from measure import cores, timing
-from measure.inputs import model_inputs
 from measure.padding import NotMeasured, padding_ratio, too_slow
 from measure.plan import sample_of
+from ragtune.operators import WholeModel
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.model import Model
-from ragtune.runtime.model_bundle import write_model_bundle
 from tuner.graph.check import WrongModel, check_model
+from tuner.graph.quality.fidelity import Fidelity, damage, judge
+from tuner.graph.quality.samples import JudgedBatch
 from tuner.trial import Failure
-from wire.assembly import read_assembly
+from wire.assembly import ModelGraph, read_assembly
 from wire.messages import Findings
 from workers.measuring import simulated_model
+from workers.measuring.chunkings import best_chunking
+from workers.measuring.loaded import STEP_SECONDS, load, random_batches, turn_starter
 from workers.measuring.messages import (
     Announce,
     BundleFailure,
@@ -31,11 +34,13 @@ from workers.measuring.messages import (
     ModelRequest,
     ModelResult,
     Step,
+    Task,
     measurement_of,
 )
 from workers.measuring.model_batches import timed_lengths
 
-_STEP_SECONDS = 900.0
+_BASELINE_TOKENS = 512
+_BASELINE_SLACK = 5
 _PROFILE_SECONDS = 1.0
 _MOST_PROFILES = 5
 _PADDED_SECONDS = 0.05
@@ -50,55 +55,55 @@ def check_and_time(announce: Announce, request: ModelRequest) -> list[ModelResul
     probes = simulated_model.first_probes(probes, graph.steps, tokens) if tokens else probes
     announce(Step("waiting for cores", math.inf))
     with cores.reserve(task.threads):
-        waited, models, reports = time.perf_counter(), [], []
-        for number, assembly in enumerate(request.assemblies):
-            announce(Step("loading the model", _STEP_SECONDS, number))
-            models.append(_load(request, assembly))
+        waited, models, errors, findings = time.perf_counter(), [], [], []
+        for number, assembly in enumerate(map(read_assembly, request.assemblies)):
+            announce(Step("loading the model", STEP_SECONDS, number))
+            models.append(load(task, assembly, request.folder))
             if len(models[-1].accelerators) > 1:
                 return BundleFailure(
                     Failure("wrong_result", "its layers need different designs, and an FPGA holds one"), number
                 )
-            announce(Step("being compared with the original", _STEP_SECONDS, number))
+            announce(Step("being compared with the original", STEP_SECONDS, number))
             try:
-                reports.append(check_model(models[-1], probes, task.workload.operator.precision or "float32"))
+                report = check_model(models[-1], probes, _precision_of(task))
+                quality = _quality(request, assembly.graph, models[-1])
             except WrongModel as error:
                 return BundleFailure(Failure("wrong_result", str(error)), number)
-        findings = [Findings(reference=report.reference, least_cosine=report.least_cosine) for report in reports]
+            errors.append(report.error)
+            findings.append(Findings(reference=report.reference, least_cosine=report.least_cosine, quality=quality))
         if not request.timed:
             return [ModelResult(found, None) for found in findings]
 
-        def before_turn(number: int) -> None:
-            announce(Step("being timed", _STEP_SECONDS, number))
-            if task.threads > 1:
-                cores.settle()
-
+        before_turn, outputs = turn_starter(announce, task), graph.timed_outputs
         checked, lengths = time.perf_counter(), timed_lengths(task.workload, graph.steps, request.final)
         sizes, weights = [len(batch) for batch in lengths], task.workload.batch_sizes()
         if tokens:
             whole = [lengths[sizes.index(size)] for size in weights]
             lengths, sizes = [sample_of(batch, tokens // len(whole) + 1) for batch in whole], list(weights)
-        rng = np.random.default_rng(0)
-        inputs = (model_inputs(graph.steps, batch, rng) for batch in lengths)
-        batches = [arrays | {"offsets": offsets} for arrays, offsets in inputs]
-        seconds = _profile(models, batches, before_turn)
+        batches = random_batches(graph.steps, lengths)
+        seconds = _profile(models, outputs, batches, before_turn)
         if tokens:  # The wall clock would only time the simulator.
             seconds *= [[max(one.sum(), 1) / max(part.sum(), 1)] for one, part in zip(whole, lengths, strict=True)]
             timings = timing.summarise(seconds.sum(axis=2)[None], sizes, weights)
         else:
-            calls = [[functools.partial(one, output=one.outputs, **batch) for batch in batches] for one in models]
+            calls = [[functools.partial(one, output=outputs, **batch) for batch in batches] for one in models]
             effort = replace(timing.FINAL, seconds=4.0 if request.final else 1.0)
             timings = timing.time_in_turns(calls, effort, before_turn, sizes, weights)
+        if request.tries_chunkings:
+            chunking = best_chunking(announce, task, graph, models[0], lambda batch: models[0](output=outputs, **batch))
+            findings[0] = findings[0].model_copy(update={"chunking": chunking})
         by_call = np.einsum("mbc,b->mc", seconds, [weights[size] / sizes.count(size) for size in sizes])
     phases = {"wait": waited - started, "check": checked - waited, "time": time.perf_counter() - checked}
     return [
-        ModelResult(found.model_copy(update={"by_call": row.tolist()}), measurement_of(timed, report.error, phases))
-        for found, row, timed, report in zip(findings, by_call, timings, reports, strict=True)
+        ModelResult(found.model_copy(update={"by_call": row.tolist()}), measurement_of(timed, error, phases))
+        for found, row, timed, error in zip(findings, by_call, timings, errors, strict=True)
     ]
 
 
 def time_padding(announce: Announce, request: ModelPaddingRequest) -> float | NotMeasured:
     """On the final round's first batch of each size, and on more while they are quick."""
-    task, steps, seconds = request.task, read_assembly(request.assembly).graph.steps, request.timed.by_batch_size
+    task, assembly, seconds = request.task, read_assembly(request.assembly), request.timed.by_batch_size
+    steps = assembly.graph.steps
     weights, by_size = task.workload.batch_sizes(), defaultdict[int, list[Array]](list)
     for batch in timed_lengths(task.workload, steps, True):
         by_size[len(batch)].append(batch)
@@ -112,33 +117,46 @@ def time_padding(announce: Announce, request: ModelPaddingRequest) -> float | No
         return objection
 
     def call(lengths: Array) -> timing.Call:
-        arrays, offsets = model_inputs(steps, lengths, np.random.default_rng(0))
-        batch: dict[str, Any] = arrays | {"offsets": offsets}
-        return functools.partial(model, output=model.outputs, **batch)
-
-    def before_turn(_: int) -> None:
-        announce(Step("being timed", _STEP_SECONDS))
-        if task.threads > 1:
-            cores.settle()
+        return functools.partial(model, output=assembly.graph.timed_outputs, **random_batches(steps, [lengths])[0])
 
     announce(Step("waiting for cores", math.inf))
     with cores.reserve(task.threads):
-        announce(Step("loading the model", _STEP_SECONDS))
-        model = _load(request, request.assembly)
+        announce(Step("loading the model", STEP_SECONDS))
+        model = load(task, assembly, request.folder)
         calls = list(map(call, real)), list(map(call, full))
         calls[1][0]()  # The first call pays for new memory.
-        return padding_ratio(*calls, [len(batch) for batch in real], weights, before_turn)
+        return padding_ratio(*calls, [len(batch) for batch in real], weights, turn_starter(announce, task))
 
 
-def _load(request: ModelRequest | ModelPaddingRequest, data: bytes) -> Model:
-    assembly, parameters = read_assembly(data), (request.folder / "parameters").read_bytes()
-    operator = request.task.workload.operator.canonical()
-    bundle = write_model_bundle(operator, assembly.graph.steps, assembly.kernels, parameters)
-    del parameters
-    return Model(bundle, request.task.threads)
+def _precision_of(task: Task) -> str | None:
+    """None for a mix."""
+    operator = task.workload.operator
+    return None if isinstance(operator, WholeModel) and operator.quality else operator.precision or "float32"
 
 
-def _profile(models: Sequence[Model], batches: Sequence[dict[str, Any]], before_turn: Any) -> Any:
+def _quality(request: ModelRequest, graph: ModelGraph, model: Model) -> Fidelity | None:
+    """On the held-out texts. Raises `WrongModel` if that is less than was asked for."""
+    operator = request.task.workload.operator
+    if not graph.held_out or graph.text is None or not isinstance(operator, WholeModel):
+        return None
+    batch, output = JudgedBatch.from_bytes((request.folder / "held_out").read_bytes()), graph.text.main_output
+    if not request.timed:
+        # The baseline rounds no more than the weights, and is many times slower. A few texts show that it is sound.
+        few: dict[str, Any] = batch.first(_BASELINE_TOKENS)
+        loss = damage(graph.text, model(**few, output=output), batch.wanted)
+        if operator.quality and loss > _BASELINE_SLACK * (1 - operator.quality):
+            raise WrongModel(f"on a few held-out texts, the baseline libraries have a quality of only {1 - loss:.6f}")
+        return None
+    inputs: dict[str, Any] = dict(batch.inputs)
+    found = judge(graph.text, model(**inputs, output=output), batch.wanted, batch.sequences)
+    if operator.quality and found.measured < operator.quality:
+        raise WrongModel(f"its {found.metric} on the held-out texts is {found.measured:.6f}, below {operator.quality}")
+    return found
+
+
+def _profile(
+    models: Sequence[Model], outputs: Sequence[str], batches: Sequence[dict[str, Any]], before_turn: Any
+) -> Any:
     """Seconds by model, batch and call, as each model's own clock has them."""
     passes: list[Any] = []
     started = time.perf_counter()
@@ -146,6 +164,6 @@ def _profile(models: Sequence[Model], batches: Sequence[dict[str, Any]], before_
         rows = []
         for number, model in enumerate(models):
             before_turn(number)
-            rows.append([model.profile(**batch) for batch in batches])
+            rows.append([model.profile(outputs, **batch) for batch in batches])
         passes.append(rows)
     return timing.typical(np.array(passes))

@@ -54,8 +54,8 @@ class ModelManifest(Frozen):
 
     @property
     def format_needed(self) -> int:
-        parts = [*self.kernels, *filter(None, [self.text])]
-        return max([3 if self.chunkings else 2, *(part.format_needed for part in parts)])
+        own = 3 if self.chunkings else self.text.format_needed if self.text else 2
+        return max([own, *(kernel.format_needed for kernel in self.kernels)])
 
     def to_json(self) -> dict[str, Any]:
         fields = self.model_dump(mode="json", exclude=set() if self.chunkings else {"chunkings"})

@@ -26,6 +26,9 @@ class CpuBackend(Backend):
     generator_version = 5
     hosts_models = True
 
+    def precisions(self, target: Target) -> set[str]:
+        return {kernel.packing.dtype for kernel in micro_kernels("int8", target).values()}
+
     def local_target(self, device: str) -> Target:
         return get_executor(device).target(device)
 

@@ -1,0 +1,94 @@
+"""From a graph to its menu."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from ragtune.runtime.arrays import Array
+from ragtune.runtime.steps import KernelCall
+from tuner.graph.calibration import layer_errors
+from tuner.graph.calls import CallOptions, CallTable
+from tuner.graph.compiler import Compiled, as_compiled, narrow_tables
+from tuner.graph.ir import TOKENS, Graph, Node, prune
+from tuner.graph.passes import Watcher, run_passes
+from tuner.graph.passes.fusion import FUSIONS, fuse_as
+from tuner.graph.quality.menu import Arithmetic, Layer, Menu, Structure, Use, with_buffers
+from tuner.graph.registry import Pattern, find
+from tuner.graph.smoothing import Smoothing, smooth
+
+
+def compile_menu(
+    graph: Graph, output: str, calibration: Mapping[str, Array], watch: Watcher | None = None
+) -> tuple[Compiled, Menu]:
+    """Quality is judged by `output`, so whatever that does not need stays in float32."""
+    graph = smooth(run_passes(graph, watch, until="prune"), calibration)
+    if watch:
+        watch("calibrate", graph)
+    judged = prune(replace(graph, result=graph.output_values()[output]))
+    anchors = [node for node in judged.nodes if _is_open(judged, node)]
+    numbers = {node.name: number for number, node in enumerate(anchors)}
+    fused = {fusion: fuse_as(graph, fusion) for fusion in FUSIONS}
+    table, places = CallTable(graph), {node.name: at for at, node in enumerate(graph.nodes)}
+    tables = narrow_tables(fused[FUSIONS[0]], "float32")
+    found: dict[str, tuple[int, KernelCall, Use]] = {}
+    structures: dict[frozenset[str], Structure] = {}
+    for storage, fusion in itertools.product(("float32", "bfloat16"), FUSIONS):
+        structure, own = Structure(fusion=fusion, storage=storage), {}
+        narrow = tables | (_operands(graph, judged) if storage == "bfloat16" else frozenset())
+        for node in (node for node in fused[fusion].nodes if node.op == "kernel"):
+            anchor = next((each for each in node.attrs["body"].nodes if each.name in numbers), None)
+            for arithmetic, smoothing in _choices(anchor):
+                call = table.call(node, CallOptions(arithmetic.precision, smoothing, narrow))
+                use = Use(structures=(), layer=numbers[anchor.name] if anchor else None, arithmetic=arithmetic)
+                own[call.model_dump_json() + use.model_dump_json()] = places[node.name], call, use
+        if structures.setdefault(frozenset(own), structure) is structure:
+            for key, entry in own.items():
+                place, call, use = found.get(key, entry)
+                found[key] = place, call, use.model_copy(update={"structures": (*use.structures, structure)})
+    _, calls, uses = zip(*sorted(found.values(), key=lambda entry: entry[0]), strict=True)
+    table.values |= with_buffers(table.values, calls, set(graph.output_values().values()))
+    layers = tuple(
+        Layer(name=node.origin or node.name, choices=tuple(arithmetic for arithmetic, _ in _choices(node)))
+        for node in anchors
+    )
+    menu = Menu(layers=layers, structures=tuple(structures.values()), uses=uses)
+    return as_compiled(fused[FUSIONS[0]], table, calls, layer_errors(judged)), menu
+
+
+def _is_open(graph: Graph, node: Node) -> bool:
+    return bool(find(node.op, "cheapest")) and graph.tensor_type(node.name).rows == TOKENS
+
+
+def _choices(anchor: Node | None) -> Iterator[tuple[Arithmetic, Smoothing | None]]:
+    yield Arithmetic(), None
+    if anchor is None:
+        return
+    yield Arithmetic(precision="bfloat16"), None
+    for smoothing in anchor.attrs.get("smoothings", [None]):
+        yield Arithmetic(precision="int8", smoothing=smoothing and smoothing.strength), smoothing
+
+
+def _operands(graph: Graph, judged: Graph) -> frozenset[str]:
+    """The tensors over tokens that pass from one product or attention to the next, and so are used once.
+
+    Errors would add up in what is added to or normalised: that is the residual stream.
+    """
+    outputs, readers = set(graph.leaves(graph.result)), graph.readers()
+
+    def is_operand(node: Node) -> bool:
+        kind = graph.types[node.name]
+        if node.name in outputs or getattr(kind, "rows", None) != TOKENS or getattr(kind, "dtype", "") != "float32":
+            return False
+        reads_on = (
+            each.op == "add" or find(each.op, "pattern") is Pattern.ROW_REDUCTION for each in readers[node.name]
+        )
+        return node.name in after_weights and not any(reads_on)
+
+    # Positions and their angles come from no weight, and have to stay exact.
+    after_weights: set[str] = set()
+    for node in judged.nodes:
+        if node.op == "linear" or not after_weights.isdisjoint(node.inputs):
+            after_weights.add(node.name)
+    return frozenset(node.name for node in judged.nodes if is_operand(node))
