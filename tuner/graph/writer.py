@@ -66,7 +66,7 @@ class ExpressionWriter:
         return _term(self._names[value, index_into], [*([row] if row else self.row(value)), *subscripts])
 
     def read_head(self, value: str, head: str, place: str, size: int, *, row: str = "", shift: int = 0) -> str:
-        """An element of a value whose one axis holds heads of this size, side by side. `shift` is added to the place."""
+        """An element of a value whose one axis holds heads of this size. `shift` is added to the place."""
         if shift:
             place += f" + {shift}" if shift > 0 else f" - {-shift}"
         if self.head_sizes.get(value) == size:

@@ -121,7 +121,7 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("name", [*list(SETTINGS)[:2], *(pytest.param(n, marks=full) for n in list(SETTINGS)[2:])])
+@pytest.mark.parametrize("name", [*list(SETTINGS)[:1], *(pytest.param(n, marks=full) for n in list(SETTINGS)[1:])])
 def test_attention_of_every_token_and_of_the_first_or_last_alone(name):
     settings = SETTINGS[name]
     q, (k, v) = normal(OFFSETS[-1], HEADS * SIZE), normal(2, OFFSETS[-1], settings.get("kv_heads", HEADS) * SIZE)

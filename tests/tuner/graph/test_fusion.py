@@ -1,13 +1,21 @@
 """Fusion, by the number of kernels and by value."""
 
+import cpus
+import ml_dtypes
 import numpy as np
 import pytest
-from graphs import assert_runs_right, encoder, offsets_of
+from graphs import assert_runs_right, decoder, encoder, offsets_of
 
-from ragtune import InputError
+from ragtune import InputError, load
+from tuner.graph import blocks
 from tuner.graph.builder import Builder
 from tuner.graph.compiler import compile_graph
+from tuner.graph.drawing import label_of
+from tuner.graph.evaluate import evaluate
 from tuner.graph.ir import TOKENS, TensorType, TupleType
+from tuner.graph.passes import run_passes
+from tuner.graph.passes.fusion import FUSIONS, fuse_as
+from tuner.graph.writer import ExpressionWriter
 
 OFFSETS = offsets_of([3, 0, 18])
 RNG = np.random.default_rng(0)
@@ -133,3 +141,56 @@ def test_a_node_too_large_for_any_kernel_is_named():
     b.origin = "/head/Concat"
     with pytest.raises(InputError, match=r"/head/Concat.*too large.*16"):
         compile_graph(b.finish({"out": b.add("concatenate", parts, axis=1)}))
+
+
+def fused_as(graph, fusion):
+    return fuse_as(run_passes(graph, until="prune"), fusion)
+
+
+def kernels_of(graph, fusion):
+    return [label_of(node) for node in fused_as(graph, fusion).nodes if node.op == "kernel"]
+
+
+def test_a_product_may_take_the_norm_after_it():
+    layer = ["linear+add", "slice+slice+slice+attention", "linear+add+add+layer_norm", "linear+add+gelu"]
+    assert kernels_of(encoder(layers=1), "norm_after")[1:] == [*layer, "linear+add+add+layer_norm", "pool"]
+
+
+def test_a_product_may_take_the_norm_before_it_unless_something_else_reads_that():
+    found = kernels_of(decoder(layers=1, pool="mean", window=(3, 3)), "norm_before")
+    assert found[:4] == ["gather", "sinusoid", "sinusoid", "rms_norm+linear"]
+    assert found[4:7] == [
+        "slice+slice+slice+rotary+rotary+attention",
+        "linear+add",
+        "rms_norm+linear+slice+slice+silu+multiply",
+    ]
+    assert kernels_of(encoder(), "norm_before") == kernels_of(encoder(), "epilogues")
+
+
+def test_keys_that_every_query_sees_are_rotated_once_and_a_slice_is_never_copied():
+    assert labels(decoder(layers=1, pool="mean"))[5:7] == ["slice+rotary", "slice+slice+rotary+attention"]
+    b = Builder()
+    part = b.add("slice", b.input("x", rows(8)), axis=1, start=2, stop=6)
+    assert labels(b.finish({"a": b.add("exp", part), "b": b.add("abs", part)})) == ["slice+exp", "slice+abs"]
+
+
+def test_an_unknown_fusion_is_refused():
+    with pytest.raises(InputError, match="one of epilogues, norm_after, norm_before, not all"):
+        fused_as(encoder(), "all")
+
+
+@pytest.mark.parametrize("fusion", FUSIONS[1:])
+def test_a_product_with_a_norm_reads_and_writes_bfloat16(fusion):
+    b, weight = Builder(), RNG.uniform(0.5, 1.5, 24)
+    x = b.input("x", rows(24))
+    y = blocks.layer_norm(b, x, weight, None, 0.1) if fusion == "norm_before" else x
+    y = b.add("add", b.add("linear", y, b.constant(RNG.standard_normal((24, 24)))), x)
+    graph = b.finish({"out": blocks.rms_norm(b, y, weight, 0.1) if fusion == "norm_after" else y})
+    kernel, _ = fused_as(graph, fusion).nodes
+    writer, given = ExpressionWriter(kernel.attrs["body"], frozenset({x, kernel.name})), values(24)
+    arrays = {**graph.parameters, x: given.astype(ml_dtypes.bfloat16)}
+    arguments = {name: arrays[value] for name, value in writer.arguments.items()}
+    (found,) = load(cpus.bundle(writer.operator()))(**arguments, offsets=OFFSETS)
+    assert found.dtype == ml_dtypes.bfloat16
+    expected = evaluate(graph, {x: arrays[x]}, OFFSETS)["out"]
+    np.testing.assert_allclose(found.astype(np.float32), expected, rtol=2**-8, atol=1e-5)

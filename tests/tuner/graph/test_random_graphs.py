@@ -8,6 +8,7 @@ import pytest
 from graphs import assert_runs_right, offsets_of
 
 from ragtune import InputError
+from tuner.graph import blocks
 from tuner.graph.builder import Builder
 from tuner.graph.ir import SEGMENTS, TOKENS, TensorType
 
@@ -19,6 +20,7 @@ def random_node(b, pool, rng, numbers):
     sizes = b.types[x].sizes
     axis = rng.randrange(len(sizes))
     start = rng.randrange(sizes[axis])
+    heads = rng.choice([count for count in (1, 2, 3) if sizes[-1] % count == 0])
 
     def constant(*shape):
         return b.constant(numbers.standard_normal(shape) / math.sqrt(shape[-1] if shape else 1))
@@ -27,10 +29,14 @@ def random_node(b, pool, rng, numbers):
         return b.add("add", b.add("abs", x), b.constant(0.5))
 
     def attention():
-        heads = rng.choice([count for count in (1, 2, 3) if sizes[-1] % count == 0])
         bias = [constant(heads, 41)] if rng.random() < 0.5 else []
         keys, values = b.add("tanh", x), b.add("linear", x, constant(5 * heads, sizes[-1]))
-        return b.add("attention", x, keys, values, *bias, heads=heads, scale=0.3, causal=rng.random() < 0.5)
+        mask = {"causal": rng.random() < 0.5, "window": rng.choice([None, (2, 5), (None, 1)])}
+        return b.add("attention", x, keys, values, *bias, heads=heads, scale=0.3, **mask)
+
+    def rotary():
+        angles = blocks.rotary_angles(b, numbers.random(rng.choice([1, sizes[-1] // heads // 2 or 1])))
+        return blocks.rotary(b, x, angles, heads, rng.random() < 0.5)
 
     choices = [
         lambda: b.add(rng.choice(["negative", "tanh", "erf", "sigmoid", "relu", "gelu", "gelu_tanh", "silu"]), x),
@@ -52,7 +58,9 @@ def random_node(b, pool, rng, numbers):
         lambda: b.add("slice", x, axis=axis + 1, start=start, stop=rng.randint(start + 1, sizes[axis])),
         lambda: b.add("transpose", x, order=(0, 2, 1)),
         lambda: b.add("concatenate", b.add("tuple", x, y, *[x] * rng.randrange(2)), axis=axis + 1),
+        lambda: b.add("rms_norm", x, constant(sizes[-1] // heads), eps=0.1, heads=heads),
         attention,
+        rotary,
     ]
     return rng.choice(choices)()
 

@@ -8,6 +8,7 @@
 | `query` | "first" or "last": only that token asks, so the queries and the result have a row for each sequence |
 | `extras` | the roles of the inputs after the queries, keys and values. Without it, a fourth input is a `bias` |
 | `clamped` | distances beyond the ends of `bias` take the end values. Otherwise the table limits a sequence's length |
+| `longest` | a limit on a sequence's length, where the mask is known only so far |
 
 | Role | Type | Meaning |
 |---|---|---|
@@ -209,7 +210,7 @@ def _clamped(distance: str, table: TensorType) -> str:
 
 def _longest(node: Node, inputs: Sequence[TensorType]) -> int | None:
     bias = extras_of(node, inputs).get("bias")
-    return bias.sizes[1] // 2 + 1 if bias and not node.attrs.get("clamped") else None
+    return bias.sizes[1] // 2 + 1 if bias and not node.attrs.get("clamped") else node.attrs.get("longest")
 
 
 register(

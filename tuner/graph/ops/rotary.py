@@ -67,7 +67,7 @@ def _evaluate_rotary(node: Node, arrays: Sequence[Array], offsets: Array) -> Arr
 
 
 def _unsliced(writer: ExpressionWriter, value: str) -> tuple[str, int]:
-    """The value that this is a slice of, and where it starts. A slice that may be read past its ends would be copied."""
+    """What this is a slice of, and where it starts there. A slice that is read past its ends would be copied."""
     node = writer.body.by_name().get(value)
     if node is None or node.op != "slice" or node.inputs[0] in writer.head_sizes:
         return value, 0

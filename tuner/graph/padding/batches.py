@@ -15,7 +15,7 @@ from tuner.graph.ir import TensorType
 from tuner.graph.padding.conventions import InputConvention
 
 LONGEST = 2048
-"""The longest sample. What is tabulated from the samples, by position or by distance, ends here."""
+"""The longest sample on which attention's squares are computed."""
 
 # Padded length, and real lengths. No size is a multiple of another in all of them.
 _SHORT = ((7, (7, 3, 1)), (5, (4, 2)), (6, (2, 6, 5, 1, 3)), (4, (1, 4)))
@@ -54,13 +54,36 @@ class SampleBatches:
     def all(self) -> list[PaddedBatch]:
         return [*self.short, self.long]
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the model may take more tokens than the long sample has."""
+        return not self._convention.length and self.long.width == LONGEST
+
     def limit(self, longest: int) -> None:
         if longest < self.long.width:
             self.long = self._full(longest)
 
     def each(self, function: Callable[[PaddedBatch], Result]) -> list[Result]:
         """The long batch comes last. If it alone fails, the model has a longest sequence, and that is found."""
+        results = [function(batch) for batch in self.short]
+        try:
+            return [*results, function(self.long)]
+        except ValueError:
+            self.limit(self._longest_for(function, self.short[0].width, self.long.width))
+        return [*results, function(self.long)]
 
+    def farthest(self, function: Callable[[PaddedBatch], Result], most: int) -> Result:
+        """On the longest sequence for which it does not fail, of up to `most` tokens in the whole batch."""
+        length = most // (self._convention.batch_size or 1)
+        if not self.is_open or length <= LONGEST:
+            return function(self.long)
+        try:
+            return function(self._full(length))
+        except ValueError:
+            length = self._longest_for(function, LONGEST, length)
+        return function(self._full(length))
+
+    def _longest_for(self, function: Callable[[PaddedBatch], object], works: int, too_long: int) -> int:
         def fails(length: int) -> bool:
             try:
                 function(self._full(length))
@@ -68,13 +91,7 @@ class SampleBatches:
                 return True
             return False
 
-        results = [function(batch) for batch in self.short]
-        try:
-            return [*results, function(self.long)]
-        except ValueError:
-            least = self.short[0].width
-            self.limit(least + bisect.bisect_left(range(least + 1, self.long.width), True, key=fails))
-        return [*results, function(self.long)]
+        return works + bisect.bisect_left(range(works + 1, too_long), True, key=fails)
 
     def _full(self, length: int) -> PaddedBatch:
         return self._batch(length, (length,))

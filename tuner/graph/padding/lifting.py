@@ -12,6 +12,7 @@ from tuner.graph.ir import TOKENS
 from tuner.graph.padding.batches import PaddedBatch
 from tuner.graph.padding.layout import BATCH, SEQUENCE, Axis, PaddedLayout, Ragged, Run, fixed_axis, outline, size_of
 from tuner.graph.padding.packer import GraphPacker
+from tuner.graph.padding.positions import by_position
 from tuner.graph.padding.values import MIXES, Known, Packed, PaddedValue, Unpackable
 
 
@@ -102,9 +103,7 @@ def lift(packer: GraphPacker, value: Known, layout: PaddedLayout) -> tuple[str, 
         return constant(last[0]), fill
     longest = packer.batches.long.width
     if len(last) >= longest and SEQUENCE in layout and explains(last[each.positions] for each in seen):
-        packer.position_limits.append(longest)
-        table = out.constant(last[:longest].astype(np.float32), "by_position")
-        return out.add("gather", table, out.add("positions", start=0)), fill
+        return by_position(packer, value, layout), fill
     # At least 1, so that an empty sequence pools to 0 and not to NaN.
     length = out.add("maximum", out.add("lengths"), out.constant(1.0))
     for exponent in (1.0, -1.0, 0.5, -0.5):

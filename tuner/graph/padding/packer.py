@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from ragtune.errors import InputError
+from ragtune.limits import MAX_LENGTH
 from ragtune.runtime.arrays import Array
 from tuner.graph.ir import SEGMENTS, TOKENS, Graph, Node, TensorType, prune
 from tuner.graph.ops.padded import PREFIX, with_gaps
-from tuner.graph.padding.batches import PaddedBatch, SampleBatches
+from tuner.graph.padding.batches import LONGEST, PaddedBatch, SampleBatches
 from tuner.graph.padding.conventions import InputConvention
 from tuner.graph.padding.layout import BATCH, SEQUENCE, Axis, PaddedLayout, features, fixed_axis, is_fixed
 from tuner.graph.padding.rows import RowBuilder
@@ -20,6 +21,8 @@ from tuner.graph.padding.values import FeatureValue, Known, Packed, PaddedValue,
 from tuner.graph.registry import attribute, find, register
 
 Rule = Callable[..., Any]
+_COMPARISONS = ("Clip", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min")
+_INDEX_ARITHMETIC = ("Add", "Div", "Mod", "Sub", "Trilu")
 
 
 def rule(*ops: str) -> Callable[[Rule], Rule]:
@@ -54,6 +57,12 @@ class GraphPacker:
         self.example_sizes: list[int] = []
         """Where a reshape has failed, its sizes. An exporter may have left its example's length or batch size there."""
         self.position_limits: list[int] = []
+        self.position_functions: dict[bytes, str] = {}
+        """The packed value of each, by a digest of its sample."""
+        self.angles: list[Known] = []
+        """What the graph has taken a sine or a cosine of."""
+        self.thresholds: list[int] = []
+        """Numbers beyond the long sample that positions are measured against. A mask may change from there on."""
         self.values: dict[str, Any] = {name: Known.of(values) for name, values in graph.parameters.items()}
         """A `PaddedValue`, a tuple of them, the name of a value that was packed already, or why there is none."""
         self._constants: dict[str, Any] = dict(graph.parameters)
@@ -79,7 +88,8 @@ class GraphPacker:
         _raise_any(results.values())
         graph = prune(self.out.finish({name: self._output(name, value) for name, value in results.items()}))
         layouts = {name: value.layout for name, value in results.items() if isinstance(value, Packed)}
-        return Packing(graph, self.convention, layouts, min(self.position_limits, default=self.batches.long.width))
+        longest = min(self.position_limits, default=MAX_LENGTH if self.batches.is_open else self.batches.long.width)
+        return Packing(graph, self.convention, layouts, longest)
 
     def example(self, value: Known) -> Array:
         """The value on one batch, for what is the same on all: its rank, its type and its fixed sizes."""
@@ -187,8 +197,29 @@ class GraphPacker:
             all(isinstance(each, Known) and each.is_constant for each in operands),
             any(each.reads_ids for each in read),
         )
+        if not value.is_constant and not value.reads_ids:
+            self._note_positions(node, read)
         look_up = find(node.op, "look_up")
         return (look_up and look_up(self, node, *operands)) or value
+
+    def _note_positions(self, node: Node, operands: list[Known]) -> None:
+        """What the samples alone would not show of a node that may work on positions."""
+        op = node.op.removeprefix(PREFIX)
+        if op in ("Sin", "Cos"):
+            self.angles.append(operands[0])
+        if op not in _COMPARISONS + _INDEX_ARITHMETIC:
+            return
+        for number in (self.example(each) for each in operands if each.is_constant):
+            # A float that is added, or one far below 0, is a mask's fill.
+            is_index = number.dtype.kind in "iu"
+            if number.size != 1 or not (is_index or op in _COMPARISONS):
+                continue
+            size = abs(number.item()) if is_index else number.item()
+            if LONGEST <= size < MAX_LENGTH and any(map(self._is_ragged, operands)):
+                self.thresholds.append(int(size))
+
+    def _is_ragged(self, value: Known) -> bool:
+        return len({value.on(batch).shape for batch in self.batches.short}) > 1
 
     def _compute(self, name: str, batch: PaddedBatch) -> Any:
         """Without recursion, since a chain of such nodes can be as long as the graph."""
@@ -211,6 +242,8 @@ class GraphPacker:
             if missing := [each for each, operand in zip(node.inputs, operands, strict=True) if operand is None]:
                 waiting += missing
                 continue
+            if batch.width > LONGEST and self.batches.is_open and _is_square(self.batches.long.computed.get(node.name)):
+                raise node.refusal(f"it has a number for each pair of tokens, and {batch.width} tokens are too many")
             store = self._constants if self.values[node.name].is_constant else batch.computed
             store[node.name] = _evaluated(node, operands, batch)
         return ready(name)
@@ -237,6 +270,11 @@ def _read(node: Node, operands: list[Any]) -> list[Any]:
     if node.op in ("onnx.Shape", "onnx.Size") or (node.op == "onnx.IsNaN" and isinstance(operands[0], Probabilities)):
         return []
     return operands[:1] if node.op == "onnx.CastLike" else operands
+
+
+def _is_square(sample: Any) -> bool:
+    """Of a value on the long batch."""
+    return isinstance(sample, np.ndarray) and sample.size >= LONGEST**2
 
 
 def _evaluated(node: Node, operands: list[Any], batch: PaddedBatch) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,21 +14,34 @@ from tuner.graph.ir import TOKENS
 from tuner.graph.padding.layout import PaddedLayout, Run
 from tuner.graph.padding.values import Unpackable
 
-_ANY_LENGTH = 1 << 16
 _WIDEST_SELECTION = 1 << 24
+
+
+class Selection(NamedTuple):
+    """A row, as features of another value's."""
+
+    source: str
+    columns: Array
+    signs: Array
 
 
 class RowBuilder(Builder):
     def __init__(self) -> None:
         super().__init__()
         self._picked: dict[tuple[str, bytes], str] = {}
+        self._copies: dict[str, tuple[str, Array]] = {}
+        """What each pick was taken from, and its columns there, however it came to be computed."""
+        self._signed: dict[tuple[str, bytes], str] = {}
 
     def width(self, name: str) -> int:
         return math.prod(self.tensor_type(name).sizes)
 
-    def shaped(self, name: str, sizes: Sequence[int]) -> str:
+    def unshaped(self, name: str) -> str:
         node = self.nodes.get(name)
-        source = node.inputs[0] if node and node.op == "reshape" else name
+        return node.inputs[0] if node and node.op == "reshape" else name
+
+    def shaped(self, name: str, sizes: Sequence[int]) -> str:
+        source = self.unshaped(name)
         if self.tensor_type(source).sizes == tuple(sizes):
             return source
         return self.add("reshape", source, sizes=tuple(sizes))
@@ -44,13 +58,46 @@ class RowBuilder(Builder):
         """A constant, or a row for each sequence, repeated until it is [rows, width]."""
         if self.tensor_type(name).rows != rows:
             if rows == TOKENS:
-                zeros = self.add("gather", self.constant(np.zeros((_ANY_LENGTH, 1))), self.add("positions", start=0))
+                zeros = self.add("sinusoid", self.constant(np.zeros(1)), function="sin")
             else:
                 zeros = self.add("multiply", self.add("lengths"), self.constant(0.0))
             name = self.add("add", name, zeros)
         if self.tensor_type(name).sizes != (width,):
             name = self.add("add", name, self.constant(np.zeros(width)))
         return name
+
+    def repeated(self, name: str, sizes: Sequence[tuple[int, int]]) -> str:
+        """A flat value, broadcast. Each of its axes has a size now, and a size to come."""
+        own, wanted = [size for size, _ in sizes], [size for _, size in sizes]
+        if own == wanted:
+            return name
+        result = self.add("add", self.shaped(name, own), self.constant(np.zeros(wanted)))
+        self._copies[result] = name, np.broadcast_to(np.arange(self.width(name)).reshape(own), wanted).ravel()
+        return self.flat(result)
+
+    def signed(self, name: str, signs: Array) -> str:
+        if (key := (name, signs.tobytes())) not in self._signed:
+            self._signed[key] = self.add("multiply", self.flat(name), self.constant(signs.astype(np.float32)))
+        return self._signed[key]
+
+    def selection(self, name: str) -> Selection:
+        """Where the value's features come from, back through whatever only moves or negates them."""
+        node = self.nodes.get(name)
+        if name in self._copies:
+            source, columns = self._copies[name]
+            inner = self.selection(source)
+            return Selection(inner.source, inner.columns[columns], inner.signs[columns])
+        if node and node.op in ("reshape", "negative"):
+            inner = self.selection(node.inputs[0])
+            return inner._replace(signs=-inner.signs) if node.op == "negative" else inner
+        if node and node.op == "concatenate" and node.attrs["axis"] == -1:
+            parts = [self.selection(each) for each in self.nodes[node.inputs[0]].inputs]
+            if len({part.source for part in parts}) == 1:
+                outer = math.prod(self.tensor_type(name).sizes[:-1])
+                columns = np.hstack([part.columns.reshape(outer, -1) for part in parts])
+                signs = np.hstack([part.signs.reshape(outer, -1) for part in parts])
+                return Selection(parts[0].source, columns.ravel(), signs.ravel())
+        return Selection(name, np.arange(self.width(name)), np.ones(self.width(name), np.int64))
 
     def view(self, name: str, layout: PaddedLayout) -> str:
         """The features that the layout sees, in its order."""
@@ -67,6 +114,8 @@ class RowBuilder(Builder):
                 or self._strided(name, int(columns[0]), runs)
                 or self._selected(name, columns)
             )
+            if (copy := self.unshaped(self._picked[key])) != self.unshaped(name):
+                self._copies[copy] = name, columns
         return self._picked[key]
 
     def _narrower_linear(self, name: str, columns: Array) -> str | None:

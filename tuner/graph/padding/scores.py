@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ragtune.runtime.arrays import Array
 from tuner.graph.padding.batches import PaddedBatch
+from tuner.graph.padding.distances import by_distance
 from tuner.graph.padding.layout import BATCH, KEYS, SEQUENCE, Factor, PaddedLayout, is_fixed, outline
 from tuner.graph.padding.lifting import broadcast, common_layout, one_number
 from tuner.graph.padding.packer import GraphPacker
+from tuner.graph.padding.rows import RowBuilder
 from tuner.graph.padding.values import (
     HIDDEN,
     MIXES,
     NOT_FOR_SCORES,
+    ByDistance,
     Known,
     Packed,
     PaddedValue,
@@ -136,7 +140,7 @@ def softmax(packer: GraphPacker, scores: Scores, over: list[Factor]) -> Probabil
         )
     squares = [real for real, _ in sequences]
     if (number := one_number(squares)) is not None and HIDDEN < number < -HIDDEN:
-        return Probabilities(scores.layout, scores, False, None)
+        return Probabilities(scores.layout, scores, ByDistance())
     longest = len(squares[-1][0])
     full = np.maximum(np.broadcast_to(squares[-1], (longest, longest, squares[-1].shape[2])), _LOWEST_BIAS)
     bias = np.concatenate([full[0, :0:-1], full[:, 0]])  # By the query's position less the key's.
@@ -147,13 +151,7 @@ def softmax(packer: GraphPacker, scores: Scores, over: list[Factor]) -> Probabil
             raise Unpackable("its mask or bias must depend only on the padding, and on the distance from query to key")
     if not (np.isfinite(bias).all() and (bias[longest - 1] > HIDDEN).all()):
         raise Unpackable("its mask hides real tokens from themselves")
-    if causal := bool((bias[: longest - 1] <= HIDDEN).all()):
-        bias[: longest - 1] = 0
-    if not bias.any():
-        return Probabilities(scores.layout, scores, causal, None)
-    packer.position_limits.append(longest)
-    by_head = np.broadcast_to(bias.T, (scores.layout.width, len(bias))).copy()
-    return Probabilities(scores.layout, scores, causal, by_head)
+    return Probabilities(scores.layout, scores, by_distance(bias, packer.batches.is_open))
 
 
 def attend(packer: GraphPacker, weights: Probabilities, values: Packed, kept: int) -> Packed:
@@ -168,9 +166,43 @@ def attend(packer: GraphPacker, weights: Probabilities, values: Packed, kept: in
     # In a packed row, heads come before their features.
     order = sorted(range(kept), key=lambda place: not own[place])
     wide = broadcast(packer, values, layout.with_axis(own.index((SEQUENCE,)), ()))
-    scores, out = weights.scores, packer.out
-    operands = [scores.queries, scores.keys, out.view(wide.name, wide.layout.permuted(order))]
-    if weights.bias is not None:
-        operands.append(out.constant(weights.bias, "by_distance"))
-    name = out.add("attention", *operands, heads=weights.layout.width, scale=scores.scale, causal=weights.causal)
+    name = _add_attention(packer, weights, packer.out.view(wide.name, wide.layout.permuted(order)))
     return packer.packed_in_order(layout, order, name)
+
+
+def _add_attention(packer: GraphPacker, weights: Probabilities, values: str) -> str:
+    scores, mask, heads, out = weights.scores, weights.by_distance, weights.layout.width, packer.out
+    before, after = mask.reach
+    attrs: dict[str, Any] = {"heads": heads, "scale": scores.scale, "causal": after == 0}
+    if before is not None or after:
+        attrs["window"] = mask.reach
+    keys, values, kv_heads = _without_repeats(out, scores.keys, values, heads)
+    if kv_heads < heads:
+        attrs["kv_heads"] = kv_heads
+    extras = {}
+    if mask.bias is not None:
+        extras["bias"] = out.constant(np.broadcast_to(mask.bias, (heads, mask.bias.shape[1])).copy(), "by_distance")
+        if mask.slopes is not None:
+            extras["slopes"] = out.constant(np.broadcast_to(mask.slopes, (2, heads)).copy(), "slopes")
+        attrs |= {"extras": tuple(extras), "clamped": mask.longest is None}
+    if longest := mask.longest or min(packer.thresholds, default=None):
+        packer.position_limits.append(longest)
+        attrs["longest"] = longest
+    return out.add("attention", scores.queries, keys, values, *extras.values(), **attrs)
+
+
+def _without_repeats(out: RowBuilder, keys: str, values: str, heads: int) -> tuple[str, str, int]:
+    """An export repeats grouped keys and values for each head that shares them. Also gives how many heads are left."""
+    both = [out.selection(name) for name in (keys, values)]
+    for kv_heads in (count for count in range(1, heads) if heads % count == 0):
+        groups = [each.columns.reshape(kv_heads, heads // kv_heads, -1) for each in both]
+        firsts = [group[:, 0].ravel() for group in groups]
+        repeats = all((group == group[:, :1]).all() for group in groups)
+        if (
+            repeats
+            and all((np.diff(each) == 1).all() for each in firsts)
+            and all(each.signs.min() > 0 for each in both)
+        ):
+            keys, values = (out.pick(out.flat(each.source), own) for each, own in zip(both, firsts, strict=True))
+            return keys, values, kv_heads
+    return keys, values, heads

@@ -63,13 +63,25 @@ class Scores:
 
 
 @dataclass(frozen=True, eq=False)
+class ByDistance:
+    """A mask and a bias that depend on the query's position less the key's."""
+
+    reach: tuple[int | None, int | None] = (None, None)
+    """How many keys a query sees before its own, and after it. None is all of them."""
+    bias: Array | None = None
+    """[heads or 1, 2n - 1]. Greater distances take the end values, and `slopes` more for each further step."""
+    slopes: Array | None = None
+    longest: int | None = None
+    """The length past which the samples do not tell what the bias is."""
+
+
+@dataclass(frozen=True, eq=False)
 class Probabilities:
     """Scores after a softmax over the keys that gives padding no weight."""
 
     layout: PaddedLayout
     scores: Scores
-    causal: bool
-    bias: Array | None
+    by_distance: ByDistance
 
 
 FeatureValue = Packed | Scores | Probabilities

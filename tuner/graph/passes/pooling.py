@@ -17,12 +17,13 @@ from tuner.graph.passes.projections import Projection, projections
 from tuner.graph.registry import Pattern, find
 
 _BY_ROW = (Pattern.ELEMENTWISE, Pattern.VIEW, Pattern.SHUFFLE, Pattern.ROW_REDUCTION, Pattern.TUPLE)
+_ENDS = ("first", "last")
 _PRODUCTS = ("linear", "head_product", "attention")
 
 
 @graph_pass(52)
 def pool_early(graph: Graph) -> Graph:
-    for how in ("first", "last"):
+    for how in _ENDS:
         if any(_is_pool(node, how) for node in graph.nodes):
             graph = _push(_split_queries(prune(graph), how), how)
     return graph
@@ -51,7 +52,7 @@ def _plan(graph: Graph, how: str) -> dict[str, list[int]]:
     wanted = {pool.inputs[0] for pool in pools}
     plan = {}
     for node in reversed(graph.nodes):
-        if _is_pool(node, how) or not (node.name in whole or node.name in wanted):
+        if any(_is_pool(node, end) for end in _ENDS) or not (node.name in whole or node.name in wanted):
             continue
         places = [] if node.name in whole else _places_by_row(graph, node)
         if places:

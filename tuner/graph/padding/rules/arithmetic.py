@@ -13,6 +13,7 @@ from tuner.graph.padding import scores
 from tuner.graph.padding.layout import SEQUENCE, PaddedLayout, features
 from tuner.graph.padding.lifting import broadcast, common_layout, lift, observe, one_number
 from tuner.graph.padding.packer import GraphPacker, rule
+from tuner.graph.padding.rotation import as_rotation
 from tuner.graph.padding.values import HIDDEN, Known, Packed, PaddedValue, Unpackable, tokens
 from tuner.graph.registry import attribute
 
@@ -53,6 +54,8 @@ def binary(packer: GraphPacker, op: str, first: PaddedValue | float, second: Pad
         neutral = {"add": 0, "multiply": 1}.get(op)
         if number is not None and (number == neutral).all() and out.tensor_type(other).sizes == (layout.width,):
             return packer.packed(layout, other, _fill(op, fills, {}))
+    if op == "add" and all(out.width(name) == layout.width for name in names) and (turned := as_rotation(out, *names)):
+        return packer.packed(layout, turned, _fill(op, fills, {}))
     if any(1 < np.prod(own) < layout.width for own in sizes):
         kept = [place for place, axis in enumerate(layout.axes) if features(axis) > 1]
         names = [out.shaped(name, [own[place] for place in kept]) for name, own in zip(names, sizes, strict=True)]
