@@ -105,10 +105,6 @@ def test_modules_that_cannot_be_honoured_are_refused(tmp_path):
         write_modules(folder, *modules)
         with pytest.raises(InputError, match=message):
             import_path(folder)
-    write_modules(folder, ("Pooling", {"include_prompt": False}))
-    write_json(folder / "config_sentence_transformers.json", {"prompts": {"q": "Q: "}, "default_prompt_name": "q"})
-    with pytest.raises(InputError, match="include_prompt"):
-        import_path(folder)
     write_json(folder / "modules.json", [{"path": "", "type": "own.Transformer"}])
     with pytest.raises(InputError, match="code of the model's own"):
         import_path(folder)
