@@ -11,7 +11,8 @@ import numpy as np
 
 import ragtune
 from benchmarks.models.cases import CASES, MINILM, minilm_onnx
-from measure.bench.peers.models import optimised_file
+from measure.bench.peers.models.onnx_runtime import optimised_file
+from measure.bench.peers.models.original import Original
 from measure.bench.peers.onnx_graph import open_session
 
 
@@ -35,7 +36,7 @@ def main(folder: Path, work: Path, count: int) -> None:
     expected = original.encode(sentences)
     found = {name: ragtune.load(path).embed(sentences) for name, path in bundles.items()}
     # One sentence at a time is ONNX Runtime's most accurate way, since it has one scale for all the tokens of a call.
-    session = open_session(optimised_file(minilm_onnx(), int8=True)[0], 1)
+    session = open_session(optimised_file(Original(minilm_onnx()), int8=True)[0], 1)
     tokens = [dict(original.tokenizer([sentence], return_tensors="np")) for sentence in sentences]
     found["onnxruntime_int8"] = np.array([session.run(None, each)[0][0].mean(0) for each in tokens])
     click.echo(f"| {len(sentences)} sentences | Mean cosine | Least cosine | Largest difference |\n|---|--:|--:|--:|")

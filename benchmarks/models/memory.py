@@ -11,7 +11,8 @@ import click
 import numpy as np
 
 from benchmarks.models.cases import CASES, minilm_onnx
-from measure.bench.peers.models import optimised_file
+from measure.bench.peers.models.onnx_runtime import optimised_file
+from measure.bench.peers.models.original import Original
 
 _START = """
 import json, sys, numpy as np
@@ -46,7 +47,7 @@ def peak_megabytes(program: str, path: Path, lengths: list[int]) -> float:
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.argument("work", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def main(folder: Path, work: Path) -> None:
-    runs = (_OURS, CASES["minilm"].bundle(folder, work, 0)), (_ONNX_RUNTIME, optimised_file(minilm_onnx())[0])
+    runs = (_OURS, CASES["minilm"].bundle(folder, work, 0)), (_ONNX_RUNTIME, optimised_file(Original(minilm_onnx()))[0])
     click.echo("| Lengths | Bundle, MB | ONNX Runtime, MB |\n|---|--:|--:|")
     for file in sorted(folder.glob("*.txt")):
         lengths = np.random.default_rng(0).choice(np.loadtxt(file, dtype=int), 32).tolist()

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from measure import cores, timing
-from measure.bench.implementation import SEED, Implementation, Prepared, interleaved, of_engine
-from measure.bench.layouts import BatchLayout, RaggedBatch, as_float32, variants
+from measure import cores
+from measure.bench.implementation import SEED, Implementation, Prepared, interleaved
+from measure.bench.layouts import BatchLayout, RaggedBatch
+from measure.bench.model_layouts import best_layout, in_layout, middle
 from measure.bench.peers import models as peers
 from measure.bench.peers.engine import Engine
+from measure.bench.peers.models.original import Original, Unsupported
 from measure.bench.results import OURS, Comparison, Entry, Report, report_of
 from measure.check import difference
 from measure.inputs import model_inputs
@@ -21,7 +22,7 @@ from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.arrays import Array
 
 _PASS_TOKENS = 1500
-_SCREENED_TOKENS = 1000
+_CALIBRATION_SEQUENCES = 32
 _MOST_BATCHES = 16
 _FEWEST_PASSES = 2
 _LEAST_COSINE = 0.75
@@ -39,14 +40,21 @@ def run_model_bench(
     models: list[Model] = [_load(bundle, threads) for bundle in bundles]
     if any(model.accelerators for model in models):
         raise InputError("this model runs partly in a simulator, whose time does not rank against a measured one")
-    int8 = any(model.manifest.operator.get("precision") == "int8" for model in models)
-    engines = dict(found for original in originals for found in peers.engines(original, int8, threads))
+    batches = [_draw(models[0], workload, size) for size in workload.batch_sizes()]
+    # Random tokens calibrate a peer's int8 well enough for its speed, and its quality is not reported.
+    samples = BatchLayout("loop").split(batches[0][0])[:_CALIBRATION_SEQUENCES]
+    engines, notes = {}, []
+    for source in originals:
+        for library in (name for model in models for name in peers.libraries_for(source, _cheapest_precision(model))):
+            try:
+                engines[library] = peers.engine(library, Original(source, threads, samples=samples))
+            except Unsupported as reason:
+                notes.append(f"{library} was left out: {reason}.")
     with cores.reserve(threads):
-        by_size = [
-            _comparisons(models, engines, _draw(models[0], workload, n), seconds) for n in workload.batch_sizes()
-        ]
-    notes = [] if engines else ["No peer ran: name the model with --original, and pip install 'ragtune[bench]'."]
-    packages = {library: peers.PACKAGES[library] for library in engines}
+        by_size = [_comparisons(models, engines, each, seconds) for each in batches]
+    if not engines:
+        notes.append("No peer ran: name the model with --original, and pip install 'ragtune[bench]'.")
+    notes, packages = list(dict.fromkeys(notes)), {name: peers.LIBRARIES[name].packages[0] for name in engines}
     return [
         report_of(model.manifest.operator, threads, {}, packages, notes, comparisons)
         for model, comparisons in zip(models, zip(*by_size, strict=True), strict=True)
@@ -76,14 +84,15 @@ def _comparisons(
     models: list[Model], engines: dict[str, Engine], batches: list[RaggedBatch], seconds: float
 ) -> list[Comparison]:
     """Comparing the outputs first also pays for new memory, so that no timed pass does."""
-    model, sample = models[0], _middle(batches[0])
+    model, sample = models[0], middle(batches[0])
+    by_token = model.steps.values[model.steps.outputs[model.outputs[0]]].rows == "T"
     implementations: list[Implementation] = [functools.partial(_ours, each) for each in models]
-    precisions = (each.manifest.operator.get("precision", "float32") for each in models)
+    precisions = [_cheapest_precision(each) for each in models]
     entries = [Entry(library=f"{OURS}_{precision}", layout="bundle") for precision in precisions]
     for library, engine in engines.items():
         padded = [BatchLayout("padded")] if library == "pytorch" and len(batches[0].lengths) > 1 else []
-        for layout in dict.fromkeys([_best_layout(model, engine, sample), *padded]):
-            implementations.append(_implementation(model, engine, layout))
+        for layout in dict.fromkeys([best_layout(engine, sample), *padded]):
+            implementations.append(in_layout(engine, layout, by_token))
             entries.append(Entry(library=library, layout=layout.name, variant=engine.name + layout.setting))
     prepared = [[implementation(batch) for batch in batches] for implementation in implementations]
     expected = None
@@ -102,9 +111,9 @@ def _comparisons(
             passes=times[0].passes,
             seconds=own.seconds or 0,
             default_seconds=None,
-            peers=[peer for peer in ranked if peer.is_float32 or own.library.endswith("int8")],
+            peers=[peer for peer in ranked if peers.is_permitted(peer.library, precision)],
         )
-        for own in entries[: len(models)]
+        for own, precision in zip(entries, precisions, strict=False)
     ]
 
 
@@ -112,40 +121,10 @@ def _ours(model: Model, batch: RaggedBatch) -> Prepared:
     return Prepared([functools.partial(model, output=None, **batch.arguments)], lambda outputs: [outputs[0].ravel()])
 
 
-def _middle(batch: RaggedBatch) -> RaggedBatch:
-    """Of a large batch, the sequences in the middle by length, whose micro-batches pad as the others' do."""
-    lengths, count = batch.lengths, len(batch.lengths)
-    while count >= 16 and count * lengths.mean() > _SCREENED_TOKENS:
-        count //= 2
-    kept = np.zeros(len(lengths), bool)
-    kept[np.argsort(lengths)[(len(lengths) - count) // 2 :][:count]] = True
-    arrays = {name: values[kept.repeat(lengths)] for name, values in batch.arrays.items()}
-    return RaggedBatch(arrays, np.concatenate([[0], np.cumsum(lengths[kept])]))
-
-
-def _implementation(model: Model, engine: Engine, layout: BatchLayout) -> Implementation:
-    by_token = of_engine(engine, layout)
-    if model.steps.values[model.steps.outputs[model.outputs[0]]].rows == "T":
-        return by_token
-
-    def by_sequence(batch: RaggedBatch) -> Prepared:
-        order = np.argsort(np.concatenate(layout.groups(batch.lengths)))
-        return replace(by_token(batch), join=lambda parts: [np.concatenate([*map(as_float32, parts)])[order].ravel()])
-
-    return by_sequence
-
-
-def _best_layout(model: Model, engine: Engine, batch: RaggedBatch) -> BatchLayout:
-    """Larger micro-batches save calls, but add padding and leave the cache: once they lose, they always will."""
-    count, times = len(batch.lengths), dict[BatchLayout, float]()
-    for layout in [BatchLayout("loop"), *variants("sorted", count + 1)]:
-        prepared = _implementation(model, engine, layout)(batch)
-        prepared.calls[0]()  # The first piece is the largest, and pays for new memory.
-        cores.settle()
-        times[layout] = timing.seconds_of(prepared)
-        if times[layout] > 1.03 * min(times.values()):
-            break
-    return min(times, key=times.__getitem__)
+def _cheapest_precision(model: Model) -> str:
+    """The least that a bundle may compute in. Its peers may compute in that too."""
+    operator = model.manifest.operator
+    return "int8" if "quality" in operator else str(operator.get("precision", "float32"))
 
 
 def _compare(model: Model, entry: Entry, output: Array, expected: Array) -> float:
@@ -153,7 +132,7 @@ def _compare(model: Model, entry: Entry, output: Array, expected: Array) -> floa
         raise InputError(f"the first output of {entry.library} is not {model.outputs[0]}: is this the original?")
     gap = difference(output, expected)
     cosine = output @ expected / (np.linalg.norm(output) * np.linalg.norm(expected))
-    is_exact = entry.is_float32 and "precision" not in model.manifest.operator
+    is_exact = entry.is_float32 and _cheapest_precision(model) == "float32"
     if not (gap <= _FLOAT32_DIFFERENCE if is_exact else cosine >= _LEAST_COSINE):
         raise RagtuneError(f"{entry.label} differs from the bundle by {gap:.0e} of the scale: is this the original?")
     return gap

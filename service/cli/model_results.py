@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import click
 from ragtune import Job
 from ragtune.runtime.model_bundle import open_model
 from service.cli.kernel_results import phases, print_ending, result_rows
-from service.cli.output import duration, print_table
+from service.cli.output import duration, knobs, print_table
 
 _LONGEST_LABEL = 44
 _NUMBER = re.compile(r"(?<![^._/])\d+(?=[._/])")
@@ -39,6 +39,7 @@ def print_model_job(job: Job, out: Path | None) -> None:
                 *result_rows(result, "schedules"),
                 ("checked", f"against {check.reference}: error {check.error:.1e}, cosine {check.least_cosine:.6f}"),
                 *_quality_rows(job),
+                *_model_knob_rows(result.schedule),
                 ("workload", job.workload_hash),
                 ("time spent", phases(job)),
             ]
@@ -64,6 +65,12 @@ def _quality_rows(job: Job) -> list[tuple[str, str]]:
     if quality.top10_overlap is not None:
         rows.append(("rankings", f"{quality.top10_overlap:.1%} of float32's top 10 stay in the top 10"))
     return rows
+
+
+def _model_knob_rows(schedule: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Those of the whole model. A kernel's or a layer's has a dot in its name."""
+    whole = {name: value for name, value in schedule.items() if "." not in name}
+    return [("schedule", knobs(whole))] if whole else []
 
 
 def _closeness(value: float) -> str:

@@ -62,7 +62,7 @@ def test_a_job_with_a_quality_is_reported_by_the_command_and_on_its_page(cli):
     assert re.search(rf"^{re.escape(chosen.name)} .* chosen$", report, re.MULTILINE)
     assert re.search(r"^\S*\*\S* +(float32|bfloat16|int8).* [01]", report, re.MULTILINE)
     assert "vectors = model.embed(texts)" in report
-    assert ragtune.load(cli.folder / "m.ragtune").manifest.workload["shapes"]["batch_size"].keys() == {"4"}
+    assert ragtune.load(cli.folder / "m.ragtune").manifest.workload["shapes"]["batch_size"] == 4
 
     with sync_playwright() as playwright:
         page, faults = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []

@@ -16,6 +16,7 @@ const PHASES = {
   build: "Generating and compiling code",
   prepare: "Making inputs and the reference result",
   load: "Loading libraries",
+  plan: "Choosing each layer's precision",
   check: "Comparing results with the reference",
   wait: "Waiting for free cores",
   time: "Timing",
