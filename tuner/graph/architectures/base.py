@@ -21,7 +21,7 @@ VOCABULARY_LOGITS = "vocabulary_logits"
 
 # Heads that may be left out, tables that are computed or not used, and a tied table's second name.
 _UNUSED = re.compile(
-    r"(pooler|cls|head|decoder|lm_head|classifier|pre_classifier|score|qa_outputs|vocab_\w+|\w+_predictions)\..*"
+    r"(pooler|cls|head|decoder|lm_head|classifier|pre_classifier|score|linear|qa_outputs|vocab_\w+|\w+_predictions)\..*"
     r"|.*\.(position_ids|token_type_ids|\w*inv_freq|position_embeddings\.weight|embed_tokens\.weight)"
 )
 
@@ -62,11 +62,6 @@ class Network(ABC, Generic[Config]):
 
     def __init__(self, builder: Builder, config: Config, weights: Stored) -> None:
         self.builder, self.config, self.weights = builder, config, weights
-
-    @property
-    def usual_longest(self) -> int:
-        """Where text is cut unless a setting of sentence-transformers asks for more."""
-        return self.longest
 
     def outputs(self, *, head: str, keys: str | None = None) -> dict[str, str]:
         """The default comes first. `keys` names an input that hides tokens from attention: see `blocks.attention`."""

@@ -88,11 +88,8 @@ class Deberta(Network[DebertaConfig]):
     def __init__(self, builder: Builder, config: DebertaConfig, weights: Stored) -> None:
         super().__init__(builder, config, weights)
         self._width = config.hidden_size
-        self.longest = config.max_position_embeddings if config.position_biased_input else MOST_DISTANCE
-
-    @property
-    def usual_longest(self) -> int:
-        return self.config.max_position_embeddings
+        # sentence-transformers cuts text there even if no table of positions limits the ids.
+        self.longest = config.max_position_embeddings
 
     def encode(self, ids: str, *, pairs: bool, keys: str | None) -> str:
         if keys:

@@ -41,8 +41,8 @@ class AddedTokens:
         own = [one for key, one in settings.items() if key.endswith("_token") and isinstance(one, str)]
         declared = list(extra.values() if isinstance(extra, dict) else extra or ())
         listed = declared or settings.get("additional_special_tokens") or (kind.extra_tokens if kind else ())
-        if kind and kind.has_sentinels and not any("<extra_id_" in _token(one).content for one in listed):
-            listed = [*listed, *(f"<extra_id_{number}>" for number in range(config.extra_ids))]
+        if kind and kind.has_sentinels and not listed:
+            listed = [f"<extra_id_{number}>" for number in range(config.extra_ids)]
         specials = [*self.roles.values(), *(_token(one, special=True) for one in (*own, *listed))]
         if is_legacy and files.has(name := join(folder, "added_tokens.json")):
             contents = {_token(one).content for one in declared} | {one.content for one in self.roles.values()}
@@ -56,7 +56,10 @@ class AddedTokens:
         self.listed = set(self._tokens)
         """Those that a file gives an id."""
         for one in specials:
-            self._tokens.setdefault(one.content, one)
+            if kind and kind.resets_special_tokens:
+                self._tokens[one.content] = _token(one.content, special=True)
+            else:
+                self._tokens.setdefault(one.content, one)
 
     def numbered(self, vocabulary: Mapping[str, int]) -> list[Json]:
         """As tokenizer.json lists them. Those that the vocabulary lacks follow it."""

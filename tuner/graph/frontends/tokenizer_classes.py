@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -52,7 +53,9 @@ class TokenizerClass:
     """Whether a second text has the type 1."""
     extra_tokens: tuple[str, ...] = ()
     has_sentinels: bool = False
-    """T5's `<extra_id_0>` and so on."""
+    """Whether its `extra_tokens` are T5's `<extra_id_0>` and so on."""
+    resets_special_tokens: bool = False
+    """Whether it drops what the files say of how they match, such as `lstrip`."""
 
 
 def _word_pieces(saved: Json, config: TokenizerConfig, unknown: str) -> Json:
@@ -174,7 +177,9 @@ _CLASSES = {
         extra_tokens=("<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED"),
     ),
     "gpt2": TokenizerClass("BPE", _byte_pairs, dict.fromkeys(("unk", "bos", "eos"), "<|endoftext|>"), None),
-    "qwen2": TokenizerClass("BPE", _qwen, dict.fromkeys(("unk", "eos", "pad"), "<|endoftext|>"), None),
+    "qwen2": TokenizerClass(
+        "BPE", _qwen, dict.fromkeys(("unk", "eos", "pad"), "<|endoftext|>"), None, resets_special_tokens=True
+    ),
     "llama": TokenizerClass("BPE", _llama, {role: _ANGLED[role] for role in ("unk", "bos", "eos")}, None),
     "gemma": TokenizerClass("BPE", _gemma, {role: f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")}, None),
     "t5": TokenizerClass(
@@ -199,19 +204,10 @@ def class_name(name: str | None, model_type: str, saved: Json) -> str | None:
         return "Qwen2Tokenizer"
     if model_type == "modernbert" or (model_type == "llama" and not name):
         return GENERIC
-    is_llama = (name or "").removesuffix("Fast") == "LlamaTokenizer"
-    return (
-        GENERIC
-        if is_llama and any(_is_byte_level(saved.get(stage)) for stage in ("pre_tokenizer", "decoder"))
-        else name
-    )
-
-
-def _is_byte_level(stage: Any) -> bool:
-    if not isinstance(stage, dict):
-        return False
-    parts = stage.get("pretokenizers") or stage.get("decoders")
-    return any(map(_is_byte_level, parts)) if isinstance(parts, list) else stage.get("type") == "ByteLevel"
+    stages = [stage for key, stage in saved.items() if key not in ("model", "added_tokens")]
+    if (name or "").removesuffix("Fast") == "LlamaTokenizer" and '"ByteLevel"' in json.dumps(stages):
+        return GENERIC
+    return name
 
 
 def class_of(name: str | None, model_type: str) -> TokenizerClass | None:
