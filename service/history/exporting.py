@@ -27,9 +27,8 @@ def lines(session: Session, job_ids: Sequence[str]) -> Iterator[str]:
 
 
 def _oldest_version(session: Session, job_ids: Sequence[str]) -> int:
-    if history.any_has_gains(session, job_ids):
-        return 3
-    return 2 if kernels.any_is_a_model(session, job_ids) else 1
+    """Version 2 added models, but a release that reads no later one does not know today's assemblies."""
+    return 3 if history.any_has_gains(session, job_ids) or kernels.any_is_a_model(session, job_ids) else 1
 
 
 def _line(fields: dict[str, Any]) -> str:

@@ -17,7 +17,8 @@ FORMAT_VERSION = 3
 
 1  one operator, with libraries for CPUs
 2  other back ends' libraries, and whole models
-3  several results, tensors of integers or bools that are not indices, skipped indices, pages and scatters
+3  several results, tensors of integers or bools that are not indices, skipped indices, pages and scatters;
+   a model's narrow weights and tensors, its chunking, and settings for text beyond `embed` and `score`
 """
 CALLING_CONVENTION = 1
 _FLOATS = ("float32", "bfloat16", "float16")

@@ -18,7 +18,7 @@ def test_a_models_history_moves_without_its_weights_and_is_served_once_they_are_
     board, model = models.board(rig), models.upload(rig, layers=1)
     jobs = [models.tune(rig, board, model, 8), models.tune(rig, board, model, 8, precision="int8")]
     export = rig.http.get("/v1/history").content
-    assert json.loads(export.splitlines()[0])["version"] == 2
+    assert json.loads(export.splitlines()[0])["version"] == 3
     added = laptop.http.post("/v1/history", content=export, headers=LINES).json()
     assert added.get("jobs") == 2, added
     assert not any(laptop.http.post("/v1/history", content=export, headers=LINES).json().values())

@@ -7,7 +7,7 @@ from stacks import fleet_in_full, one_stack
 
 import ragtune
 from db.models import Task
-from ragtune.runtime.model_bundle import open_model, pack_parameters, read_model_manifest
+from ragtune.runtime.model_bundle import open_model, read_model_manifest
 from service import reaper
 from service.models import checks
 from service.models.knobs import of_kernel
@@ -49,7 +49,8 @@ def test_the_budget_goes_where_the_time_does_and_is_spent_once(rig, tmp_path):
     bundle = rig.client.download(job.workload_hash, tmp_path / "a.ragtune")
     assert bundle.read_bytes() == job.download(tmp_path / "b.ragtune").read_bytes()
     with open_model(bundle) as reader:
-        assert len(pack_parameters(dict(reader.parameters()))) > 40_000  # Several pieces, and their digest is right.
+        parameters = reader.parameters()  # Several pieces, and their digest is right.
+        assert sum(parameters.copy(name).nbytes for name in reader.steps.parameters) > 40_000
         for at, kernel in enumerate(reader.manifest.kernels):
             tuned, baseline = kernel.libraries
             assert tuned.schedule == of_kernel(result.schedule, at) and baseline.target.is_baseline
@@ -222,7 +223,7 @@ def test_calibration_samples_make_a_workload_of_their_own(rig, tmp_path):
     job = models.tune(rig, board, model, 0, precision="int8", calibration=one.digest)
     assert len({each.workload_hash for each in (job, *jobs)}) == 3 and job.kernels()[0].calibration == one.layers
     with open_model(job.download(tmp_path / "a.ragtune")) as reader:
-        assert [layer.model_dump() for layer in reader.steps.calibration] == one.layers and dict(reader.parameters())
+        assert [layer.model_dump() for layer in reader.steps.calibration] == one.layers and reader.parameters()
     for options, message in [({"precision": "int8"}, "send the samples"), ({}, "the precision is float32")]:
         with pytest.raises(ragtune.InputError, match=message):
             models.submit(rig, model, calibration="0" * 64, **options)
