@@ -136,6 +136,7 @@ def sparse_encoders(root):
     model = SparseEncoder(str(folder), device="cpu", prompts=PROMPTS, max_active_dims=20)
     model.save(str(root / "splade"), create_model_card=False)
     sparse(root, "splade")
+    export(root, "splade", model[0].model.eval())
     write_modules(folder, ("SpladePooling", {"pooling_strategy": "sum", "activation_function": "log1p_relu"}))
     listed = (folder / "modules.json").read_text().replace("models.Transformer", "models.MLMTransformer")
     (folder / "modules.json").write_text(listed.replace(".models.", ".sparse_encoder.models."))
@@ -175,6 +176,15 @@ def late_interaction(root):
     edit_json(folder / SETTINGS, query_prefix="[Q] ", document_prefix="[D] ", query_length=14, document_length=30)
     edit_json(folder / SETTINGS, similarity_fn_name="MaxSim", attend_to_expansion_tokens=False)
     late(root, "pylate")
+    modern = shutil.copytree(folder, root / "pylate-modernbert")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
+    ids = {f"{role}_token_id": 1 for role in ("pad", "bos", "eos", "cls", "sep")}
+    random_weights(
+        modern, transformers.ModernBertModel, transformers.ModernBertConfig(vocab_size=VOCABULARY, **sizes, **ids)
+    )
+    tokens = {"tokenizer_class": "PreTrainedTokenizerFast", "mask_token": "<mask>", "pad_token": "<pad>"}
+    write_json(modern / "tokenizer_config.json", tokens | {"model_input_names": ["input_ids", "attention_mask"]})
+    late(root, "pylate-modernbert")
     edit_json(
         shutil.copytree(folder, root / "pylate-unexpanded") / SETTINGS,
         model_type="ColBERT",

@@ -100,8 +100,8 @@ def tags(model, expected, texts=TEXTS):
 CASES = {
     **dict.fromkeys(("prompted", "unpooled-prompt", "euclidean", "manhattan", "chat"), embeds),
     **dict.fromkeys(("cross", "dense-head", "yes-no", "yes"), scores),
-    **dict.fromkeys(("splade", "splade-old"), embeds_sparse),
-    **dict.fromkeys(("stanford", "multi-vector", "pylate", "pylate-unexpanded"), embeds_tokens),
+    **dict.fromkeys(("splade", "splade-old", "splade-onnx"), embeds_sparse),
+    **dict.fromkeys(("stanford", "multi-vector", "pylate", "pylate-modernbert", "pylate-unexpanded"), embeds_tokens),
     **dict.fromkeys(("sentiment", "multi-label", "regression", "one-label", "sentiment-onnx"), classifies),
     **dict.fromkeys(("bert-tagger", "roberta-tagger", "xlm-roberta-tagger", "bert-tagger-onnx"), tags),
 }
