@@ -1,12 +1,14 @@
 """Operators that pick tokens by their places, on sequences that are empty or shorter than their reach."""
 
 import numpy as np
+import pytest
 from graphs import assert_runs_right, offsets_of
 
 from tuner.graph.builder import Builder
 from tuner.graph.ir import TOKENS, TensorType
 
 
+@pytest.mark.full
 def test_neighbours_and_the_last_marked_token_stay_within_their_sequence():
     builder = Builder()
     x, marks = (builder.input(name, TensorType((TOKENS, size))) for name, size in (("x", 2), ("marks", 1)))

@@ -34,7 +34,7 @@ class TokenizerConfig(BaseModel):
     add_eos_token: bool | None = None
     legacy: bool | None = None
     split_by_punct: bool | None = None
-    extra_ids: int = Field(100, ge=0, le=100_000)
+    extra_ids: int = Field(default=100, ge=0, le=100_000)
 
 
 @dataclass(frozen=True)
