@@ -22,6 +22,7 @@ from ragtune.runtime.archive import write_archive
 from ragtune.runtime.bundle import read_bundle
 from ragtune.runtime.chunking import Chunking
 from ragtune.runtime.steps import Steps
+from ragtune.runtime.target import Target
 from ragtune.runtime.text_settings import Text
 from tuner.graph.quality.menu import Menu, some_steps
 from wire.messages import Digest
@@ -68,6 +69,13 @@ class ModelGraph(BaseModel):
         """How often those outputs call each kernel."""
         numbers = self.steps.calls_for(self.steps.outputs[name] for name in self.timed_outputs)
         return Counter(self.steps.calls[number].kernel for number in numbers)
+
+    def for_device(self, target: Target) -> ModelGraph:
+        """A menu with only what this device has a use for. Any other graph stays as it is."""
+        if self.menu is None:
+            return self
+        menu, calls = self.menu.for_device(target)
+        return self.of_calls(calls, menu)[0]
 
     def of_calls(self, calls: Sequence[int], menu: Menu | None = None) -> tuple[ModelGraph, list[int]]:
         """The graph of some of a menu's calls, and the number that each of its kernels had."""

@@ -19,7 +19,6 @@ from service.jobs import ending
 from service.models import plans, tasks
 from service.models.variants import graph_of
 from service.policies.base import RoundPlan
-from tuner.backends import get_backend
 from wire.messages import Findings, PlanReport
 
 
@@ -38,11 +37,8 @@ def next_rounds(session: Session, whole: Task) -> list[RoundPlan]:
 
 
 def menu_for(session: Session, whole: Task) -> dict[str, Any]:
-    """Without the precisions that the board's instructions do not have."""
-    graph, target = graph_of(session, whole.workload.operator), Target.model_validate(whole.target)
-    assert graph.menu
-    menu, calls = graph.menu.with_precisions(get_backend(target.backend).precisions(target))
-    return graph.of_calls(calls, menu)[0].model_dump(mode="json")
+    graph = graph_of(session, whole.workload.operator).for_device(Target.model_validate(whole.target))
+    return graph.model_dump(mode="json")
 
 
 def _conclude(session: Session, whole: Task, found: Findings) -> None:

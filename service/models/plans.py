@@ -14,6 +14,7 @@ from ragtune.errors import InputError
 from ragtune.runtime.archive import digest_of
 from ragtune.runtime.chunking import Chunking
 from ragtune.runtime.parameters import layout_of
+from ragtune.runtime.target import Target
 from ragtune.validation import explain
 from service.models.variants import graph_of
 from wire.assembly import ModelGraph
@@ -50,9 +51,10 @@ def chunking_of(knobs: Mapping[str, Any]) -> Chunking | None:
 def planned_graph(session: Session, job: Job, whole: Task) -> ModelGraph:
     """Without its chunking."""
     graph = graph_of(session, job.workload.operator)
-    if graph.menu is None:
+    own = graph.for_device(Target.model_validate(whole.target))
+    if own.menu is None:
         return graph
-    planned, _ = graph.of_calls(graph.menu.calls_of(graph.menu.plan_from(knobs_of(whole))))
+    planned, _ = own.of_calls(own.menu.calls_of(own.menu.plan_from(knobs_of(whole))))
     header, order = layout_of(planned.steps.parameters)
     pieces = (digest_of(header), *(piece for name in order for piece in graph.pieces_of[name]))
     return planned.model_copy(update={"parameters": pieces, "searched": ()})

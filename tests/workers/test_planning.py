@@ -38,8 +38,8 @@ class Tiny:
         safetensors.numpy.save_file(
             {name: np.ascontiguousarray(each) for name, each in probes.items()}, self.folder / "probes"
         )
-        self.menu, calls = graph.menu.with_precisions(cpus.BACKEND.precisions(cpus.HOST))
-        self.graph = graph.of_calls(calls, self.menu)[0]
+        self.graph = graph.for_device(cpus.HOST)
+        self.menu = self.graph.menu
 
     def task(self, quality):
         operator = {"kind": "model", "digest": "0" * 64, "texts": "0" * 64, "quality": quality}

@@ -66,6 +66,10 @@ class Backend(ABC):
         """Those that a model's products gain from on this device."""
         return {"float32"}
 
+    def weight_grid(self, target: Target) -> str:
+        """How this device's kernels scale a row of int8 weights: a `Grid` of graph/weight_rounding.py."""
+        return "bytes"
+
     @abstractmethod
     def local_target(self, device: str) -> Target:
         """This machine's device, named as for `--backend`. Raises InputError if it cannot be used here."""

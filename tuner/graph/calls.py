@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import ml_dtypes
@@ -11,11 +10,11 @@ import numpy as np
 from ragtune.limits import MAX_NAMES
 from ragtune.operators import Operator
 from ragtune.runtime.arrays import Array
-from ragtune.runtime.parameters import as_int8
 from ragtune.runtime.steps import KernelCall, ModelTensor
 from tuner.graph.drawing import label_of
 from tuner.graph.ir import Graph, Node, TensorType
 from tuner.graph.smoothing import Smoothing
+from tuner.graph.weight_rounding import Grid, RoundedWeight, round_weight
 from tuner.graph.writer import ExpressionWriter
 
 _SMOOTHING_PARTS = ("centre", "factors", "correction")
@@ -28,6 +27,8 @@ class CallOptions:
     smoothing: Smoothing | None = None
     narrow: frozenset[str] = frozenset()
     """The graph's tensors that kernels read and write in bfloat16."""
+    grid: Grid = "bytes"
+    """Of a smoothed product's weights."""
 
 
 class CallTable:
@@ -46,10 +47,10 @@ class CallTable:
         body, renamed = node.attrs["body"], dict[str, str]()
         linear = next((each for each in body.nodes if each.is_linear_layer(self._graph.parameters)), None)
         if linear and options.smoothing and len(body.inputs) + len(_SMOOTHING_PARTS) <= MAX_NAMES:
-            body, renamed = self._smoothed(body, linear, options.smoothing)
+            body, renamed = self._smoothed(body, linear, options.smoothing, options.grid)
         elif linear and linear.inputs[1] in body.inputs:
             weight = linear.inputs[1]
-            renamed = {weight: self._weight(weight, options.precision, lambda: self._graph.parameters[weight])}
+            renamed = {weight: self._weight(weight, options.precision)}
         writer = ExpressionWriter(body, options.narrow)
         return KernelCall(
             kernel=self._number(writer.operator(options.precision)),
@@ -90,26 +91,28 @@ class CallTable:
     def _number(self, kernel: Operator) -> int:
         return self.kernels.setdefault(kernel, len(self.kernels))
 
-    def _weight(self, name: str, precision: str, values: Callable[[], Array]) -> str:
+    def _weight(self, name: str, precision: str) -> str:
         """It is stored no finer than its product reads it."""
-        if precision == "float32" or (precision == "bfloat16" and values().itemsize == 2):
+        values, own = self._graph.parameters[name], f"{name}@stored in {precision}"
+        if precision == "float32" or (precision == "bfloat16" and values.itemsize == 2):
             return self.value(name)
-        own = f"{name}@stored in {precision}"
-        if own in self.values:
-            return own
-        if precision == "int8":
-            self.parameters[own], scales = as_int8(values())
-            self.values[own] = ModelTensor(sizes=self.parameters[own].shape, stored="int8", scales=f"{own}.scales")
-            self._add(f"{own}.scales", scales)
-        else:
-            self.parameters[own] = values().astype(ml_dtypes.bfloat16)
-            self.values[own] = ModelTensor(sizes=self.parameters[own].shape, stored="bfloat16")
+        if own not in self.values and precision == "int8":
+            self._add_integers(own, round_weight(values))
+        elif own not in self.values:
+            self.parameters[own] = values.astype(ml_dtypes.bfloat16)
+            self.values[own] = ModelTensor(sizes=values.shape, stored="bfloat16")
         return own
+
+    def _add_integers(self, name: str, weight: RoundedWeight) -> str:
+        self.parameters[name] = weight.integers
+        self.values[name] = ModelTensor(sizes=weight.integers.shape, stored="int8", scales=f"{name}.scales")
+        self._add(f"{name}.scales", weight.scales)
+        return name
 
     def _add(self, name: str, values: Array) -> None:
         self.parameters[name], self.values[name] = values.astype(np.float32), ModelTensor(sizes=values.shape)
 
-    def _smoothed(self, body: Graph, linear: Node, smoothing: Smoothing) -> tuple[Graph, dict[str, str]]:
+    def _smoothed(self, body: Graph, linear: Node, smoothing: Smoothing, grid: Grid) -> tuple[Graph, dict[str, str]]:
         """The body with three more inputs to its product, and what the steps call those and the weight."""
         stem, weight = f"{linear.name}@smoothed by {smoothing.strength}", self._graph.parameters[linear.inputs[1]]
         names = [f"{stem}.{part}" for part in _SMOOTHING_PARTS]
@@ -117,7 +120,7 @@ class CallTable:
             correction = weight.astype(np.float32, copy=False) @ smoothing.centre
             for name, values in zip(names, (smoothing.centre, smoothing.factors, correction), strict=True):
                 self._add(name, values)
-        folded = self._weight(stem, "int8", lambda: weight.astype(np.float32, copy=False) / smoothing.factors)
+        folded = self._add_integers(f"{stem} in {grid}", smoothing.weights[grid])
         added = {name: TensorType(self.values[name].sizes) for name in names}
         nodes = tuple(replace(each, inputs=(*each.inputs, *names)) if each is linear else each for each in body.nodes)
         body = replace(body, inputs={**body.inputs, **added}, nodes=nodes, types={**body.types, **added})

@@ -5,12 +5,13 @@
 Only the first product is rounded. Most of what tokens have in common is in the centre, so the weights' rounding does
 not shift them all the same way, which pooling would not average out. The factors move the size of a few large channels
 into the weights: SmoothQuant (Xiao, Lin, Seznec, Wu, Demouth and Han, 2023). A kernel still scales each token to fill
-int8, so nothing is ever clipped.
+int8, so nothing is ever clipped. The samples also guide how the weights are rounded.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,9 +20,9 @@ import numpy as np
 from ragtune.runtime.arrays import Array
 from tuner.graph.calibration import is_layer, observe_layers
 from tuner.graph.ir import Graph
+from tuner.graph.weight_rounding import Grid, RoundedWeight, feedback_from, round_weight
 
 _STRENGTHS = (0, 35, 50, 65, 80)
-_KEPT = 2
 _SAMPLE_ROWS = 256
 _TINY = 1e-30
 
@@ -31,21 +32,23 @@ class Smoothing:
     strength: int
     """SmoothQuant's alpha in percent: how much of a channel's size the weights take on. 0 only centres."""
     error: float
-    """On the samples, as a share of the product's norm."""
+    """On the samples with the nearest weights, as a share of the product's norm."""
     centre: Array = field(repr=False)
     factors: Array = field(repr=False)
+    weights: Mapping[Grid, RoundedWeight] = field(repr=False, default_factory=dict)
+    """The weight over the factors."""
 
 
-def smooth(graph: Graph, samples: Mapping[str, Array]) -> Graph:
-    """Each product over tokens gets the attribute `smoothings`: those with the least error, the best first."""
-    found = observe_layers(graph, samples, _smoothings)
+def smooth(graph: Graph, samples: Mapping[str, Array], kept: int = 1, grids: Sequence[Grid] = ("bytes",)) -> Graph:
+    """Each product over tokens gets the attribute `smoothings`: the `kept` with the least error, the best first."""
+    found = observe_layers(graph, samples, functools.partial(_smoothings, kept, grids))
     nodes = (
         replace(one, attrs={**one.attrs, **found[one.name]}) if is_layer(graph, one) else one for one in graph.nodes
     )
     return replace(graph, nodes=tuple(nodes))
 
 
-def _smoothings(x: Array, weight: Array, exact: Array) -> dict[str, Any]:
+def _smoothings(kept: int, grids: Sequence[Grid], x: Array, weight: Array, exact: Array) -> dict[str, Any]:
     centre, rows = x.mean(0), slice(None, None, max(1, len(x) // _SAMPLE_ROWS))
     x_sizes, weight_sizes = _channel_sizes(x - centre), _channel_sizes(weight)
     centred, wanted = x[rows] - centre, exact[rows] - weight @ centre
@@ -54,16 +57,29 @@ def _smoothings(x: Array, weight: Array, exact: Array) -> dict[str, Any]:
         alpha = strength / 100
         factors = weight_sizes ** (1 - alpha) / x_sizes**alpha if strength else np.ones_like(centre)
         factors /= np.median(factors)
-        error = np.linalg.norm(_rounded(centred * factors) @ _rounded(weight / factors).T - wanted)
+        error = np.linalg.norm(_as_packed(centred * factors) @ _rounded(weight / factors).T - wanted)
         return Smoothing(strength, float(error / (np.linalg.norm(exact[rows]) + _TINY)), centre, factors)
 
-    return {"smoothings": tuple(sorted(map(with_strength, _STRENGTHS), key=lambda each: each.error)[:_KEPT])}
+    def with_weights(smoothing: Smoothing) -> Smoothing:
+        factors = smoothing.factors
+        own = None if feedback is None else feedback * (factors[:, None] / factors)
+        return replace(smoothing, weights={grid: round_weight(weight / factors, grid, own) for grid in grids})
+
+    feedback = feedback_from(x - centre, x_sizes)
+    best = sorted(map(with_strength, _STRENGTHS), key=lambda each: each.error)[:kept]
+    return {"smoothings": tuple(map(with_weights, best))}
 
 
 def _channel_sizes(matrix: Array) -> Array:
     """Each has a floor: a channel that was silent in the samples must not be taken to stay so."""
     sizes: Array = np.sqrt(np.square(matrix).mean(0))
     return sizes.clip(max(np.median(sizes) / 4, sizes.max() / 1e3, 1e-15))
+
+
+def _as_packed(rows: Array) -> Array:
+    steps = np.maximum((rows.max(1, initial=0) - rows.min(1, initial=0)) / 253, _TINY)[:, None]
+    result: Array = np.rint(rows / steps) * steps
+    return result
 
 
 def _rounded(rows: Array) -> Array:

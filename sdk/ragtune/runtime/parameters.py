@@ -9,7 +9,7 @@ import numpy as np
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.mapping import mapping_of, release
 from ragtune.runtime.memory import aligned_copy, allocate
-from ragtune.runtime.steps import SCALED_COLUMNS, ModelTensor
+from ragtune.runtime.steps import ModelTensor
 from ragtune.runtime.tensor_file import TensorFile, bytes_of, lay_out
 
 _WORTH_MAPPING = 1 << 20
@@ -24,8 +24,7 @@ class Parameters:
             values = self._file[name]
             fits = (values.dtype.name, values.shape) == (value.stored or value.dtype, value.sizes)
             if value.stored == "int8":
-                rows, columns = value.sizes
-                fits = fits and self._file[str(value.scales)].shape == (rows, -(-columns // SCALED_COLUMNS))
+                fits = fits and len(value.sizes) == 2 and self._file[str(value.scales)].shape == value.sizes[:1]
             if not fits:
                 raise ValueError(f"the parameter {name} is not what the graph says")
 
@@ -43,18 +42,9 @@ class Parameters:
             result = allocate(value.sizes, np.dtype(np.float32))
             result[...] = values
         if value.scales:
-            for number, scales in enumerate(self._file[value.scales].T):
-                result[:, number * SCALED_COLUMNS :][:, :SCALED_COLUMNS] *= scales[:, None]
+            result *= self._file[value.scales][:, None]
         release(values)
         return result
-
-
-def as_int8(matrix: Array) -> tuple[Array, Array]:
-    """The integers, and their scales."""
-    parts = np.split(matrix.astype(np.float32, copy=False), range(SCALED_COLUMNS, matrix.shape[1], SCALED_COLUMNS), 1)
-    scales = [np.maximum(np.abs(part).max(1, keepdims=True) / 127, np.finfo(np.float32).tiny) for part in parts]
-    rounded = [np.rint(part / scale).astype(np.int8) for part, scale in zip(parts, scales, strict=True)]
-    return np.hstack(rounded), np.hstack(scales)
 
 
 def layout_of(declared: Mapping[str, ModelTensor]) -> tuple[bytes, list[str]]:

@@ -12,8 +12,6 @@ from ragtune.runtime.manifest import Frozen
 
 _Count = Annotated[int, Field(ge=0, le=2**31)]
 _BYTES = {"bfloat16": 2, "float32": 4, "int64": 8}
-SCALED_COLUMNS = 2048
-"""As many as a CPU's product gives one scale by default, so that rounding a stored row again changes nothing."""
 
 
 class ModelTensor(Frozen):
@@ -25,7 +23,7 @@ class ModelTensor(Frozen):
     stored: Literal["bfloat16", "float16", "int8"] | None = None
     """A parameter's type in the bundle, if that is narrower."""
     scales: str | None = None
-    """For a matrix stored as int8, the parameter with a scale for each `SCALED_COLUMNS` of each row."""
+    """For a matrix stored as int8, the parameter with a scale for each row."""
     slot: _Count | None = None
     """The buffer of a value that a kernel computes."""
 

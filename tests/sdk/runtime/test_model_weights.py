@@ -12,7 +12,6 @@ from graphs import encoder, model_bundle, offsets_of
 
 import ragtune
 from ragtune.runtime.chunking import Chunking
-from ragtune.runtime.parameters import as_int8
 from tuner.graph.builder import Builder
 from tuner.graph.evaluate import evaluate
 from tuner.graph.ir import TOKENS, TensorType
@@ -58,16 +57,6 @@ def test_a_table_stays_in_the_file_which_may_then_be_replaced(tmp_path):
     assert int(mapping.partition("Rss:")[2].split()[0]) < 2500  # In kB, of 6,144.
     path.unlink()
     np.testing.assert_array_equal(model(**BATCH), ragtune.load(bundle)(**BATCH))
-
-
-def test_each_block_of_a_long_row_has_its_own_scale():
-    matrix = np.random.default_rng(0).standard_normal((3, 2500), np.float32)
-    matrix[0, :2048] *= 1e-6
-    matrix[1] = 0
-    integers, scales = as_int8(matrix)
-    restored = integers * scales.repeat(2048, 1)[:, :2500]
-    for part in (slice(2048), slice(2048, None)):
-        assert (np.abs(restored - matrix)[:, part].max(1) <= np.abs(matrix[:, part]).max(1) / 253).all()
 
 
 @pytest.mark.parametrize("seed", range(4))

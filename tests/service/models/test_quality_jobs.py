@@ -140,7 +140,7 @@ def test_what_cannot_be_done_says_what_to_do(rig, workload):
         ({"texts": None}, {}, "send some for the model"),
         ({}, {"devices": ["one", "two"]}, "one device class at a time"),
         ({}, {"fix": {"precision.0": "int8"}}, "give a whole schedule"),
-        ({}, {"schedule": {"precision.0": "int4"}}, "layer 0 .* may be: float32; bfloat16; int8 smoothed by"),
+        ({}, {"schedule": {"precision.0": "int4"}}, "layer 0 .* may be: float32; int8 smoothed by"),
         ({}, {"fix": {"chunk_tokens": 0}}, "chunk_tokens"),
     ]:
         with pytest.raises(ragtune.RagtuneError, match=message):

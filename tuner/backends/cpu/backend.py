@@ -29,6 +29,10 @@ class CpuBackend(Backend):
     def precisions(self, target: Target) -> set[str]:
         return {kernel.packing.dtype for kernel in micro_kernels("int8", target).values()}
 
+    def weight_grid(self, target: Target) -> str:
+        fastest = list(micro_kernels("int8", target).values())[-1]
+        return "short sums" if fastest.packing.short_sums else "bytes"
+
     def local_target(self, device: str) -> Target:
         return get_executor(device).target(device)
 

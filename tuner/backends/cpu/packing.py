@@ -17,6 +17,9 @@ from tuner.lowering.algebra import reads
 
 _WORDS_AHEAD = 4
 _ROWS_AHEAD = 32
+_TOP_BITS = -0x7F7F7F80
+_SHIFTED_STEPS = 253
+"""From a row's least value to its largest. Rounding a value and the shift may each add half a step at either end."""
 _SHORT_SUM = 124
 """What the positive steps of a column that meet in one 16-bit sum may add up to, and likewise the negative ones.
 
@@ -45,6 +48,10 @@ class Packer:
         def scales(item: Int) -> Pointer:
             return rows.first + (item * rows.stride - 1)
 
+        if self.packing.zero_points:
+            with code.loop(0, self.count) as item:
+                self._shifted_row(item, scales(item), store)
+            return
         if self.packing.scaled:
             self._find_scales(scales, short_sums=False)
         words = self._words(scales)
@@ -54,7 +61,39 @@ class Packer:
         else:
             self._transpose(False, words, store)
 
-    def to_panels(self, panel: Panel, load: PanelsLoad) -> None:
+    def _shifted_row(self, item: Int, scale: Pointer, store: Callable[[Int, Int, Value], None]) -> None:
+        """The row's range always takes in 0, and the shift is whole, so that 0 stays exact.
+
+        As signed integers the bits of the largest value win, and as unsigned those of the least. So does a NaN.
+        """
+        code, lanes = self.code, self.lanes
+        most, least_ = (code.variable(value_of(start).bits_as("int32"), lanes) for start in (1e-35, -1e-35))
+        with code.loop(0, self.words, lanes) as word:
+            bits = code.let(self._along_depth(item, word).bits_as("int32"))
+            for first in range(0, bits.lanes, lanes):
+                part = code.let(bits.pick(range(first, first + lanes)))
+                most.set(llvm.intrinsic("smax", most.get(), part))
+                least_.set(llvm.intrinsic("umax", least_.get(), part))
+        high, low = (
+            code.let(
+                vector_math.fold_lanes(code, each.get(), functools.partial(llvm.intrinsic, how)).bits_as("float32")
+            )
+            for each, how in ((most, "smax"), (least_, "umax"))
+        )
+        step = code.let(high * (1 / _SHIFTED_STEPS) - low * (1 / _SHIFTED_STEPS))
+        inverse = code.let(1.0 / step)
+        shift = code.let(((high + low) * inverse * -0.5 + vector_math.ROUNDER) - vector_math.ROUNDER)
+        code.store(scale, step)
+        code.store(scale + -1, shift * (1 / 128) - (0.0 if self.packing.row_bias else 1.0))
+        with code.loop(0, self.words, lanes) as word:
+            shifted = self._along_depth(item, word) * inverse + shift
+            store(item, word, code.let(dots.consecutive_words(code, self.packing, shifted)))
+
+    def panel_scales(self, panel: Panel, load: PanelsLoad) -> None:
+        """Those of a single panel."""
+        self._find_scales(lambda item: panel.first + (item - 2 * load.tile.width), self.packing.short_sums)
+
+    def to_panels(self, panel: Panel, load: PanelsLoad, has_scales: bool = False) -> None:
         """panels[item // width, word, item % width]
 
         Lanes past the last item hold rubbish, which reaches no real column.
@@ -69,7 +108,7 @@ class Packer:
             code.store(place(word, item), value)
 
         scales = functools.partial(place, -2)
-        if self.packing.scaled:
+        if self.packing.scaled and not has_scales:
             self._find_scales(scales, self.packing.short_sums)
         words = self._words(scales)
         if load.streams:
@@ -221,15 +260,18 @@ class Packer:
         return [even[:2] + odd[:2], even[2:] + odd[2:]]
 
     def _cancel_bias(self, place: Callable[[Int, Int], Pointer]) -> None:
-        """Each column's sum starts at minus what the rows' bias will add to it."""
-        code = self.code
-        bias = value_of(self.packing.row_bias, "int32").bits_as("float32")
+        """Each column's sum starts at minus what the rows' bias will add to it: at -128 times its bytes.
+
+        Zero points need that figure too, so with them it is the start even where rows have no bias.
+        """
+        code, is_signed = self.code, self.packing.zero_points and not self.packing.row_bias
+        bias = value_of(_TOP_BITS if is_signed else self.packing.row_bias, "int32").bits_as("float32")
         with code.loop(0, self.count, self.lanes) as item:
             total = code.variable(value_of(0, "int32"), self.lanes)
             with code.loop(0, self.words) as word:
                 column = code.load(place(word, item), self.lanes)
                 total.set(dots.dot(self.kernel.instruction, total.get(), bias, column))
-            code.store(place(-1, item), (0 - total.get()).bits_as("float32"))
+            code.store(place(-1, item), (total.get() if is_signed else 0 - total.get()).bits_as("float32"))
 
 
 def _quarter_of_larger_sum(values: Sequence[Value]) -> Value:

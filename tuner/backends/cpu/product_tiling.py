@@ -66,6 +66,8 @@ class ProductTiler:
         if form and form.bits == 4:
             kernel = kernel.for_small_columns()
         kernel = self.kernels["float32"] if depth in self.symbols.exact else kernel
+        if not form and is_weights(self.symbols, columns) and loads_along_depth(self.nest, rows, prefer=True):
+            kernel = kernel.with_zero_points()
         in_place = self._in_place(rows, depth, kernel) or self._is_triangle(stage, kernel)
         tile = self._tile(kernel, schedule, padded=schedule.pack_rows or not in_place)
         if (needed := math.ceil((self.dims[columns.index].size or tile.width) / self.lanes)) < tile.vectors:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tuner.backends.codegen.tir import Int, Span, Value, compare, select, value_of
 from tuner.backends.cpu import neon
 from tuner.backends.cpu.dots import dot, dot_pair
-from tuner.backends.cpu.llvm import Code, Pointer, Variable, least
+from tuner.backends.cpu.llvm import Code, Pointer, Variable, least, multiply_add
 from tuner.backends.cpu.microkernels.record import Instruction
 from tuner.backends.cpu.nodes import RegisterTile
 from tuner.backends.cpu.scope import Scope
@@ -21,7 +21,8 @@ from tuner.ops.ir import Expr
 class Rows:
     """The side that is broadcast: word `step` of row `r` is at `first + r * stride + step * step_stride`.
 
-    With int8, a row's scale is the word before its first.
+    With int8, a row's scale is the word before its first. With zero points, the word before that is how often to add
+    the sums that the columns start from.
     """
 
     first: Pointer
@@ -167,8 +168,12 @@ def emit_tile(
         for column, total in zip(columns, row, strict=True):
             value = total.peek()
             if packing.scaled:
+                value = value.cast("float32")
+                if packing.zero_points:
+                    first_sums = code.load(right + (column - panel.stride), lanes).bits_as("int32").cast("float32")
+                    value = multiply_add(first_sums, code.load(left + (r * rows.stride - 2)).spread(lanes), value)
                 scales = code.load(right + (column - 2 * panel.stride), lanes) * code.load(left + (r * rows.stride - 1))
-                value = value.cast("float32") * scales
+                value = value * scales
             code.store(stored + (r * result.stride + column), value)
 
 

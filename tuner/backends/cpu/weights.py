@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tuner.backends.codegen.tir import Int
+from tuner.backends.codegen.tir import Int, Span, Value
 from tuner.backends.cpu.llvm import Pointer, least
 from tuner.backends.cpu.nodes import PanelsLoad, QuantisedLoad
 from tuner.backends.cpu.packing import Packer
@@ -53,5 +53,17 @@ class PackedWeights:
             panel = self.panel(inner, packed, column, step)
             if isinstance(load, QuantisedLoad):
                 pack_panel(inner, load, panel.first, *spans)
+            elif load.tile.kernel.packing.scaled and self.blocks > 1:
+                self._share_scales(inner, packed, spans[0], step)
+                Packer(inner, load, *spans).to_panels(panel, load, has_scales=True)
             else:
                 Packer(inner, load, *spans).to_panels(panel, load)
+
+    def _share_scales(self, scope: Scope, packed: Pointer, columns: Span, step: Value) -> None:
+        """A column has one scale for all its blocks, so weights that were rounded ahead stay so under any schedule."""
+        code, load, lanes = scope.code, self.load, self.load.tile.lanes
+        first, own = (self.panel(scope, packed, columns[0], each) for each in (0, step))
+        with code.when(step <= 0):
+            Packer(scope, load, columns, (0, self.sizes[load.operand.depth])).panel_scales(first, load)
+        for place in range(-2 * self.width, -self.width, lanes):
+            code.store(own.first + place, code.load(first.first + place, lanes))

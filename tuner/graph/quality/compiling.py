@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import get_args
 
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.steps import KernelCall
@@ -17,13 +18,16 @@ from tuner.graph.passes.fusion import FUSIONS, fuse_as
 from tuner.graph.quality.menu import Arithmetic, Layer, Menu, Structure, Use, with_buffers
 from tuner.graph.registry import Pattern, find
 from tuner.graph.smoothing import Smoothing, smooth
+from tuner.graph.weight_rounding import Grid
+
+_SMOOTHINGS = 2
 
 
 def compile_menu(
     graph: Graph, output: str, calibration: Mapping[str, Array], watch: Watcher | None = None
 ) -> tuple[Compiled, Menu]:
     """Quality is judged by `output`, so whatever that does not need stays in float32."""
-    graph = smooth(run_passes(graph, watch, until="prune"), calibration)
+    graph = smooth(run_passes(graph, watch, until="prune"), calibration, _SMOOTHINGS, get_args(Grid))
     if watch:
         watch("calibrate", graph)
     judged = prune(replace(graph, result=graph.output_values()[output]))
@@ -39,10 +43,12 @@ def compile_menu(
         narrow = tables | (_operands(graph, judged) if storage == "bfloat16" else frozenset())
         for node in (node for node in fused[fusion].nodes if node.op == "kernel"):
             anchor = next((each for each in node.attrs["body"].nodes if each.name in numbers), None)
+            layer = numbers[anchor.name] if anchor else None
             for arithmetic, smoothing in _choices(anchor):
-                call = table.call(node, CallOptions(arithmetic.precision, smoothing, narrow))
-                use = Use(structures=(), layer=numbers[anchor.name] if anchor else None, arithmetic=arithmetic)
-                own[call.model_dump_json() + use.model_dump_json()] = places[node.name], call, use
+                for grid in smoothing.weights if smoothing else [None]:
+                    call = table.call(node, CallOptions(arithmetic.precision, smoothing, narrow, grid or "bytes"))
+                    use = Use(structures=(), layer=layer, arithmetic=arithmetic, grid=grid)
+                    own[call.model_dump_json() + use.model_dump_json()] = places[node.name], call, use
         if structures.setdefault(frozenset(own), structure) is structure:
             for key, entry in own.items():
                 place, call, use = found.get(key, entry)

@@ -6,14 +6,17 @@ some of the menu's, and a board can try another arithmetic for one layer without
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from ragtune.errors import InputError
 from ragtune.runtime.manifest import Frozen
 from ragtune.runtime.steps import KernelCall, ModelTensor, Steps
+from ragtune.runtime.target import Target
+from tuner.backends import get_backend
 from tuner.graph.passes.memory import Write, share_buffers
+from tuner.graph.weight_rounding import Grid
 from tuner.space import KnobValue
 
 
@@ -43,6 +46,8 @@ class Use(Frozen):
     structures: tuple[Structure, ...]
     layer: int | None = None
     arithmetic: Arithmetic = Arithmetic()
+    grid: Grid | None = None
+    """Of its int8 weights. A device has a use for only one."""
 
 
 @dataclass(frozen=True)
@@ -84,13 +89,19 @@ class Menu(Frozen):
     def of_calls(self, calls: Iterable[int]) -> Self:
         return self.model_copy(update={"uses": tuple(self.uses[number] for number in calls)})
 
-    def with_precisions(self, precisions: Container[str]) -> tuple[Self, list[int]]:
-        """The menu for a device that has only these, and the calls that are left in it."""
+    def for_device(self, target: Target) -> tuple[Self, list[int]]:
+        """The menu for a device, without what that has no instructions for, and the calls that are left in it."""
+        backend = get_backend(target.backend)
+        precisions, grids = backend.precisions(target), (None, backend.weight_grid(target))
         layers = tuple(
             Layer(name=layer.name, choices=tuple(one for one in layer.choices if one.precision in precisions))
             for layer in self.layers
         )
-        calls = [number for number, use in enumerate(self.uses) if use.arithmetic.precision in precisions]
+        calls = [
+            number
+            for number, use in enumerate(self.uses)
+            if use.arithmetic.precision in precisions and use.grid in grids
+        ]
         return self.of_calls(calls).model_copy(update={"layers": layers}), calls
 
     def plan_from(self, knobs: Mapping[str, KnobValue]) -> ModelPlan:

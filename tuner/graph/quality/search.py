@@ -79,13 +79,14 @@ class Found:
 def search_plan(menu: Menu, bench: PlanBench, quality: float) -> Found:
     allowed, seconds = 1 - quality, bench.seconds_by_choice()
     knapsack = _Knapsack(menu, seconds, _damages(menu, bench, seconds))
+    names, tried = _single_precisions(menu) | {menu.exact: "float32"}, _Tried(bench)
+    for plan in names:  # While their structure is still loaded.
+        tried.mean(plan)
     knapsack.exact = _best_structure(menu, bench, knapsack.within(allowed), allowed)
-    tried = _Tried(bench)
     size = _correct(knapsack, tried, allowed)
     for plan in _retreats(knapsack, size):
         if (fidelity := bench.confirm(plan)).measured >= quality:
             break
-    names = _single_precisions(menu, knapsack) | {knapsack.exact: "float32"}
     cheapest = knapsack.loss_of(knapsack.within(math.inf))
     plans = list(dict.fromkeys([*names, plan, *tried.losses, *(knapsack.within(cheapest / part) for part in (2, 8))]))
     frontier = [
@@ -201,7 +202,7 @@ def _retreats(knapsack: _Knapsack, size: float) -> Iterator[ModelPlan]:
     yield knapsack.exact.with_structure(knapsack.exact.structure.model_copy(update={"storage": "float32"}))
 
 
-def _single_precisions(menu: Menu, knapsack: _Knapsack) -> dict[ModelPlan, str]:
+def _single_precisions(menu: Menu) -> dict[ModelPlan, str]:
     """What `precision` gives: every product in it, and attention in bfloat16 where the board has that."""
     plans = {}
     for name in ("int8", "bfloat16"):
@@ -210,5 +211,5 @@ def _single_precisions(menu: Menu, knapsack: _Knapsack) -> dict[ModelPlan, str]:
             fitting = (one for one in layer.choices if one.precision == "bfloat16" or one.smoothing is not None)
             by_precision = {one.precision: one for one in reversed(list(fitting))}
             layers.append(by_precision.get(name) or by_precision.get("bfloat16") or Arithmetic())
-        plans[replace(knapsack.exact, layers=tuple(layers))] = name
+        plans[replace(menu.exact, layers=tuple(layers))] = name
     return plans

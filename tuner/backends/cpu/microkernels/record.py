@@ -17,6 +17,12 @@ class Packing:
     short_sums: bool = False
     """The products of the same half of words 2n and 2n + 1 are added in 16 bits: a column's scale leaves room."""
 
+    zero_points: bool = False
+    """A row's bytes span its least to its largest value, and not just as far on both sides of 0.
+
+    After an activation that halves their step. Each column's sum of bytes, times the zero point, takes it out again.
+    """
+
     @property
     def scaled(self) -> bool:
         """Whether each row and column has a scale, and the sums are int32."""
@@ -62,6 +68,9 @@ class MicroKernel:
     llvm_features: str = ""
     source: str = field(default="", repr=False)
     """LLVM IR that the instructions need. For bfloat16 it also defines `round_bfloat16(low, high)`."""
+
+    def with_zero_points(self) -> MicroKernel:
+        return replace(self, packing=replace(self.packing, zero_points=self.packing.scaled))
 
     def for_small_columns(self) -> MicroKernel:
         """For int8 columns that are never negative. They take the unsigned side, so the rows need no bias."""
