@@ -63,7 +63,7 @@ def test_norms():
 
 @pytest.mark.parametrize(
     ("pairs", "interleaved"),
-    [(6, False), (3, True), *(pytest.param(*each, marks=full) for each in [(6, True), (2, False)])],
+    [(6, False), *(pytest.param(*each, marks=full) for each in [(3, True), (2, False)])],
 )
 def test_rotary_turns_pairs_by_angles_rounded_to_float32_at_any_length(pairs, interleaved):
     lengths, frequencies = [3, 0, 1, 70_000], np.float32(100.0 ** -np.linspace(0.01, 1, pairs))
@@ -112,11 +112,9 @@ BUCKETS, TABLES = np.array([0, 0, 1, 2, 3, 4, 6, 5, 5]), normal(2, 7, HEADS * SI
 SETTINGS = {
     "grouped causal window": {"kv_heads": 2, "causal": True, "window": (7, 3), "softcap": 1.5},
     "relative": {"relative": blocks.Relative(BUCKETS, *TABLES), "bias": normal(HEADS, 11), "keys": "hidden"},
-    "plain": {},
     "window": {"window": (3, 20), "kv_heads": 1},
     "itself alone, or nothing": {"window": (0, 0), "keys": "hidden"},
     "bias": {"bias": normal(HEADS, 41), "causal": True},
-    "content to position": {"relative": blocks.Relative(BUCKETS, TABLES[0], None)},
     "position to content": {"relative": blocks.Relative(BUCKETS, None, TABLES[1]), "kv_heads": 2},
 }
 

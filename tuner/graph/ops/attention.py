@@ -152,7 +152,7 @@ def _scores(node: Node, scores: Array, distance: Array, extras: Mapping[str, Arr
     return scores
 
 
-def _by_distance(table: Array, distance: Array) -> Array:
+def _by_distance(table: Array, distance: Array) -> Any:
     return table.take(distance + table.shape[-1] // 2, axis=-1, mode="clip")
 
 

@@ -36,7 +36,7 @@ def by_distance(bias: Array, is_open: bool) -> ByDistance:
 
 
 def _side(bias: Array) -> _Side:
-    seen, flat = (bias > HIDDEN).any(1), np.zeros(bias.shape[1])
+    seen, flat = bias.max(1) > HIDDEN, np.zeros(bias.shape[1])
     last = int(np.flatnonzero(seen)[-1])
     # A pattern counts as going on for ever if it holds over the last three quarters. Buckets that double do not.
     quarter = len(bias) // 4

@@ -215,7 +215,7 @@ class GraphPacker:
             if number.size != 1 or not (is_index or op in _COMPARISONS):
                 continue
             size = abs(number.item()) if is_index else number.item()
-            if LONGEST <= size < MAX_LENGTH and any(map(self._is_ragged, operands)):
+            if LONGEST - 1 <= size < MAX_LENGTH and any(map(self._is_ragged, operands)):
                 self.thresholds.append(int(size))
 
     def _is_ragged(self, value: Known) -> bool:

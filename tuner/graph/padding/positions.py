@@ -20,7 +20,7 @@ _FITTED_POSITIONS = 48
 def by_position(packer: GraphPacker, value: Known, layout: PaddedLayout) -> str:
     """The packed form of a value that the samples have shown to depend on the position alone."""
     shapes = [(1,) * layout.rank + value.on(batch).shape for batch in packer.batches.short]
-    varies = (np.array(shapes)[:, -layout.rank :] > 1).any(0)
+    varies = np.array(shapes)[:, -layout.rank :].max(0) > 1
     # Heads share their angles, which are then computed once.
     own = layout.with_axes(axis if kept else () for axis, kept in zip(layout.axes, varies, strict=True))
 

@@ -99,7 +99,7 @@ CASES = {
     "own table": (own_table, 3000, {}),
     "root of the position": (lambda m, x, mask: m.Add(x, m.Sqrt(angles(m, x, [1e-3]))), 1 << 16, {}),
 }
-USUAL = ("window", "slopes after a table", "window wider than the samples", "rotary", "own table")
+USUAL = ("window", "alibi", "rotary", "own table")
 
 
 @pytest.mark.parametrize(
