@@ -43,7 +43,7 @@ MAX_INTEGER = 2**31
 MAX_UNPACKED_BYTES = 1 << 30
 """An operator's bundle."""
 
-MAX_UNPACKED_MODEL_BYTES = 17 << 29
+MAX_UNPACKED_MODEL_BYTES = 9 << 30
 """A model's bundle, or the zip of a model's folder: 8 GiB of weights, and room for the rest."""
 
 MAX_MODEL_BYTES = MAX_UNPACKED_MODEL_BYTES

@@ -6,7 +6,7 @@ The original is run once, where the model is imported. Its inputs and outputs, t
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +17,8 @@ import safetensors.numpy
 
 from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.arrays import Array
+from tuner.graph.evaluate import evaluate
+from tuner.graph.passes import run_passes
 
 if TYPE_CHECKING:
     from ragtune.runtime.model import Model
@@ -28,6 +30,12 @@ LEAST_COSINE = {"bfloat16": 0.99, "int8": 0.9}
 """Of the worst row. These tell a broken model from a rounded one; they do not promise that it is good enough."""
 
 _USUAL_SIZE = 10.0
+_SENSITIVE = 0.1
+_SENSITIVE_SLACK = 20
+"""A few tokens of some models magnify rounding so much that no two float32 programs agree on them within the bound.
+
+Where NumPy's float32 is off by that share of the bound, a row may be off by this many bounds.
+"""
 _NARROWEST_VECTOR = 16
 
 
@@ -56,8 +64,23 @@ def make_probes(upload: Path, imported: Imported, lengths: Sequence[int] = ()) -
             raise InputError(f"the original's {name} holds NaN or infinity ({reference}), so nothing can be checked")
     tensors = {f"input/{name}": values for name, values in inputs.items()}
     tensors |= {f"output/{name}": values.astype(np.float32) for name, values in outputs.items()}
+    tensors |= {f"sensitive/{name}": rows for name, rows in _sensitive_rows(imported, inputs).items() if rows.any()}
     tensors["reference"] = np.frombuffer(reference.encode(), np.uint8)
     return bytes(safetensors.numpy.save({name: np.ascontiguousarray(values) for name, values in tensors.items()}))
+
+
+def _sensitive_rows(imported: Imported, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """This does not look at the original, so a wrong import cannot widen its own bound."""
+    graph = run_passes(imported.graph, until="remove_padding")
+    exact, rounded = (evaluate(graph, inputs, inputs["offsets"], floats=each) for each in (np.float64, np.float32))
+    return {
+        name: np.abs(rounded[name] - values).reshape(len(values), -1).max(1) > _SENSITIVE * _float32_bound(values)
+        for name, values in exact.items()
+    }
+
+
+def _float32_bound(values: Array) -> float:
+    return MOST_ERROR * max(1.0, float(np.abs(values).max()) / _USUAL_SIZE)
 
 
 def check_model(model: Model, probes: bytes, precision: str | None = "float32") -> Agreement:
@@ -70,22 +93,24 @@ def check_model(model: Model, probes: bytes, precision: str | None = "float32") 
         reference = tensors["reference"].tobytes().decode()
     except (safetensors.SafetensorError, KeyError) as damage:
         raise InputError(f"the model's probes are damaged: {damage}") from None
-    inputs, expected = (
+    inputs, expected, sensitive = (
         {name.removeprefix(prefix): values for name, values in tensors.items() if name.startswith(prefix)}
-        for prefix in ("input/", "output/")
+        for prefix in ("input/", "output/", "sensitive/")
     )
     if set(expected) != set(model.outputs):
         raise WrongModel(f"the model gives {', '.join(model.outputs)}, but the original {', '.join(sorted(expected))}")
     results = model(**inputs, output=model.outputs)
     errors, cosines = [], []
     for name, found in zip(model.outputs, results, strict=True):
-        error, cosine = _compare(f"{name}, against {reference},", found, expected[name], precision)
+        error, cosine = _compare(f"{name}, against {reference},", found, expected[name], precision, sensitive.get(name))
         errors.append(error)
         cosines.append(cosine)
     return Agreement(reference, max(errors), min(cosines))
 
 
-def _compare(what: str, found: Array, wanted: Array, precision: str | None) -> tuple[float, float]:
+def _compare(
+    what: str, found: Array, wanted: Array, precision: str | None, sensitive: Array | None
+) -> tuple[float, float]:
     if found.shape != wanted.shape:
         raise WrongModel(f"{what} has shape {found.shape} in place of {wanted.shape}")
     if not np.isfinite(found).all():
@@ -98,7 +123,10 @@ def _compare(what: str, found: Array, wanted: Array, precision: str | None) -> t
     if precision is None:
         return error, cosine
     if precision == "float32":
-        allowed = MOST_ERROR * max(1.0, size / _USUAL_SIZE)
+        allowed = _float32_bound(wanted)
+        slack = 1 if sensitive is None else np.where(sensitive, _SENSITIVE_SLACK, 1)[:, None]
+        if (np.abs(found - wanted) <= allowed * slack).all():
+            return error, cosine
     elif cosine < (least := LEAST_COSINE[precision]):
         raise WrongModel(f"{what} has a cosine of {cosine:.4f}; the least allowed in {precision} is {least}")
     else:

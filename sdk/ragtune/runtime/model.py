@@ -15,7 +15,7 @@ from ragtune.runtime.bundle import Source
 from ragtune.runtime.executors.base import get_executor
 from ragtune.runtime.executors.cpu import thread_count
 from ragtune.runtime.memory import ReusedMemory
-from ragtune.runtime.model_bundle import TOKENIZER, open_model
+from ragtune.runtime.model_bundle import TOKENIZER, LooseModel, open_model
 from ragtune.runtime.model_inputs import prepare
 from ragtune.runtime.offload import OffloadedSequence
 from ragtune.runtime.recorder import LengthRecord
@@ -27,7 +27,7 @@ from ragtune.runtime.text_methods import TextMethods
 class Model(TextMethods):
     """A tuned model. Call it with packed inputs and `offsets`, by name, from any number of threads."""
 
-    def __init__(self, source: Source, threads: int | None = None, device: str = "cpu") -> None:
+    def __init__(self, source: Source | LooseModel, threads: int | None = None, device: str = "cpu") -> None:
         with open_model(source) as reader:
             self.manifest, self.steps = reader.manifest, reader.steps
             self.sequence: KernelSequence | OffloadedSequence

@@ -10,9 +10,12 @@ from models import LONGEST, upload_of, write_model
 from padded import WIDTH, Padded, write_onnx
 
 from ragtune.errors import InputError
+from tuner.graph import original, samples
+from tuner.graph.builder import Builder
 from tuner.graph.check import WrongModel, check_model, make_probes
 from tuner.graph.evaluate import evaluate
-from tuner.graph.frontends import import_model
+from tuner.graph.frontends import Imported, import_model
+from tuner.graph.ir import TOKENS, TensorType
 from tuner.graph.passes.padding import remove_padding
 
 
@@ -129,3 +132,18 @@ def test_without_transformers_the_report_names_numpy(tmp_path, monkeypatch):
 def test_a_board_loads_no_front_end_to_check():
     program = "import sys, tuner.graph.check; print([m for m in sys.modules if 'onnx' in m or 'frontends' in m])"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+def test_only_a_row_that_magnifies_rounding_gets_a_wider_bound(monkeypatch):
+    """The last row's two features nearly cancel, and what is left is scaled up."""
+    b = Builder()
+    x = b.add("multiply", b.input("x", TensorType((TOKENS, 2))), b.constant([0.1, 0.3]))
+    graph = b.finish({"out": b.add("multiply", b.add("reduce", x, how="sum"), b.constant(1e4))})
+    inputs = {"x": np.float32([[1e-4, 1e-4], [3, -1]]), "offsets": np.array([0, 2])}
+    monkeypatch.setattr(samples, "sample_inputs", lambda *_: inputs)
+    monkeypatch.setattr(original, "run_original", lambda *_: ("NumPy", evaluate(graph, inputs, [0, 2])))
+    probes = make_probes(None, Imported(graph))
+    assert check_model(Evaluated(graph, one_row(lambda row: row + 1e-3)), probes).error > 9e-4
+    for spoil in (one_row(lambda row: row + 3e-3), lambda values: values + 2e-4):
+        with pytest.raises(WrongModel, match="is off by"):
+            check_model(Evaluated(graph, spoil), probes)
