@@ -128,6 +128,7 @@ def _open(data: bytes, name: str, wanted: Sequence[str]) -> Iterator[_Table]:
         names = [f"{each} ({at})" if found.names.count(each) > 1 else each for at, each in enumerate(found.names, 1)]
     else:
         names = found.names
+    columns: dict[FieldPath, list[Any]]
     columns = {(each,): [cells[at] for _, cells in found.rows] for at, each in enumerate(names)}
     is_named = found.has_header or len(names) > 1
     yield _Table(list(columns), columns.__getitem__, [line for line, _ in found.rows], is_named)
@@ -185,6 +186,7 @@ def _from_entries(entries: Sequence[Any], name: str, lines: Sequence[int] | None
         return _Table(list(paths), lambda path: (value_at(entry, path) for entry in entries), lines)
     rows = [entry if isinstance(entry, list) else [entry] for entry in entries]
     width = max(map(len, rows), default=1)
+    columns: dict[FieldPath, list[Any]]
     columns = {(str(at + 1),): [row[at] if at < len(row) else None for row in rows] for at in range(width)}
     return _Table(list(columns), columns.__getitem__, lines, is_named=width > 2)
 
