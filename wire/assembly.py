@@ -66,9 +66,11 @@ class ModelGraph(BaseModel):
         return (self.text.main_output,) if self.text else tuple(self.steps.outputs)
 
     def timed_calls(self) -> Counter[int]:
-        """How often those outputs call each kernel."""
-        numbers = self.steps.calls_for(self.steps.outputs[name] for name in self.timed_outputs)
-        return Counter(self.steps.calls[number].kernel for number in numbers)
+        """How often those outputs call each kernel on tokens. A row for each sequence is next to no work."""
+        steps = self.steps
+        calls = [steps.calls[at] for at in steps.calls_for(steps.outputs[name] for name in self.timed_outputs)]
+        on_tokens = [one for one in calls if any(steps.values[name].rows == "T" for name in (one.output, *one.reads))]
+        return Counter(call.kernel for call in on_tokens or calls)
 
     def for_device(self, target: Target) -> ModelGraph:
         """A menu with only what this device has a use for. Any other graph stays as it is."""

@@ -12,7 +12,7 @@ from ragtune.operators import Operator
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.steps import KernelCall, ModelTensor
 from tuner.graph.drawing import label_of
-from tuner.graph.ir import Graph, Node, TensorType
+from tuner.graph.ir import SEGMENTS, TOKENS, Graph, Node, TensorType
 from tuner.graph.smoothing import Smoothing
 from tuner.graph.weight_rounding import Grid, RoundedWeight, round_weight
 from tuner.graph.writer import ExpressionWriter
@@ -51,7 +51,7 @@ class CallTable:
         elif linear and linear.inputs[1] in body.inputs:
             weight = linear.inputs[1]
             renamed = {weight: self._weight(weight, options.precision)}
-        writer = ExpressionWriter(body, options.narrow)
+        writer = ExpressionWriter(_sequences_as_tokens(body) if linear else body, options.narrow)
         return KernelCall(
             kernel=self._number(writer.operator(options.precision)),
             inputs={
@@ -125,3 +125,17 @@ class CallTable:
         nodes = tuple(replace(each, inputs=(*each.inputs, *names)) if each is linear else each for each in body.nodes)
         body = replace(body, inputs={**body.inputs, **added}, nodes=nodes, types={**body.types, **added})
         return body, {linear.inputs[1]: folded} | {name: name for name in names}
+
+
+def _sequences_as_tokens(body: Graph) -> Graph:
+    """A product with a row for each sequence, as one over tokens. The runtime gives it those rows as one segment.
+
+    A kernel works on a segment at a time, so it would otherwise read all of its weights again for each row.
+    """
+    names = [*body.inputs, *(node.name for node in body.nodes if node.op != "tuple")]
+    kinds = {name: body.tensor_type(name) for name in names}
+    sees_lengths = any(node.op in ("lengths", "zero_if_empty") for node in body.nodes)
+    if sees_lengths or any(kind.rows == TOKENS for kind in kinds.values()):
+        return body
+    moved = {name: TensorType((TOKENS, *kind.sizes)) for name, kind in kinds.items() if kind.rows == SEGMENTS}
+    return replace(body, types={**body.types, **moved})

@@ -105,7 +105,8 @@ class ModelParts:
                 workload=self.workload,
                 chunkings=dict(self.chunkings or {}),
             )
-            fields = manifest.to_json() | {"format_version": max(manifest.format_needed, self.steps.format_needed)}
+            needed = self.steps.format_needed([kernel.signature for kernel in manifest.kernels])
+            fields = manifest.to_json() | {"format_version": max(manifest.format_needed, needed)}
             add_members(archive, {"manifest.json": json.dumps(fields, indent=1).encode()})
 
 

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ragtune.errors import BundleError
 from ragtune.runtime.archive import Fault
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.chunking import Chunking
 from ragtune.runtime.executors.cpu import EXECUTOR
-from ragtune.runtime.executors.cpu.convention import Scratch
+from ragtune.runtime.executors.cpu.convention import CpuRunner, Scratch
 from ragtune.runtime.executors.cpu.executable import CpuExecutable
 from ragtune.runtime.manifest import Argument
 from ragtune.runtime.memory import address_of, allocate
@@ -24,6 +25,7 @@ from ragtune.runtime.steps import KernelCall, ModelTensor
 
 _MOST_ARGUMENTS = 17
 _LAYOUTS = {"T": "packed", "B": "per_segment", None: "shared"}
+_LAYOUTS_BY_SEQUENCE = {"B": "packed", None: "shared"}
 _FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
@@ -35,6 +37,8 @@ class _Route:
     places: array[int]
     movable: dict[str, int]
     """Where in `places` to put the address of each tensor that a call brings."""
+    by_sequence: array[int]
+    """For each step, whether its kernel takes a chunk's sequences as the tokens of one segment."""
 
 
 class KernelSequence:
@@ -56,7 +60,7 @@ class KernelSequence:
         if self._kernels:
             # Threads spin for a moment after a job, so a pool for each library would have them fight over the cores.
             first, *others = (kernel.runner for kernel in self._kernels.values())
-            self._function = _FUNCTION(first.symbol("ragtune_sequence"))
+            self._function = _FUNCTION(self._entry_point(first))
             for runner in others:
                 _FUNCTION(runner.symbol("ragtune_use_pool"))(first.symbol("ragtune_pool"))
         self._parameters: dict[str, Array] = {}
@@ -91,6 +95,7 @@ class KernelSequence:
             steps=route.steps,
             places=places,
             times=times,
+            by_sequence=route.by_sequence,
         )
         self._scratch.call(self._function, call)
         return {number: nanoseconds / 1e9 for number, nanoseconds in zip(calls, times, strict=False)}
@@ -105,8 +110,21 @@ class KernelSequence:
         signature, values = self._kernels[call.kernel].signature, self._steps.values
         pairs = [(argument, values[call.inputs[argument.name]]) for argument in signature.inputs]
         pairs.append((signature.outputs[0], values[call.output]))
-        if len(pairs) > _MOST_ARGUMENTS or not all(_fits(argument, value) for argument, value in pairs):
+        layouts = _LAYOUTS_BY_SEQUENCE if self._is_by_sequence(call) else _LAYOUTS
+        if len(pairs) > _MOST_ARGUMENTS or not all(_fits(argument, value, layouts) for argument, value in pairs):
             raise Fault(f"is damaged: the graph's {call.output} does not fit its kernel")
+
+    def _is_by_sequence(self, call: KernelCall) -> bool:
+        return self._steps.is_by_sequence(call, self._kernels[call.kernel].signature)
+
+    def _entry_point(self, runner: CpuRunner) -> int:
+        """A library of release 0.1.0 has only the older one, which reads no more of a `Call` than it knows."""
+        try:
+            return runner.symbol("ragtune_chunks")
+        except BundleError:
+            if any(map(self._is_by_sequence, self._calls.values())):
+                raise
+            return runner.symbol("ragtune_sequence")
 
     def _load_parameters(self, parameters: Parameters) -> None:
         """Weights are packed a call's at a time, into one block, which the system can back with huge pages."""
@@ -166,7 +184,8 @@ class KernelSequence:
             names = [call.output, *(call.inputs[argument.name] for argument in kernel.signature.inputs)]
             steps.extend([kernel.runner.symbol("ragtune_run"), self._packed[number], len(names)])
             steps.extend([numbers[name] for name in names] + [0] * (_MOST_ARGUMENTS - len(names)))
-        return _Route(steps, array("q", [field for place in places for field in place]), movable)
+        by_sequence = array("q", [self._is_by_sequence(self._calls[number]) for number in calls])
+        return _Route(steps, array("q", [field for place in places for field in place]), movable, by_sequence)
 
 
 def _make_call(
@@ -179,14 +198,16 @@ def _make_call(
     steps: array[int],
     places: array[int],
     times: array[int],
+    by_sequence: array[int],
 ) -> array[int]:
     """sequence.c's `Call`. It starts as a kernel's frame does, so `Scratch.call` fills in the scratch."""
     tables = [table.buffer_info()[0] if table else 0 for table in (offsets, steps, places, times)]
+    flags = by_sequence.buffer_info()[0]
     shared, own = chunking.chunk_tokens * threads, chunking.chunk_tokens if chunking.threads_take == "chunks" else 0
-    return array("q", [threads, len(offsets) - 1, 0, 0, shared, buffers, step_count, *tables, own])
+    return array("q", [threads, len(offsets) - 1, 0, 0, shared, buffers, step_count, *tables, own, flags])
 
 
-def _fits(argument: Argument, value: ModelTensor) -> bool:
+def _fits(argument: Argument, value: ModelTensor, layouts: Mapping[str | None, str]) -> bool:
     sizes = [dim for dim in argument.dims if isinstance(dim, int)]
     stated = argument.layout, argument.dtype, math.prod(sizes)
-    return stated == (_LAYOUTS[value.rows], value.dtype, math.prod(value.sizes))
+    return stated == (layouts.get(value.rows), value.dtype, math.prod(value.sizes))

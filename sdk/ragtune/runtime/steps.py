@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ragtune.runtime.manifest import Frozen
+from ragtune.runtime.manifest import Frozen, Signature
 
 _Count = Annotated[int, Field(ge=0, le=2**31)]
 _BYTES = {"bfloat16": 2, "float32": 4, "int64": 8}
@@ -91,9 +91,14 @@ class Steps(Frozen):
         """The kernels that are an accelerator's."""
         return {call.kernel for call in self.calls if call.accelerator}
 
-    @property
-    def format_needed(self) -> int:
-        return 3 if any(value.stored or value.dtype == "bfloat16" for value in self.values.values()) else 2
+    def format_needed(self, signatures: Sequence[Signature]) -> int:
+        """`signatures` are the kernels'."""
+        is_narrow = any(value.stored or value.dtype == "bfloat16" for value in self.values.values())
+        return 3 if is_narrow or any(self.is_by_sequence(each, signatures[each.kernel]) for each in self.calls) else 2
+
+    def is_by_sequence(self, call: KernelCall, signature: Signature) -> bool:
+        """Whether the call gives its kernel a row for each sequence, as the tokens of one segment."""
+        return signature.outputs[0].layout == "packed" and self.values[call.output].rows == "B"
 
     @property
     def parameters(self) -> dict[str, ModelTensor]:

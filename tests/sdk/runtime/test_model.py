@@ -10,7 +10,7 @@ from graphs import assert_runs_right, encoder, model_bundle, offsets_of
 from serving import assert_flat_memory, assert_in_a_fork, repeating
 
 import ragtune
-from ragtune.runtime import sequence
+from ragtune.runtime.chunking import Chunking
 from tuner.graph.evaluate import evaluate
 
 GRAPH = encoder()
@@ -40,7 +40,7 @@ def changed(bundle, path, change):
 @pytest.mark.parametrize("chunk", [1, 16, 384])
 @pytest.mark.parametrize("lengths", [[], [0], [1], [0, 0, 40, 0], [7, 1, 33, 0, 12, 40, 2] * 3])
 def test_every_output_is_right_however_the_batch_is_cut(model, monkeypatch, lengths, chunk):
-    monkeypatch.setattr(sequence, "CHUNK_TOKENS", chunk)
+    monkeypatch.setattr(model.sequence, "chunking", Chunking(chunk_tokens=chunk))
     given = batch(lengths) | {"token_type_ids": np.arange(sum(lengths)) % 2}
     expected = evaluate(GRAPH, given, given["offsets"])
     assert model.outputs == ("last_hidden_state", "sentence_embedding")

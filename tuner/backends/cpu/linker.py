@@ -16,7 +16,7 @@ from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.target import host_arch
 
 _SOURCES = Path(__file__).parent
-_ENTRY_POINTS = ("run", "pack", "stop", "sequence", "pool", "use_pool")
+_ENTRY_POINTS = ("run", "pack", "stop", "chunks", "sequence", "pool", "use_pool")
 _EXPORTS = f"{{ global: {' '.join(f'ragtune_{name};' for name in _ENTRY_POINTS)} local: *; }};"
 _BROKEN = "; it cannot compile plain C: run `apt install gcc libc6-dev`, or set CC to a compiler that works"
 

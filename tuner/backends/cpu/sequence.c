@@ -6,7 +6,9 @@
  * The structures are filled in by ragtune/runtime/sequence.py.
  */
 #include <stdatomic.h>
+#include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 #include <time.h>
 
 #include "pool.h"
@@ -34,6 +36,7 @@ typedef struct {
     const Place *places; /* the buffers come first */
     _Atomic int64_t *nanoseconds; /* for each step, if not null */
     int64_t own_tokens;           /* of a chunk that one thread takes, or 0 if none may */
+    const int64_t *by_sequence;   /* for each step: its kernel takes a chunk's sequences as one segment's tokens */
 } Call;
 
 /* One way to take the batch through: by `takers` at once, each with `threads` threads and `bytes` of scratch. */
@@ -99,7 +102,10 @@ static int64_t run_chunk(const Pass *pass, int taker, int64_t first, int64_t las
                                 ? buffers[step->places[at]]
                                 : place->address + start * place->token_bytes + first * place->segment_bytes;
         }
-        frame[5 + step->count] = base;
+        int by_sequence = call->by_sequence && call->by_sequence[number];
+        int64_t one_segment[2] = {0, segments};
+        frame[1] = by_sequence ? 1 : segments;
+        frame[5 + step->count] = by_sequence ? (int64_t)one_segment : base;
         int timed = call->nanoseconds && !dry;
         int64_t before = timed ? now() : 0, wanted = step->run(frame);
         if (timed) call->nanoseconds[number] += (now() - before) / pass->takers;
@@ -117,7 +123,7 @@ static void take_chunks(void *context, int taker) {
 }
 
 /* Returns 0, or more scratch bytes than it was given, having done nothing. */
-int64_t ragtune_sequence(const Call *call) {
+int64_t ragtune_chunks(const Call *call) {
     Pass own = {call, call->threads < MAX_THREADS ? call->threads : MAX_THREADS, 1, call->own_tokens, 0, 0};
     Pass shared = {call, 1, call->threads, call->chunk_tokens, 0, 0};
     Pass *pass = own.takers > 1 && own.chunk_tokens && is_even(&own) ? &own : &shared;
@@ -130,4 +136,11 @@ int64_t ragtune_sequence(const Call *call) {
     if (needed > pass->bytes) return needed * pass->takers;
     pool_run(take_chunks, pass, pass->takers);
     return 0;
+}
+
+/* For the runtime of release 0.1.0, whose Call ends before `own_tokens`. */
+int64_t ragtune_sequence(const Call *shorter) {
+    Call call = {0};
+    memcpy(&call, shorter, offsetof(Call, own_tokens));
+    return ragtune_chunks(&call);
 }

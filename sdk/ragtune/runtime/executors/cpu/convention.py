@@ -12,7 +12,7 @@ A library exports three C functions. The first two take a frame of 64-bit intege
 
 An array is dense and has its argument's dtype; a bool is a byte. A scalar is an array with no dimensions.
 
-A model also uses ragtune_sequence, ragtune_pool and ragtune_use_pool: see runtime/sequence.py.
+A model also uses ragtune_chunks or ragtune_sequence, ragtune_pool and ragtune_use_pool: see runtime/sequence.py.
 """
 
 from __future__ import annotations
