@@ -134,7 +134,8 @@ class ResultView(GainsView):
 class Budget(Counted):
     """For each device class. The search ends with whichever runs out first; with neither, after 64 trials.
 
-    Without `trials`, it also ends when no gain is left. A model's kernels share one budget, which is 192 by default.
+    Without `trials`, it also ends when no gain is left. A model's kernels share one budget, which is 192 by default,
+    or 48 with a quality.
     """
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from ragtune import Workload, files
 from ragtune.calibration import Samples, parse_samples
@@ -38,7 +39,7 @@ _SENTENCES = {"distribution": {"name": "lognormal", "median": 32, "sigma": 0.6, 
 @shape_options
 @click.option("--texts", metavar="FILE", help="Your texts: one a line, CSV, JSON, JSON lines or Parquet.")
 @click.option("--quality", type=float, help="The least cosine to float32 on those texts, such as 0.999.")
-@click.option("--precision", type=click.Choice(PRECISIONS), help="Permit cheaper arithmetic than float32.")
+@click.option("--precision", type=click.Choice(PRECISIONS), default="float32", help="Permit cheaper arithmetic.")
 @click.option("--calibration", metavar="FILE", help="Samples from which int8 picks its scales: texts, or an .npz file.")
 @click.option(
     "--dump-passes",
@@ -59,7 +60,7 @@ def model(
     batch_size: str | None,
     texts: str | None,
     quality: float | None,
-    precision: str | None,
+    precision: str,
     calibration: str | None,
     dump_passes: str | None,
     backend: str | None,
@@ -74,11 +75,12 @@ def model(
     --texts gives the lengths, and int8's calibration. --column then names its column, and a second one makes pairs.
     With --quality, the search chooses each layer's precision.
 
-    The budget is for all of its kernels together: 192 trials, if none is given. What is stored counts towards it.
+    The budget is for all of its kernels together: 192 trials if none is given, or 48 with --quality.
+    What is stored counts towards it.
     Ctrl-C stops the search and keeps the best model that has been checked.
     """
-    _check_options(texts, quality, precision, calibration, lengths, backend)
-    precision = precision or "float32"
+    is_named = click.get_current_context().get_parameter_source("precision") is not ParameterSource.DEFAULT
+    _check_options(texts, quality, precision if is_named else None, calibration, lengths, backend)
     accelerator = _accelerator(backend, precision)
     data = files.read_bytes(calibration) if calibration else b""
     samples = parse_samples(data, files.display_name(calibration)) if calibration else None

@@ -115,9 +115,7 @@ class Export:
         by_task = [_named(self.workloads, _place(job, at)[0], "workload") for at in range(len(job.tasks))]
         own = [task.target.device_class for task in job.tasks if not task.part]
         numbers = [task.part.kernel for task in job.tasks if task.part]
-        if numbers != _policy(workload).kernel_numbers(
-            workload.operator.canonical(), len(numbers) // max(len(own), 1)
-        ) * len(own):
+        if numbers != _policy(workload).kernel_numbers(len(numbers) // max(len(own), 1)) * len(own):
             raise InputError(f"the tasks of job {job.id} do not match its workload's kernels")
         if any(task.part and not _policy(one).can_be_a_kernel for task, one in zip(job.tasks, by_task, strict=True)):
             raise InputError(f"job {job.id} has a model for a kernel")

@@ -1,4 +1,4 @@
-"""The policy of a job that tunes a whole model."""
+"""The policies of a job that tunes a whole model."""
 
 from __future__ import annotations
 
@@ -53,9 +53,24 @@ class ModelJob(JobPolicy):
     def profiles(self, session: Session, job: Job) -> list[ProfileView]:
         return [profile_of(session, whole) for whole in job.own_tasks]
 
-    def kernel_numbers(self, operator: Mapping[str, Any], count: int) -> list[int]:
-        """A job with a quality has none until it has a plan."""
-        return list(range(count if operator.get("quality") else max(count, 1)))
+    def kernel_numbers(self, count: int) -> list[int]:
+        return list(range(max(count, 1)))
 
     def built_for(self, operator: Mapping[str, Any]) -> Mapping[str, Any]:
         return {"kind": operator["kind"]}
+
+
+class QualityJob(ModelJob):
+    """Which kernels it has follows from its plan."""
+
+    default_trials = 48  # Most of the gain is the plan's.
+
+    def opening_tasks(self, session: Session, job: Job) -> list[Task]:
+        wholes = placement.tasks_on(job, placement.boards_for(session, job.devices, tasks.can_host), tasks.require_host)
+        if len(wholes) > 1:
+            raise InputError("a quality is searched for one device class at a time, as each needs its own precisions")
+        tasks.held_knobs(session, job)
+        return wholes if job.schedule is None else tasks.with_kernels(session, job, wholes)
+
+    def kernel_numbers(self, count: int) -> list[int]:
+        return list(range(count))

@@ -72,8 +72,7 @@ class ModelTask(TaskPolicy):
     """Whether the kernels' best so far make a model."""
 
     def next_rounds(self, session: Session, task: Task, proposed: list[RoundPlan], is_current: bool) -> list[RoundPlan]:
-        if not (parts := task.kernel_tasks):
-            return planning.next_rounds(session, task)
+        parts = task.kernel_tasks
         for part in parts:
             if part.ended and not has_a_result(part):
                 part.state, part.control_digest, part.best_trial, part.baseline_trial = "opening", None, None, None
@@ -88,8 +87,6 @@ class ModelTask(TaskPolicy):
 
     def instructions(self, session: Session, round_: Round) -> dict[str, Any]:
         task = round_.task
-        if not task.kernel_tasks:
-            return {"menu": planning.menu_for(session, task)} if round_.stage == "build" else {}
         is_open = self.checks_leaders and task.job.unconstrained and task.plan is None
         return {"tries_chunkings": is_open and round_.kind == "opening"}
 
@@ -128,6 +125,18 @@ class ModelTask(TaskPolicy):
         graph = drawing(steps_of(session, task), times_by_call(session, task)[0], fold)
         facts = {"name": upload and upload.name, "state": task.state, "graph": graph}
         return profile_of(session, task).model_dump() | facts
+
+
+class QualityTask(ModelTask):
+    """Until it has kernels, it looks for its plan."""
+
+    def next_rounds(self, session: Session, task: Task, proposed: list[RoundPlan], is_current: bool) -> list[RoundPlan]:
+        if task.kernel_tasks:
+            return super().next_rounds(session, task, proposed, is_current)
+        return planning.next_rounds(session, task)
+
+    def instructions(self, session: Session, round_: Round) -> dict[str, Any]:
+        return {"menu": planning.menu_for(session, round_.task)} if round_.stage == "build" else {}
 
 
 def _weigh(session: Session, tasks: Sequence[Task]) -> bool:

@@ -51,12 +51,7 @@ def _objection_to(board: Device) -> str | None:
 def with_kernels(session: Session, job: Job, wholes: list[Task], host: Device | None = None) -> list[Task]:
     """The model's own tasks, and then their kernels'. `host` takes the kernels that an accelerator does not."""
     held = held_knobs(session, job)
-    if job.workload.operator.get("quality"):
-        if len(wholes) > 1:
-            raise InputError("a quality is searched for one device class at a time, as each needs its own precisions")
-        if job.schedule is None:
-            return wholes  # Which kernels it has follows from the plan.
-    for whole in wholes if held or job.workload.operator.get("quality") else ():
+    for whole in wholes if held or job.schedule is not None else ():
         plans.adopt(session, job, whole, PlanReport(knobs=held))
     kernels = [kernel for whole in wholes for kernel in kernel_tasks(session, job, whole, host)]
     if wholes and job.schedule is not None:

@@ -13,11 +13,13 @@ from service.policies.base import JobPolicy, TaskPolicy
 JOB_POLICIES = {
     "operator": "service.operators:OperatorJob",
     "model": "service.models.job:ModelJob",
+    "quality": "service.models.job:QualityJob",
     "accelerator": "service.models.accelerator:AcceleratorJob",
 }
 TASK_POLICIES = {
     "operator": "service.operators:OperatorTask",
     "model": "service.models.step:ModelTask",
+    "quality": "service.models.step:QualityTask",
     "kernel": "service.models.step:KernelTask",
     "accelerator": "service.models.accelerator:AcceleratorTask",
 }
@@ -35,7 +37,7 @@ def task_policy(task: Task) -> TaskPolicy:
 def _kind(operator: Mapping[str, Any]) -> str:
     if operator["kind"] != "model":
         return "operator"
-    return "accelerator" if operator.get("accelerator") else "model"
+    return next((kind for kind in ("accelerator", "quality") if operator.get(kind)), "model")
 
 
 @functools.cache

@@ -71,7 +71,7 @@ class JobPolicy(ABC):
         """The time by kernel, for each device class."""
         raise NotFound(f"job {job.id} tunes one operator, and only a model's job has kernels")
 
-    def kernel_numbers(self, operator: Mapping[str, Any], count: int) -> list[int]:
+    def kernel_numbers(self, count: int) -> list[int]:
         """Those that each device class must have, in an imported job that claims so many."""
         return []
 

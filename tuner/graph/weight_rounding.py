@@ -18,6 +18,7 @@ Grid = Literal["bytes", "short sums"]
 
 _LARGEST: dict[Grid, int] = {"bytes": 127, "short sums": 124}
 _BLOCK = 32
+_SMALLEST_SCALE = np.finfo(np.float32).tiny
 _MOST_CHANNELS = 4096
 """Of more, the samples tell too little about each pair."""
 
@@ -46,21 +47,23 @@ def feedback_from(centred: Array, sizes: Array) -> Array | None:
 
 
 def round_weight(weight: Array, grid: Grid = "bytes", feedback: Array | None = None) -> RoundedWeight:
+    if feedback is None and grid == "bytes":
+        values = weight.astype(np.float32, copy=False)
+        steps = np.maximum(np.abs(values).max(1) / _LARGEST[grid], _SMALLEST_SCALE)
+        return RoundedWeight(np.rint(values / steps[:, None]).astype(np.int8), steps)
     rows, channels = weight.shape
     largest, groups = _LARGEST[grid], _groups(channels, grid)
-    wanted = np.zeros((groups.size, rows), np.float32)
-    wanted[:channels] = weight.T
-    scales, pinned = _extremes(wanted, groups, largest)
-    wanted = wanted[:channels] / scales
-    if feedback is None and grid == "bytes":
-        return RoundedWeight(np.rint(wanted.T, order="C").astype(np.int8), scales)
+    padded = np.zeros((groups.size, rows), np.float32)
+    padded[:channels] = weight.T
+    scales, pinned = _extremes(padded, groups, largest)
+    wanted = padded[:channels] / scales
     group_of = np.argsort(groups.ravel()) // groups.shape[1]
     above, below = np.zeros((2, len(groups), rows), np.float32)
     integers, errors = np.empty_like(wanted), np.zeros_like(wanted)
     for start in range(0, channels, _BLOCK):
         block = slice(start, start + _BLOCK)
-        values = wanted[block] + (0 if feedback is None else feedback[:start, block].T @ errors[:start])
-        for at, value in enumerate(values, start):
+        adjusted = wanted[block] + (0 if feedback is None else feedback[:start, block].T @ errors[:start])
+        for at, value in enumerate(adjusted, start):
             if feedback is not None:
                 value += feedback[start:at, at] @ errors[start:at]
             group = group_of[at]
@@ -84,7 +87,7 @@ def _extremes(columns: Array, groups: Array, largest: int) -> tuple[Array, Array
     grouped, every = columns[groups], np.arange(columns.shape[1])
     sums = np.concatenate([grouped.clip(min=0).sum(1), (-grouped).clip(min=0).sum(1)])
     extreme = sums.argmax(0)
-    scales = np.maximum(sums[extreme, every] / largest, np.finfo(np.float32).tiny)
+    scales = np.maximum(sums[extreme, every] / largest, _SMALLEST_SCALE)
     signs, members = np.where(extreme < len(groups), 1, -1), groups[extreme % len(groups)].T
     steps = np.rint(columns[members, every] / scales) * signs
     missing = largest - steps.clip(min=0).sum(0)

@@ -32,6 +32,12 @@ class Task:
     """Which of the machine's, such as `cuda:1`, if not the first of the target's back end."""
 
     @property
+    def quality(self) -> float | None:
+        """The least that a model must keep."""
+        asked: float | None = self.workload.operator.canonical().get("quality")
+        return asked
+
+    @property
     def runs_on(self) -> str:
         return self.device or self.target.backend
 

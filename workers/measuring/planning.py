@@ -12,7 +12,6 @@ from dataclasses import replace
 import numpy as np
 
 from measure import cores, timing
-from ragtune.operators import WholeModel
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.model_inputs import prepare
 from tuner.graph.check import WrongModel, check_model
@@ -31,16 +30,16 @@ _TIMED_TOKENS = 768
 """For each thread."""
 _PROFILES = 3
 _TIMING = timing.Effort(seconds=0.3, fewest_passes=3)
-_DAMAGE_SECONDS = 200.0
+_DAMAGE_SECONDS = 120.0
 """For trying each layer alone. A slow model gets fewer texts."""
-_DAMAGE_TOKENS = 4096
+_DAMAGE_TOKENS = 1536
 _FEWEST_DAMAGE_TEXTS = 4
 
 
 def plan_model(announce: Announce, request: PlanRequest) -> Findings | BundleFailure:
-    task, assembly, operator = request.task, read_assembly(request.assembly), request.task.workload.operator
+    task, assembly = request.task, read_assembly(request.assembly)
     menu = assembly.graph.menu
-    assert menu and isinstance(operator, WholeModel) and operator.quality
+    assert menu and task.quality
     announce(Step("waiting for cores", math.inf))
     with cores.reserve(task.threads):
         bench = _Bench(announce, request, assembly, menu)
@@ -48,7 +47,7 @@ def plan_model(announce: Announce, request: PlanRequest) -> Findings | BundleFai
             agreement = check_model(bench.alone(menu.exact).model, (request.folder / "probes").read_bytes())
         except WrongModel as error:
             return BundleFailure(Failure("wrong_result", str(error)), 0)
-        found = search_plan(menu, bench, operator.quality)
+        found = search_plan(menu, bench, task.quality)
         loaded = bench.alone(found.plan)
         chunking = best_chunking(announce, task, loaded.graph, loaded.model, loaded.runner(found.plan))
     layers = [

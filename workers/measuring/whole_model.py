@@ -15,7 +15,6 @@ import numpy as np
 from measure import cores, timing
 from measure.padding import NotMeasured, padding_ratio, too_slow
 from measure.plan import sample_of
-from ragtune.operators import WholeModel
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.model import Model
 from tuner.graph.check import WrongModel, check_model
@@ -34,7 +33,6 @@ from workers.measuring.messages import (
     ModelRequest,
     ModelResult,
     Step,
-    Task,
     measurement_of,
 )
 from workers.measuring.model_batches import timed_lengths
@@ -53,6 +51,7 @@ def check_and_time(announce: Announce, request: ModelRequest) -> list[ModelResul
     graph = read_assembly(request.assemblies[0]).graph
     tokens = simulated_model.affordable_tokens(graph) if graph.steps.offloaded else None
     probes = simulated_model.first_probes(probes, graph.steps, tokens) if tokens else probes
+    precision = None if task.quality else task.workload.operator.precision or "float32"
     announce(Step("waiting for cores", math.inf))
     with cores.reserve(task.threads):
         waited, models, errors, findings = time.perf_counter(), [], [], []
@@ -65,7 +64,7 @@ def check_and_time(announce: Announce, request: ModelRequest) -> list[ModelResul
                 )
             announce(Step("being compared with the original", STEP_SECONDS, number))
             try:
-                report = check_model(models[-1], probes, _precision_of(task))
+                report = check_model(models[-1], probes, precision)
                 quality = _quality(request, assembly.graph, models[-1])
             except WrongModel as error:
                 return BundleFailure(Failure("wrong_result", str(error)), number)
@@ -128,29 +127,23 @@ def time_padding(announce: Announce, request: ModelPaddingRequest) -> float | No
         return padding_ratio(*calls, [len(batch) for batch in real], weights, turn_starter(announce, task))
 
 
-def _precision_of(task: Task) -> str | None:
-    """None for a mix."""
-    operator = task.workload.operator
-    return None if isinstance(operator, WholeModel) and operator.quality else operator.precision or "float32"
-
-
 def _quality(request: ModelRequest, graph: ModelGraph, model: Model) -> Fidelity | None:
     """On the held-out texts. Raises `WrongModel` if that is less than was asked for."""
-    operator = request.task.workload.operator
-    if not graph.held_out or graph.text is None or not isinstance(operator, WholeModel):
+    asked = request.task.quality
+    if not graph.held_out or graph.text is None:
         return None
     batch, output = JudgedBatch.from_bytes((request.folder / "held_out").read_bytes()), graph.text.main_output
     if not request.timed:
         # The baseline rounds no more than the weights, and is many times slower. A few texts show that it is sound.
         few: dict[str, Any] = batch.first(_BASELINE_TOKENS)
         loss = damage(graph.text, model(**few, output=output), batch.wanted)
-        if operator.quality and loss > _BASELINE_SLACK * (1 - operator.quality):
+        if asked and loss > _BASELINE_SLACK * (1 - asked):
             raise WrongModel(f"on a few held-out texts, the baseline libraries have a quality of only {1 - loss:.6f}")
         return None
     inputs: dict[str, Any] = dict(batch.inputs)
     found = judge(graph.text, model(**inputs, output=output), batch.wanted, batch.sequences)
-    if operator.quality and found.measured < operator.quality:
-        raise WrongModel(f"its {found.metric} on the held-out texts is {found.measured:.6f}, below {operator.quality}")
+    if asked and found.measured < asked:
+        raise WrongModel(f"its {found.metric} on the held-out texts is {found.measured:.6f}, below {asked}")
     return found
 
 

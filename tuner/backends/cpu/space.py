@@ -149,7 +149,8 @@ def _tile_knobs(nest: Nest, target: Target, threads: int) -> Iterator[Knob]:
     yield Knob("arithmetic", choices, choices[-1], "the instructions that multiply")
     if products:
         depth = largest([stage.rows.depth for stage in products])
-        panels = choices_up_to((1, 2, 4, 8, 16, 32), columns / isa.lanes)
+        rounds_rows = kernels[choices[-1]].packing.scaled and not repacks
+        panels = choices_up_to((1, 2, 4, 8, 16, 32, *[64, 128] * (rounds_rows and isa.lanes < 16)), columns / isa.lanes)
         block = min(depth, 512)
         wanted = target.l2_bytes / (1 if repacks else 2) / (4 * block * fitting * isa.lanes)
         # One matrix fills its blocks, whose partial sums then share the cache, and has to give every thread work.
@@ -159,6 +160,9 @@ def _tile_knobs(nest: Nest, target: Target, threads: int) -> Iterator[Knob]:
             yield Knob(
                 "unpack_rows", (0, 4, 8, 16, 32), 16, "up to this many rows, stored integers are unpacked in registers"
             )
+        elif rounds_rows:  # Each piece would round the rows again.
+            wanted = min(columns / (fitting * isa.lanes) / threads, panels[-1])
+            wanted = min(choice for choice in panels if choice >= wanted)
         yield _sized("column_panels", panels, wanted, "tile widths in a piece of work")
         blocks = choices_up_to((64, 128, 256, 512, 1024, 2048), depth)
         yield _sized("depth_block", blocks, 512, "words of the reduction that are summed at one go")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -48,7 +50,7 @@ def projections(graph: Graph) -> Iterator[Projection]:
 def join_projections(graph: Graph) -> Graph:
     """Joins attention's queries, keys and values, and a feed-forward's gate with what it gates."""
     graph = prune(graph)
-    meetings = {each.product: (group, origin) for group, origin in _siblings(graph) for each in group}
+    meetings, nodes = {each.product: group for group in _siblings(graph) for each in group}, graph.by_name()
     slices: dict[str, tuple[str, int, int]] = {}
     constants: dict[tuple[tuple[str, str | None], ...], list[str]] = {}
 
@@ -65,7 +67,8 @@ def join_projections(graph: Graph) -> Graph:
 
     def join(builder: Builder, node: Node) -> str | None:
         if node.name in meetings:
-            group, builder.origin = meetings[node.name]
+            group = meetings[node.name]
+            builder.origin = _joined_name([nodes[each.product].origin for each in group])
             if group[0].result not in slices:
                 add_joined(builder, node.inputs[0], group)
         if node.name not in slices:
@@ -76,8 +79,14 @@ def join_projections(graph: Graph) -> Graph:
     return rewrite(graph, join)
 
 
-def _siblings(graph: Graph) -> Iterator[tuple[list[Projection], str]]:
-    """Projections of one value that meet again, with the origin of the node where they do.
+def _joined_name(names: Sequence[str]) -> str:
+    """`layer.query+key` for `layer.query` and `layer.key`."""
+    stem = re.sub(r"[^./]*$", "", os.path.commonprefix(list(names)))
+    return stem + "+".join(dict.fromkeys(name.removeprefix(stem) for name in names))
+
+
+def _siblings(graph: Graph) -> Iterator[list[Projection]]:
+    """Projections of one value that meet again.
 
     Anything but another product or a pool may lie on the way: rotations, norms, activations. They must be needed by the
     same outputs, so that joining them gives no output more to compute.
@@ -93,7 +102,7 @@ def _siblings(graph: Graph) -> Iterator[tuple[list[Projection], str]]:
                 groups.setdefault((free[name].x, needing[name]), []).append(free[name])
             for group in groups.values():
                 if len(group) > 1:
-                    yield [free.pop(each.product) for each in group], node.origin
+                    yield [free.pop(each.product) for each in group]
         is_anchor = find(node.op, "pattern") in (Pattern.ANCHOR, Pattern.ROOT)
         behind[node.name] = [node.name] if is_anchor else reached
 

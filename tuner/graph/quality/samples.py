@@ -28,8 +28,8 @@ _COUNTED_TEXTS = 20_000
 """Of more, lengths are taken evenly from the whole file."""
 _LONGEST_SAMPLE = 2048
 _MOST_TEXTS = 512
-_MOST_TOKENS = 16_384
-_MULTIPLY_ADDS = 1e12
+_MOST_TOKENS = 8192
+_MULTIPLY_ADDS = 7e11
 """In one pass over a batch, unless its fewest texts are more already."""
 _TOKENS_AT_ONCE = 2048
 
