@@ -49,9 +49,19 @@ _QWEN3 = _QWEN2 | {"model_type": "qwen3", "head_dim": 16}
 _GEMMA = _GROUPED | {"model_type": "gemma3_text", "head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 10}
 _NOMIC = _SIZES | {"model_type": "nomic_bert"}
 _NOMIC_OF_THE_HUB = {
-    "model_type": "nomic_bert", "n_embd": 32, "n_layer": 2, "n_head": 2, "n_inner": 48, "n_positions": 4 * LONGEST,
-    "activation_function": "swiglu", "layer_norm_epsilon": 1e-3, "rotary_emb_base": 200, "rotary_emb_fraction": 1.0,
-    "rotary_scaling_factor": 2, "max_trained_positions": LONGEST, "rotary_emb_scale_base": None,
+    "model_type": "nomic_bert",
+    "n_embd": 32,
+    "n_layer": 2,
+    "n_head": 2,
+    "n_inner": 48,
+    "n_positions": 4 * LONGEST,
+    "activation_function": "swiglu",
+    "layer_norm_epsilon": 1e-3,
+    "rotary_emb_base": 200,
+    "rotary_emb_fraction": 1.0,
+    "rotary_scaling_factor": 2,
+    "max_trained_positions": LONGEST,
+    "rotary_emb_scale_base": None,
     **dict.fromkeys(("prenorm", "causal", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"), False),
     "auto_map": {"AutoModel": "modeling_hf_nomic_bert.NomicBertModel"},
 }

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -81,7 +79,8 @@ def join_projections(graph: Graph) -> Graph:
 
 def _joined_name(names: Sequence[str]) -> str:
     """`layer.query+key` for `layer.query` and `layer.key`."""
-    stem = re.sub(r"[^./]*$", "", os.path.commonprefix(list(names)))
+    stems = (names[0][: at + 1] for at, character in enumerate(names[0]) if character in "./")
+    stem = max((each for each in stems if all(name.startswith(each) for name in names)), key=len, default="")
     return stem + "+".join(dict.fromkeys(name.removeprefix(stem) for name in names))
 
 
