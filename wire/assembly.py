@@ -25,6 +25,7 @@ from ragtune.runtime.steps import Steps
 from ragtune.runtime.target import Target
 from ragtune.runtime.text_settings import Text
 from tuner.graph.quality.menu import Menu, some_steps
+from tuner.space import KnobValue
 from wire.messages import Digest
 
 PIECE_BYTES = 4 << 20
@@ -51,6 +52,8 @@ class ModelGraph(BaseModel):
     held_out: tuple[Digest, ...] = ()
     """A `JudgedBatch` of the texts, on which every check measures the quality."""
     chunking: Chunking | None = None
+    plan: dict[str, KnobValue] = {}
+    """The knobs that picked it from a menu."""
     menu: Menu | None = None
     searched: tuple[Digest, ...] = ()
     """A menu's other `JudgedBatch`."""

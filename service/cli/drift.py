@@ -120,7 +120,8 @@ def drift(
             schedules = [
                 _schedule_at(one, kernel, jobs.threads) for one, kernel in zip(libraries, kernels, strict=True)
             ]
-            report["probe"] = _probe(jobs, kind_of(seen).schedule_of(schedules), probe) if probe else None
+            schedule = kind_of(seen).schedule_of(manifest, in_use.target.device_class, schedules)
+            report["probe"] = _probe(jobs, schedule, probe) if probe else None
             if retune and (min_gain is None or report["probe"]["gain"] >= min_gain):
                 report["job"] = _retune(jobs, trials, out)
     print_json(report) if as_json else print_table(_outcome(report, retune))

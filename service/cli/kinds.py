@@ -28,8 +28,8 @@ class OneOperator:
         """Whether a job on this `--backend` needs a CPU's board beside that one."""
         return False
 
-    def schedule_of(self, kernels: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        """A job's schedule, from those of its kernels."""
+    def schedule_of(self, manifest: Any, device_class: str, kernels: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """A job's schedule, from a bundle's manifest and the schedules of its kernels."""
         return kernels[0]
 
     def print_job(self, job: Job, out: Path | None) -> None:
@@ -52,8 +52,8 @@ class WholeModel:
     def needs_cpu_too(self, backend: str | None) -> bool:
         return backend is not None and not backend_of(backend).hosts_models
 
-    def schedule_of(self, kernels: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        return joined(kernels)
+    def schedule_of(self, manifest: Any, device_class: str, kernels: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        return {**manifest.plan, **dict(manifest.chunkings.get(device_class, ())), **joined(kernels)}
 
     def print_job(self, job: Job, out: Path | None) -> None:
         print_model_job(job, out)

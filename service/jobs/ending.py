@@ -35,7 +35,9 @@ def conclude(session: Session, task: Task, finals: Sequence[Trial]) -> None:
         return
     by_schedule = {Schedule(trial.schedule): trial for trial in finals}
     served, result = chosen
-    bests.add(session, task, by_schedule[served], "final")
+    # A model's plan that is only timed has other weights than the stored best's, and so did not meet it.
+    if stored is None or stored in by_schedule or task.job.schedule is None or task.plan is None:
+        bests.add(session, task, by_schedule[served], "final")
     task.best_trial = by_schedule[result]
     _end_task(session, task, "succeeded")
 

@@ -44,6 +44,13 @@ def write_bundle(session: Session, workload: Workload, parts: Binaries, file: IO
     }
     tokenizer = b"".join(blobs.get(session, digest) for digest in uploaded.tokenizer) or None
     model = ModelParts(
-        workload.operator, graph.steps, kernels, uploaded.text, tokenizer, workloads.to_json(workload), chunkings
+        workload.operator,
+        graph.steps,
+        kernels,
+        uploaded.text,
+        tokenizer,
+        workloads.to_json(workload),
+        chunkings,
+        graph.plan,
     )
     model.write(file, (blobs.get(session, digest) for digest in graph.parameters))

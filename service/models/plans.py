@@ -57,7 +57,7 @@ def planned_graph(session: Session, job: Job, whole: Task) -> ModelGraph:
     planned, _ = own.of_calls(own.menu.calls_of(own.menu.plan_from(knobs_of(whole))))
     header, order = layout_of(planned.steps.parameters)
     pieces = (digest_of(header), *(piece for name in order for piece in graph.pieces_of[name]))
-    return planned.model_copy(update={"parameters": pieces, "searched": ()})
+    return planned.model_copy(update={"parameters": pieces, "searched": (), "plan": knobs_of(whole, chunked=False)})
 
 
 def adopt(session: Session, job: Job, whole: Task, plan: PlanReport) -> None:

@@ -51,14 +51,18 @@ class ModelManifest(Frozen):
     workload: dict[str, Any] | None = None
     chunkings: dict[str, Chunking] = Field(default_factory=dict)
     """By device class, where the search found a better one than the default."""
+    plan: dict[str, bool | int | str] = Field(default_factory=dict)
+    """With a quality, the knobs that chose its precisions and fusions."""
 
     @property
     def format_needed(self) -> int:
-        own = 3 if self.chunkings else self.text.format_needed if self.text else 2
+        own = 3 if self.chunkings or self.plan else self.text.format_needed if self.text else 2
         return max([own, *(kernel.format_needed for kernel in self.kernels)])
 
     def to_json(self) -> dict[str, Any]:
-        fields = self.model_dump(mode="json", exclude=set() if self.chunkings else {"chunkings"})
+        fields = self.model_dump(
+            mode="json", exclude={name for name in ("chunkings", "plan") if not getattr(self, name)}
+        )
         return fields | {
             "kernels": [each.to_json() for each in self.kernels],
             "text": self.text and self.text.to_json(),
@@ -85,6 +89,7 @@ class ModelParts:
     tokenizer: bytes | None = None
     workload: dict[str, Any] | None = None
     chunkings: Mapping[str, Chunking] | None = None
+    plan: Mapping[str, bool | int | str] | None = None
 
     def write(self, file: IO[bytes], parameters: Iterable[bytes]) -> None:
         """`parameters` are the pieces of their file. The same parts always give the same bytes."""
@@ -104,6 +109,7 @@ class ModelParts:
                 text=self.text,
                 workload=self.workload,
                 chunkings=dict(self.chunkings or {}),
+                plan=dict(self.plan or {}),
             )
             needed = self.steps.format_needed([kernel.signature for kernel in manifest.kernels])
             fields = manifest.to_json() | {"format_version": max(manifest.format_needed, needed)}

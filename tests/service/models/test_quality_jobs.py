@@ -100,6 +100,10 @@ def test_a_plan_is_searched_once_and_its_kernels_are_then_tuned(rig, workload, t
     assert PLAN.items() <= job.results[0].schedule.items() and job.frontier[0].chosen
     with open_model(job.download(tmp_path / "a.ragtune")) as reader:
         assert [each.stored for each in reader.steps.parameters.values()].count("int8") == 2 and reader.parameters()
+        assert (
+            reader.manifest.plan.items() < job.results[0].schedule.items()
+            and reader.manifest.plan["precision.3"] == "int8"
+        )
         assert [each.chunk_tokens for each in reader.manifest.chunkings.values()] == [192]
         assert any("linear" in call.label and "layer_norm" in call.label for call in reader.steps.calls)
 
@@ -107,8 +111,11 @@ def test_a_plan_is_searched_once_and_its_kernels_are_then_tuned(rig, workload, t
     assert (again.state, again.trials_done, again.layers, board.plans) == ("succeeded", 0, job.layers, 1)
     timed = tune(rig, board, workload, None, schedule=job.results[0].schedule)
     assert (timed.results[0].schedule, board.plans) == (job.results[0].schedule, 1)
+    exact = tune(rig, board, workload, None, schedule={"precision.0": "float32"})
+    assert exact.state == "succeeded" and rig.client.best(job.workload_hash).schedule == job.results[0].schedule
 
 
+@pytest.mark.full
 def test_a_result_that_misses_the_quality_is_never_served(rig, workload):
     board = planning_board(rig)
     is_checked = lambda assignment: assignment.workload["operator"]["kind"] == "model"  # noqa: E731
