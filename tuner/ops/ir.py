@@ -124,25 +124,26 @@ class Length:
     dim: str
 
 
+class _Compound:
+    # Before Python 3.12 each cached property has a lock. With one for reads and one for applications, which nest both
+    # ways round, two threads could wait for each other.
+    @functools.cached_property
+    def indices(self) -> frozenset[str]:
+        assert isinstance(self, Read | Apply)
+        return frozenset[str]().union(*map(free_indices, self.subscripts if isinstance(self, Read) else self.args))
+
+
 @dataclass(frozen=True)
-class Read:
+class Read(_Compound):
     tensor: str
     subscripts: tuple[Expr, ...]
 
-    @functools.cached_property
-    def indices(self) -> frozenset[str]:
-        return frozenset[str]().union(*map(free_indices, self.subscripts))
-
 
 @dataclass(frozen=True)
-class Apply:
+class Apply(_Compound):
     op: str
     """One of `+ - * / // %`, `neg`, COMPARISONS, LOGIC or FUNCTIONS. As a number, a comparison is 0 or 1."""
     args: tuple[Expr, ...]
-
-    @functools.cached_property
-    def indices(self) -> frozenset[str]:
-        return frozenset[str]().union(*map(free_indices, self.args))
 
 
 @dataclass(frozen=True)
