@@ -36,6 +36,8 @@ _SENSITIVE_SLACK = 20
 
 Where NumPy's float32 is off by that share of the bound, a row may be off by this many bounds.
 """
+_FLIPPED = 0.02
+"""In an output with such rows, a lower precision turns a few tokens into wholly others. This share is not judged."""
 _NARROWEST_VECTOR = 16
 
 
@@ -116,29 +118,29 @@ def _compare(
     if not np.isfinite(found).all():
         raise WrongModel(f"{what} holds NaN or infinity")
     found, wanted = (values.reshape(len(values), -1).astype(np.float64) for values in (found, wanted))
-    error, size = float(np.abs(found - wanted).max()), float(np.abs(wanted).max())
+    differences, size = np.abs(found - wanted).max(1), float(np.abs(wanted).max())
     # The direction of a few logits says little: one near 0 may change its sign by rounding alone.
     is_vector = wanted.shape[1] >= _NARROWEST_VECTOR
-    cosine = _least_cosine(found, wanted) if is_vector else 1.0
-    if precision is None:
-        return error, cosine
+    cosines = _cosines(found, wanted) if is_vector else np.ones(len(found))
     if precision == "float32":
         allowed = _float32_bound(wanted)
-        slack = 1 if sensitive is None else np.where(sensitive, _SENSITIVE_SLACK, 1)[:, None]
-        if (np.abs(found - wanted) <= allowed * slack).all():
-            return error, cosine
-    elif cosine < (least := LEAST_COSINE[precision]):
-        raise WrongModel(f"{what} has a cosine of {cosine:.4f}; the least allowed in {precision} is {least}")
-    else:
+        judged = differences[
+            differences > allowed * (1 if sensitive is None else np.where(sensitive, _SENSITIVE_SLACK, 1))
+        ]
+    elif precision:
+        spared, least = 0 if sensitive is None else int(_FLIPPED * len(found)), LEAST_COSINE[precision]
+        if (cosine := np.sort(cosines)[spared]) < least:
+            raise WrongModel(f"{what} has a cosine of {cosine:.4f}; the least allowed in {precision} is {least}")
         # A cosine does not see a wrong scale.
         allowed = max(1.0, size) * math.sqrt(1 - least**2) * (2 if is_vector else 1)
-    if error > allowed:
+        judged = np.sort(differences)[: len(found) - spared]
+    if precision and (error := judged.max(initial=0)) > allowed:
         raise WrongModel(f"{what} is off by {error:.3g}; the most allowed in {precision} is {allowed:.3g}")
-    return error, cosine
+    return float(differences.max()), float(cosines.min())
 
 
-def _least_cosine(found: Array, wanted: Array) -> float:
+def _cosines(found: Array, wanted: Array) -> Array:
     """Two rows of zeros agree."""
     lengths = np.linalg.norm(found, axis=1) * np.linalg.norm(wanted, axis=1)
-    cosines = np.divide((found * wanted).sum(1), lengths, out=(found == wanted).all(1) * 1.0, where=lengths > 0)
-    return float(cosines.min())
+    cosines: Array = np.divide((found * wanted).sum(1), lengths, out=(found == wanted).all(1) * 1.0, where=lengths > 0)
+    return cosines

@@ -147,3 +147,20 @@ def test_only_a_row_that_magnifies_rounding_gets_a_wider_bound(monkeypatch):
     for spoil in (one_row(lambda row: row + 3e-3), lambda values: values + 2e-4):
         with pytest.raises(WrongModel, match="is off by"):
             check_model(Evaluated(graph, spoil), probes)
+
+
+def test_a_lower_precision_may_flip_a_few_rows_only_of_a_model_that_magnifies_rounding(exported):
+    graph, tensors = exported[0], safetensors.numpy.load(exported[1])
+    rows = len(tensors["output/last_hidden_state"])
+    marked = safetensors.numpy.save(tensors | {"sensitive/last_hidden_state": np.arange(rows) == 0})
+
+    def flipping(count):
+        return Evaluated(
+            graph,
+            lambda values: values * np.where((np.arange(len(values)) < count) & (len(values) == rows), -1, 1)[:, None],
+        )
+
+    assert check_model(flipping(1), marked, "int8").least_cosine < -0.99
+    for count, probes in ((rows // 20, marked), (1, exported[1])):
+        with pytest.raises(WrongModel, match="the least allowed in int8"):
+            check_model(flipping(count), probes, "int8")
