@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import IO
 
 from sqlalchemy.orm import Session
@@ -12,6 +13,7 @@ from ragtune.errors import InputError
 from ragtune.runtime.bundle import merge_bundles, read_bundle
 from ragtune.runtime.model_bundle import ModelParts
 from service.errors import NotFound
+from service.models.importing import COMPILED_OTHERWISE, earlier_pieces
 from service.models.variants import graph_of
 from service.policies.base import Binaries
 from wire.assembly import read_assembly
@@ -24,11 +26,11 @@ def write_bundle(session: Session, workload: Workload, parts: Binaries, file: IO
     graph = assemblies[0].graph
     if workload.operator.get("quality") and any(assembly.graph.steps != graph.steps for assembly in assemblies):
         raise InputError("each device class has its own precisions for this quality: name one as the device")
-    pieces = set(graph.parameters) - set(uploaded.parameters)
-    if not all(blobs.has(session, digest) for digest in pieces) or any(
-        assembly.graph.steps != graph.steps for assembly in assemblies
-    ):
-        raise NotFound("this result is from a release that compiled the model differently: tune it again")
+    if any(assembly.graph.steps != graph.steps for assembly in assemblies):
+        raise NotFound(COMPILED_OTHERWISE)
+    parameters: Iterator[bytes] = (blobs.get(session, digest) for digest in graph.parameters)
+    if not all(blobs.has(session, digest) for digest in set(graph.parameters) - set(uploaded.parameters)):
+        parameters = earlier_pieces(session, workload.operator["digest"], graph)
     every = [(assembly, provenance) for assembly, (_, provenance) in zip(assemblies, parts, strict=True)]
     timed = [(assembly, provenance) for assembly, provenance in every if "seconds" in provenance]
     kernels = [  # A baseline would bring an accelerator a second design.
@@ -53,4 +55,4 @@ def write_bundle(session: Session, workload: Workload, parts: Binaries, file: IO
         chunkings,
         graph.plan,
     )
-    model.write(file, (blobs.get(session, digest) for digest in graph.parameters))
+    model.write(file, parameters)

@@ -2,7 +2,7 @@
 
 It reads the file `upload` there, and compiles it for each precision; or for the one operator in `variant.json`, with
 its calibration or texts in `samples`. It writes each piece under its digest, and last `answer.json`, which
-holds an `ImportResult` or a `refusal`.
+holds an `ImportResult` or a `refusal`. With `earlier.json`, it only makes those steps' parameters again.
 """
 
 from __future__ import annotations
@@ -17,11 +17,13 @@ from typing import Any
 from ragtune.calibration import Samples, parse_samples
 from ragtune.errors import InputError
 from ragtune.runtime.parameters import layout_of
+from ragtune.runtime.steps import Steps
 from service.models.pieces import cut, cut_file, cut_parameters, cut_tensor
 from service.models.variants import ImportResult, variant_name
 from tuner.graph.calibration_batch import calibration_batch
 from tuner.graph.check import make_probes
 from tuner.graph.compiler import PRECISIONS, Compiled, compile_graph
+from tuner.graph.earlier import earlier_parameters
 from tuner.graph.frontends import Imported, import_model
 from tuner.graph.passes import Watcher
 from tuner.graph.quality.compiling import compile_menu
@@ -50,6 +52,9 @@ def compile_model(
 
 def compile_upload(folder: Path) -> ImportResult:
     imported = import_model(folder / "upload")
+    if (folder / "earlier.json").exists():
+        steps = Steps.model_validate_json((folder / "earlier.json").read_bytes())
+        return ImportResult(graphs={}, earlier_parameters=cut(folder, earlier_parameters(imported.graph, steps)))
     if (folder / "variant.json").exists():
         operator = json.loads((folder / "variant.json").read_bytes())
         return ImportResult(graphs={variant_name(operator): _variant(folder, imported, operator)})

@@ -24,14 +24,16 @@ from ragtune.calibration import Samples
 from ragtune.errors import InputError
 from ragtune.limits import MAX_IMPORT_SECONDS
 from service.context import Service
+from service.errors import NotFound
 from service.models.variants import ImportResult, find_upload, graph_of, is_current
 from service.models.views import TextsView
 from tuner.backends import get_backend
-from wire.assembly import PIECE_BYTES
+from wire.assembly import PIECE_BYTES, ModelGraph
 from wire.lifetime import LIFELINE
 
 log = logging.getLogger(__name__)
 
+COMPILED_OTHERWISE = "this result is from a release that compiled the model differently: tune it again"
 IMPORTS = ThreadPoolExecutor(1, "import")
 """One at a time, since each holds a few copies of its weights."""
 
@@ -85,6 +87,19 @@ def add_texts(service: Service, digest: str, samples: Samples) -> TextsView:
         lengths = graph_of(session, operator).lengths
     shapes = {"histogram": {str(length): count for length, count in lengths.items()}}
     return TextsView(digest=samples.digest, count=len(samples.texts), pairs=len(samples.texts[0]) == 2, shapes=shapes)
+
+
+def earlier_pieces(session: Session, digest: str, graph: ModelGraph) -> Iterator[bytes]:
+    """The parameters of a graph that came in a history, made again from the upload."""
+    with tempfile.TemporaryDirectory(prefix="ragtune-upload-") as scratch:
+        folder = Path(scratch)
+        with (folder / "upload").open("wb") as file:
+            file.writelines(blobs.get(session, piece) for piece in find_upload(session, digest).source)
+        (folder / "earlier.json").write_text(graph.steps.model_dump_json())
+        if _in_a_child(folder).earlier_parameters != graph.parameters:
+            raise NotFound(COMPILED_OTHERWISE)
+        for piece in graph.parameters:
+            yield (folder / piece).read_bytes()
 
 
 def compile_for(service: Service, workload: Workload, names: Sequence[str]) -> Workload:

@@ -20,6 +20,7 @@ class ImportResult(BaseModel):
     graphs: dict[str, ModelGraph]
     probes: tuple[Digest, ...] = ()
     source: tuple[Digest, ...] = ()
+    earlier_parameters: tuple[Digest, ...] = ()
 
 
 def variant_name(operator: Mapping[str, Any]) -> str:

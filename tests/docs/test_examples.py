@@ -1,11 +1,13 @@
 """Every block of the manual is run, page by page. A page may count on `make demo`, and on nothing else before it."""
 
+import json
 import re
 import shutil
 
 import pytest
 from fpgas import hardware_cache  # noqa: F401
 from manual import PAGES, Step, steps
+from quality import texts
 from reader import SERVICE, Reader, write_checkout
 from text_models import write_bundles
 
@@ -48,6 +50,8 @@ def test_a_page_can_be_followed(page, checkout, bundles_made, tmp_path, certific
     with Reader(checkout, home, RAGTUNE_CA_FILE=str(certificates.ca)) as reader:
         if page == "text":
             write_bundles(checkout)
+        if page == "quality":
+            (checkout / "corpus.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts(48)))
         provide_servers(reader, "\n".join(step.text for step in REST[page]))
         for step in REST[page]:
             if step.text not in bundles_made:
