@@ -187,8 +187,9 @@ class ModelReader:
         if self._parameters is not None:
             return Parameters(self._parameters, self.steps.parameters)
         content, digest = map_member(self._archive, self._archive.getinfo(PARAMETERS)), hashlib.sha256()
+        parameters = Parameters(content, self.steps.parameters)
         for start in range(0, len(content), _PIECE):
             digest.update(content[start : start + _PIECE].data)
             release(content[start : start + _PIECE])
         check_digest(PARAMETERS, digest.hexdigest(), self.manifest.digests[PARAMETERS])
-        return Parameters(content, self.steps.parameters)
+        return parameters

@@ -107,8 +107,8 @@ def test_a_batch_is_one_native_call_and_the_libraries_share_their_threads(bundle
     model, given = ragtune.load(bundle, threads=3), batch([40] * 100)
     model(**given)
     assert 0 < psutil.Process().num_threads() - before <= 2 < len(model.libraries)
-    calls, native = [], model._sequence._function
-    model._sequence._function = lambda call: calls.append(call) or native(call)
+    calls, native = [], model.sequence._function
+    model.sequence._function = lambda call: calls.append(call) or native(call)
     model(**given)
     assert len(calls) == 1
 
@@ -117,7 +117,7 @@ def test_scratch_does_not_grow_with_the_batch(bundle):
     model, sizes = ragtune.load(bundle, threads=1), []
     for count in (100, 1000):
         model(**batch([40] * count), output="sentence_embedding")
-        sizes.append(len(model._sequence._scratch.idle[0][0]))
+        sizes.append(len(model.sequence._scratch.idle[0][0]))
     assert sizes[1] < 1.2 * sizes[0]
 
 
