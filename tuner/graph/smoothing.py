@@ -77,7 +77,7 @@ def _channel_sizes(matrix: Array) -> Array:
 
 
 def _as_packed(rows: Array) -> Array:
-    steps = np.maximum((rows.max(1, initial=0) - rows.min(1, initial=0)) / 253, _TINY)[:, None]
+    steps = np.maximum((rows.max(1, initial=0) - rows.min(1, initial=0)) / 252, _TINY)[:, None]
     result: Array = np.rint(rows / steps) * steps
     return result
 

@@ -52,4 +52,4 @@ def test_rows_of_one_sign_get_all_of_int8s_steps():
         cpus.bundle(Linear(kind="linear", in_features=77, out_features=24, bias=False, precision="int8"))
     )
     error = kernel(x=x, weight=weight, offsets=[0, 200]) - x @ weight.T
-    assert np.std(error / np.linalg.norm(weight, axis=1)) < 1.05 / 253 / np.sqrt(12)
+    assert np.std(error / np.linalg.norm(weight, axis=1)) < 1.05 / 252 / np.sqrt(12)

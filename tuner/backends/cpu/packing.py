@@ -18,8 +18,8 @@ from tuner.lowering.algebra import reads
 _WORDS_AHEAD = 4
 _ROWS_AHEAD = 32
 _TOP_BITS = -0x7F7F7F80
-_SHIFTED_STEPS = 253
-"""From a row's least value to its largest. Rounding a value and the shift may each add half a step at either end."""
+_SHIFTED_STEPS = 252
+"""From a row's least value to its largest. Rounding may add a step at either end. Being even, it keeps ±1 exact."""
 _SHORT_SUM = 124
 """What the positive steps of a column that meet in one 16-bit sum may add up to, and likewise the negative ones.
 
