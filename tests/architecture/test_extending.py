@@ -31,6 +31,7 @@ assert np.allclose(kernel(x=x, offsets=[0, 3, 3, 7]), [x[:3].sum(0), np.zeros(64
 @pytest.mark.parametrize(
     ("section", "registries", "check"), [("A micro-kernel", 1, UNFUSED), ("A back end", 3, TOY)], ids=["kernel", "toy"]
 )
+@pytest.mark.full
 def test_an_extension_is_tuned_through_the_service_and_loads(section, registries, check, tmp_path):
     diff, *commands = (step for step in steps("extending") if step.section == section)
     changed = [path for path in patched(diff.text) if (ROOT / path).exists()]

@@ -36,6 +36,7 @@ def run(folder):
     return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.full
 def test_a_mismatch_is_named_and_fails_the_command(tmp_path):
     write(tmp_path, "right")
     write(tmp_path, "wrong", reference=PRODUCT.replace("A.float()", "A.float() * 1.01"))
@@ -45,6 +46,7 @@ def test_a_mismatch_is_named_and_fails_the_command(tmp_path):
     assert "| `gemm` | 1 | 2 |" in done.stdout
 
 
+@pytest.mark.full
 def test_what_is_not_expressed_is_listed_and_is_no_failure(tmp_path):
     write(tmp_path, "draw", family="sampling")
     write(tmp_path, "novel", family="unheard_of")

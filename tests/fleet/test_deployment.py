@@ -75,6 +75,7 @@ class Containers:
 
 
 @pytest.mark.parametrize("tls", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.full
 def test_the_compose_stack_tunes_a_kernel(tls, tmp_path, certificates, until):
     variables = {**PASSWORDS, "TLS_FOLDER": str(tmp_path)}
     overrides = ["deploy/compose.tls.yml"] if tls else []

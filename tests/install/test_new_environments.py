@@ -31,6 +31,7 @@ print(json.dumps([ragtune.Workload.parse(workload).hash, *(values.tolist() for v
 """
 
 
+@pytest.mark.full
 def test_the_readme_can_be_followed_from_a_wheel_with_no_extras(checkout, tmp_path):
     programs = install_afresh(tmp_path / "environment", wheel_of(checkout, tmp_path))
     assert not [name for name in ("torch", "transformers") if list(programs.parent.glob(f"lib/*/*/{name}"))]

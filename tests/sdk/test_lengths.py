@@ -158,6 +158,7 @@ def test_ten_million_lengths_are_read(form):
 
 
 @pytest.mark.parametrize(("head", "entry"), [("id,n\n", "a,7\n"), ("", "7;"), ("[", "7,"), ("", '{"n":7}\n')])
+@pytest.mark.full
 def test_far_too_many_lengths_are_refused_before_any_is_parsed(head, entry):
     """Parsing would find the fault in the third."""
     with pytest.raises(ragtune.InputError, match="limit of 10,000,000 lengths"):

@@ -56,6 +56,7 @@ def test_a_bundle_is_timed_beside_every_layout_and_the_default(bundle, tmp_path)
     assert f"{comparison['speedup']:.2f}× as fast as the best peer" in text
 
 
+@pytest.mark.full
 def test_a_bundle_that_computes_something_else_gets_no_speedup(bundle):
     other = read_bundle(build(WORKLOAD.operator.model_copy(update={"causal": True})))
     manifest = other.manifest.model_copy(update={"operator": WORKLOAD.operator, "workload": WORKLOAD.to_json()})

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import cpus
 import gpus
+import pytest
 from graphs import model_bundle
 
 from tuner.graph.builder import Builder
 from tuner.graph.ir import TOKENS, TensorType
 
 
+@pytest.mark.full
 def test_what_pytorch_records_around_a_call_is_right_or_refused(tmp_path):
     sizes, builder = {"in_features": 8, "out_features": 8}, Builder()
     graph = builder.finish({"y": builder.add("tanh", builder.input("x", TensorType((TOKENS, 8))))})

@@ -100,6 +100,7 @@ def swollen(body, path=()):
 
 
 @one_stack
+@pytest.mark.full
 def test_every_list_is_counted_before_it_is_checked(rig):
     board, job = rig.board(), rig.submit()
     dims, inputs = {"i": "offsets", "n": {"typical": 9}}, {"x": ["n"], "at": {"dims": ["i"], "index_into": "n"}}

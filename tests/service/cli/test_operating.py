@@ -112,6 +112,7 @@ def test_bad_input_is_refused_before_anything_runs(run, built):
         assert message in run(line, 2)
 
 
+@pytest.mark.full
 def test_drift_measures_the_gain_and_retunes_only_if_it_is_enough(run, rig, until):
     board = rig.board()
     old = rig.tune(board, 6)

@@ -104,6 +104,7 @@ def test_best_predicts_only_when_asked_and_only_what_was_never_tuned(rig):
 
 
 @one_stack
+@pytest.mark.full
 def test_a_job_ends_when_no_gain_is_left_unless_its_trials_were_asked_for(rig):
     board = rig.board()
     board.relative = lambda order: 1.5

@@ -30,6 +30,7 @@ def test_layers_fold_into_one_and_keep_their_time(layers):
     assert sum(node.get("seconds", 0) for node in folded["nodes"]) == sum(seconds)
 
 
+@pytest.mark.full
 def test_a_models_job_from_the_form_to_its_graph_and_its_time_by_kernel(page, rig):
     board, model = models.board(rig), models.upload(rig, MARKUP)
     page.goto(f"{rig.stack.url}/new")

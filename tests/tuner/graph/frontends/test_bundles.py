@@ -43,6 +43,7 @@ def test_score_matches_sentence_transformers(originals, name, tmp_path):
         *map(full, ["fused_script", "rotary_script17", "keras_dynamic", "encoder_fixed_sequence"]),
     ],
 )
+@pytest.mark.full
 def test_an_export_passes_the_check_against_onnx_runtime(originals, name, tmp_path):
     upload = upload_of(originals / name / "model.onnx", tmp_path)
     model = load(upload)

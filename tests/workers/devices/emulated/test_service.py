@@ -57,6 +57,7 @@ def test_the_list_has_every_operator():
     [*WORKLOADS[:2], *(pytest.param(*workload, marks=pytest.mark.full) for workload in WORKLOADS[2:])],
     ids=[operator["kind"] for operator, _ in WORKLOADS],
 )
+@pytest.mark.full
 def test_an_operator_is_built_by_one_worker_and_checked_by_the_board(fleet, operator, shapes):
     job = fleet.client.submit({"operator": operator, "shapes": shapes}, 0, devices=[CLASS], compare=True).wait()
     (result,) = job.results
@@ -72,6 +73,7 @@ def test_an_operator_is_built_by_one_worker_and_checked_by_the_board(fleet, oper
         assert "tvm" not in Path(f"/proc/{process.pid}/maps").read_text()
 
 
+@pytest.mark.full
 def test_one_job_tunes_for_both_and_one_bundle_serves_both(fleet):
     cli, server = fleet.cli, ["--server", fleet.url]
     workload = {"operator": {"kind": "segment_reduce", "features": 8, "reduce": "sum"}, "shapes": SHORT}
