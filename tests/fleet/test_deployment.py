@@ -74,7 +74,7 @@ class Containers:
         return self.popen("api", command, stdout=subprocess.PIPE, text=True).communicate()[0].strip()
 
 
-@pytest.mark.parametrize("tls", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize("tls", [False, True])
 @pytest.mark.full
 def test_the_compose_stack_tunes_a_kernel(tls, tmp_path, certificates, until):
     variables = {**PASSWORDS, "TLS_FOLDER": str(tmp_path)}

@@ -54,7 +54,7 @@ def test_the_list_has_every_operator():
 
 @pytest.mark.parametrize(
     ("operator", "shapes"),
-    [*WORKLOADS[:2], *(pytest.param(*workload, marks=pytest.mark.full) for workload in WORKLOADS[2:])],
+    WORKLOADS,
     ids=[operator["kind"] for operator, _ in WORKLOADS],
 )
 @pytest.mark.full
