@@ -27,7 +27,7 @@ from tuner.graph.earlier import earlier_parameters
 from tuner.graph.frontends import Imported, import_model
 from tuner.graph.passes import Watcher
 from tuner.graph.quality.compiling import compile_menu
-from tuner.graph.quality.samples import TooFewTexts, count_lengths, split_texts
+from tuner.graph.quality.samples import JudgedBatch, TooFewTexts, count_lengths, split_texts
 from tuner.ops import program_of
 from wire import lifetime
 from wire.assembly import TOKENIZER_VERSION, ModelGraph
@@ -68,22 +68,14 @@ def _variant(folder: Path, imported: Imported, operator: Mapping[str, Any]) -> M
     if not operator.get("texts"):
         compiled = compile_model(imported, operator, parse_samples(data) if data else None)
         return _stored(folder, imported, compiled, samples=cut(folder, data))
-    texts = Samples(tuple(map(tuple, json.loads(data))))
+    texts, is_int8 = Samples(tuple(map(tuple, json.loads(data)))), operator["precision"] == "int8"
     fields: dict[str, Any] = {"samples": cut(folder, data), "lengths": count_lengths(imported, texts.texts)}
-    if (operator["precision"] == "float32" and not operator.get("quality")) or operator.get("accelerator"):
-        compiled = compile_model(imported, operator, texts if operator["precision"] == "int8" else None)
-        return _stored(folder, imported, compiled, **fields)
-    try:
-        searched, held_out = split_texts(imported, compile_graph(imported.graph).steps, texts.texts)
-    except TooFewTexts:
-        if operator.get("quality"):
-            raise
-        compiled = compile_model(imported, operator, texts if operator["precision"] == "int8" else None)
-        return _stored(folder, imported, compiled, **fields)
+    if not (halves := _halves(imported, operator, texts)):
+        return _stored(folder, imported, compile_model(imported, operator, texts if is_int8 else None), **fields)
+    searched, held_out = halves
     fields["held_out"], batch = cut(folder, held_out.to_bytes()), searched.first(_CALIBRATION_TOKENS, fewest=4)
     if not operator.get("quality"):
-        calibration = batch if operator["precision"] == "int8" else None
-        compiled = compile_graph(imported.graph, operator["precision"], calibration=calibration)
+        compiled = compile_graph(imported.graph, operator["precision"], calibration=batch if is_int8 else None)
         return _stored(folder, imported, compiled, **fields)
     assert imported.text
     compiled, menu = compile_menu(imported.graph, imported.text.main_output, batch)
@@ -92,6 +84,19 @@ def _variant(folder: Path, imported: Imported, operator: Mapping[str, Any]) -> M
     fields["parameters"] = (*cut(folder, header), *(piece for name in order for piece in pieces_of[name]))
     fields |= {"menu": menu, "pieces_of": pieces_of, "searched": cut(folder, searched.to_bytes())}
     return _stored(folder, imported, compiled, **fields)
+
+
+def _halves(imported: Imported, operator: Mapping[str, Any], texts: Samples) -> tuple[JudgedBatch, JudgedBatch] | None:
+    """The texts to search on and the held-out ones; or None, for a variant whose quality is not measured."""
+    is_asked = bool(operator.get("quality"))
+    if operator.get("accelerator") or (operator["precision"] == "float32" and not is_asked):
+        return None
+    try:
+        return split_texts(imported, compile_graph(imported.graph).steps, texts.texts)
+    except TooFewTexts:
+        if is_asked:
+            raise
+        return None
 
 
 def _stored(folder: Path, imported: Imported, compiled: Compiled, **fields: Any) -> ModelGraph:

@@ -114,10 +114,16 @@ def steps_of(session: Session, whole: Task) -> Steps:
         return read_assembly(blobs.get(session, whole.control_digest)).graph.steps
     if whole.kernel_tasks:
         return planned_graph(session, whole.job, whole).steps
-    menus = (trial.bundle_digest for trial in kernels.checks_of(session, whole) if trial.bundle_digest)
-    graph = read_assembly(blobs.get(session, menu)).graph if (menu := next(menus, None)) else None
-    graph = graph or graph_of(session, whole.workload.operator)
+    graph = _first_graph(session, whole)
     return graph.of_calls(graph.menu.calls_of(graph.menu.exact))[0].steps if graph.menu else graph.steps
+
+
+def _first_graph(session: Session, whole: Task) -> ModelGraph:
+    """Before any kernel has a task. A history keeps a menu that a board has searched."""
+    for trial in kernels.checks_of(session, whole):
+        if trial.bundle_digest:
+            return read_assembly(blobs.get(session, trial.bundle_digest)).graph
+    return graph_of(session, whole.workload.operator)
 
 
 def profile_of(session: Session, whole: Task) -> ProfileView:

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from tuner.graph.frontends import import_model
-from tuner.graph.frontends.sources import gather_source
+from tuner.graph.frontends.sources import gather_to
 
 FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "mpnet")
 LONGEST = 40
@@ -88,7 +88,7 @@ def edit_json(path, **changes):
 def upload_of(model, folder):
     """What `ragtune model` would upload, as a file in `folder`."""
     upload = Path(folder) / f"{Path(model).name}.upload"
-    upload.write_bytes(gather_source(str(model)))
+    gather_to(str(model), upload)
     return upload
 
 

@@ -13,7 +13,7 @@ __all__ = ["Imported", "import_model"]
 
 
 def import_model(upload: Path) -> Imported:
-    """`upload` is a zip of a model's folder, such as `gather_source` makes, or a bare ONNX file."""
+    """`upload` is a zip of a model's folder, such as `gather_to` makes, or a bare ONNX file."""
     with open_upload(upload) as files:
         if (name := find_onnx(files)) is None:
             return import_huggingface(files)

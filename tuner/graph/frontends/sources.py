@@ -26,13 +26,6 @@ def gather_to(model: str, upload: Path) -> None:
         _gather(model, stream)
 
 
-def gather_source(model: str) -> bytes:
-    """As `gather_to`, in memory."""
-    stream = io.BytesIO()
-    _gather(model, stream)
-    return stream.getvalue()
-
-
 def _gather(model: str, stream: IO[bytes]) -> None:
     path = Path(model).expanduser()
     if model and path.is_dir():

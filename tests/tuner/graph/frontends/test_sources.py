@@ -3,7 +3,9 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import zipfile
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -12,7 +14,13 @@ from padded import write_onnx
 
 from ragtune.errors import InputError
 from tuner.graph.frontends import files, hub, import_model
-from tuner.graph.frontends.sources import gather_source
+from tuner.graph.frontends.sources import gather_to
+
+
+def gather_source(model):
+    with tempfile.NamedTemporaryFile() as upload:
+        gather_to(model, Path(upload.name))
+        return upload.read()
 
 
 def names(model):
