@@ -28,6 +28,7 @@ _FLOAT32 = np.finfo(np.float32)
 _FUNCTION_ERROR = 2.0**-21
 _SUM_ERROR = 2.0**-22
 _PRODUCT_ERRORS = {"bfloat16": 2.0**-8, "int8": 2.0**-7}
+_INT8_ERF_ERROR = 2.0**-12
 _RANGES = {"tanh": (-1.0, 1.0), "erf": (-1.0, 1.0), "sigmoid": (0.0, 1.0)}
 _APPROXIMATE = ("/", "sqrt", "exp", "log", "tanh", "erf", "pow", "sigmoid", "silu")
 _POWERS = ("exp", "sigmoid", "silu")
@@ -76,6 +77,10 @@ class _RoundingInterpreter(SegmentInterpreter):
                 rounded = _float32(value)
                 moved = value + (rounded - value) * self._rng.uniform(-2, 2, value.shape)
                 return np.where(np.isfinite(rounded) & (rounded != 0), moved, rounded)
+            case Apply(op="erf" | "gelu", args=(argument,)) if self._program.precision == "int8":
+                size = 1.0 if expr.op == "erf" else np.abs(self._exact.value(argument, scope))
+                moved = _float32(value + _INT8_ERF_ERROR * size * self._rng.uniform(-1, 1, value.shape))
+                return moved.clip(*_RANGES.get(expr.op, (-np.inf, np.inf)))
             case Apply(op=op) if op in _APPROXIMATE:
                 return self._approximated(value, op in _POWERS).clip(*_RANGES.get(op, (-np.inf, np.inf)))
             case Apply(op="sin" | "cos" | "gelu", args=(argument,)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 
 from tuner.backends.codegen.tir import Int, Span, Value, select, value_of
 from tuner.backends.cpu.folding import TileFolder
@@ -172,7 +173,7 @@ class ContractionEmitter(ProductEmitter):
                 for total, (column, _) in zip(totals, vectors, strict=True):
                     total.set(total.get() + code.load(partial + column, lanes))
         with code.when(self.last):
-            outer = self.scope.at({dot.rows.index: row})
+            outer = replace(self.scope.at({dot.rows.index: row}), total_is_rough=self.tile.kernel.packing.scaled)
             scopes = [outer.across(dot.columns.index, first_column + at, lanes, count) for at, count in vectors]
             if self.folder:
                 self.folder.add(scopes, [total.get() for total in totals], place[0], place[1] + vectors[0][0])

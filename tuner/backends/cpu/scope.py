@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from tuner.backends.cpu.memory import Segment
 from tuner.lowering.algebra import coefficient, make, reads
 from tuner.lowering.definitions import Symbols, read_of
 from tuner.lowering.stages import TOTAL, UNLESS
-from tuner.ops.ir import Apply, Expr, Read, Reduce, Tensor, free_indices, is_wide, walk
+from tuner.ops.ir import Apply, Expr, Number, Read, Reduce, Tensor, free_indices, is_wide, walk
 
 
 def _may_wrap(expr: Expr, symbols: Symbols) -> bool:
@@ -29,6 +30,16 @@ def _may_wrap(expr: Expr, symbols: Symbols) -> bool:
 
 def _rounds(expr: Expr) -> bool:
     return any(isinstance(node, Apply) and node.op == "int" for node in walk(expr))
+
+
+def _gelu_argument(expr: Expr) -> Expr | None:
+    """Of `gelu(y)`, or of `0.5 * y * (1 + erf(y * sqrt(0.5)))`, as the built-in operators and graphs spell it."""
+    match expr:
+        case Apply("gelu", (y,)):
+            return y
+        case Apply("*", (Apply("*", (Number(0.5), y)), Apply("+", (Number(1), Apply("erf", (scaled,)))))):
+            return y if scaled == Apply("*", (y, Number(math.sqrt(0.5)))) else None
+    return None
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,8 @@ class Scope(Terms):
     wraps: tuple[str, Int] | None = None
     """The lanes hold whole rows of `vector`, one after another: the index of those rows, and how many are real."""
     run: PageRun | None = None
+    total_is_rough: bool = False
+    """It is a product in int8, so its activation needs only a few digits."""
 
     def at(self, indices: Mapping[str, Int]) -> Self:
         return replace(self, indices={**self.indices, **indices}, known={})
@@ -114,6 +127,8 @@ class Scope(Terms):
         return first + llvm.ramp(self.lanes, "int64") if name == self.vector else first
 
     def _apply(self, expr: Apply) -> Value:
+        if self.total_is_rough and (argument := _gelu_argument(expr)) and TOTAL in reads(argument):
+            return vector_math.rough_gelu(self.code, self.number(argument))
         return self._unless(*expr.args) if expr.op == UNLESS else super()._apply(expr)
 
     def _unless(self, test: Expr, value: Expr, reduction: Expr) -> Value:

@@ -1,6 +1,6 @@
 """The dialect of CPU vectors: functions on float32, with no calls and no branches.
 
-Each is good to a few units in the last place. The coefficients are minimax fits for relative error, lowest power first.
+All but `rough_gelu` are good to a few units in the last place. The coefficients are minimax fits, lowest power first.
 """
 
 from __future__ import annotations
@@ -23,6 +23,16 @@ _EXP2 = (1.0, 0.693151712, 0.240159273, 0.0558186769, 0.00899099465, 0.001879318
 _ERF = (  # erf(x) / x as a ratio in x*x, up to 3.95
     (1.12837914, 0.191550104, 0.0528754212, 0.00380815323, 0.000284687638, 2.02591097e-06),
     (1.0, 0.503089536, 0.11455954, 0.0150550731, 0.00117072391, 3.78318266e-05),
+)
+# (cdf(x) - 0.5) / x in x*x, up to 3.82. There the cdf reaches 1, and the fit rises ever after.
+_NORMAL_CDF = (
+    0.398663031,
+    -0.0656880058,
+    0.00929620805,
+    -0.000926039181,
+    5.99743899e-05,
+    -2.22905008e-06,
+    3.5648215e-08,
 )
 _TANH = (  # tanh(x) / x as a ratio in x*x, up to 9
     (1.0, 0.133810278, 0.00349559067, 2.0609121e-05, 1.33547092e-08),
@@ -158,6 +168,12 @@ def _saturating(code: Code, x: Value, limit: float, ratio: Sequence[Sequence[flo
 
 def erf(code: Code, x: Value) -> Value:
     return _saturating(code, x, 3.95, _ERF)
+
+
+def rough_gelu(code: Code, x: Value) -> Value:
+    """Within 7e-5 of `x`'s size, in half the instructions."""
+    below = code.let(multiply_add(x, polynomial(code.let(x * x), _NORMAL_CDF), 0.5))
+    return x * clamp(code, below, 0.0, 1.0)
 
 
 def tanh(code: Code, x: Value) -> Value:

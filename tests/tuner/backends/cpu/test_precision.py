@@ -1,10 +1,15 @@
 import numpy as np
 import pytest
+import scipy.special
 from cpus import BACKEND, HOST, TARGETS, bundle, check, inputs, operator
+from expressions import expression
 
 from ragtune import load
 from ragtune.runtime.bundle import read_bundle
 from ragtune.runtime.target import Target
+from tuner.ops import program_of
+from tuner.ops.reference import reference_rows
+from tuner.ops.rounding import leeway
 
 SHAPES = {
     "linear": {"in_features": 1101, "out_features": 83, "bias": True, "activation": "gelu"},
@@ -85,3 +90,30 @@ def test_dot_instructions_are_used_only_where_the_cpu_has_them_and_are_then_requ
 def test_int8_is_right_on_each_instruction_set(target):
     op = operator("linear", **SHAPES["linear"], precision="int8")
     check(op, bundle(op, target), BATCHES)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=name)
+def test_only_gelu_of_a_product_in_int8_is_rough(target):
+    product = "sum(k, x[i,k] * w[n,k])"
+    terms = {"after": f"gelu({product} + b[n])", "beside": f"{product} + gelu(b[n])", "tail": f"erf({product} + b[n])"}
+    compute = (f"{each}[i,n] = {term}" for each, term in terms.items())
+    dims, arguments = {"i": "offsets", "k": 16, "n": 4001}, {"x": "ik", "w": "nk", "b": "n"}
+    op = expression(dims, arguments, *compute, precision="int8", outputs=list(terms))
+    b = np.concatenate([np.linspace(-8, 8, 3995), [-3e38, -1e10, 1e10, 3e38, np.inf, np.nan]]).astype(np.float32)
+    x, w = np.zeros((1, 16), np.float32), np.ones((4001, 16), np.float32)
+    (after,), (beside,), (tail,) = load(bundle(op, target))(x=x, w=w, b=b, offsets=[0, 1])
+    exact = b * scipy.special.ndtr(b.astype(np.float64))
+    assert (np.abs(after[:-2] - exact[:-2]) <= 7e-5 * np.abs(b[:-2])).all()
+    np.testing.assert_array_equal(after[~(np.abs(b) < 6)], np.maximum(b, 0)[~(np.abs(b) < 6)])
+    assert (np.abs(after[:-6] - exact[:-6]).max() > 1e-5) == ("int8" in BACKEND.precisions(target))
+    np.testing.assert_allclose(beside, exact, rtol=1e-6, atol=2e-6)
+    np.testing.assert_allclose(tail, scipy.special.erf(b.astype(np.float64)), rtol=1e-6)
+
+
+def test_a_trial_on_hard_inputs_allows_for_a_rough_gelu():
+    compute = "out[i,n] = gelu(1e-6 * sum(k, x[i,k] * w[n,k]) - 3.9)"
+    op = expression({"i": "offsets", "k": 16, "n": 32}, {"x": "ik", "w": "nk"}, compute, precision="int8")
+    program, arrays = program_of(op), inputs(op, [9])
+    exact = reference_rows(program, arrays, 1e9)
+    error = np.abs(load(bundle(op))(**arrays).ravel() - exact.values.ravel()).max()
+    assert error <= leeway(program, arrays, exact, 1e9) < 0.01
