@@ -131,9 +131,10 @@ def _tile_knobs(nest: Nest, target: Target, threads: int) -> Iterator[Knob]:
     yield Knob("tile_rows", _TILE_ROWS, tile_rows, "rows of the register tile (keys, before a softmax)")
     yield Knob("tile_vectors", (1, 2, 3, 4), fitting, "vectors in a row of the register tile")
     yield Knob("tail_step", (1, 2, 4), 2 if softmaxes else 1, "a short last tile has code for multiples of this")
-    yield Knob(
-        "unroll", (1, 2, 4), 4 if isa.name == "neon" else 1, "steps of the reduction in one turn of the tile's loop"
-    )
+    # A step of AVX2's small tile is short, so the loop's own instructions count, most of all on a core that is shared.
+    short_steps = isa.name == "avx2" and not list(kernels.values())[-1].packing.scaled
+    unroll = 4 if isa.name == "neon" or short_steps else 1
+    yield Knob("unroll", (1, 2, 4), unroll, "steps of the reduction in one turn of the tile's loop")
     # Columns that are not weights are packed again for each block of rows.
     repacks = any(not is_weights(nest.symbols, stage.columns) for stage in products)
     row_blocks = (48, 96, 192, 384, 768, *([1536] if program.one_matrix and threads <= 2 else []))
@@ -155,7 +156,7 @@ def _tile_knobs(nest: Nest, target: Target, threads: int) -> Iterator[Knob]:
         wanted = target.l2_bytes / (1 if repacks else 2) / (4 * block * fitting * isa.lanes)
         # One matrix fills its blocks, whose partial sums then share the cache, and has to give every thread work.
         wanted /= 4 * threads if program.one_matrix else 1
-        if any(quantised_columns(nest.symbols, stage) for stage in products):
+        if unpacks := any(quantised_columns(nest.symbols, stage) for stage in products):
             wanted *= 2  # Its panels are small, and each piece of them packs the rows again.
             yield Knob(
                 "unpack_rows", (0, 4, 8, 16, 32), 16, "up to this many rows, stored integers are unpacked in registers"
@@ -165,7 +166,8 @@ def _tile_knobs(nest: Nest, target: Target, threads: int) -> Iterator[Knob]:
             wanted = min(choice for choice in panels if choice >= wanted)
         yield _sized("column_panels", panels, wanted, "tile widths in a piece of work")
         blocks = choices_up_to((64, 128, 256, 512, 1024, 2048), depth)
-        yield _sized("depth_block", blocks, 512, "words of the reduction that are summed at one go")
+        words = 1024 if short_steps and not (repacks or unpacks) else 512
+        yield _sized("depth_block", blocks, words, "words of the reduction that are summed at one go")
         if not repacks:
             # Weights that are picked by token come from memory, each for a few rows.
             yield Knob(
