@@ -59,7 +59,7 @@ EXPORTS = {
 def made(tmp_path_factory, part, maker="make_originals"):
     """The folder with the models of one part, such as "usual". Under xdist, the first worker to ask makes it."""
     base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"originals-{part}"
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"{maker}-{part}"
     folder.mkdir(exist_ok=True)
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

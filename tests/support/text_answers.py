@@ -3,12 +3,7 @@
 PyTorch must not share a process with TVM, so `make_text_answers.py` runs as a child, once for the whole test session.
 """
 
-import fcntl
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 TEXTS = [
     "The cat sat.",
@@ -40,21 +35,6 @@ REAL = {
     "ner": "dslim/bert-base-NER",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-
-
-def made(tmp_path_factory, part):
-    """The folder with the models and answers of one part: "usual" or "full"."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"text-answers-{part}"
-    folder.mkdir(exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "done").exists():
-            command = [sys.executable, "-m", "tests.support.make_text_answers", folder, part]
-            child = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=1200)
-            assert child.returncode == 0, child.stderr[-4000:]
-            (folder / "done").touch()
-    return folder
 
 
 def answers(folder, name):

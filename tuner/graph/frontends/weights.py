@@ -67,6 +67,10 @@ class Checkpoint:
             for stored in tensors.entries:
                 key = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", stored))  # As old checkpoints have it.
                 self._stored[key.removeprefix(f"{prefix}.")] = tensors, stored
+        self._unread = set(self._stored)
+
+    def unread(self) -> list[str]:
+        return sorted(self._unread)
 
     def has(self, name: str) -> bool:
         return name in self._stored
@@ -76,6 +80,7 @@ class Checkpoint:
         if name not in self._stored:
             raise InputError(f"the model's weights lack {name}")
         tensors, stored = self._stored[name]
+        self._unread.discard(name)
         if (dtype := tensors.entries[stored].dtype) not in _FLOATS:
             raise InputError(f"the weight {name} is {dtype}; quantised checkpoints are not supported")
         values = tensors[stored]

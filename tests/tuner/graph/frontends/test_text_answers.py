@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from graphs import model_bundle
 from models import upload_of
-from text_answers import EMBED_OPTIONS, PAIRS, QUERY, REAL, SENTENCES, TEXTS, answers, made
+from originals import made
+from text_answers import EMBED_OPTIONS, PAIRS, QUERY, REAL, SENTENCES, TEXTS, answers
 from text_models import Interpreted
 
 import ragtune
@@ -19,12 +20,12 @@ def compiled(imported):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return made(tmp_path_factory, "usual")
+    return made(tmp_path_factory, "usual", "make_text_answers")
 
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
-    return made(tmp_path_factory, "full")
+    return made(tmp_path_factory, "full", "make_text_answers")
 
 
 def assert_same(found, expected):
