@@ -51,7 +51,8 @@ class CallTable:
         elif linear and linear.inputs[1] in body.inputs:
             weight = linear.inputs[1]
             renamed = {weight: self._weight(weight, options.precision)}
-        writer = ExpressionWriter(_sequences_as_tokens(body) if linear else body, options.narrow)
+        has_weights = linear or any(each.op == "head_product" for each in body.nodes)
+        writer = ExpressionWriter(_sequences_as_tokens(body) if has_weights else body, options.narrow)
         return KernelCall(
             kernel=self._number(writer.operator(options.precision)),
             inputs={

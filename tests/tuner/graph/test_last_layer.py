@@ -25,6 +25,16 @@ def pooled(graph, *hows):
     return rewrite(graph, pool)
 
 
+def at_last_even_id(graph):
+    def pool(builder, node):
+        if node.op != "pool":
+            return None
+        marks = builder.add("gather", builder.constant(1.0 - np.arange(50)[:, None] % 2), "input_ids")
+        return builder.add("pool", *node.inputs, builder.add("last_marked", marks), how="at")
+
+    return rewrite(graph, pool)
+
+
 def products(graph, output):
     """The rows and widths of the products with weights that an output needs."""
     needing = graph.outputs_needing()
@@ -62,10 +72,28 @@ def test_the_last_layer_computes_keys_and_values_and_one_row_from_the_same_weigh
     assert not evaluate(graph, IDS, OFFSETS)["sentence_embedding"][[0, 3]].any()
 
 
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"fused": True, "norms": True, "window": (4, 2)}])
+def test_so_it_does_where_the_ids_say_which_token_is_pooled(options):
+    graph = rewritten(at_last_even_id(decoder(**options)))
+    assert sorted(products(graph, "sentence_embedding")) == sorted(LAYER + ONE_ROW)
+
+
 def test_biases_and_a_bias_by_distance_follow_the_pooled_rows():
     graph = rewritten(pooled(encoder(relative=True), "first", "last"))
-    assert [shape for shape in products(graph, "sentence_embedding") if shape[0] == "T"][4:] == [("T", 64)]
+    assert [shape for shape in products(graph, "sentence_embedding") if shape[0] == "T"][4:] == []
     assert compile_graph(graph).steps.max_length == 38
+
+
+def test_one_query_needs_no_keys_or_values_where_they_are_plain_projections():
+    graph = rewritten(pooled(encoder(layers=1), "first"))
+    assert {rows for rows, _ in products(graph, "sentence_embedding")} == {"B"}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])
+def test_that_compiles(precision, tolerance):
+    graph = pooled(encoder(layers=1, relative=True), "last")
+    assert_runs_right(graph, IDS, OFFSETS, tolerance=tolerance, precision=precision)
 
 
 def test_nothing_is_computed_twice_for_an_output_that_needs_every_token_too():
@@ -74,9 +102,19 @@ def test_nothing_is_computed_twice_for_an_output_that_needs_every_token_too():
 
 
 @pytest.mark.full
-def test_the_pooled_rows_compile():
-    graph = decoder(layers=1, fused=True, norms=True, causal=True, window=(6, 0))
+@pytest.mark.parametrize("pooling", [lambda graph: graph, at_last_even_id], ids=["last", "at"])
+def test_the_pooled_rows_compile(pooling):
+    graph = pooling(decoder(layers=1, fused=True, norms=True, causal=True, window=(6, 0)))
     assert_runs_right(graph, IDS, OFFSETS)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("options", [{}, {"causal": True}])
+def test_a_place_holds_in_every_chunk_of_a_large_batch(options):
+    offsets = offsets_of([300, 1, 0, 500, 77, 410])
+    ids = np.random.default_rng(1).integers(2, 50, offsets[-1])
+    ids[offsets[4] - 200 : offsets[5]] = 7  # A long end with no mark, and then a sequence with none.
+    assert_runs_right(at_last_even_id(decoder(layers=1, **options)), {"input_ids": ids}, offsets)
 
 
 @pytest.mark.parametrize(("other", "joined"), [(ml_dtypes.bfloat16, "bfloat16"), (np.float16, "float32")])

@@ -12,7 +12,8 @@ from tuner.graph.ir import TOKENS, TensorType
 def test_neighbours_and_the_last_marked_token_stay_within_their_sequence():
     builder = Builder()
     x, marks = (builder.input(name, TensorType((TOKENS, size))) for name, size in (("x", 2), ("marks", 1)))
-    outputs = {"around": builder.add("neighbours", x, size=3), "last": builder.add("last_marked", x, marks)}
+    last = builder.add("pool", x, builder.add("last_marked", marks), how="at")
+    outputs = {"around": builder.add("neighbours", x, size=3), "last": last}
     inputs = {
         "x": np.arange(1, 13, dtype=np.float32).reshape(6, 2),
         "marks": np.array([[1], [1], [0], [1], [0], [0]], np.float32),

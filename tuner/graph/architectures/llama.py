@@ -182,6 +182,5 @@ class Llama(Network[Config]):
         if pad_id is None or not 0 <= pad_id < len(counts):
             return builder.add("pool", x, how="last")
         counts[pad_id] = 0
-        return builder.add(
-            "last_marked", x, builder.add("gather", builder.constant(counts, "not_padding"), "input_ids")
-        )
+        marks = builder.add("gather", builder.constant(counts, "not_padding"), "input_ids")
+        return builder.add("pool", x, builder.add("last_marked", marks), how="at")

@@ -5,7 +5,7 @@
 | `heads`, `kv_heads` | of the queries, and of the keys and values if those have fewer |
 | `scale`, `softcap` | a score is `scale * q·k`, or `softcap * tanh(scale * q·k / softcap)` |
 | `causal`, `window` | the keys that a query sees: `window` is (before, after), and neither counts the query |
-| `query` | "first" or "last": only that token asks, so the queries and the result have a row for each sequence |
+| `query` | "first", "last" or "at": only that token asks, so the queries and the result have a row for each sequence |
 | `extras` | the roles of the inputs after the queries, keys and values. Without it, a fourth input is a `bias` |
 | `clamped` | distances beyond the ends of `bias` take the end values. Otherwise the table limits a sequence's length |
 | `longest` | a limit on a sequence's length, where the mask is known only so far |
@@ -17,6 +17,7 @@
 | `buckets` | int64 [2n - 1] | a row `r` by distance, clamped |
 | `by_query`, `by_key` | [rows, heads, R] | the query's or the key's element `r` is added to `q·k`, as in DeBERTa |
 | `keys` | int64 [T] | a token whose value is not 0 is hidden as a key |
+| `places` | [B, 1] | the token that asks, if `query` is "at" |
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ import numpy as np
 from ragtune.runtime.arrays import Array
 from tuner.graph.ir import SEGMENTS, TOKENS, Node, TensorType, Type
 from tuner.graph.operands import choice, floats, tensors
+from tuner.graph.ops.segments import PICKS, PLACES, picked_place, place_term
 from tuner.graph.registry import Pattern, register
 from tuner.graph.writer import ExpressionWriter
 from tuner.ops.attention import Reach, attend, key_head
@@ -42,6 +44,7 @@ _DTYPES = {
     "by_query": "float32",
     "by_key": "float32",
     "keys": "int64",
+    "places": "float32",
 }
 _QUERY_BLOCK = 128
 """NumPy takes this many queries at once, so that its memory grows with the length and not with its square."""
@@ -68,7 +71,7 @@ def _infer(node: Node, inputs: Sequence[Type]) -> Type:
     kinds = tensors(node, inputs, *["float32"] * 3, *(_DTYPES[role] for role in roles))
     (q, k, v), (heads, kv_heads) = kinds[:3], _heads(node)
     if "query" in node.attrs:
-        choice(node, "query", ("first", "last"))
+        choice(node, "query", PICKS)
     if min(heads, kv_heads) < 1 or heads % kv_heads:
         raise node.refusal(f"{heads} heads cannot share the keys of {kv_heads}")
     if (
@@ -102,18 +105,20 @@ def _check_extras(node: Node, q: TensorType, extras: Mapping[str, TensorType]) -
             raise node.refusal(f"a relative product must be [{rows}, {heads}, buckets], not {product}")
     if "keys" in extras and extras["keys"].shape != (TOKENS,):
         raise node.refusal(f"hidden keys are marked by a number for each token, not by {extras['keys']}")
+    if extras.get("places") != (PLACES if node.attrs.get("query") == "at" else None):
+        raise node.refusal(f'a query "at" needs its places as {PLACES}, and no other takes any')
 
 
 def _evaluate(node: Node, arrays: Sequence[Array], offsets: Array) -> Array:
     (heads, kv_heads), (before, after) = _heads(node), _reach(node)
     q = arrays[0].reshape(len(arrays[0]), kv_heads, heads // kv_heads, arrays[0].shape[1] // heads)
     k, v = (x.reshape(len(x), kv_heads, 1, x.shape[1] // kv_heads) for x in arrays[1:3])
-    result = np.zeros((len(q), heads * v.shape[-1]), v.dtype)
+    result, extras = np.zeros((len(q), heads * v.shape[-1]), v.dtype), extras_of(node, arrays)
     for segment, (start, stop) in enumerate(itertools.pairwise(offsets)):
         length = stop - start
         asking = np.arange(length)
-        if "query" in node.attrs:
-            asking = asking[:1] if node.attrs["query"] == "first" else asking[-1:]
+        if length and "query" in node.attrs:
+            asking = asking[[picked_place(node.attrs["query"], extras.get("places"), segment, length)]]
         for at in range(0, len(asking), _QUERY_BLOCK):
             places = asking[at : at + _QUERY_BLOCK]
             rows = np.array([segment]) if "query" in node.attrs else start + places
@@ -122,7 +127,7 @@ def _evaluate(node: Node, arrays: Sequence[Array], offsets: Array) -> Array:
             seen = slice(start + first, start + end)
             products = (q[rows].transpose(1, 2, 0, 3) @ k[seen].transpose(1, 2, 3, 0)).reshape(heads, len(rows), -1)
             distance = np.subtract.outer(places, np.arange(first, end))
-            weights = _softmax(_scores(node, products, distance, extras_of(node, arrays), rows, seen))
+            weights = _softmax(_scores(node, products, distance, extras, rows, seen))
             mixed = weights.reshape(kv_heads, -1, *distance.shape) @ v[seen].transpose(1, 2, 0, 3)
             result[rows] = mixed.transpose(2, 0, 1, 3).reshape(len(rows), -1)
     return result
@@ -167,7 +172,7 @@ def _express(writer: ExpressionWriter, node: Node) -> None:
     depth, width = writer.type(q).sizes[0] // heads, writer.type(v).sizes[0] // kv_heads
     h, j, d, e = writer.index("h", heads), writer.index("j"), writer.index("d", depth), writer.index("e", width)
     (row,), group = writer.row(q), key_head(h, heads, kv_heads)
-    position = {None: row, "first": "0", "last": f"(len({j}) - 1)"}[node.attrs.get("query")]
+    position = f"({place_term(writer, pick, extras.get('places'), j)})" if (pick := node.attrs.get("query")) else row
     distance = f"{position} - {j}"
 
     product = f"sum({d}, {writer.read_head(q, h, d, depth)} * {writer.read_head(k, group, d, depth, row=j)})"
@@ -226,26 +231,34 @@ register(
 
 
 def _infer_head_product(node: Node, inputs: Sequence[Type]) -> Type:
-    """Each head of `x` times that head's rows of a table [heads, R, head size]. Heads may share a head of `x`."""
+    """Each head of `x` times that head's rows of a table [heads, R, head size]. Heads may share a head of `x`.
+
+    With `flat`, the result's heads lie side by side in one axis, as those of `x` do.
+    """
     x, table = floats(node, inputs, 2)
     if table.rows or len(table.sizes) != 3 or len(x.sizes) != 1 or not x.rows:
         raise node.refusal(f"{x} cannot be multiplied by the table {table}")
     if x.sizes[0] % table.sizes[2] or table.sizes[0] % (x.sizes[0] // table.sizes[2]):
         raise node.refusal(f"the heads of {x} are not those of the table {table}")
-    return x.with_sizes(table.sizes[:2])
+    return x.with_sizes([table.sizes[0] * table.sizes[1]] if node.attrs.get("flat") else table.sizes[:2])
 
 
 def _evaluate_head_product(node: Node, arrays: Sequence[Array], offsets: Array) -> Any:
     x, table = arrays
     heads = x.reshape(len(x), x.shape[1] // table.shape[2], table.shape[2]).transpose(1, 0, 2)
-    return (heads.repeat(len(table) // len(heads), axis=0) @ table.transpose(0, 2, 1)).transpose(1, 0, 2)
+    result = (heads.repeat(len(table) // len(heads), axis=0) @ table.transpose(0, 2, 1)).transpose(1, 0, 2)
+    return result.reshape(len(x), len(table) * table.shape[1]) if node.attrs.get("flat") else result
 
 
 def _express_head_product(writer: ExpressionWriter, node: Node) -> None:
     x, table = node.inputs
-    (heads, _, depth), (h, r) = writer.type(table).sizes, writer.axes(node.name)
+    (heads, _, depth), (h, r, _) = writer.type(table).sizes, writer.axes(table)
     d, group = writer.index("d", depth), key_head(h, heads, writer.type(x).sizes[0] // depth)
-    writer.define(node, f"sum({d}, {writer.read_head(x, group, d, depth)} * {writer.read(table, [h, r, d])})")
+    term = f"sum({d}, {writer.read_head(x, group, d, depth)} * {writer.read(table, [h, r, d])})"
+    if node.attrs.get("flat"):
+        writer.define_heads(node, term, h, r)
+    else:
+        writer.define(node, term)
 
 
 register(

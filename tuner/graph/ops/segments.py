@@ -15,30 +15,47 @@ from tuner.graph.registry import Pattern, register
 from tuner.graph.writer import ExpressionWriter
 
 _IDS = TensorType((TOKENS,), "int64")
-_ENDS = {"first": 0, "last": -1}
+PLACES = TensorType((SEGMENTS, 1))
+"""A token of each sequence, counted from its start."""
+PICKS = ("first", "last", "at")
+"""The ways to take one token's row. "at" has `PLACES` as a further input."""
+
+
+def picked_place(pick: str, places: Array | None, segment: int, length: int) -> int:
+    return {"first": 0, "last": length - 1}[pick] if places is None else int(places[segment, 0])
+
+
+def place_term(writer: ExpressionWriter, pick: str, places: str | None, index: str) -> str:
+    """`index` runs over the sequence's tokens."""
+    return {"first": "0", "last": f"len({index}) - 1"}[pick] if places is None else f"int({writer.read(places, ['0'])})"
 
 
 def _infer_pool(node: Node, inputs: Sequence[Type]) -> Type:
-    choice(node, "how", ("sum", "mean", "max", *_ENDS))
-    (x,) = floats(node, inputs, 1)
+    choice(node, "how", ("sum", "mean", "max", *PICKS))
+    x, *places = floats(node, inputs, 2 if node.attrs["how"] == "at" else 1)
     if x.rows != TOKENS:
         raise node.refusal(f"it pools tokens, not {x}")
+    if places and places[0] != PLACES:
+        raise node.refusal(f"the places to pool at must be {PLACES}, not {places[0]}")
     return TensorType((SEGMENTS, *x.sizes))
 
 
 def _evaluate_pool(node: Node, arrays: Sequence[Array], offsets: Array) -> Array:
-    how, (x,) = node.attrs["how"], arrays
+    how, x, places = node.attrs["how"], arrays[0], next(iter(arrays[1:]), None)
     result = np.zeros((len(offsets) - 1, *x.shape[1:]), x.dtype)
     for segment, (start, stop) in enumerate(itertools.pairwise(offsets)):
-        if stop > start:
-            result[segment] = x[start:stop][_ENDS[how]] if how in _ENDS else getattr(np, how)(x[start:stop], axis=0)
+        if stop > start and how in PICKS:
+            result[segment] = x[start + picked_place(how, places, segment, stop - start)]
+        elif stop > start:
+            result[segment] = getattr(np, how)(x[start:stop], axis=0)
     return result
 
 
 def _express_pool(writer: ExpressionWriter, node: Node) -> None:
-    how = node.attrs["how"]
-    term = writer.read(node.inputs[0], writer.axes(node.name), row={"first": "0", "last": "len(i) - 1"}.get(how, ""))
-    writer.define(node, term if how in _ENDS else f"{how}(i, {term})")
+    how, axes = node.attrs["how"], writer.axes(node.name)
+    row = place_term(writer, how, next(iter(node.inputs[1:]), None), "i") if how in PICKS else ""
+    term = writer.read(node.inputs[0], axes, row=row)
+    writer.define(node, term if row else f"{how}(i, {term})")
 
 
 register("pool", pattern=Pattern.ANCHOR, infer=_infer_pool, evaluate=_evaluate_pool, express=_express_pool)

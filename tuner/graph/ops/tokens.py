@@ -42,26 +42,20 @@ def _express_neighbours(writer: ExpressionWriter, node: Node) -> None:
 
 
 def _infer_last_marked(node: Node, inputs: Sequence[Type]) -> Type:
-    x, marks = floats(node, inputs, 2)
+    """The place of each sequence's last token whose mark is 1 and not 0, or else of its first."""
+    (marks,) = floats(node, inputs, 1)
     if _features(node, marks) != 1:
         raise node.refusal(f"it takes one mark for each token, not {marks}")
-    return TensorType((SEGMENTS, _features(node, x)))
+    return TensorType((SEGMENTS, 1))
 
 
 def _evaluate_last_marked(node: Node, arrays: Sequence[Array], offsets: Array) -> Array:
-    """Each sequence's last token whose mark is 1 and not 0, or else its first."""
-    x, marks = arrays
-    result = np.zeros((len(offsets) - 1, x.shape[1]), x.dtype)
-    for segment, (start, stop) in enumerate(itertools.pairwise(offsets)):
-        if stop > start:
-            result[segment] = x[start + np.flatnonzero(marks[start:stop]).max(initial=0)]
-    return result
+    places = [np.flatnonzero(arrays[0][start:stop]).max(initial=0) for start, stop in itertools.pairwise(offsets)]
+    return np.array(places, arrays[0].dtype).reshape(-1, 1)
 
 
 def _express_last_marked(writer: ExpressionWriter, node: Node) -> None:
-    x, marks = node.inputs
-    place = writer.let(writer.row(node.name), f"max(i, i * {writer.read(marks, ['0'])})")
-    writer.define(node, writer.read(x, writer.axes(node.name), row=f"int({place})"))
+    writer.define(node, f"max(i, i * {writer.read(node.inputs[0], ['0'])})")
 
 
 def _express_same(writer: ExpressionWriter, node: Node) -> None:

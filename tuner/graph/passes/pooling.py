@@ -1,4 +1,4 @@
-"""When only a sequence's first or last token is pooled, the last layer computes only that token's row.
+"""When only one token of each sequence is pooled, the last layer computes only that token's row.
 
     pool(f(attention(q(x), k(x), v(x)), x))   becomes   f(attention(q(pool(x)), k(x), v(x)), pool(x))
 
@@ -8,29 +8,45 @@ The nodes over all tokens stay for the outputs that need them, and both sets rea
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
+from typing import NamedTuple
 
 from tuner.graph.builder import Builder, rewrite
 from tuner.graph.ir import TOKENS, Graph, Node, TensorType, prune
 from tuner.graph.ops.attention import extras_of
+from tuner.graph.ops.segments import PICKS
 from tuner.graph.passes import graph_pass
 from tuner.graph.passes.projections import Projection, projections
 from tuner.graph.registry import Pattern, find
 
 _BY_ROW = (Pattern.ELEMENTWISE, Pattern.VIEW, Pattern.SHUFFLE, Pattern.ROW_REDUCTION, Pattern.TUPLE)
-_ENDS = ("first", "last")
 _PRODUCTS = ("linear", "head_product", "attention")
+
+
+class _Pick(NamedTuple):
+    how: str
+    places: tuple[str, ...]
+    """The value that says which token, for "at"."""
 
 
 @graph_pass(52)
 def pool_early(graph: Graph) -> Graph:
-    for how in _ENDS:
-        if any(_is_pool(node, how) for node in graph.nodes):
-            graph = _push(_split_queries(prune(graph), how), how)
+    for pick in sorted(set(filter(None, map(_pick_of, graph.nodes)))):
+        graph = _push(_split_queries(_places_first(prune(graph), pick), pick), pick)
     return graph
 
 
-def _is_pool(node: Node, how: str) -> bool:
-    return node.op == "pool" and node.attrs["how"] == how
+def _pick_of(node: Node) -> _Pick | None:
+    return _Pick(node.attrs["how"], node.inputs[1:]) if node.op == "pool" and node.attrs["how"] in PICKS else None
+
+
+def _places_first(graph: Graph, pick: _Pick) -> Graph:
+    """So that any layer can pool by them."""
+    needed = set(pick.places)
+    for node in reversed(graph.nodes):
+        if node.name in needed:
+            needed.update(node.inputs)
+    return replace(graph, nodes=tuple(sorted(graph.nodes, key=lambda node: node.name not in needed)))
 
 
 def _places_by_row(graph: Graph, node: Node) -> list[int]:
@@ -44,15 +60,15 @@ def _places_by_row(graph: Graph, node: Node) -> list[int]:
     return [place for place, kind in kinds if not isinstance(kind, TensorType) or kind.rows == TOKENS]
 
 
-def _plan(graph: Graph, how: str) -> dict[str, list[int]]:
+def _plan(graph: Graph, pick: _Pick) -> dict[str, list[int]]:
     """The nodes of which the pooled outputs need one row alone, each with the places of the inputs that it pools."""
     needing, values = graph.outputs_needing(), graph.output_values()
-    pools = [node for node in graph.nodes if _is_pool(node, how)]
-    whole = {values[output] for pool in pools for output in needing[pool.name]}
+    pools = [node for node in graph.nodes if _pick_of(node) == pick]
+    whole = {values[output] for pool in pools for output in needing[pool.name]} | set(pick.places)
     wanted = {pool.inputs[0] for pool in pools}
     plan = {}
     for node in reversed(graph.nodes):
-        if any(_is_pool(node, end) for end in _ENDS) or not (node.name in whole or node.name in wanted):
+        if _pick_of(node) or not (node.name in whole or node.name in wanted):
             continue
         places = [] if node.name in whole else _places_by_row(graph, node)
         if places:
@@ -62,8 +78,8 @@ def _plan(graph: Graph, how: str) -> dict[str, list[int]]:
     return plan
 
 
-def _push(graph: Graph, how: str) -> Graph:
-    plan = _plan(graph, how)
+def _push(graph: Graph, pick: _Pick) -> Graph:
+    plan = _plan(graph, pick)
     if not any(node.op in _PRODUCTS and node.name in plan for node in graph.nodes):
         return graph
     rows: dict[str, str] = {}
@@ -75,25 +91,29 @@ def _push(graph: Graph, how: str) -> Graph:
                 rows[name] = builder.add("tuple", *(row_of(builder, field) for field in source.inputs))
             else:
                 is_tokens = builder.tensor_type(name).rows == TOKENS
-                rows[name] = builder.add("pool", name, how=how) if is_tokens else name
+                rows[name] = builder.add("pool", name, *pick.places, how=pick.how) if is_tokens else name
         return rows[name]
 
     def push(builder: Builder, node: Node) -> str | None:
-        if _is_pool(node, how) and node.inputs[0] in plan:
+        if _pick_of(node) == pick and node.inputs[0] in plan:
             # An empty sequence pools to 0, which the nodes since the earlier pool have made something else.
             return builder.add("zero_if_empty", rows[node.inputs[0]])
         if node.name in plan:
             inputs = [row_of(builder, name) if at in plan[node.name] else name for at, name in enumerate(node.inputs)]
-            query = {"query": how} if node.op == "attention" else {}
-            rows[node.name] = builder.add(node.op, *inputs, **node.attrs, **query)
+            attrs = dict(node.attrs)
+            if node.op == "attention":
+                attrs["query"] = pick.how
+                if pick.places:
+                    attrs["extras"], inputs = (*extras_of(node, inputs), "places"), [*inputs, *pick.places]
+            rows[node.name] = builder.add(node.op, *inputs, **attrs)
         return None
 
     return prune(rewrite(graph, push))
 
 
-def _split_queries(graph: Graph, how: str) -> Graph:
+def _split_queries(graph: Graph, pick: _Pick) -> Graph:
     """Where one product gives the pooled queries and also the keys, each slice of it becomes a product of its own."""
-    plan, readers = _plan(graph, how), graph.readers()
+    plan, readers = _plan(graph, pick), graph.readers()
     sources: dict[str, Projection] = {}
     for each in projections(graph):
         parts = readers[each.result]
