@@ -34,10 +34,11 @@ def print_model_job(job: Job, out: Path | None) -> None:
     for result in job.results:
         profile = profiles[result.device_class]
         check = profile.check
+        worst = f"error {check.error:.1e}, cosine {check.least_cosine:.6f} in the worst row of any output"
         print_table(
             [
                 *result_rows(result, "schedules"),
-                ("checked", f"against {check.reference}: error {check.error:.1e}, cosine {check.least_cosine:.6f}"),
+                ("checked", f"against {check.reference}: {worst}"),
                 *_quality_rows(job),
                 *_model_knob_rows(result.schedule),
                 ("workload", job.workload_hash),

@@ -29,7 +29,7 @@ from workers.measuring.messages import Announce, BundleFailure, PlanRequest, Ste
 _TIMED_TOKENS = 768
 """For each thread."""
 _PROFILES = 3
-_TIMING = timing.Effort(seconds=0.3, fewest_passes=3)
+_TIMING = timing.Effort(seconds=0.3, fewest_passes=7)
 _DAMAGE_SECONDS = 120.0
 """For trying each layer alone. A slow model gets fewer texts."""
 _DAMAGE_TOKENS = 1536
