@@ -258,7 +258,7 @@ def _express_head_product(writer: ExpressionWriter, node: Node) -> None:
     if node.attrs.get("flat"):
         writer.define_heads(node, term, h, r)
     else:
-        writer.define(node, term)
+        writer.define(node, term, [*writer.row(node.name), h, r])
 
 
 register(

@@ -15,10 +15,12 @@ from ragtune.errors import InputError
 from tuner.graph.architectures.base import HIDDEN, IDS
 from tuner.graph.builder import Builder
 from tuner.graph.check import check_model, make_probes
+from tuner.graph.compiler import compile_graph
 from tuner.graph.evaluate import evaluate
 from tuner.graph.frontends import import_model
 from tuner.graph.frontends.files import in_folder
 from tuner.graph.frontends.network import open_network
+from tuner.ops import program_of
 
 
 def graph_of(folder, case):
@@ -50,6 +52,12 @@ def test_the_original_of_the_check_is_the_model_as_transformers_loads_it(familie
         del expected["logits"]
     with np.load(families / name / "outputs.npz") as found:
         assert_same(dict(found), expected)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_family_is_written_as_valid_kernels(families, name):
+    kernels = compile_graph(graph_of(families / name, CASES[name])).kernels
+    assert kernels and all(program_of(kernel).statements for kernel in kernels)
 
 
 _SLOWER = ("modernbert-masked", "gemma3-embedder", "nomic", "t5-whole", "deberta-v3", "deberta-v2", "llama-unpadded")
