@@ -22,22 +22,18 @@ _SUFFIXES = (".onnx", ".zip", ".safetensors", *weights.PICKLES)
 
 def gather_to(model: str, upload: Path) -> None:
     """`model` is a Hugging Face name, a folder, a zip of one, or an ONNX file. The same files give the same bytes."""
-    with upload.open("wb") as stream:
-        _gather(model, stream)
-
-
-def _gather(model: str, stream: IO[bytes]) -> None:
     path = Path(model).expanduser()
-    if model and path.is_dir():
-        _zip(stream, in_folder(path))
-    elif path.is_file():
-        _zip_from_file(stream, path)
-    elif not _HUB_NAME.fullmatch(model) or model.endswith(_SUFFIXES) or ".." in model or "--" in model:
-        raise InputError(f"there is no file or folder {model!r}, and it is not a Hugging Face name")
-    else:
-        from tuner.graph.frontends.hub import on_hub
+    with upload.open("wb") as stream:
+        if model and path.is_dir():
+            _zip(stream, in_folder(path))
+        elif path.is_file():
+            _zip_from_file(stream, path)
+        elif not _HUB_NAME.fullmatch(model) or model.endswith(_SUFFIXES) or ".." in model or "--" in model:
+            raise InputError(f"there is no file or folder {model!r}, and it is not a Hugging Face name")
+        else:
+            from tuner.graph.frontends.hub import on_hub
 
-        _zip(stream, on_hub(model))
+            _zip(stream, on_hub(model))
 
 
 def find_onnx(files: Files) -> str | None:
