@@ -86,6 +86,8 @@ class Space:
     """The knobs that choose an algorithm or a structure. The others choose its tiles."""
     reached: Callable[[Any, Lengths], Hashable] = lambda code, lengths: code
     """Of a code key, the part that segments of these lengths run."""
+    renamed: Callable[[Mapping[str, object]], Mapping[str, object]] = lambda given: given
+    """A user's knobs, with any of an earlier release in today's terms."""
 
     @property
     def default(self) -> Schedule:
@@ -187,7 +189,7 @@ class Space:
     def _choices(self, given: Mapping[str, object]) -> dict[str, KnobValue]:
         if not isinstance(given, Mapping):
             raise InputError(f"a schedule is an object of knobs and their values, not {type(given).__name__}")
-        knobs = self._all_knobs
+        knobs, given = self._all_knobs, self.renamed(given)
         for name in given:
             if name not in knobs:
                 raise InputError(f"there is no knob {name!r}: the knobs are {', '.join(k.name for k in self.knobs)}")

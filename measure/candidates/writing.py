@@ -18,7 +18,6 @@ from ragtune.runtime.arrays import Array
 from ragtune.runtime.bundle import merge_bundles, read_bundle
 from ragtune.runtime.target import Target
 from tuner.backends import get_backend
-from tuner.backends.gpu.nvrtc import check_architecture
 from tuner.ops import program_of
 from tuner.ops.ir import Program
 from tuner.ops.reference import reference_rows
@@ -47,7 +46,6 @@ _MOST_BATCH_BYTES = 4 << 30
 
 
 def cuda_target(architecture: str) -> Target:
-    check_architecture(architecture)
     shared = _SHARED_KIB.get(architecture, 99) << 10
     return Target(
         backend="cuda", arch="cuda", isa=architecture, model="nvidia", block_threads=1024, shared_bytes=shared

@@ -1,10 +1,8 @@
-"""GPU kernels in the test's own process: OpenCL on PoCL, and CUDA on the simulator in simulated_cuda/."""
+"""GPU kernels in the test's own process: OpenCL on PoCL, and CUDA in Triton's interpreter or on `GPU_UNDER_TEST`."""
 
 import functools
-import importlib.util
+import os
 import random
-import sys
-from pathlib import Path
 
 import numpy as np
 from cpus import assert_matches, inputs, operator
@@ -13,9 +11,11 @@ from ragtune import load
 from ragtune.runtime.arguments import Parameter
 from ragtune.runtime.executors.base import get_executor
 from tuner.backends import get_backend
+from tuner.backends.gpu.cuda.source import generate
 
 BACKEND = get_backend("opencl")
-SIMULATOR = Path(__file__).with_name("simulated_cuda")
+INTERPRETER = "cuda:interpreter"
+DEVICES = {"opencl": "opencl", "cuda": os.environ.get("GPU_UNDER_TEST", INTERPRETER)}
 
 
 def every_operator(**types):
@@ -31,19 +31,8 @@ def every_operator(**types):
     }
 
 
-@functools.cache
-def simulated_cupy():
-    """From now on, this process's CUDA device is the simulator."""
-    spec = importlib.util.spec_from_file_location("cupy", SIMULATOR / "cupy.py")
-    sys.modules["cupy"] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 def target(backend):
-    if backend == "cuda":
-        simulated_cupy()
-    return get_executor(backend).target(backend)
+    return get_executor(backend).target(DEVICES[backend])
 
 
 def schedule_for(op, backend, seed=None, **knobs):
@@ -51,14 +40,22 @@ def schedule_for(op, backend, seed=None, **knobs):
     return space.default if seed is None else space.sample(random.Random(seed))
 
 
+def built(op, schedule, device):
+    """The interpreter needs no machine code, which takes far longer to make."""
+    backend = get_backend(device.backend)
+    if device.is_emulated:
+        return backend.packaged(op, schedule, device, generate(backend.plan(op, schedule, device)), {})
+    return backend.build(op, schedule, device, 1)
+
+
 @functools.cache
 def bundle(op, backend, seed=None, **knobs):
-    return get_backend(backend).build(op, schedule_for(op, backend, seed, **knobs), target(backend), 1)
+    return built(op, schedule_for(op, backend, seed, **knobs), target(backend))
 
 
 @functools.cache
 def kernel(op, backend, seed=None, **knobs):
-    return load(bundle(op, backend, seed, **knobs), device=backend)
+    return load(bundle(op, backend, seed, **knobs), device=DEVICES[backend])
 
 
 def run(loaded, arrays):

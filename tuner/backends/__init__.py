@@ -11,8 +11,8 @@ __all__ = ["BACKENDS", "Backend", "backend_of", "get_backend", "model_devices"]
 
 BACKENDS = {
     "cpu": "tuner.backends.cpu.backend:CpuBackend",
-    "cuda": "tuner.backends.gpu.backend:CudaBackend",
-    "opencl": "tuner.backends.gpu.backend:OpenClBackend",
+    "cuda": "tuner.backends.gpu.cuda.backend:CudaBackend",
+    "opencl": "tuner.backends.gpu.opencl.backend:OpenClBackend",
     "fpga": "tuner.backends.fpga.backend:FpgaBackend",
 }
 

@@ -56,6 +56,8 @@ class Backend(ABC):
     """For messages, such as "GPU"."""
     generator_version = 1
     """Rises when a schedule's code changes, which makes stored times stale."""
+    compiler = "tvm"
+    """The module that `build` needs. A board loads it while it waits for work."""
     hosts_models = False
     """Whether it runs every kernel of a whole model."""
     accelerator: Accelerator | None = None
@@ -73,6 +75,10 @@ class Backend(ABC):
     @abstractmethod
     def local_target(self, device: str) -> Target:
         """This machine's device, named as for `--backend`. Raises InputError if it cannot be used here."""
+
+    def target_named(self, architecture: str) -> Target:
+        """To build for with no device at hand. Raises InputError for one that it does not know."""
+        raise InputError(f"this back end builds only for a {self.device_kind} that is at hand")
 
     @abstractmethod
     def space(self, operator: Operator, target: Target, threads: int) -> Space: ...

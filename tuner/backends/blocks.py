@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tuner.space import Knob
+
 Sizes = NDArray[np.float64]
 
 
@@ -26,3 +28,18 @@ def lengths_around(blocks: Iterable[int]) -> list[int]:
 def choices_up_to(choices: Sequence[int], size: float) -> tuple[int, ...]:
     """The choices that differ for this size: those below it, and the first that covers it."""
     return tuple(choices[: sum(choice < size for choice in choices) + 1])
+
+
+def sized_knob(name: str, choices: Sequence[int], size: float, wanted: int, text: str) -> Knob:
+    useful = choices_up_to(choices, size)
+    return Knob(name, useful, min(wanted, useful[-1]), text)
+
+
+def power_of_two_within(limit: float) -> int:
+    """The largest that does not pass the limit, or 1."""
+    return 1 << max(int(limit).bit_length() - 1, 0)
+
+
+def power_of_two_over(size: int) -> int:
+    """The smallest that holds this many."""
+    return 1 << max(size - 1, 0).bit_length()

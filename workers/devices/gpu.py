@@ -88,10 +88,3 @@ class OpenCl(Gpu):
 
 class Cuda(Gpu):
     api = CUDA
-
-    def probe(self, options: Options) -> Board:
-        from tuner.backends.gpu.nvrtc import check_architecture
-
-        board = super().probe(options)
-        check_architecture(board.target.isa)
-        return board

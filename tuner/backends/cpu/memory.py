@@ -82,7 +82,7 @@ def capped_sum(a: Int, b: Int) -> Int:
     return least(a + b, _TOO_LARGE)
 
 
-class Segment(storage.Segment):
+class Segment(storage.Segment[Value]):
     """One segment of the batch, or with `index` None the whole batch as one."""
 
     code: Code

@@ -53,7 +53,7 @@ class PageRun:
 
 
 @dataclass(frozen=True)
-class Scope(Terms):
+class Scope(Terms[Value]):
     """A term that is the same in every lane is a scalar."""
 
     code: Code

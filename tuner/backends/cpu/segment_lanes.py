@@ -137,7 +137,7 @@ class _Turn:
         return value
 
 
-class _LaneTerms(Terms):
+class _LaneTerms(Terms[Value]):
     """Terms with a lane for each segment and each value of these indices."""
 
     def __init__(self, batch: Segment, turn: _Turn, indices: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from tuner.backends.codegen.dialect import Dialect, extreme
 from tuner.backends.codegen.terms import QUOTIENT
-from tuner.backends.codegen.tir import Value, compare, select, value_of
+from tuner.backends.codegen.tir import Value, compare, position, select, value_of
 from tuner.backends.cpu import wide_math
 from tuner.backends.cpu.isa import Isa
 from tuner.backends.cpu.llvm import Code, call, clamp, greatest, intrinsic, least, multiply_add, polynomial
@@ -42,8 +42,10 @@ ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 
 
 @functools.cache
-def dialect_of(isa: Isa) -> Dialect:
+def dialect_of(isa: Isa) -> Dialect[Value]:
     return Dialect(
+        position=position,
+        compare=compare,
         position_kind="int64",
         integer_kind=lambda term: "int64",
         constant=lambda number: value_of(as_float32(number)),
@@ -128,7 +130,7 @@ def fold_rows(code: Code, x: Value, width: int, neutral: float, merge: Callable[
     return x
 
 
-larger, smaller = (functools.partial(extreme, select, op) for op in ("max", "min"))
+larger, smaller = (functools.partial(extreme, select, compare, op) for op in ("max", "min"))
 
 
 def divide(code: Code, x: Value, y: Value) -> Value:

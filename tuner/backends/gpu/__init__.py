@@ -1,1 +1,1 @@
-"""The GPU back end: one lowering, for CUDA and OpenCL. The target says which."""
+"""What the two GPU back ends share: the loop nest, the layout in memory, and the counting of work."""

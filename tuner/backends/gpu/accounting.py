@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ragtune.runtime.target import Target
 from tuner.backends.blocks import Sizes, round_each_up
-from tuner.backends.gpu.nodes import BlockDot, Kernel, SharedLoad, SortedScatter, Team
-from tuner.backends.gpu.plan import Plan
+from tuner.backends.gpu.nodes import BlockLoad, BlockProduct, GpuKernel, SortedScatter
+from tuner.backends.gpu.plan import Kernel, Plan
 from tuner.lowering.algebra import evaluate, is_index_arithmetic
 from tuner.lowering.band import FIRST_ROW, LAST_ROW, START, STOP, band_of
 from tuner.lowering.stages import Stage
@@ -19,6 +21,9 @@ from tuner.ops.ir import SEGMENT, Expr, Index, Length, free_indices
 from tuner.ops.samples import Lengths
 
 _SAMPLED_ROWS = 16
+_MOST_SEGMENTS = 512
+_REGISTER_FILE, RESIDENT_THREADS = 1 << 16, 2048
+"""Of one multiprocessor, on every NVIDIA GPU for servers. Elsewhere the occupancy is only a guide."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +41,10 @@ class KernelWork:
     """The most that one block computes."""
 
 
-def work_of(plan: Plan, lengths: Lengths) -> list[KernelWork]:
-    return [_Counter(plan, kernel, lengths).work() for kernel in plan.kernels]
-
-
-class _Counter:
+class Counter(ABC):
     """Every array has an entry for each segment."""
 
-    def __init__(self, plan: Plan, kernel: Kernel, lengths: Lengths) -> None:
+    def __init__(self, plan: Plan[GpuKernel], kernel: GpuKernel, lengths: Lengths) -> None:
         self.dims, self.kernel = plan.symbols.dims, kernel
         whole = kernel.group.over_tokens
         self.lengths = {
@@ -63,8 +64,9 @@ class _Counter:
         if self.kernel.scatter:
             return self._scatter(self.kernel.scatter)
         useful, computed, loaded, turns = sum(map(self._stage, find(self.kernel.body, TiledStage)), np.zeros((4, 1)))
+        useful, computed, loaded, turns = (each / self.kernel.parts for each in (useful, computed, loaded, turns))
         return KernelWork(
-            multiplies=bool(find(self.kernel.body, BlockDot)),
+            multiplies=bool(find(self.kernel.body, BlockProduct)),
             blocks=float(self.blocks.sum()),
             useful=float(useful.sum()),
             computed=float(computed.sum()),
@@ -91,20 +93,14 @@ class _Counter:
 
     def _stage(self, tiled: TiledStage) -> Sizes:
         """Four rows: what is useful, computed and loaded, and the turns."""
-        teams = find(tiled.body, Team)
-        return np.array(self._loops(tiled.stage, teams[0]) if teams else self._tiles(tiled.body))
+        return np.array(self._tiles(tiled.body) if find(tiled.body, BlockProduct) else self.loops(tiled))
 
-    def _loops(self, stage: Stage, team: Team) -> list[Sizes]:
-        chunks, threads = self.kernel.chunks, self.kernel.threads
-        piece = self.volume(i for i in stage.target.dims if i in stage.indices and i not in chunks) * math.prod(
-            chunks.values()
-        )
-        steps = np.ceil(self.volume(stage.reduced) / (team.size * team.width / team.results))
-        turns = self.blocks * np.ceil(piece / team.results / (threads / team.size)) * steps
-        useful = self.volume(stage.indices)
-        if any(self.dims[index].upto for index in stage.target.dims):
-            useful = useful / 2
-        return [useful, turns * threads * team.width, useful * len(set(stage.reads)), turns]
+    @abstractmethod
+    def loops(self, tiled: TiledStage) -> list[Sizes]:
+        """As `_stage`, for plain loops or a rank."""
+
+    def useful(self, stage: Stage) -> Sizes:
+        return self.volume(stage.indices) / (2 if any(self.dims[index].upto for index in stage.target.dims) else 1)
 
     def _tiles(self, nodes: Sequence[Node]) -> list[Sizes]:
         (row, rows), *outer, _ = self.kernel.sizes
@@ -117,11 +113,11 @@ class _Counter:
         useful, computed, loaded = np.zeros((3, len(self.ones)))
         for node, around in walk(nodes):
             runs = math.prod((turns[loop.index] for loop in around if isinstance(loop, Loop)), start=self.blocks)
-            if isinstance(node, BlockDot):
+            if isinstance(node, BlockProduct):
                 columns, depth = (needed.get(i, self.extent(i)) for i in (node.columns.index, node.columns.depth))
                 useful += all_rows * columns * depth
-                computed += runs * node.tile.rows * node.tile.columns * node.depth
-            elif isinstance(node, SharedLoad) and around:
+                computed += runs * node.height * node.width * node.depth
+            elif isinstance(node, BlockLoad) and around:
                 loaded += runs * node.count * node.depth
         return [useful, computed, loaded, self.blocks * turns[loops[0].index]]
 
@@ -143,3 +139,34 @@ class _Counter:
             start, stop = (np.nan_to_num(evaluate(edge, values) + 0 * first) for edge in (band.start, band.stop))
         steps: Sizes = np.maximum(round_each_up(stop, block) - start // block * block, 0).mean(axis=1)
         return steps
+
+
+def work_features(
+    plan: Plan[Kernel], counter: type[Counter], batches: Sequence[Lengths]
+) -> tuple[dict[str, float], Kernel]:
+    """The cost model's features that any GPU has, and the kernel that computes the most."""
+    samples = [{name: each[:_MOST_SEGMENTS] for name, each in lengths.items()} for lengths in batches]
+    by_kernel = [[counter(plan, kernel, lengths).work() for lengths in samples] for kernel in plan.kernels]
+
+    def total(name: str) -> float:
+        return max(sum(getattr(work, name) for works in by_kernel for work in works) / len(samples), 1.0)
+
+    features = {
+        "log_work": math.log2(total("useful")),
+        "log_blocks": math.log2(total("blocks")),
+        "log_turns": math.log2(total("turns")),
+        "issued_share": total("computed") / total("useful"),
+        "loaded_share": total("loaded") / total("useful"),
+        "longest_block_share": total("longest") / total("computed"),
+        "launches": len(plan.kernels) + 2 * len(plan.scatters) + plan.has_prelude,
+        "sorts": plan.sorts,
+        "over_tokens": any(each.group.over_tokens for each in plan.kernels),
+    }
+    heaviest, _ = max(zip(plan.kernels, by_kernel, strict=True), key=lambda pair: sum(w.computed for w in pair[1]))
+    return features, heaviest
+
+
+def resident_blocks(threads: int, registers: int, shared_bytes: int, target: Target) -> int:
+    """How many fit on one multiprocessor at once."""
+    by_memory = target.shared_bytes // max(shared_bytes, 1)
+    return min(RESIDENT_THREADS // threads, _REGISTER_FILE // (threads * registers), by_memory)

@@ -1,12 +1,10 @@
-"""Integers in C, where a signed overflow is undefined. A compiler that met one could drop the test of a subscript."""
+"""How wide an integer term can get. A GPU counts in 32 bits where it can."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from ragtune.runtime.executors.gpu.plan import MAX_EXTENT
-from tuner.backends.codegen.tir import Value, position
 from tuner.ops.ir import LARGEST_WHOLE, Apply, Expr, Number, Read, is_condition
 
 
@@ -32,13 +30,3 @@ def _magnitude(expr: Expr) -> float:
     if expr.op == "*":
         return max(math.prod(sizes), *sizes)
     return sum(sizes) if expr.op in ("+", "-") else max(sizes)
-
-
-def wrapping(arithmetic: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
-    """Of two int64."""
-    return arithmetic(x.cast("uint64"), y.cast("uint64")).cast("int64")
-
-
-def lowest() -> Value:
-    """C has no literal for it."""
-    return position(1 - 2**63, "int64") - 1

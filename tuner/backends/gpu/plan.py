@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
+from ragtune.runtime.executors.gpu.plan import Extent
 from ragtune.runtime.target import Target
-from tuner.backends.gpu.nodes import Kernel, SortedScatter, Team
+from tuner.backends.gpu.nodes import GpuKernel, SortedScatter
 from tuner.backends.gpu.storage import DeviceStorage
 from tuner.lowering import tiles
+from tuner.lowering.algebra import extent_of
 from tuner.lowering.definitions import Symbols
 from tuner.lowering.stages import Stage
 
 MOST_SORTED = 1024
 """Segments that the prelude sorts. Past that, blocks so outnumber multiprocessors that their order matters little."""
+Kernel = TypeVar("Kernel", bound=GpuKernel, covariant=True)
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Generic[Kernel]):
     kernels: tuple[Kernel, ...]
     sorts: bool
     """Whether the first blocks take the longest segments."""
@@ -43,24 +48,26 @@ class Plan:
         spanned = {*map(self.storage.area, names), *(self.storage.area_of(s.entry_indices) for s in self.scatters)}
         areas = sorted(area for area in spanned if len(area) > 1)
         ragged = [kernel for kernel in self.kernels if any(map(self._is_ragged, kernel.chunks))]
-        return [*areas, *(kernel for kernel in ragged if not kernel.group.over_tokens)]
+        return [*areas, *(kernel for kernel in ragged if not kernel.group.over_tokens and not kernel.maps_blocks_alone)]
 
     @property
     def has_prelude(self) -> bool:
         return self.sorts or bool(self.tables)
+
+    def extents(self, indices: Iterable[str]) -> tuple[Extent, ...]:
+        """As a launch plan names them."""
+        return tuple(extent_of(self.symbols.dims[index]) for index in indices)
+
+    @property
+    def entries(self) -> dict[str, tuple[Extent, ...]]:
+        return {each.stage.target.name: self.extents(each.entry_indices) for each in self.scatters}
 
     def _is_ragged(self, index: str) -> bool:
         return self.symbols.dims[index].ragged
 
     def boundaries(self) -> set[int]:
         """The lengths at which a ragged loop starts another piece or another turn."""
-        steps = [each for kernel in self.kernels for each in kernel.sizes]
-        steps += [(loop.index, loop.block) for loop in tiles.find(self.kernels, tiles.Loop)]
-        steps += [(team.reduction.index, team.size) for team in tiles.find(self.kernels, Team) if team.reduction]
-        for kernel in self.kernels:
-            if kernel.scatter:
-                steps += [(index, kernel.threads) for index in kernel.scatter.entry_indices]
-        return {size for index, size in steps if self._is_ragged(index)}
+        return {size for kernel in self.kernels for index, size in kernel.steps() if self._is_ragged(index)}
 
     def describe(self) -> str:
         prelude = f"prelude: map blocks to segments{', longest first' if self.sorts else ''}\n"

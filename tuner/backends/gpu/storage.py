@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from tuner.lowering.algebra import reads, subscript_reads
 from tuner.lowering.definitions import Symbols
-from tuner.lowering.stages import TOTAL
-from tuner.ops.ir import Dim, Expr, Index, Read, free_indices
+from tuner.lowering.stages import TOTAL, Scattering
+from tuner.ops.ir import Dim, Expr, Index, Read, Reduce, free_indices
 
 
 def elements_a_word(dtype: str) -> int:
@@ -20,6 +20,8 @@ def elements_a_word(dtype: str) -> int:
 @dataclass(frozen=True)
 class DeviceStorage:
     symbols: Symbols
+    narrow: frozenset[str] = frozenset()
+    """The intermediates that keep their own types."""
 
     def order(self, name: str) -> list[int]:
         """A tensor's axes, outermost first. An intermediate with one ragged axis is packed, as tokens are."""
@@ -41,9 +43,9 @@ class DeviceStorage:
         return tuple(sorted(filter(None, (self.symbols.dims[index].offsets for index in indices))))
 
     def dtype(self, name: str) -> str:
-        """An intermediate's elements are whole words."""
+        """Any other intermediate's elements are whole words."""
         dtype = self.symbols.tensors[name].dtype
-        if self.symbols.is_argument(name) or dtype == "int64":
+        if self.symbols.is_argument(name) or name in self.narrow or dtype == "int64":
             return dtype
         return "int32" if dtype == "bool" else "float32"
 
@@ -59,11 +61,25 @@ class DeviceStorage:
     def bounds(self, read: Read) -> Expr | None:
         return self.symbols.bounds(read, self.unproven)
 
+    def scatter_lanes(self, stage: Scattering) -> tuple[str, ...]:
+        """The indices that are subscripts as they stand, and so need no sorting."""
+        subscripts, unproven, lanes = stage.scatter.subscripts, self.unproven(stage.element), []
+        for at, subscript in enumerate(subscripts):
+            if isinstance(subscript, Index) and subscript.name in stage.indices and at not in unproven:
+                uses = sum(subscript.name in free_indices(each) for each in subscripts)
+                if uses == 1 and not self.symbols.dims[subscript.name].ragged:
+                    lanes.append(subscript.name)
+        return tuple(lanes)
+
     def runs_along(self, index: str, *terms: Expr) -> int:
         """How many of the terms' reads find the index's next value close by. A gather's indices count for none."""
         indices = {read for term in terms for read in subscript_reads(term)}
         found = [read for read in reads(*terms) if read != TOTAL and read.subscripts and read not in indices]
         return sum(index in free_indices(read.subscripts[self.order(read.tensor)[-1]]) for read in found)
+
+    def follows_memory(self, reduction: Reduce, inner: str) -> bool:
+        """More than the results' innermost index does."""
+        return self.runs_along(reduction.index, reduction.term) > self.runs_along(inner, reduction.term)
 
     def width(self, index: str, *multiples: int) -> int:
         """The most lanes, a power of two, that divide the index's size and each of these."""

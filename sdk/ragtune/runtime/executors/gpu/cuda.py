@@ -6,6 +6,7 @@ Nothing here may make CuPy compile, as `RawModule` and `ndarray.copy` do: it wou
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,12 +17,13 @@ import numpy as np
 
 from ragtune.errors import BundleError, InputError, RagtuneError
 from ragtune.runtime.arrays import Array, dtype_named, is_torch
-from ragtune.runtime.executors.gpu.device import Facts, GpuTensor
+from ragtune.runtime.executors.gpu.device import Facts, GpuTensor, repeated_timer
 from ragtune.runtime.executors.gpu.dlpack import CUDA_DEVICE_TYPES, read_capsule
 from ragtune.runtime.executors.gpu.plan import GpuImage, Launch
 
 _FAULTS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError, MemoryError)
 _SHARED_WITHOUT_ASKING = 48 << 10
+_LIMITS = ("maxThreadsPerBlock", "sharedMemPerBlockOptin", "totalGlobalMem", "multiProcessorCount")
 _LEGACY_STREAM = 1
 """DLPack's number for the stream whose address is 0."""
 
@@ -47,26 +49,28 @@ class _ForeignStream:
 class CudaDevice:
     def __init__(self, index: int) -> None:
         self.index, found = index, cupy.cuda.runtime.getDeviceProperties(index)
-        limits = (found[name] for name in ("maxThreadsPerBlock", "sharedMemPerBlockOptin", "totalGlobalMem"))
+        limits = (found[name] for name in _LIMITS)
         self.facts = Facts(found["name"].decode(), f"sm_{found['major']}{found['minor']}", *limits)
+        self.stream = self.new_stream()
+
+    def new_stream(self) -> Any:
         with self.queue():
-            self.stream = cupy.cuda.Stream(non_blocking=True)
+            return cupy.cuda.Stream(non_blocking=True)
 
     def holds(self, value: Any) -> bool:
         return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in CUDA_DEVICE_TYPES
 
     def load(self, image: GpuImage) -> Mapping[str, Any]:
-        """The stored machine code if the driver takes it. Otherwise the source is compiled for this GPU."""
+        """The stored machine code if the driver takes it. Otherwise the driver compiles the PTX for this GPU."""
+        launches = image.plan.launches
         with self.queue():
-            # It is unloaded with its last function. A `RawModule` would stay in CuPy's cache for good.
-            module = cupy.cuda.Module()
-            try:
-                module.load(image.cubin)
-                return _functions(module, image)
-            except cupy.cuda.driver.CUDADriverError:
-                module = cupy.cuda.Module()
-                module.load(machine_code(image.source, self.facts.isa))
-                return _functions(module, image)
+            if not image.compiled:
+                return _functions(image.cubin, lambda: machine_code(image.source, self.facts.isa), launches)
+            functions: dict[str, Any] = {}
+            for launch in launches:
+                own = image.compiled[launch.kernel]
+                functions |= _functions(own.cubin, own.ptx.encode, [launch])
+            return functions
 
     @contextlib.contextmanager
     def queue(self, stream: Any = None, example: Any = None) -> Iterator[CudaQueue]:
@@ -85,7 +89,7 @@ class CudaDevice:
 
 
 def machine_code(source: str, architecture: str) -> bytes:
-    """By NVRTC alone."""
+    """Of release 0.1.0's CUDA C++, by NVRTC alone."""
     nvrtc = cupy.cuda.nvrtc
     try:
         program = nvrtc.createProgram(source, "kernel.cu", (), ())
@@ -98,10 +102,20 @@ def machine_code(source: str, architecture: str) -> bytes:
         raise BundleError(f"the bundle's source does not compile for {architecture}: {error}") from None
 
 
-def _functions(module: Any, image: GpuImage) -> dict[str, Any]:
+def _functions(cubin: bytes, otherwise: Callable[[], bytes], launches: Sequence[Launch]) -> dict[str, Any]:
     driver = cupy.cuda.driver
-    functions = {launch.kernel: module.get_function(launch.kernel) for launch in image.plan.launches}
-    for launch in image.plan.launches:
+
+    def loaded(code: bytes) -> dict[str, Any]:
+        # It is unloaded with its last function. A `RawModule` would stay in CuPy's cache for good.
+        module = cupy.cuda.Module()
+        module.load(code)
+        return {launch.kernel: module.get_function(launch.kernel) for launch in launches}
+
+    try:
+        functions = loaded(cubin)
+    except driver.CUDADriverError:
+        functions = loaded(otherwise())
+    for launch in launches:
         if launch.shared_bytes > _SHARED_WITHOUT_ASKING:
             limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             driver.funcSetAttribute(functions[launch.kernel].ptr, limit, launch.shared_bytes)
@@ -159,6 +173,13 @@ class CudaQueue:
         if tensor.nbytes:
             self._bytes(tensor).get(stream=self._stream, out=values.reshape(-1).view(np.uint8))
 
+    def write(self, tensor: GpuTensor, values: Array) -> None:
+        if values.nbytes:
+            self._bytes(tensor)[: values.nbytes].set(values.flatten().view(np.uint8), stream=self._stream)
+
+    def wait(self) -> None:
+        self._stream.synchronize()
+
     def copy(self, tensor: GpuTensor) -> GpuTensor:
         copied = cupy.empty(tensor.nbytes, "uint8")
         if tensor.nbytes:
@@ -176,21 +197,32 @@ class CudaQueue:
     def launch(self, function: Any, launch: Launch, blocks: int, arguments: Sequence[Any]) -> None:
         function((blocks,), (launch.threads,), tuple(arguments), shared_mem=launch.shared_bytes)
 
-    def timer(self, enqueue: Callable[[], None]) -> Callable[[], float]:
-        """The launches are replayed as a graph, or the gaps that Python leaves between them would be timed too."""
-        index, stream = self._index, self._stream
-        stream.begin_capture()
+    def recorded(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """As a CUDA graph."""
+        self._stream.begin_capture()
         try:
             enqueue()
         finally:
-            graph = stream.end_capture()
+            graph = self._stream.end_capture()
+        return functools.partial(graph.launch, self._stream)
+
+    def timer(self, enqueue: Callable[[], None]) -> Callable[[], float]:
+        """The launches are replayed as a graph, or the gaps that Python leaves between them would be timed too."""
+        return repeated_timer(functools.partial(self._timer, enqueue))
+
+    def _timer(self, enqueue: Callable[[], None], repeats: int) -> Callable[[], float]:
+        def repeatedly() -> None:
+            for _ in range(repeats):
+                enqueue()
+
+        index, stream, replay = self._index, self._stream, self.recorded(repeatedly)
         start, end = cupy.cuda.Event(), cupy.cuda.Event()
 
         def seconds() -> float:
             with cupy.cuda.Device(index):
-                graph.launch(stream)  # the warm-up, behind which the timed run waits ready
+                replay()  # the warm-up, behind which the timed run waits ready
                 start.record(stream)
-                graph.launch(stream)
+                replay()
                 end.record(stream)
                 end.synchronize()
                 return float(cupy.cuda.get_elapsed_time(start, end)) / 1e3

@@ -16,6 +16,7 @@ from ragtune.runtime.arrays import Array
 from ragtune.runtime.executors.gpu.plan import GpuImage, Launch
 
 ITEM_BYTES = {"bool": 1, "int8": 1, "uint8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "int64": 8}
+_SHORTEST_TIMED, _MOST_REPEATS = 3e-4, 32
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,12 @@ class Facts:
     block_threads: int
     shared_bytes: int
     memory_bytes: int
+    processors: int
+
+
+def generation_of(isa: str) -> int:
+    """90 for `sm_90`, and 0 for what is not NVIDIA's."""
+    return int(isa[3:]) if isa.startswith("sm_") and isa[3:].isdecimal() else 0
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ class GpuTensor:
 
 
 class Queue(Protocol):
-    """A stream of work, done in order. Only `download`, `copy` and a timer wait for it."""
+    """A stream of work, done in order. Only `download`, `copy`, `wait` and a timer wait for it."""
 
     def view(self, name: str, value: Any) -> GpuTensor:
         """The same memory as a user's array, which `GpuDevice.holds`."""
@@ -64,7 +71,12 @@ class Queue(Protocol):
     def upload(self, values: Array) -> GpuTensor:
         """The values are dense, and may change once this returns."""
 
+    def write(self, tensor: GpuTensor, values: Array) -> None:
+        """As `upload`, into the start of memory that is there."""
+
     def download(self, tensor: GpuTensor, values: Array) -> None: ...
+
+    def wait(self) -> None: ...
 
     def copy(self, tensor: GpuTensor) -> GpuTensor:
         """Any queue may use the copy."""
@@ -74,6 +86,9 @@ class Queue(Protocol):
 
     def launch(self, function: Any, launch: Launch, blocks: int, arguments: Sequence[Any]) -> None: ...
 
+    def recorded(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """A function that makes these launches on this queue, in the quickest way that the device has."""
+
     def timer(self, enqueue: Callable[[], None]) -> Callable[[], float]:
         """A function that runs these launches and gives their seconds, by the device's events."""
 
@@ -82,6 +97,8 @@ class GpuDevice(Protocol):
     facts: Facts
     stream: Any
     """A stream of ours, on which launches can be timed."""
+
+    def new_stream(self) -> Any: ...
 
     def holds(self, value: Any) -> bool:
         """Whether this is an array in the memory of a device of this kind."""
@@ -99,28 +116,40 @@ class GpuApi:
     """Of its back end, and of its module here."""
     library: str
     needs: str
-
-    def index(self, device: str) -> int:
-        found = re.fullmatch(f"{self.name}(?::([0-9]{{1,4}}))?", device)
-        if not found:
-            raise InputError(f"device must be a GPU such as '{self.name}:0', not {device!r}")
-        return int(found[1] or 0)
+    stand_in: str | None = None
+    """The name of a device that only emulates one, and of its module here."""
 
     def open(self, device: str) -> GpuDevice:
         """Raises an InputError that says what is missing."""
-        return _open(self, self.index(device))
+        if self.stand_in and device == f"{self.name}:{self.stand_in}":
+            return _open(self.stand_in, 0)
+        found = re.fullmatch(f"{self.name}(?::([0-9]{{1,4}}))?", device)
+        if not found:
+            raise InputError(f"device must be a GPU such as '{self.name}:0', not {device!r}")
+        try:
+            importlib.import_module(self.library)
+        except ImportError as error:
+            missing = f"{self.library} cannot be imported ({str(error).strip().splitlines()[0]})"
+            advice = f"On a machine with {self.needs}, install ragtune or ragtune-runtime with the extra [{self.name}]"
+            raise InputError(f"there is no {self.name} device here: {missing}. {advice}") from None
+        return _open(self.name, int(found[1] or 0))
 
 
-CUDA, OPENCL = GpuApi("cuda", "cupy", "an NVIDIA GPU"), GpuApi("opencl", "pyopencl", "an OpenCL driver")
+CUDA = GpuApi("cuda", "cupy", "an NVIDIA GPU", "interpreter")
+OPENCL = GpuApi("opencl", "pyopencl", "an OpenCL driver")
 
 
 @functools.cache
-def _open(api: GpuApi, index: int) -> GpuDevice:
-    try:
-        importlib.import_module(api.library)
-    except ImportError as error:
-        missing = f"{api.library} cannot be imported ({str(error).strip().splitlines()[0]})"
-        advice = f"On a machine with {api.needs}, install ragtune or ragtune-runtime with the extra [{api.name}]"
-        raise InputError(f"there is no {api.name} device here: {missing}. {advice}") from None
-    device: GpuDevice = importlib.import_module(f"{__package__}.{api.name}").open_device(index)
+def _open(module: str, index: int) -> GpuDevice:
+    device: GpuDevice = importlib.import_module(f"{__package__}.{module}").open_device(index)
     return device
+
+
+def repeated_timer(timer_of: Callable[[int], Callable[[], float]]) -> Callable[[], float]:
+    """The seconds of one run, from a timer of so many. Starting a graph takes as long as a small kernel does."""
+    once = timer_of(1)
+    repeats = min(int(_SHORTEST_TIMED / max(once(), _SHORTEST_TIMED / _MOST_REPEATS)), _MOST_REPEATS)
+    if repeats < 2:
+        return once
+    several = timer_of(repeats)
+    return lambda: several() / repeats

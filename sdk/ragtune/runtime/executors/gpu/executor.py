@@ -19,9 +19,9 @@ from ragtune.runtime.arguments import Batch, Parameter, Shape
 from ragtune.runtime.arrays import Array, dense, dtype_named
 from ragtune.runtime.bundle import Bundle
 from ragtune.runtime.executors.base import Executable, Executor
-from ragtune.runtime.executors.gpu.device import CUDA, OPENCL, GpuApi, GpuDevice, GpuTensor, Queue
+from ragtune.runtime.executors.gpu.device import CUDA, OPENCL, GpuApi, GpuDevice, GpuTensor, Queue, generation_of
 from ragtune.runtime.executors.gpu.plan import GpuImage
-from ragtune.runtime.executors.gpu.runner import GpuRunner, check_tensor
+from ragtune.runtime.executors.gpu.runner import GpuRunner, Memory, check_tensor
 from ragtune.runtime.manifest import Library, Signature
 from ragtune.runtime.target import Target
 
@@ -29,9 +29,9 @@ from ragtune.runtime.target import Target
 class GpuExecutor(Executor):
     title, suffix = "a GPU", "json"
 
-    def __init__(self, api: GpuApi, source_name: str, **baseline: Any) -> None:
+    def __init__(self, api: GpuApi, source_name: str, format_version: int, **baseline: Any) -> None:
         self.name, self.device_hint = api.name, f"{api.name}:0"
-        self.open_device, self.index = api.open, api.index
+        self.open_device, self.format_version = api.open, format_version
         self._source_name, self._baseline = source_name, Target(backend=api.name, arch=api.name, **baseline)
 
     def target(self, device: str) -> Target:
@@ -49,12 +49,19 @@ class GpuExecutor(Executor):
     def source_files(self, bundle: Bundle, library: Library) -> dict[str, bytes]:
         image = GpuImage.from_bytes(bundle.binaries[library.digest])
         launch = json.dumps(bundle.describe(library) | image.plan.to_json(), indent=1)
-        return {self._source_name: image.source.encode(), "launch.json": launch.encode()}
+        files = {f"{name}.ptx": each.ptx.encode() for name, each in image.compiled.items()}
+        source = "kernel.cu" if image.cubin else self._source_name
+        return {source: image.source.encode(), **files, "launch.json": launch.encode()}
 
     def runs(self, bundle: Bundle, library: Library, here: Target) -> bool:
         if not super().runs(bundle, library, here) or _generation(library.target) > _generation(here):
             return False
-        launches = GpuImage.from_bytes(bundle.binaries[library.digest]).plan.launches
+        image = GpuImage.from_bytes(bundle.binaries[library.digest])
+        # PTX with an architecture's own instructions, such as Hopper's wgmma, runs on no later one.
+        is_tied = any(f".target {library.target.isa}a" in each.ptx for each in image.compiled.values())
+        if is_tied and library.target.isa != here.isa:
+            return False
+        launches = image.plan.launches
         return all(each.threads <= here.block_threads and each.shared_bytes <= here.shared_bytes for each in launches)
 
     def _rank(self, library: Library, here: Target, threads: int | None) -> tuple[int, ...]:
@@ -67,7 +74,7 @@ class GpuExecutor(Executor):
 
 
 def _generation(target: Target) -> int:
-    return int(target.isa[3:]) if target.isa.startswith("sm_") and target.isa[3:].isdecimal() else 0
+    return generation_of(target.isa)
 
 
 class GpuExecutable(Executable):
@@ -81,6 +88,7 @@ class GpuExecutable(Executable):
         """The bound inputs, on the device."""
         self.viewed: dict[str, tuple[Any, Shape]] = {}
         """Those that are still the caller's own arrays, with their shapes as they were bound."""
+        self.packed: Memory | None = None
 
     @contextlib.contextmanager
     def session(self, arguments: Mapping[str, Any], outs: Sequence[Any], stream: Any) -> Iterator[GpuSession]:
@@ -95,7 +103,7 @@ class GpuExecutable(Executable):
         with self.device.queue(self.stream) as queue:
             tensors = {each.name: queue.upload(arrays[each.name]) for each in self.signature.inputs}
             batch = self.runner.batch(arrays, {name: tensor.shape for name, tensor in tensors.items()})
-            return self.runner.prepare(queue, batch, tensors, {}).timer()
+            return self.runner.prepare(queue, batch, tensors, {}, packed=self.runner.pack(queue, tensors)).timer()
 
 
 class GpuSession:
@@ -139,12 +147,17 @@ class GpuSession:
             bound.resident[name] = self._queue.copy(tensor)
             if argument.index_into and not isinstance(given, GpuTensor):
                 bound.constants[name] = np.array(given)
+        runner, there = bound.runner, bound.resident | self._views(bound)
+        if runner.packs and bound.packed is None and runner.packs <= there.keys():
+            bound.packed = runner.pack(self._queue, there)
+            # What nothing reads any more leaves the device's memory.
+            bound.resident = {name: each for name, each in bound.resident.items() if name in runner.reads}
         return bound
 
-    def _views(self) -> dict[str, GpuTensor]:
+    def _views(self, executable: GpuExecutable) -> dict[str, GpuTensor]:
         """They are viewed again for each call, which then waits for whatever is still writing them."""
         tensors = {}
-        for name, (value, shape) in self._executable.viewed.items():
+        for name, (value, shape) in executable.viewed.items():
             tensors[name] = self._queue.view(name, value)
             if tensors[name].shape != shape:
                 raise InputError(f"{name} was bound with shape {list(shape)}, and now has {list(tensors[name].shape)}")
@@ -154,11 +167,12 @@ class GpuSession:
         self, batch: Batch, inputs: Mapping[str, GpuTensor | Array], outs: Sequence[GpuTensor | Array | None]
     ) -> Sequence[Any]:
         tensors = {name: self._on_device(each) for name, each in inputs.items()} | self._executable.resident
-        tensors |= self._views()
+        tensors |= self._views(self._executable)
         outputs = self._executable.signature.outputs
         outs = outs or [None] * len(outputs)
         in_place = [self._destination(out, output.updated) for out, output in zip(outs, outputs, strict=True)]
-        call = self._executable.runner.prepare(self._queue, batch, tensors, self._offsets, *in_place)
+        runner, packed = self._executable.runner, self._executable.packed
+        call = runner.prepare(self._queue, batch, tensors, self._offsets, *in_place, packed=packed)
         call.enqueue()
         return [self._delivered(result, out) for result, out in zip(call.results, outs, strict=True)]
 
@@ -182,5 +196,5 @@ class GpuSession:
         return values
 
 
-CUDA_EXECUTOR = GpuExecutor(CUDA, "kernel.cu", isa="sm_75", block_threads=1024, shared_bytes=48 << 10)
-OPENCL_EXECUTOR = GpuExecutor(OPENCL, "kernel.cl", isa="opencl", block_threads=64, shared_bytes=32 << 10)
+CUDA_EXECUTOR = GpuExecutor(CUDA, "kernel.py", 3, isa="sm_75", block_threads=1024, shared_bytes=48 << 10)
+OPENCL_EXECUTOR = GpuExecutor(OPENCL, "kernel.cl", 2, isa="opencl", block_threads=64, shared_bytes=32 << 10)

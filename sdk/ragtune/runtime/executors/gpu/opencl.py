@@ -43,8 +43,12 @@ class OpenclDevice:
         self._index, self._device = index, device
         isa = "opencl-cpu" if device.type & cl.device_type.CPU else "opencl-gpu"
         threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
-        self.facts = Facts(device.name.strip(), isa, threads, device.local_mem_size, device.global_mem_size)
+        sizes = device.local_mem_size, device.global_mem_size, device.max_compute_units
+        self.facts = Facts(device.name.strip(), isa, threads, *sizes)
         self.stream = cl.CommandQueue(cl.Context([device]), properties=cl.command_queue_properties.PROFILING_ENABLE)
+
+    def new_stream(self) -> Any:
+        return cl.CommandQueue(self.stream.context, properties=self.stream.properties)
 
     def holds(self, value: Any) -> bool:
         return isinstance(value, pyopencl.array.Array)
@@ -87,6 +91,7 @@ class OpenclQueue:
     def __init__(self, queue: Any) -> None:
         self._queue = queue
         self._events: list[Any] = []
+        """Of the first launch since this was cleared, and of the latest."""
 
     def view(self, name: str, value: Any) -> GpuTensor:
         if value.context != self._queue.context:
@@ -122,6 +127,13 @@ class OpenclQueue:
         if tensor.nbytes:
             cl.enqueue_copy(self._queue, values.reshape(-1).view(np.uint8), tensor.handle)
 
+    def write(self, tensor: GpuTensor, values: Array) -> None:
+        if values.nbytes:
+            cl.enqueue_copy(self._queue, tensor.handle, values.reshape(-1).view(np.uint8))
+
+    def wait(self) -> None:
+        self._queue.finish()
+
     def copy(self, tensor: GpuTensor) -> GpuTensor:
         copied = self.allocate(tensor.shape, tensor.dtype)
         if tensor.nbytes:
@@ -136,7 +148,10 @@ class OpenclQueue:
         with _SETTING_ARGUMENTS:
             function.set_args(*arguments)
             grid = (blocks * launch.threads,), (launch.threads,)
-            self._events.append(cl.enqueue_nd_range_kernel(self._queue, function, *grid))
+            self._events[1:] = [cl.enqueue_nd_range_kernel(self._queue, function, *grid)]
+
+    def recorded(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        return enqueue
 
     def timer(self, enqueue: Callable[[], None]) -> Callable[[], float]:
         """From the first kernel's start to the last one's end. They are held back until all are enqueued."""

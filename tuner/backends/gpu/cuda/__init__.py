@@ -1,0 +1,1 @@
+"""CUDA: each block's work is printed as Triton, whose compiler shares it among threads. Nothing here loads TVM."""
