@@ -13,7 +13,7 @@ MISSING = $(foreach pair,$(TEST_PROGRAMS),\
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: chaos install demo lint test test-full test-programs
+.PHONY: chaos gpu-kit install demo lint test test-full test-programs
 
 install: .venv/installed
 
@@ -47,6 +47,10 @@ test: lint test-programs
 
 test-full: lint test-programs
 	$(PYTEST) -m 'full or not full'
+
+# LENGTHS may name a folder of length files.
+gpu-kit: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu_kit build/gpu-kit $(if $(LENGTHS),--lengths '$(LENGTHS)')
 
 chaos: .venv/installed-dev test-programs
 	$(BIN)/python -m benchmarks.fleet.chaos --faults 100

@@ -51,8 +51,8 @@ _NUDGE = 2.0**-6
 
 
 class Cases:
-    def __init__(self, workload: Workload, memory_bytes: int, brief: bool = False) -> None:
-        self.workload, self.brief, self._memory_bytes = workload, brief, memory_bytes
+    def __init__(self, workload: Workload, memory_bytes: int, brief: bool = False, thins: bool = True) -> None:
+        self.workload, self.brief, self._memory_bytes, self._thins = workload, brief, memory_bytes, thins
         self.program = program_of(workload.operator)
         self._small = with_small_tables(self.program)
         self._sampler = Sampler(self.program, _well_conditioned_spread(self._small), workload.shapes.indices)
@@ -62,7 +62,7 @@ class Cases:
         self._rewrite_cases = functools.lru_cache(maxsize=_KEPT_REWRITES)(self._make_rewrite_cases)
 
     def plan(self, held_out: bool) -> BatchPlan:
-        return plan_for(self.workload, held_out, self._memory_bytes, self.brief)
+        return plan_for(self.workload, held_out, self._memory_bytes, self.brief, self._thins)
 
     def planned(self, held_out: bool) -> list[tuple[int, Case]]:
         """The batches to time, each with its batch size."""

@@ -1,4 +1,4 @@
-"""The one comparison of an output with what it should be. It needs only NumPy, since the GPU kit carries a copy."""
+"""The one comparison of an output with what it should be."""
 
 from __future__ import annotations
 

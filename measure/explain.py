@@ -62,6 +62,7 @@ def explain(bundle: Bundle, workload: Workload, device: str, threads: int) -> Ex
     else:
         kernel = Kernel(bundle, threads, device)
         library = kernel.library
+        kernel = None if executor.target(device).is_emulated else kernel  # Its time would say nothing.
     backend, target = get_backend(executor.name), library.target
     if library.generator_version != backend.generator_version:
         raise InputError("this bundle was built by another version of the compiler: tune it again to explain it")

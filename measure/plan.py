@@ -39,7 +39,9 @@ class BatchPlan:
 
 
 @functools.lru_cache(maxsize=8)
-def plan_for(workload: Workload, held_out: bool, memory_bytes: int, brief: bool = False) -> BatchPlan:
+def plan_for(
+    workload: Workload, held_out: bool, memory_bytes: int, brief: bool = False, thins: bool = True
+) -> BatchPlan:
     """Raises InputError, before anything is allocated, if not even one batch of each size fits.
 
     A `brief` plan has one batch of each size.
@@ -68,7 +70,7 @@ def plan_for(workload: Workload, held_out: bool, memory_bytes: int, brief: bool 
             f"the workload is too big for this device's memory: measuring it takes {needed / 2**30:,.1f} GiB, and "
             f"{memory_bytes / 2**30:,.1f} GiB may be used. Use smaller batches or a smaller operator"
         )
-    if held_out:
+    if held_out or not thins:
         return BatchPlan(tuple(batches), weights)
     thinned = tuple((size, _thinned(program, batch, _PASS_WORK / len(weights))) for size, batch in batches)
     return BatchPlan(thinned, weights, any(new is not old for (_, new), (_, old) in zip(thinned, batches, strict=True)))

@@ -1,7 +1,4 @@
-"""The one timer. Kernels are timed in turns, so that whatever else the machine does falls on all of them alike.
-
-It needs only NumPy, since the GPU kit carries a copy.
-"""
+"""The one timer. Kernels are timed in turns, so that whatever else the machine does falls on all of them alike."""
 
 from __future__ import annotations
 

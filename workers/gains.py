@@ -17,6 +17,7 @@ from wire.messages import Assignment, Baseline, Figure, Gains, TrialOrder, Trial
 from workers.measuring import Task
 
 NO_COMPILER = NotMeasured("measuring the peak needs the compiler, and this board does not build")
+NO_ROOFLINE = NotMeasured("the peak is measured only on a real CPU")
 _REASON_CHARACTERS = 300
 
 

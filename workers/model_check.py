@@ -16,7 +16,8 @@ from tuner.backends import get_backend
 from tuner.trial import Failure
 from wire.assembly import Assembly, ModelGraph, read_assembly, write_assembly
 from wire.messages import PEERS, Baseline, Gains, TrialOrder, TrialReport
-from workers.gains import NO_COMPILER, gains_from, with_gains
+from workers.devices import device_of
+from workers.gains import NO_COMPILER, NO_ROOFLINE, gains_from, with_gains
 from workers.lease import Lease
 from workers.measuring import Built, Measurer, Task
 from workers.measuring.messages import ModelPaddingRequest, ModelRequest, ModelResult, PlanRequest
@@ -24,6 +25,7 @@ from workers.pool import WorkerPool
 
 _NO_PEERS = NotMeasured("a board runs no uploaded model in another library: use ragtune bench BUNDLE --original MODEL")
 _SIMULATED = NotMeasured("this model runs partly in a simulator")
+_EMULATED = NotMeasured("this model runs in an emulator")
 
 
 def run_stage(lease: Lease, pool: WorkerPool, task: Task) -> None:
@@ -93,7 +95,11 @@ def _gains(lease: Lease, pool: WorkerPool, task: Task, folder: Path, report: Tri
     ratios: dict[Baseline, float | NotMeasured] = dict.fromkeys(PEERS if asked.compare else (), _NO_PEERS)
     if read_assembly(assembly).graph.steps.offloaded:
         return gains_from(task, timed, dict.fromkeys(("padded", *ratios), _SIMULATED), _SIMULATED)
+    if task.target.is_emulated:
+        return gains_from(task, timed, dict.fromkeys(("padded", *ratios), _EMULATED), _EMULATED)
     ratios["padded"] = pool.measurer.model_padding(ModelPaddingRequest(task, assembly, timed, folder))
+    if not device_of(task).is_host_cpu:
+        return gains_from(task, timed, ratios, NO_ROOFLINE)
     return gains_from(task, timed, ratios, pool.measurer.model_roofline(task, assembly) if pool.builds else NO_COMPILER)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from ragtune.runtime.target import usable_cpus
 from workers.board import Board
 from workers.measuring import Limits, Measurer
 
@@ -18,14 +19,14 @@ _BYTES_FOR_A_BUILDER = 2 << 30
 
 class WorkerPool:
     def __init__(self, board: Board, limits: Limits | None = None) -> None:
-        count = max(1, min(_MOST_BUILDERS, board.cpus, board.memory_bytes // _BYTES_FOR_A_BUILDER))
+        count = max(1, min(_MOST_BUILDERS, usable_cpus(), board.memory_bytes // _BYTES_FOR_A_BUILDER))
         self._measurers = [Measurer(limits) for _ in range(count)]
         self.measurer = self._measurers[0]
-        self.builds = board.role != "measure"
+        self.builds, self._backend = board.role != "measure", board.target.backend
 
     def start(self) -> None:
         """The others start when there is a build for them. A board that does not build never loads the compiler."""
-        self.measurer.start(builder=self.builds)
+        self.measurer.start(self._backend if self.builds else None)
 
     def share(self, items: Sequence[Item], work: Callable[[Measurer, Item], None]) -> None:
         """Give each item to the next free measurer. An error from any is raised when all have stopped."""

@@ -12,13 +12,12 @@ from tuner.trial import Failure, Outcome
 from wire.messages import PEERS, Baseline, Gains, TrialOrder, TrialReport
 from workers import model_check
 from workers.devices.base import BoardDevice
-from workers.gains import NO_COMPILER, gains_from, with_gains
+from workers.gains import NO_COMPILER, NO_ROOFLINE, gains_from, with_gains
 from workers.lease import Lease
 from workers.measuring import Built, Checked, Measurer, Task
 from workers.pool import WorkerPool
 
 _NO_PEERS = NotMeasured("other libraries are timed only beside a kernel that runs on a real CPU")
-_NO_ROOFLINE = NotMeasured("the peak is measured only on a real CPU")
 
 
 def run_stage(lease: Lease, device: BoardDevice, pool: WorkerPool) -> None:
@@ -74,7 +73,7 @@ def _gains(
     for library in PEERS if asked.compare else ():
         ratios[library] = measurer.peer(task, bundle, library) if device.is_host_cpu else _NO_PEERS
     if not device.is_host_cpu:
-        return gains_from(task, timed, ratios, _NO_ROOFLINE)
+        return gains_from(task, timed, ratios, NO_ROOFLINE)
     return gains_from(task, timed, ratios, measurer.roofline(task, bundle) if pool.builds else NO_COMPILER)
 
 

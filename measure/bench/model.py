@@ -40,12 +40,12 @@ def run_model_bench(
     models: list[Model] = [_load(bundle, threads) for bundle in bundles]
     if any(model.accelerators for model in models):
         raise InputError("this model runs partly in a simulator, whose time does not rank against a measured one")
-    batches = [_draw(models[0], workload, size) for size in workload.batch_sizes()]
+    batches = [draw_model_batches(models[0], workload, size) for size in workload.batch_sizes()]
     # Random tokens calibrate a peer's int8 well enough for its speed, and its quality is not reported.
     samples = BatchLayout("loop").split(batches[0][0])[:_CALIBRATION_SEQUENCES]
     engines, notes = {}, []
     for source in originals:
-        for library in (name for model in models for name in peers.libraries_for(source, _cheapest_precision(model))):
+        for library in (name for model in models for name in peers.libraries_for(source, cheapest_precision(model))):
             try:
                 engines[library] = peers.engine(library, Original(source, threads, samples=samples))
             except Unsupported as reason:
@@ -61,7 +61,7 @@ def run_model_bench(
     ]
 
 
-def _draw(model: Model, workload: Workload, size: int) -> list[RaggedBatch]:
+def draw_model_batches(model: Model, workload: Workload, size: int) -> list[RaggedBatch]:
     """Batches that the search never saw, the most typical first, with random tokens."""
     drawn = [each["offsets"] for each in workload.draw(size, _MOST_BATCHES, SEED, held_out=True)]
     drawn = [np.minimum(lengths, model.steps.max_length or lengths) for lengths in drawn if lengths.any()]
@@ -87,7 +87,7 @@ def _comparisons(
     model, sample = models[0], middle(batches[0])
     by_token = model.steps.values[model.steps.outputs[model.outputs[0]]].rows == "T"
     implementations: list[Implementation] = [functools.partial(_ours, each) for each in models]
-    precisions = [_cheapest_precision(each) for each in models]
+    precisions = [cheapest_precision(each) for each in models]
     entries = [Entry(library=f"{OURS}_{precision}", layout="bundle") for precision in precisions]
     for library, engine in engines.items():
         padded = [BatchLayout("padded")] if library == "pytorch" and len(batches[0].lengths) > 1 else []
@@ -99,7 +99,7 @@ def _comparisons(
     for entry, row in zip(entries, prepared, strict=True):
         output = np.concatenate([each.output()[0] for each in row])
         expected = output if expected is None else expected
-        entry.difference = _compare(model, entry, output, expected)
+        entry.difference = compare_outputs(model, entry, output, expected)
     times = interleaved(prepared, seconds, _FEWEST_PASSES)
     for entry, found in zip(entries, times, strict=True):
         entry.seconds, entry.timing = found.seconds, "interleaved"
@@ -121,18 +121,18 @@ def _ours(model: Model, batch: RaggedBatch) -> Prepared:
     return Prepared([functools.partial(model, output=None, **batch.arguments)], lambda outputs: [outputs[0].ravel()])
 
 
-def _cheapest_precision(model: Model) -> str:
+def cheapest_precision(model: Model) -> str:
     """The least that a bundle may compute in. Its peers may compute in that too."""
     operator = model.manifest.operator
     return "int8" if "quality" in operator else str(operator.get("precision", "float32"))
 
 
-def _compare(model: Model, entry: Entry, output: Array, expected: Array) -> float:
+def compare_outputs(model: Model, entry: Entry, output: Array, expected: Array) -> float:
     if output.shape != expected.shape:
         raise InputError(f"the first output of {entry.library} is not {model.outputs[0]}: is this the original?")
     gap = difference(output, expected)
     cosine = output @ expected / (np.linalg.norm(output) * np.linalg.norm(expected))
-    is_exact = entry.is_float32 and _cheapest_precision(model) == "float32"
+    is_exact = entry.is_float32 and cheapest_precision(model) == "float32"
     if not (gap <= _FLOAT32_DIFFERENCE if is_exact else cosine >= _LEAST_COSINE):
         raise RagtuneError(f"{entry.label} differs from the bundle by {gap:.0e} of the scale: is this the original?")
     return gap

@@ -86,10 +86,14 @@ class Report(BaseModel):
     notes: list[str]
     contests: list[Comparison]
     """One for each batch size. The name is a released key of `ragtune bench --json`."""
+    timing: Literal["measured", "emulated"] = "measured"
 
     def text(self) -> str:
         operator = ", ".join(f"{name}={value}" for name, value in self.operator.items() if name != "kind")
         lines = [f"{self.operator['kind']}({operator}) on {self.device_class}, threads={self.threads}"]
+        lines += (
+            [] if self.timing == "measured" else [f"These times are {self.timing}, and say nothing of a real device."]
+        )
         for each in self.contests:
             lines += ["", f"Batch size {each.batch_size}: {each.batches} unseen batches, {each.passes} passes"]
             lines += _table(each)

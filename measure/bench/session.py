@@ -22,8 +22,8 @@ from measure.roofline import Roofline, roofline_of
 from ragtune import Workload, load_kernel
 from ragtune.errors import RagtuneError
 from ragtune.operators import Operator
-from ragtune.runtime.target import host_target
-from tuner.backends import get_backend
+from ragtune.runtime.executors.base import get_executor
+from tuner.backends import backend_of
 from tuner.ops.samples import Lengths
 
 
@@ -37,10 +37,11 @@ def timing_environment(threads: int) -> dict[str, str]:
 
 
 class BenchSession:
-    """Benchmarks at one thread count. Keep it open for many, and the peers load once."""
+    """Benchmarks on one device, at one thread count. Keep it open for many, and the peers load once."""
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
+    def __init__(self, threads: int, device: str = "cpu") -> None:
+        self._threads, self._device = threads, device
+        self._is_on_cpu = get_executor(device).takes_threads
         self._defaults: dict[Operator, bytes] = {}
         self._timer, self._builder = _Process(timing_environment(threads)), _Process(os.environ)
 
@@ -53,13 +54,19 @@ class BenchSession:
         except RagtuneError as error:
             default = None
             notes.append(f"The default schedule could not be built here: {error}")
-        report: Report = self._timer.call(_bench, bundle, default, workload, self._threads, seconds, thoroughness)
+        how = (self._threads, seconds, thoroughness) if self._is_on_cpu else (self._device, seconds)
+        report: Report = self._timer.call(_bench if self._is_on_cpu else _bench_on_gpu, bundle, default, workload, *how)
         report.notes += notes
+        return report
+
+    def bench_alone(self, bundle: bytes, workload: Workload, seconds: float) -> Report:
+        """On a GPU, without the default schedule, so that it needs no compiler."""
+        report: Report = self._timer.call(_bench_on_gpu, bundle, None, workload, self._device, seconds)
         return report
 
     def default_bundle(self, operator: Operator) -> bytes:
         if operator not in self._defaults:
-            self._defaults[operator] = self._builder.call(_build_default, operator, self._threads)
+            self._defaults[operator] = self._builder.call(_build_default, operator, self._threads, self._device)
         return self._defaults[operator]
 
     def side_by_side(
@@ -76,6 +83,11 @@ class BenchSession:
     def bench_model(
         self, paths: Sequence[str], originals: Sequence[str], workload: Workload, seconds: float
     ) -> list[Report]:
+        if not self._is_on_cpu:
+            return [
+                self._timer.call(_bench_model_on_gpu, each, originals, workload, self._device, seconds)
+                for each in paths
+            ]
         return list(self._timer.call(_bench_model, paths, originals, workload, self._threads, seconds))
 
     def __enter__(self) -> Self:
@@ -86,8 +98,8 @@ class BenchSession:
         self._builder.close()
 
 
-def _build_default(operator: Operator, threads: int) -> bytes:
-    backend, target = get_backend("cpu"), host_target()
+def _build_default(operator: Operator, threads: int, device: str) -> bytes:
+    backend, target = backend_of(device), get_executor(device).target(device)
     return backend.build(operator, backend.space(operator, target, threads).default, target, threads)
 
 
@@ -95,6 +107,18 @@ def _bench(*arguments: Any) -> Report:
     from measure.bench.kernel import run_bench
 
     return run_bench(*arguments)
+
+
+def _bench_on_gpu(*arguments: Any) -> Report:
+    from measure.bench.gpu.kernel import run_bench
+
+    return run_bench(*arguments)
+
+
+def _bench_model_on_gpu(*arguments: Any) -> Report:
+    from measure.bench.gpu.model import run_model_bench
+
+    return run_model_bench(*arguments)
 
 
 def _side_by_side(*arguments: Any) -> SideBySide:

@@ -370,6 +370,8 @@ class WholeModel(_Operator):
     """The digest of samples that have been sent for it."""
     accelerator: Literal["fpga"] | None = None
     """What runs its linear layers."""
+    storage: Literal["bfloat16"] | None = None
+    """The type of the tensors that its products read and write. A job for a GPU gets it, if the precision permits."""
     texts: _Digest | None = None
     """The digest of texts that have been sent for it."""
     quality: Annotated[float, Field(strict=True, allow_inf_nan=False)] | None = None
@@ -382,6 +384,8 @@ class WholeModel(_Operator):
             raise ValueError(f"calibration picks scales for int8, and the precision is {self.precision or self.dtype}")
         if self.accelerator and self.precision != "int8":
             raise ValueError(f"an FPGA computes in int8, and the precision is {self.precision or self.dtype}")
+        if self.storage and (self.accelerator or self.precision not in ("bfloat16", "int8")):
+            raise ValueError("storage in bfloat16 needs a precision of bfloat16 or int8, and no accelerator")
         return self
 
     @model_validator(mode="after")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import click
 
 from ragtune.errors import InputError
@@ -22,19 +24,21 @@ backend_option = click.option(
     "--backend",
     metavar="NAME",
     callback=_present,
-    help="This machine's device to use: cpu, cuda[:N], opencl[:N] or fpga[:PART].",
+    help="This machine's device to use: cpu, cuda[:N], cuda:interpreter, opencl[:N] or fpga[:PART].",
 )
 
 
-def device_and_threads(bundle: Bundle, backend: str | None, threads: int | None) -> tuple[str, int]:
-    """For a command that times the bundle."""
-    device = backend or usual_backend(bundle.manifest.backends)
+def device_and_threads(kernels: Sequence[Bundle], backend: str | None, threads: int | None) -> tuple[str, int]:
+    """For a command that times a bundle of these kernels. A model that has an accelerator's is that one's."""
+    backends = [kernel.manifest.backends for kernel in kernels]
+    usual = [usual_backend(each) for each in backends]
+    device = backend or next((name for name in usual if get_executor(name).is_simulated), usual[0])
     executor = get_executor(device)
     if executor.is_simulated:
         advice = "`ragtune export --source` describes its design"
         raise InputError(f"this times a real device, and {executor.title} is simulated: {advice}")
     if executor.takes_threads:
-        return device, threads_of(bundle.kernels, threads, device)
+        return device, threads_of(kernels, threads, device)
     if threads not in (None, 1):
         raise InputError(f"--threads is for the CPU: leave it out for {device}")
     return device, 1

@@ -34,7 +34,7 @@ def read_kernel_bundle(source: Source, command: str) -> Bundle:
     except WrongKind:
         raise InputError(
             f"`ragtune {command}` takes one kernel's bundle, and this is a whole model's: `ragtune bench` times it, "
-            "and `ragtune model` checks it against the original again and shows its time by kernel"
+            "`ragtune check` verifies it, and `ragtune model` shows its time by kernel"
         ) from None
 
 

@@ -13,10 +13,12 @@ import click
 from ragtune import Workload
 from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.executors.base import get_executor
+from ragtune.runtime.loading import read_any_bundle
 from ragtune.runtime.manifest import Library
 from ragtune.runtime.target import Target
 from service.cli.backends import backend_option, device_and_threads
-from service.cli.bundle_workload import bundle_options, read_kernel_bundle, workload_of
+from service.cli.bundle_workload import bundle_options, workload_of
+from service.cli.kinds import kind_of
 from service.cli.options import parse_percent
 from service.cli.output import duration, json_option, note, print_json, print_table
 
@@ -51,12 +53,12 @@ def check(
     It is held to its recorded time where that was measured on this device class, with these lengths and threads.
     Elsewhere it is held to the default schedule, built here and timed in turns with it. No service is needed.
     """
-    opened = read_kernel_bundle(bundle, "check")
+    opened = read_any_bundle(bundle)
     workload = workload_of(opened.manifest, **shapes)
-    device, threads = device_and_threads(opened, backend, threads)
+    device, threads = device_and_threads(opened.kernels, backend, threads)
     executor = get_executor(device)
     here = executor.target(device)
-    library = executor.pick(opened, here, threads)
+    library = executor.pick(opened.kernels[0], here, threads)
     objection = _objection(library, workload, threads, None if against == "speedup" else here)
     if objection and against in ("recorded", "speedup"):
         raise InputError(f"--against {against} cannot be used, since {objection}: use --against default")
@@ -66,8 +68,9 @@ def check(
 
     expectation = _expectation(library, against, strict) | {"allowed": 1 + threshold / 100}
     asked = {"workload": workload.to_json(), "threads": threads, "device": device, "expectation": expectation}
-    found = _examine(bundle, asked)
-    report = {"correct": "seconds" in found, "against": against, "threshold": threshold, "threads": threads}
+    found = _examine(kind_of(workload).checker, bundle, asked)
+    report: dict[str, Any] = {"timing": "emulated" if here.is_emulated else "measured"}
+    report |= {"correct": "seconds" in found, "against": against, "threshold": threshold, "threads": threads}
     report |= dict.fromkeys(("seconds", "default_seconds", "expected_seconds", "slowdown")) | found
     fault = _fault(report)
     print_json({"passed": not fault, **report}) if as_json else _print(report, fault)
@@ -98,8 +101,8 @@ def _objection(library: Library, workload: Workload, threads: int, here: Target 
     return None if library.threads == threads else f"it was timed with {library.threads} threads"
 
 
-def _examine(path: str, asked: dict[str, Any]) -> dict[str, Any]:
-    command = [sys.executable, "-P", "-m", "workers.check", path]
+def _examine(checker: str, path: str, asked: dict[str, Any]) -> dict[str, Any]:
+    command = [sys.executable, "-P", "-m", checker, path]
     done = subprocess.run(command, input=json.dumps(asked), capture_output=True, text=True)
     if done.returncode:
         last_line = done.stderr.strip().rpartition("\n")[2]
@@ -110,10 +113,15 @@ def _examine(path: str, asked: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
+def _name_of(library: dict[str, Any]) -> str:
+    return f"kernel {library['kernel']}" if "kernel" in library else "library"
+
+
 def _fault(report: dict[str, Any]) -> str | None:
     for library in report["libraries"]:
         if library["status"] not in ("ok", "skipped"):
-            return f"is wrong: its library for {library['device_class']} gave {library['status']}: {library['detail']}"
+            which = f"its {_name_of(library)} for {library['device_class']}"
+            return f"is wrong: {which} gave {library['status']}: {library['detail']}"
     if report["slowdown"] > report["threshold"]:
         amounts = f"{report['slowdown']:.0f}% slower than {_AGAINST[report['against']]}"
         return f"has slowed: it is {amounts}, and the threshold is {report['threshold']:g}%"
@@ -121,8 +129,15 @@ def _fault(report: dict[str, Any]) -> str | None:
 
 
 def _print(report: dict[str, Any], fault: str | None) -> None:
-    rows = [("library", f"{one['device_class']}: {one['status']}; {one['detail']}") for one in report["libraries"]]
+    rows = [(_name_of(one), f"{one['device_class']}: {one['status']}; {one['detail']}") for one in report["libraries"]]
     if report["correct"]:
-        rows.append(("expected", f"{duration(report['expected_seconds'])} a batch, by {_AGAINST[report['against']]}"))
-        rows.append(("measured", f"{duration(report['seconds'])} a batch, {report['slowdown']:+.1f}%"))
+        rows.append(
+            (
+                "expected",
+                f"{duration(report['expected_seconds'], report['timing'])} a batch, by {_AGAINST[report['against']]}",
+            )
+        )
+        rows.append(
+            ("measured", f"{duration(report['seconds'], report['timing'])} a batch, {report['slowdown']:+.1f}%")
+        )
     print_table([*rows, ("result", "failed" if fault else "passed")])

@@ -22,7 +22,7 @@ def explain(bundle: str, threads: int | None, backend: str | None, as_json: bool
 
     opened = read_kernel_bundle(bundle, "explain")
     workload = workload_of(opened.manifest, **shapes)
-    found = explain_bundle(opened, workload, *device_and_threads(opened, backend, threads))
+    found = explain_bundle(opened, workload, *device_and_threads(opened.kernels, backend, threads))
     if as_json:
         print_json(found.model_dump())
         return

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 class OneOperator:
     has_original = False
+    checker = "workers.check"
+    """The module that `ragtune check` runs."""
 
     def opening(self, job: Job) -> str:
         """What a job does before it has a result."""
@@ -43,6 +45,7 @@ class OneOperator:
 
 class WholeModel:
     has_original = True
+    checker = "workers.check_model"
 
     def opening(self, job: Job) -> str:
         if job.operator.get("quality") and not job.layers:

@@ -24,7 +24,7 @@ from service.cli.output import json_option, note, out_option
 from service.cli.signals import StopRequest
 from service.cli.workload_options import load_lengths, parse_columns, shape_options, with_batch_size
 from service.models.importer import compile_model
-from tuner.backends import backend_of, model_devices
+from tuner.backends import backend_of
 from tuner.graph.compiler import PRECISIONS
 from tuner.graph.drawing import as_dot, as_text
 from tuner.graph.frontends import import_model
@@ -88,6 +88,8 @@ def model(
     operator: dict[str, Any] = {"kind": "model", "digest": "0" * 64, "accelerator": accelerator}
     operator |= {"calibration": samples and samples.digest, "texts": corpus and corpus.digest}
     operator |= {"precision": precision} if quality is None else {"quality": quality}
+    if backend and not accelerator and precision != "float32":
+        operator["storage"] = backend_of(backend).model_storage
     shapes = _shapes(lengths, columns, has_texts=corpus is not None)
     # What is wrong with the options is said before the model is fetched.
     Workload(operator=operator, shapes=with_batch_size(shapes or _SENTENCES, batch_size))
@@ -150,10 +152,8 @@ def _read_texts(path: str, columns: Sequence[str], quality: float | None) -> Sam
 
 def _accelerator(device: str | None, precision: str) -> str | None:
     """The back end that takes some of the layers. None for a device that runs them all."""
-    if device is None or (backend := backend_of(device)).hosts_models:
+    if device is None or (accelerator := (backend := backend_of(device)).accelerator) is None:
         return None
-    if (accelerator := backend.accelerator) is None:
-        raise InputError(f"whole models run on {model_devices()}, not on {device}")
     if precision != accelerator.precision:
         needed = accelerator.precision
         raise InputError(f"{accelerator.noun} computes in {needed}: add --precision {needed}")

@@ -40,7 +40,8 @@ def compile_model(
 ) -> Compiled:
     batch = calibration_batch(samples, imported, compile_graph(imported.graph).steps) if samples else None
     precision, accelerator = operator["precision"], operator.get("accelerator")
-    compiled = compile_graph(imported.graph, precision, watch, calibration=batch, accelerator=accelerator)
+    device = {"accelerator": accelerator, "storage": operator.get("storage")}
+    compiled = compile_graph(imported.graph, precision, watch, calibration=batch, **device)
     if accelerator and not compiled.steps.offloaded:
         raise InputError(f"the model has no layer that the {accelerator} can run")
     if not compiled.kernels:
@@ -75,7 +76,8 @@ def _variant(folder: Path, imported: Imported, operator: Mapping[str, Any]) -> M
     searched, held_out = halves
     fields["held_out"], batch = cut(folder, held_out.to_bytes()), searched.first(_CALIBRATION_TOKENS, fewest=4)
     if not operator.get("quality"):
-        compiled = compile_graph(imported.graph, operator["precision"], calibration=batch if is_int8 else None)
+        calibration, storage = batch if is_int8 else None, operator.get("storage")
+        compiled = compile_graph(imported.graph, operator["precision"], calibration=calibration, storage=storage)
         return _stored(folder, imported, compiled, **fields)
     assert imported.text
     compiled, menu = compile_menu(imported.graph, imported.text.main_output, batch)

@@ -25,6 +25,8 @@ from ragtune.errors import InputError
 from ragtune.limits import MAX_IMPORT_SECONDS
 from service.context import Service
 from service.errors import NotFound
+from service.jobs.placement import boards_for
+from service.models.tasks import can_host
 from service.models.variants import ImportResult, find_upload, graph_of, is_current
 from service.models.views import TextsView
 from tuner.backends import get_backend
@@ -77,7 +79,7 @@ def _with_the_samples(operator: dict[str, Any]) -> dict[str, Any]:
     """The variant that was compiled when this one's samples were sent."""
     if operator.get("texts"):
         return {"digest": operator["digest"], "texts": operator["texts"]}
-    return operator | {"accelerator": None}
+    return operator | {"accelerator": None, "storage": None}
 
 
 def add_texts(service: Service, digest: str, samples: Samples) -> TextsView:
@@ -103,13 +105,19 @@ def earlier_pieces(session: Session, digest: str, graph: ModelGraph) -> Iterator
 
 
 def compile_for(service: Service, workload: Workload, names: Sequence[str]) -> Workload:
-    """Compile a job's model, if need be. A job that names an accelerator, in its precision, is for that accelerator."""
+    """Compile a job's model, if need be.
+
+    A job that names an accelerator, in its precision, is for that accelerator. One for a GPU gets its storage.
+    """
     operator = workload.operator.canonical()
     with service.read() as session:
         for board in (board for name in names for board in devices.named(session, name)):
             accelerator = get_backend(board.backend).accelerator
             if accelerator and accelerator.precision == operator.get("precision"):
                 operator["accelerator"] = board.backend
+        if operator.get("precision") in ("bfloat16", "int8") and not operator.get("accelerator"):
+            for board in (board for boards in boards_for(session, names, can_host).values() for board in boards):
+                operator["storage"] = operator.get("storage") or get_backend(board.backend).model_storage
         is_ready = is_current(find_upload(session, operator["digest"]), operator)
     if not is_ready:
         IMPORTS.submit(add_variant, service, operator).result()

@@ -66,7 +66,8 @@ class QualityJob(ModelJob):
     default_trials = 48  # Most of the gain is the plan's.
 
     def opening_tasks(self, session: Session, job: Job) -> list[Task]:
-        wholes = placement.tasks_on(job, placement.boards_for(session, job.devices, tasks.can_host), tasks.require_host)
+        named = placement.boards_for(session, job.devices, tasks.can_host)
+        wholes = placement.tasks_on(job, named, tasks.require_measuring_host)
         if len(wholes) > 1:
             raise InputError("a quality is searched for one device class at a time, as each needs its own precisions")
         tasks.held_knobs(session, job)

@@ -122,7 +122,7 @@ class ModelTask(TaskPolicy):
 
     def overview(self, session: Session, task: Task, fold: bool) -> dict[str, Any]:
         upload = session.get(Upload, task.workload.upload_digest)
-        graph = drawing(steps_of(session, task), times_by_call(session, task)[0], fold)
+        graph = drawing(task, steps_of(session, task), times_by_call(session, task)[0], fold)
         facts = {"name": upload and upload.name, "state": task.state, "graph": graph}
         return profile_of(session, task).model_dump() | facts
 

@@ -17,8 +17,11 @@ from ragtune.runtime.target import Target
 from service.models import knobs, plans
 from service.models.lengths import chunked, fitted
 from service.models.variants import graph_of
-from tuner.backends import get_backend, model_devices
+from tuner.backends import get_backend
 from wire.messages import PlanReport
+
+_EMULATED_TOKENS = 32
+"""An emulator only checks kernels, and is slow."""
 
 
 def is_offloaded(task: Task) -> bool:
@@ -34,6 +37,12 @@ def require_host(board: Device) -> None:
         raise InputError(objection)
 
 
+def require_measuring_host(board: Device) -> None:
+    require_host(board)
+    if board.timing != "measured":
+        raise InputError(f"a quality is searched by real times, and {board.name} is {board.timing}: name a precision")
+
+
 def _objection_to(board: Device) -> str | None:
     backend = get_backend(board.backend)
     if not backend.hosts_models and (accelerator := backend.accelerator):
@@ -41,10 +50,6 @@ def _objection_to(board: Device) -> str | None:
             f"{board.name} is {accelerator.noun}, which takes a model whose precision is {accelerator.precision} "
             f"and whose accelerator is {board.backend}"
         )
-    if not backend.hosts_models:
-        return f"whole models run on {model_devices()}, and {board.name} is a {board.backend} device"
-    if board.timing != "measured":
-        return f"a whole model is checked and timed on real hardware, and {board.name} is {board.timing}"
     return None
 
 
@@ -76,7 +81,9 @@ def kernel_tasks(session: Session, job: Job, whole: Task, host: Device | None = 
     graph, held = plans.planned_graph(session, job, whole), held_knobs(session, job)
     shapes, _ = fitted(workloads.parsed(job.workload), graph.steps.max_length)
     chunking = plans.chunking_of(plans.knobs_of(whole)) or Chunking()
-    chunks = chunked(Workload(operator=job.workload.operator, shapes=shapes), job.threads, chunking.chunk_tokens)
+    own = Target.model_validate((host or whole).target)
+    tokens = _EMULATED_TOKENS if own.is_emulated else get_backend(own.backend).model_tokens or chunking.chunk_tokens
+    chunks = chunked(Workload(operator=job.workload.operator, shapes=shapes), job.threads, tokens)
     calls, offloaded = graph.timed_calls(), graph.steps.offloaded
     tasks, spaces = [], []
     for at, kernel in enumerate(graph.kernels):
@@ -105,9 +112,9 @@ def kernel_tasks(session: Session, job: Job, whole: Task, host: Device | None = 
     )
     for at, (task, space, part) in enumerate(zip(tasks, spaces, parts, strict=True)):
         with _in_kernel(at):
-            own = part if job.schedule is None else dict(space.parse(part))
-            space.fix(own)
-        task.knobs = own if own or job.fix else None
+            fixed = part if job.schedule is None else dict(space.parse(part))
+            space.fix(fixed)
+        task.knobs = fixed if fixed or job.fix else None
     return tasks
 
 

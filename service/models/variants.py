@@ -1,4 +1,4 @@
-"""An upload is compiled once for each variant: a precision or a menu, with any calibration, texts and accelerator."""
+"""An upload is compiled once for each variant: a precision or a menu, with any calibration, texts and device."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ def variant_name(operator: Mapping[str, Any]) -> str:
         "menu" if operator.get("quality") else operator.get("precision", "float32"),
         operator.get("texts"),
     )
-    parts = precision, operator.get("calibration"), texts and f"texts {texts}", operator.get("accelerator")
+    storage = operator.get("storage") and f"stored in {operator['storage']}"
+    parts = precision, operator.get("calibration"), texts and f"texts {texts}", operator.get("accelerator"), storage
     return "/".join(filter(None, parts))
 
 
@@ -51,9 +52,10 @@ def graph_of(session: Session, operator: Mapping[str, Any]) -> ModelGraph:
     upload, calibration = find_upload(session, operator["digest"]), operator.get("calibration")
     if graph := upload.graphs.get(variant_name(operator)):
         return ModelGraph.model_validate(graph)
-    if operator.get("accelerator"):
-        graph_of(session, {**operator, "accelerator": None})
-        raise NotFound("this model has not been compiled for an accelerator here: submit a job for it")
+    for field, words in (("accelerator", "an accelerator"), ("storage", "storage in bfloat16")):
+        if operator.get(field):
+            graph_of(session, {**operator, field: None})
+            raise NotFound(f"this model has not been compiled for {words} here: submit a job for it")
     if texts := operator.get("texts"):
         if variant_name({"texts": texts}) in upload.graphs:
             raise NotFound("this model has not been compiled for this precision or quality here: submit a job for it")

@@ -10,7 +10,8 @@ from sqlalchemy.orm import Session
 
 from db import blobs, kernels
 from db.models import Task, Upload
-from ragtune.runtime.steps import LayerError, Steps
+from ragtune.runtime.steps import KernelCall, LayerError, Steps
+from ragtune.runtime.target import Target
 from service.models import knobs
 from service.models.plans import planned_graph
 from service.models.variants import graph_of
@@ -135,7 +136,7 @@ def profile_of(session: Session, whole: Task) -> ProfileView:
         derived = {
             "label": steps.calls[places[0]].label,
             "shape": shape_of(steps, steps.calls[places[0]].output),
-            "timing": "simulated" if steps.calls[places[0]].accelerator else "measured",
+            "timing": timing_of(steps.calls[places[0]], whole),
             "schedule": best and knobs.of_kernel(best.schedule, kernel),
             "seconds": sum(seconds[at] for at in places) if seconds else None,
             "default_seconds": sum(defaults[at] for at in places) if defaults else None,
@@ -149,6 +150,16 @@ def profile_of(session: Session, whole: Task) -> ProfileView:
         calibration=steps.calibration,
         kernels=views,
         between_seconds=between,
+    )
+
+
+def timing_of(call: KernelCall, whole: Task) -> str:
+    return (
+        "simulated"
+        if call.accelerator
+        else "emulated"
+        if Target.model_validate(whole.target).is_emulated
+        else "measured"
     )
 
 

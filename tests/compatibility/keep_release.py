@@ -16,6 +16,7 @@ import httpx
 import numpy as np
 
 import ragtune
+from ragtune.runtime.bundle import merge_bundles
 from ragtune.runtime.executors.base import get_executor
 from tests.compatibility import surface
 from tests.support.commands import command_line
@@ -94,6 +95,11 @@ def keep_stored(folder):
     operator, backend = ragtune.Workload(operator=_LINEAR, shapes=_SAMPLE).operator, get_backend("opencl")
     target = get_executor("opencl").target("opencl").baseline()
     (folder / "gpu.ragtune").write_bytes(backend.build(operator, backend.space(operator, target, 1).default, target, 1))
+    fields, backend = {"kind": "attention", "heads": 2, "head_dim": 16, "dtype": "bfloat16"}, get_backend("cuda")
+    workload, hopper = ragtune.Workload(operator=fields, shapes=_SAMPLE), backend.target_named("sm_90")
+    operator = workload.operator
+    built = [backend.build(operator, backend.space(operator, t, 1).default, t, 1) for t in (hopper, hopper.baseline())]
+    (folder / "cuda.ragtune").write_bytes(merge_bundles([(each, {}) for each in built], workload.to_json()))
     _keep_calls(folder, jobs)
 
 

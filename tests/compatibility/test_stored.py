@@ -6,12 +6,17 @@ import json
 import zipfile
 from contextlib import contextmanager
 
+import gpus
 import httpx
 import numpy as np
 import pytest
+from cpus import inputs
 
 import ragtune
+from ragtune.runtime.bundle import read_bundle
 from ragtune.runtime.executors import cpu
+from ragtune.runtime.executors.base import get_executor
+from ragtune.runtime.executors.gpu.plan import GpuImage
 from service.embedded.stack import running
 from service.settings import Settings
 from tuner.backends import get_backend
@@ -86,6 +91,21 @@ def test_bundles_run(release, monkeypatch, oldest_cpu):
 
 def test_a_gpu_s_bundle_runs(release):
     assert_kernel_runs(release, ragtune.load(release / "gpu.ragtune", device="opencl:0"))
+
+
+@pytest.mark.parametrize("takes_the_cubin", [True, False])
+def test_a_cuda_bundle_loads_and_launches(release, monkeypatch, takes_the_cubin):
+    """Behind a stand-in for CuPy, which runs no machine code."""
+    stored, device = read_bundle(release / "cuda.ragtune"), gpus.behind_cupy()
+    image, before = GpuImage.from_bytes(stored.binaries[stored.manifest.libraries[0].digest]), set(gpus.cupy().loaded)
+    monkeypatch.setattr(gpus.cupy(), "refused", [] if takes_the_cubin else [image.cubin])
+    kernel = ragtune.load(release / "cuda.ragtune", device=device)
+    (module,) = set(gpus.cupy().loaded) - before
+    assert module.code == (image.cubin if takes_the_cubin else image.source.encode())
+    gpus.cupy().log.clear()
+    assert kernel(**inputs(kernel.manifest.operator, [5, 70])).shape == (75, 2, 16)
+    assert [what for what, _ in gpus.cupy().log].count("launch") == len(image.plan.launches)
+    assert "kernel.cu" in get_executor("cuda").source_files(stored, kernel.library)
 
 
 @pytest.mark.filterwarnings("ignore:this CPU lacks")

@@ -1,17 +1,24 @@
 """GPU kernels in the test's own process: OpenCL on PoCL, and CUDA in Triton's interpreter or on `GPU_UNDER_TEST`."""
 
 import functools
+import importlib
 import os
 import random
+import sys
 
 import numpy as np
-from cpus import assert_matches, inputs, operator
+from cpus import as_tuple, assert_matches, inputs, operator
 
-from ragtune import load
+from measure.cases import Cases
+from measure.check import WrongResult
+from ragtune import Workload, load
 from ragtune.runtime.arguments import Parameter
+from ragtune.runtime.bundle import read_bundle
 from ragtune.runtime.executors.base import get_executor
+from ragtune.runtime.executors.gpu.plan import GpuImage
 from tuner.backends import get_backend
 from tuner.backends.gpu.cuda.source import generate
+from tuner.space import Schedule
 
 BACKEND = get_backend("opencl")
 INTERPRETER = "cuda:interpreter"
@@ -56,6 +63,59 @@ def bundle(op, backend, seed=None, **knobs):
 @functools.cache
 def kernel(op, backend, seed=None, **knobs):
     return load(bundle(op, backend, seed, **knobs), device=DEVICES[backend])
+
+
+@functools.cache
+def cupy():
+    """The real one for a GPU under test. Otherwise, from now on, this process's `cuda:0` is a stand-in."""
+    if DEVICES["cuda"] == INTERPRETER:
+        sys.modules["cupy"] = importlib.import_module("cupy_stand_in")
+    return importlib.import_module("cupy")
+
+
+def behind_cupy():
+    """The device that takes CuPy's arrays and streams."""
+    return "cuda:0" if cupy().__name__ == "cupy_stand_in" else DEVICES["cuda"]
+
+
+@functools.cache
+def cupy_bundle(op):
+    here, backend = get_executor("cuda").target(behind_cupy()), get_backend("cuda")
+    made = backend.build(op, backend.space(op, here, 1).default, here, 1)
+    if hasattr(cupy(), "show"):
+        cupy().show(image_of(made))
+    return made
+
+
+@functools.cache
+def kernel_with_arrays(op, backend):
+    """One whose device has arrays of its own, which `sent` makes."""
+    return load(cupy_bundle(op), device=behind_cupy()) if backend == "cuda" else kernel(op, backend)
+
+
+def sent(loaded, values):
+    if loaded.library.target.backend == "cuda":
+        return cupy().asarray(values)
+    return importlib.import_module("pyopencl.array").to_device(loaded.stream, values)
+
+
+def image_of(made):
+    (binary,) = read_bundle(made).binaries.values()
+    return GpuImage.from_bytes(binary)
+
+
+def check_as_a_board_does(op, loaded):
+    """On empty batches, a NaN, hard values, and lengths around the schedule's tiles."""
+    shapes = {"lengths": [dict.fromkeys(op.offsets_arguments, 5)]}
+    cases, library = Cases(Workload.parse({"operator": op.canonical(), "shapes": shapes}), 1 << 33), loaded.library
+    edges = get_backend(library.target.backend).edge_lengths(op, Schedule(library.schedule), library.target)
+    for case in cases.edges([length for length in edges if length < 200]):
+        for out, result in zip(case.outs, as_tuple(run(loaded, case.arrays)), strict=True):
+            out.array[...] = result.reshape(out.array.shape)
+        try:
+            case.verify([1.0] * len(case.outs))
+        except WrongResult as error:
+            raise WrongResult(f"{case.label}: {error}") from None
 
 
 def run(loaded, arrays):

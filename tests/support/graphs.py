@@ -7,8 +7,7 @@ import numpy as np
 
 from ragtune import load
 from ragtune.runtime.model_bundle import pack_parameters, write_model_bundle
-from tuner.backends.fpga.backend import FpgaBackend
-from tuner.backends.fpga.parts import part_in
+from tuner.backends import get_backend
 from tuner.graph import blocks
 from tuner.graph.builder import Builder
 from tuner.graph.compiler import compile_graph
@@ -17,15 +16,15 @@ from tuner.graph.ir import TOKENS, TensorType
 
 
 def fpga_bundle(kernel):
-    backend, target = FpgaBackend(), part_in("fpga").target
+    backend = get_backend("fpga")
+    target = backend.local_target("fpga")
     return backend.build(kernel, backend.space(kernel, target, 1).default, target, 1)
 
 
-def model_bundle(graph, precision="float32", text=None, tokenizer=None, **options):
+def model_bundle(graph, precision="float32", text=None, tokenizer=None, build=cpus.bundle, **options):
     compiled = compile_graph(graph, precision, **options)
     libraries = [
-        (fpga_bundle if at in compiled.steps.offloaded else cpus.bundle)(kernel)
-        for at, kernel in enumerate(compiled.kernels)
+        (fpga_bundle if at in compiled.steps.offloaded else build)(kernel) for at, kernel in enumerate(compiled.kernels)
     ]
     operator = {"kind": "model", "digest": "0" * 64}
     return write_model_bundle(

@@ -7,7 +7,7 @@ import pkgutil
 from ragtune.errors import InputError
 from tuner.backends.base import Backend
 
-__all__ = ["BACKENDS", "Backend", "backend_of", "get_backend", "model_devices"]
+__all__ = ["BACKENDS", "Backend", "backend_of", "get_backend"]
 
 BACKENDS = {
     "cpu": "tuner.backends.cpu.backend:CpuBackend",
@@ -27,9 +27,3 @@ def get_backend(name: str) -> Backend:
 def backend_of(device: str) -> Backend:
     """The back end of a `--backend` argument, such as `cuda:1` or `fpga:xc7z010`."""
     return get_backend(device.partition(":")[0])
-
-
-def model_devices() -> str:
-    """What whole models run on, for messages: "CPUs and FPGAs"."""
-    backends = [get_backend(name) for name in BACKENDS]
-    return " and ".join(f"{each.device_kind}s" for each in backends if each.hosts_models or each.accelerator)

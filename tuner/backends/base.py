@@ -60,6 +60,10 @@ class Backend(ABC):
     """The module that `build` needs. A board loads it while it waits for work."""
     hosts_models = False
     """Whether it runs every kernel of a whole model."""
+    model_storage: str | None = None
+    """The type in which a model's tensors pass between its products here, if the precision permits a narrow one."""
+    model_tokens: int | None = None
+    """The most that its kernels are tuned for, if a batch goes through a model whole, and not a chunk at a time."""
     accelerator: Accelerator | None = None
     final_round_rebuilds = False
     """Whether a finalist's report brings a bundle that replaces the one built, as after synthesis."""

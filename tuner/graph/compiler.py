@@ -17,6 +17,7 @@ from tuner.graph.offload import offload_passes
 from tuner.graph.passes import Pass, Watcher, run_passes
 from tuner.graph.registry import find
 from tuner.graph.smoothing import Smoothing, smooth
+from tuner.graph.storage import narrow_tensors
 
 PRECISIONS = ("float32", "bfloat16", "int8")
 _LARGE_TABLE = 1 << 20
@@ -38,8 +39,9 @@ def compile_graph(
     *,
     calibration: Mapping[str, Array] | None = None,
     accelerator: str | None = None,
+    storage: str | None = None,
 ) -> Compiled:
-    """`calibration` is a batch of the model's inputs, with its offsets."""
+    """`calibration` is a batch of the model's inputs, with its offsets. `storage` is for tensors between products."""
     if precision not in PRECISIONS:
         raise InputError(f"a model's precision must be one of {', '.join(PRECISIONS)}, not {precision}")
     if calibration is not None and precision != "int8":
@@ -56,8 +58,16 @@ def compile_graph(
     extra = [Pass("calibrate", 62, pick_scales)] if calibration else []
     if accelerator:
         extra += offload_passes(accelerator)
-    graph = run_passes(graph, watch, extra=extra)
-    table, narrow, calls = CallTable(graph), narrow_tables(graph, precision), []
+    operands: set[str] = set()
+
+    def watch_for_operands(name: str, graph: Graph) -> None:
+        if storage and name == "prune":
+            operands.update(narrow_tensors(graph, graph.nodes, with_inputs=True))
+        if watch:
+            watch(name, graph)
+
+    graph = run_passes(graph, watch_for_operands, extra=extra)
+    table, narrow, calls = CallTable(graph), narrow_tables(graph, precision) | operands, []
     for node in graph.nodes:
         if "accelerator" in node.attrs:
             calls.append(table.offloaded_call(node))

@@ -15,14 +15,14 @@ DEVICES = {
     "opencl": "workers.devices.gpu:OpenCl",
     "fpga": "workers.devices.fpga:Fpga",
 }
-_EMULATED = "workers.devices.emulated:EmulatedCpu"
+_EMULATED = {"cpu": "workers.devices.emulated:EmulatedCpu", "cuda": "workers.devices.gpu:InterpretedCuda"}
 
 
 def get_device(name: str, emulated: bool = False) -> BoardDevice:
     """`name` is a back end's, such as `cuda`, or that of one of its devices, such as `cuda:1`."""
     backend, colon, _ = name.partition(":")
     if backend in DEVICES:
-        device: BoardDevice = pkgutil.resolve_name(_EMULATED if emulated else DEVICES[backend])(name)
+        device: BoardDevice = pkgutil.resolve_name((DEVICES | _EMULATED if emulated else DEVICES)[backend])(name)
         if device.has_variants or not colon:
             return device
     raise InputError(f"there is no back end {name!r}: the choices are {', '.join(DEVICES)}")

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from measure.throttling import Throttling
+from ragtune.runtime.model import Model
+from ragtune.runtime.model_bundle import LooseModel
 from tuner.backends import backend_of
 from workers.board import Board, memory_bytes
 from workers.measuring.candidate import Candidate
@@ -29,6 +31,8 @@ class BoardDevice:
     build_seconds: ClassVar[float] = 120.0
     candidate: ClassVar[type[Candidate]] = Candidate
     """How a bundle is loaded and called, and how long each may take."""
+    model_work: ClassVar[float | None] = None
+    """If it is too slow for whole batches, the multiply-adds that a model's check may take, and its timing."""
     finalise: Callable[[bytes], bytes] | None = None
     """Work on a bundle that is too costly for every trial. A finalist is timed, and served, as this returns it."""
 
@@ -52,6 +56,9 @@ class BoardDevice:
 
     def admit(self, task: Task) -> None:
         """Raises InputError, before anything is built, for a task that is too much for it."""
+
+    def load_model(self, source: LooseModel, task: Task) -> Model:
+        return Model(source, task.threads)
 
     def runner(self, announce: Announce) -> KernelRunner:
         """What checks and times bundles in the measuring child, which is replaced after any failure."""

@@ -26,6 +26,8 @@ class Candidate:
     """Multiply-adds a second. A kernel that is slower still has hung."""
     is_brief: ClassVar[bool] = False
     """Its calls are slow and their times mean little, so it gets few batches and few passes."""
+    thins: ClassVar[bool] = True
+    """Whether a trial may time a sample of a costly batch. A sample would leave most of a GPU idle."""
 
     def __init__(self, task: Task, bundle: bytes) -> None:
         self.task, self.error = task, 0.0
@@ -66,6 +68,9 @@ class Candidate:
     def run(self, case: Case) -> None:
         """What is checked. A device with memory of its own copies the case there and back, with its guard zones."""
         self.call(case)()
+
+    def fetch_weights(self) -> None:
+        """After the last `run`: copy back the inputs that were left on the device, so that a change to them shows."""
 
     def rates(self) -> Rates | None:
         """The device's, measured now, for the cost model."""

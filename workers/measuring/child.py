@@ -1,4 +1,4 @@
-"""A measuring child's main loop: `python -m workers.measuring.child ROLE CHANNEL LIFELINE`."""
+"""A measuring child's main loop: `python -m workers.measuring.child ROLE CHANNEL LIFELINE [MODULE...]`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -107,7 +107,7 @@ def _die_with_parent(lifeline: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def main(role: str, channel: int, lifeline: int) -> None:
+def main(role: str, channel: int, lifeline: int, preloaded: Sequence[str]) -> None:
     _die_with_parent(lifeline)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):
@@ -115,9 +115,10 @@ def main(role: str, channel: int, lifeline: int) -> None:
     os.set_inheritable(channel, False)
     connection = Connection(channel)
     cores.on_long_wait = lambda words: connection.send(Step("waiting for a core", math.inf, waiting_for=words))
+    for module in preloaded:
+        importlib.import_module(module)
     handle: Callable[[Any], object]
     if role == "build":
-        importlib.import_module("tvm")
         handle = functools.partial(_with_the_compiler, connection.send)
     elif role == "whole":
         handle = functools.partial(_run_model, connection.send)
@@ -138,4 +139,4 @@ def main(role: str, channel: int, lifeline: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])

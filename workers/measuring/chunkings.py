@@ -24,7 +24,8 @@ def best_chunking(
 ) -> Chunking | None:
     """None if that is the default. `run` takes a batch through `model`."""
     sequence = model.sequence
-    assert isinstance(sequence, KernelSequence)
+    if not isinstance(sequence, KernelSequence):  # Only a CPU cuts a batch into chunks.
+        return None
     sample = SampleBatches(announce, task, graph, max(_SIZES) * task.threads)
     tokens = max(batch["offsets"][-1] for batch in sample.batches) / task.threads
     # Of the sizes that hold a whole batch, one stands for all.

@@ -18,6 +18,7 @@ from ragtune.runtime.model import Model
 from ragtune.runtime.model_bundle import LooseModel, ModelParts
 from ragtune.runtime.steps import Steps
 from wire.assembly import Assembly, ModelGraph
+from workers.devices import device_of
 from workers.measuring.messages import Announce, Step, Task
 from workers.measuring.model_batches import timed_lengths
 
@@ -31,7 +32,7 @@ def load(task: Task, assembly: Assembly, folder: Path) -> Model:
     chunkings = {task.target.device_class: graph.chunking} if graph.chunking else {}
     ModelParts(task.workload.operator.canonical(), graph.steps, assembly.kernels, chunkings=chunkings).write(bundle, ())
     with (folder / "parameters").open("rb") as file:
-        return Model(LooseModel(bundle.getvalue(), map_file(file)), task.threads)
+        return device_of(task).load_model(LooseModel(bundle.getvalue(), map_file(file)), task)
 
 
 def random_batches(steps: Steps, lengths: Sequence[Array]) -> list[Batch]:

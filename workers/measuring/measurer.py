@@ -15,6 +15,7 @@ from measure.plan import plan_for
 from measure.roofline import Roofline
 from ragtune.errors import InputError
 from ragtune.runtime.target import Target, usable_cpus
+from tuner.backends import get_backend
 from tuner.space import Schedule
 from tuner.trial import Failure, Measurement, Outcome
 from wire.messages import Findings
@@ -67,11 +68,11 @@ class Measurer:
         self.waiting_for = ""
         """What has held up the running call for a while."""
 
-    def start(self, builder: bool = True) -> None:
-        """Start the children now, without waiting, so that they load while there is no work."""
+    def start(self, builds_for: str | None = "cpu") -> None:
+        """Start the children now, without waiting, so that they and a back end's compiler load before any work."""
         with contextlib.suppress(Interrupted):
-            if builder:
-                self._builder.fill()
+            if builds_for:
+                self._builder.fill([get_backend(builds_for).compiler])
             self._runner.fill()
 
     def build(self, task: Task, schedule: Schedule, target: Target | None = None) -> Built | Failure:
@@ -213,13 +214,13 @@ class _ChildSlot:
         self._child: Child | None = None
         self._lock = threading.RLock()
 
-    def fill(self) -> Child:
+    def fill(self, preloaded: Sequence[str] = ()) -> Child:
         with self._lock:
             if self._interrupted.is_set():
                 raise Interrupted("measuring was interrupted")
             if self._child is None or not self._child.is_alive:
                 self.close()
-                self._child = Child(self._role, self._environment)
+                self._child = Child(self._role, self._environment, preloaded)
             return self._child
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ from workers.measuring.messages import BundleFailure, Interrupted, Step
 Role = Literal["build", "run", "whole", "peer"]
 """It builds bundles, runs kernels, runs whole models, or times a kernel beside another library."""
 
+_COMMAND = (sys.executable, "-P", "-m", "workers.measuring.child")
 _POLL_SECONDS = 0.1
 _START = Step("starting", 300.0)
 _ENVIRONMENT = {
@@ -35,13 +36,13 @@ _ENVIRONMENT = {
 
 
 class Child:
-    def __init__(self, role: Role, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(self, role: Role, environment: Mapping[str, str] | None = None, preloaded: Sequence[str] = ()) -> None:
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`kill` closes it)
         with theirs, open(lifeline, "rb"):
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "workers.measuring.child", role, str(theirs.fileno()), str(lifeline)],
+                [*_COMMAND, role, str(theirs.fileno()), str(lifeline), *preloaded],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,

@@ -89,7 +89,7 @@ class Runner:
     def _cases_of(self, task: Task, memory_bytes: int) -> Cases:
         if self._cases is None or self._cases.workload != task.workload:
             self._cases = self._control = None  # Free the old task's memory first.
-            self._cases = Cases(task.workload, memory_bytes, self._kind.is_brief)
+            self._cases = Cases(task.workload, memory_bytes, self._kind.is_brief, self._kind.thins)
         return self._cases
 
     def _run(self, request: RunRequest) -> list[Measurement] | Checked:
@@ -180,6 +180,7 @@ class Runner:
                     candidate.error = max(candidate.error, case.verify(usual_scales))
                 except WrongResult as error:
                     raise WrongResult(f"on {case.label}, {error}") from None
+            candidate.fetch_weights()
             # Cases share their weights, so each array is read once.
             for guarded, name in {each: name for case in checks for name, each in case.inputs.items()}.items():
                 if not guarded.is_unchanged():

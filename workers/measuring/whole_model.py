@@ -23,6 +23,7 @@ from tuner.graph.quality.samples import JudgedBatch
 from tuner.trial import Failure
 from wire.assembly import ModelGraph, read_assembly
 from wire.messages import Findings
+from workers.devices import device_of
 from workers.measuring import simulated_model
 from workers.measuring.chunkings import best_chunking
 from workers.measuring.loaded import STEP_SECONDS, load, random_batches, turn_starter
@@ -49,7 +50,7 @@ def check_and_time(announce: Announce, request: ModelRequest) -> list[ModelResul
     task, started = request.task, time.perf_counter()
     probes = (request.folder / "probes").read_bytes()
     graph = read_assembly(request.assemblies[0]).graph
-    tokens = simulated_model.affordable_tokens(graph) if graph.steps.offloaded else None
+    tokens = simulated_model.affordable_tokens(graph, device_of(task).model_work)
     probes = simulated_model.first_probes(probes, graph.steps, tokens) if tokens else probes
     precision = None if task.quality else task.workload.operator.precision or "float32"
     announce(Step("waiting for cores", math.inf))
@@ -65,7 +66,7 @@ def check_and_time(announce: Announce, request: ModelRequest) -> list[ModelResul
             announce(Step("being compared with the original", STEP_SECONDS, number))
             try:
                 report = check_model(models[-1], probes, precision)
-                quality = _quality(request, assembly.graph, models[-1])
+                quality = None if tokens else _quality(request, assembly.graph, models[-1])
             except WrongModel as error:
                 return BundleFailure(Failure("wrong_result", str(error)), number)
             errors.append(report.error)
@@ -81,14 +82,14 @@ def check_and_time(announce: Announce, request: ModelRequest) -> list[ModelResul
             lengths, sizes = [sample_of(batch, tokens // len(whole) + 1) for batch in whole], list(weights)
         batches = random_batches(graph.steps, lengths)
         seconds = _profile(models, outputs, batches, before_turn)
-        if tokens:  # The wall clock would only time the simulator.
+        if tokens:  # The wall clock would only time the simulator, on a sample.
             seconds *= [[max(one.sum(), 1) / max(part.sum(), 1)] for one, part in zip(whole, lengths, strict=True)]
             timings = timing.summarise(seconds.sum(axis=2)[None], sizes, weights)
         else:
             calls = [[functools.partial(one, output=outputs, **batch) for batch in batches] for one in models]
             effort = replace(timing.FINAL, seconds=4.0 if request.final else 1.0)
             timings = timing.time_in_turns(calls, effort, before_turn, sizes, weights)
-        if request.tries_chunkings:
+        if request.tries_chunkings and not tokens:
             chunking = best_chunking(announce, task, graph, models[0], lambda batch: models[0](output=outputs, **batch))
             findings[0] = findings[0].model_copy(update={"chunking": chunking})
         by_call = np.einsum("mbc,b->mc", seconds, [weights[size] / sizes.count(size) for size in sizes])

@@ -7,17 +7,15 @@ import operator
 import reprlib
 from array import array
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ragtune.errors import InputError
 from ragtune.limits import MAX_INTEGER
 from ragtune.runtime.arrays import INT64, NUMBERS, Array, dtype_named, index_bound, is_dense, read_offsets, view_of
+from ragtune.runtime.manifest import Argument, Signature
 from ragtune.runtime.memory import LONG_ROW, ReusedMemory
-
-if TYPE_CHECKING:
-    from ragtune.runtime.manifest import Argument, Signature
 
 Shape = tuple[int, ...]
 

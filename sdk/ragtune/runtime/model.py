@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import pkgutil
+from array import array
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,14 +16,30 @@ from ragtune.runtime.arrays import Array, like
 from ragtune.runtime.bundle import Source
 from ragtune.runtime.executors.base import get_executor
 from ragtune.runtime.executors.cpu import thread_count
+from ragtune.runtime.manifest import Library
 from ragtune.runtime.memory import ReusedMemory
-from ragtune.runtime.model_bundle import TOKENIZER, LooseModel, open_model
+from ragtune.runtime.model_bundle import TOKENIZER, LooseModel, ModelReader, open_model
 from ragtune.runtime.model_inputs import prepare
 from ragtune.runtime.offload import OffloadedSequence
 from ragtune.runtime.recorder import LengthRecord
-from ragtune.runtime.sequence import KernelSequence
 from ragtune.runtime.stream import Stage, pipeline
 from ragtune.runtime.text_methods import TextMethods
+
+
+class CallSequence(Protocol):
+    """A model's kernels and weights, loaded on a device."""
+
+    libraries: dict[int, Library]
+
+    def run(
+        self,
+        calls: Sequence[int],
+        given: Mapping[str, Array],
+        results: Mapping[str, Array],
+        offsets: array[int],
+        threads: int,
+        timed: bool = False,
+    ) -> dict[int, float]: ...
 
 
 class Model(TextMethods):
@@ -30,16 +48,9 @@ class Model(TextMethods):
     def __init__(self, source: Source | LooseModel, threads: int | None = None, device: str = "cpu") -> None:
         with open_model(source) as reader:
             self.manifest, self.steps = reader.manifest, reader.steps
-            self.sequence: KernelSequence | OffloadedSequence
-            self.accelerators: list[Any] = []
+            self.sequence = self._sequence(reader, threads, device)
+            self.accelerators: list[Any] = self.sequence.devices if isinstance(self.sequence, OffloadedSequence) else []
             """The devices that take part, each with its `cycles` so far and its `transport.timing`."""
-            if self.steps.offloaded:
-                self.sequence = OffloadedSequence(reader, threads, device)
-                self.accelerators = self.sequence.devices
-            elif get_executor(device).runs_models:
-                self.sequence = KernelSequence(reader, threads, device)
-            else:
-                raise InputError(f"this model was tuned for the CPU alone, not for {device}")
             super().__init__(self.manifest.text, reader.read(TOKENIZER) if TOKENIZER in self.manifest.digests else None)
         self.libraries = [library for _, library in sorted(self.sequence.libraries.items())]
         tuned = max((library.threads for library in self.libraries), default=1)
@@ -48,6 +59,14 @@ class Model(TextMethods):
         self.outputs = tuple(self.steps.outputs)
         self._memory, self._calls_for = ReusedMemory(), functools.cache(self.steps.calls_for)
         self._record: LengthRecord | None = None
+
+    def _sequence(self, reader: ModelReader, threads: int | None, device: str) -> CallSequence:
+        if reader.steps.offloaded:
+            return OffloadedSequence(reader, threads, device)
+        if (name := get_executor(device).sequence) is None:
+            raise InputError(f"this model was tuned for no accelerator, so it does not run on {device}")
+        sequence: CallSequence = pkgutil.resolve_name(name)(reader, threads, device)
+        return sequence
 
     def __repr__(self) -> str:
         names = ", ".join((*self.inputs, "offsets"))

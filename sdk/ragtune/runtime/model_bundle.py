@@ -183,10 +183,14 @@ class ModelReader:
         paths = {library.digest: library.path for library in manifest.libraries}
         return Bundle(manifest, _ReadOnDemand(lambda digest: self.read(paths[digest], digest)))
 
+    def parameter_file(self) -> Array:
+        """Mapped, and not checked."""
+        return map_member(self._archive, self._archive.getinfo(PARAMETERS))
+
     def parameters(self) -> Parameters:
         if self._parameters is not None:
             return Parameters(self._parameters, self.steps.parameters)
-        content, digest = map_member(self._archive, self._archive.getinfo(PARAMETERS)), hashlib.sha256()
+        content, digest = self.parameter_file(), hashlib.sha256()
         parameters = Parameters(content, self.steps.parameters)
         for start in range(0, len(content), _PIECE):
             digest.update(content[start : start + _PIECE].data)

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-import math
+import functools
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
 from ragtune.errors import BundleError
-from ragtune.runtime.archive import Fault
 from ragtune.runtime.arrays import Array
+from ragtune.runtime.bundle import Bundle
 from ragtune.runtime.chunking import Chunking
 from ragtune.runtime.executors.cpu import EXECUTOR
-from ragtune.runtime.executors.cpu.convention import CpuRunner, Scratch
-from ragtune.runtime.executors.cpu.executable import CpuExecutable
-from ragtune.runtime.manifest import Argument
+from ragtune.runtime.executors.cpu.convention import Scratch, idle_frame
+from ragtune.runtime.manifest import Library, Signature
 from ragtune.runtime.memory import address_of, allocate
 from ragtune.runtime.model_bundle import ModelReader
 from ragtune.runtime.parameters import Parameters
-from ragtune.runtime.steps import KernelCall, ModelTensor
+from ragtune.runtime.steps import MOST_ARGUMENTS, KernelCall
 
-_MOST_ARGUMENTS = 17
-_LAYOUTS = {"T": "packed", "B": "per_segment", None: "shared"}
-_LAYOUTS_BY_SEQUENCE = {"B": "packed", None: "shared"}
 _FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+Buffer: TypeAlias = "Array | array[int]"
 
 
 @dataclass(frozen=True)
@@ -41,30 +41,37 @@ class _Route:
     """For each step, whether its kernel takes a chunk's sequences as the tokens of one segment."""
 
 
+class LoadedKernel(Protocol):
+    signature: Signature
+    library: Library
+
+    def symbol(self, name: str) -> int:
+        """The address of a function. Raises a BundleError if the library lacks it."""
+
+
 class KernelSequence:
+    """Its public methods from `open` on are all that touches a library. An emulator overrides them."""
+
     def __init__(self, reader: ModelReader, threads: int | None, device: str = "cpu") -> None:
         self._steps = steps = reader.steps
         self._calls = {number: call for number, call in enumerate(steps.calls) if not call.accelerator}
-        self._kernels: dict[int, CpuExecutable] = {}
-        here = EXECUTOR.target(device)
-        for at in sorted({call.kernel for call in self._calls.values()}):
-            bundle = reader.kernel(at)
-            # One thread packs the weights. A run says how many to use.
-            self._kernels[at] = EXECUTOR.load(bundle, EXECUTOR.pick(bundle, here, threads), device, threads=1)
+        numbers = sorted({call.kernel for call in self._calls.values()})
+        self._kernels = {at: self.open(reader.kernel(at), threads, device) for at in numbers}
         self.libraries = {at: kernel.library for at, kernel in self._kernels.items()}
         tuned = (reader.manifest.chunkings.get(each.target.device_class) for each in self.libraries.values())
         self.chunking = next(filter(None, tuned), Chunking())
         for call in self._calls.values():
-            self._check(call)
+            steps.check_fit(call, self._kernels[call.kernel].signature)
         self._function: Callable[[int], int] = lambda call: 0
         if self._kernels:
             # Threads spin for a moment after a job, so a pool for each library would have them fight over the cores.
-            first, *others = (kernel.runner for kernel in self._kernels.values())
-            self._function = _FUNCTION(self._entry_point(first))
-            for runner in others:
-                _FUNCTION(runner.symbol("ragtune_use_pool"))(first.symbol("ragtune_pool"))
-        self._parameters: dict[str, Array] = {}
+            first, *others = self._kernels.values()
+            self._function = self.function(self._entry_point(first))
+            for kernel in others:
+                self.function(kernel.symbol("ragtune_use_pool"))(first.symbol("ragtune_pool"))
+        self._parameters: dict[str, int] = {}
         self._spare: dict[str, Array] = {}
+        self._kept: list[Array] = []
         self._packed = [0] * len(steps.calls)
         self._load_parameters(reader.parameters())
         self._buffers = 1 + max((value.slot for value in steps.values.values() if value.slot is not None), default=-1)
@@ -84,20 +91,14 @@ class KernelSequence:
         key = tuple(calls), tuple(results)
         route = self._routes.get(key) or self._routes.setdefault(key, self._route(*key))
         places, times = route.places[:], array("q", bytes(8 * len(calls) if timed else 0))
-        for name, at in route.movable.items():
-            places[at] = address_of(results[name] if name in results else given[name])
-        call = _make_call(
-            threads=threads,
-            chunking=self.chunking,
-            buffers=self._buffers,
-            step_count=len(calls),
-            offsets=offsets,
-            steps=route.steps,
-            places=places,
-            times=times,
-            by_sequence=route.by_sequence,
-        )
-        self._scratch.call(self._function, call)
+        with self.lending([*results.values(), times]) as address:
+            for name, at in route.movable.items():
+                places[at] = address(results[name] if name in results else given[name])
+            *tables, flags = map(address, (offsets, route.steps, places, times, route.by_sequence))
+            tokens, takes_chunks = self.chunking.chunk_tokens, self.chunking.threads_take == "chunks"
+            # This is sequence.c's `Call`. It starts as a kernel's frame does.
+            sizes = [threads, len(offsets) - 1, 0, 0, tokens * threads, self._buffers, len(calls)]
+            self.enter(self._function, array("q", [*sizes, *tables, tokens if takes_chunks else 0, flags]))
         return {number: nanoseconds / 1e9 for number, nanoseconds in zip(calls, times, strict=False)}
 
     def hand_over(self) -> dict[str, Array]:
@@ -105,61 +106,68 @@ class KernelSequence:
         spare, self._spare = self._spare, {}
         return spare
 
-    def _check(self, call: KernelCall) -> None:
-        """Native code trusts that each tensor is as large as its kernel takes it to be."""
-        signature, values = self._kernels[call.kernel].signature, self._steps.values
-        pairs = [(argument, values[call.inputs[argument.name]]) for argument in signature.inputs]
-        pairs.append((signature.outputs[0], values[call.output]))
-        layouts = _LAYOUTS_BY_SEQUENCE if self._is_by_sequence(call) else _LAYOUTS
-        if len(pairs) > _MOST_ARGUMENTS or not all(_fits(argument, value, layouts) for argument, value in pairs):
-            raise Fault(f"is damaged: the graph's {call.output} does not fit its kernel")
+    def open(self, bundle: Bundle, threads: int | None, device: str) -> LoadedKernel:
+        """One thread packs the weights. A run says how many to use."""
+        return EXECUTOR.load(bundle, EXECUTOR.pick(bundle, EXECUTOR.target(device), threads), device, threads=1)
+
+    def function(self, address: int) -> Callable[[int], int]:
+        return _FUNCTION(address)
+
+    def enter(self, function: Callable[[int], int], frame: array[int]) -> None:
+        """With as much scratch as it asks for."""
+        self._scratch.call(function, frame)
+
+    def keep(self, values: Array) -> int:
+        """An address that holds for as long as the model lives."""
+        self._kept.append(values)
+        return address_of(values)
+
+    def lending(self, written: Sequence[Buffer]) -> AbstractContextManager[Callable[[Buffer], int]]:
+        """Gives addresses that hold inside, where the libraries may change what is `written`."""
+        return contextlib.nullcontext(_address)
+
+    def pack(self, calls: Sequence[tuple[LoadedKernel, Callable[[], Mapping[str, Array]]]]) -> Iterator[int]:
+        """The address of each one's weights, packed one at a time into a block that can be backed with huge pages."""
+        sizes = [_packed_bytes(kernel) for kernel, _ in calls]
+        start = self.keep(allocate((sum(sizes) + 64,), np.dtype(np.uint8)))
+        start += -start % 64
+        for (kernel, read), size in zip(calls, sizes, strict=True):
+            weights, scratch = read(), Scratch()
+            frame = idle_frame(kernel.signature, {name: address_of(each) for name, each in weights.items()})
+            scratch.call(_FUNCTION(kernel.symbol("ragtune_pack")), frame)
+            ((_, packed),) = scratch.idle
+            ctypes.memmove(start, packed + -packed % 64, size)
+            yield start
+            start += size
 
     def _is_by_sequence(self, call: KernelCall) -> bool:
         return self._steps.is_by_sequence(call, self._kernels[call.kernel].signature)
 
-    def _entry_point(self, runner: CpuRunner) -> int:
+    def _entry_point(self, kernel: LoadedKernel) -> int:
         """A library of release 0.1.0 has only the older one, which reads no more of a `Call` than it knows."""
         try:
-            return runner.symbol("ragtune_chunks")
+            return kernel.symbol("ragtune_chunks")
         except BundleError:
             if any(map(self._is_by_sequence, self._calls.values())):
                 raise
-            return runner.symbol("ragtune_sequence")
+            return kernel.symbol("ragtune_sequence")
 
     def _load_parameters(self, parameters: Parameters) -> None:
-        """Weights are packed a call's at a time, into one block, which the system can back with huge pages."""
-        declared, packs = self._steps.parameters, {}
+        declared, packing = self._steps.parameters, {}
+
+        def weights(call: KernelCall) -> dict[str, Array]:
+            return {each: parameters.copy(call.inputs[each]) for each in self._kernels[call.kernel].library.packs}
+
         for number, call in self._calls.items():
-            library = self._kernels[call.kernel].library
-            for name in {
-                call.inputs[argument] for argument in library.reads
-            } & declared.keys() - self._parameters.keys():
-                self._parameters[name] = parameters.to_keep(name)
-            if library.packs:
-                packs[number] = {call.inputs[argument] for argument in library.packs}
+            kernel = self._kernels[call.kernel]
+            read = {call.inputs[argument] for argument in kernel.library.reads} & declared.keys()
+            self._parameters |= {name: self.keep(parameters.to_keep(name)) for name in read - self._parameters.keys()}
+            if kernel.library.packs:
+                packing[number] = kernel, functools.partial(weights, call)
         offloaded = {name for call in self._steps.calls if call.accelerator for name in call.reads}
         self._spare = {name: parameters.copy(name) for name in offloaded & declared.keys()}
-        sizes = {number: self._packed_bytes(self._calls[number]) for number in packs}
-        self._block = allocate((sum(sizes.values()) + 64,), np.dtype(np.uint8))
-        start = address_of(self._block) + -address_of(self._block) % 64
-        for number, names in packs.items():
-            call, weights = self._calls[number], {name: parameters.copy(name) for name in names}
-            packed = self._kernels[call.kernel].runner.pack(self._frame(call, weights))
-            ctypes.memmove(start, address_of(packed) + -address_of(packed) % 64, sizes[number])
-            self._packed[number], start = start, start + sizes[number]
-
-    def _packed_bytes(self, call: KernelCall) -> int:
-        """A kernel asks for that much more scratch when it has to pack its weights itself."""
-        pack = _FUNCTION(self._kernels[call.kernel].runner.symbol("ragtune_pack"))
-        unpacked, packed = self._frame(call, {}), self._frame(call, {}, packed=1)
-        return int(pack(unpacked.buffer_info()[0]) - pack(packed.buffer_info()[0]))
-
-    def _frame(self, call: KernelCall, weights: Mapping[str, Array], packed: int = 0) -> array[int]:
-        arrays = {argument: weights[name] for argument, name in call.inputs.items() if name in weights}
-        return self._kernels[call.kernel].idle_frame(arrays, packed)
-
-    def _address(self, name: str) -> int:
-        return address_of(self._parameters[name]) if name in self._parameters else 0
+        for number, address in zip(packing, self.pack(list(packing.values())), strict=True):
+            self._packed[number] = address
 
     def _route(self, calls: tuple[int, ...], wanted: tuple[str, ...]) -> _Route:
         values, computed = self._steps.values, {self._calls[number].output for number in calls}
@@ -176,38 +184,25 @@ class KernelSequence:
             numbers[name] = len(places)
             if value.rows:
                 movable[name] = 3 * len(places)
-            places.append([self._address(name), *strides])
+            places.append([self._parameters.get(name, 0), *strides])
         steps = array("q")
         for number in calls:
             call = self._steps.calls[number]
             kernel = self._kernels[call.kernel]
             names = [call.output, *(call.inputs[argument.name] for argument in kernel.signature.inputs)]
-            steps.extend([kernel.runner.symbol("ragtune_run"), self._packed[number], len(names)])
-            steps.extend([numbers[name] for name in names] + [0] * (_MOST_ARGUMENTS - len(names)))
+            steps.extend([kernel.symbol("ragtune_run"), self._packed[number], len(names)])
+            steps.extend([numbers[name] for name in names] + [0] * (MOST_ARGUMENTS - len(names)))
         by_sequence = array("q", [self._is_by_sequence(self._calls[number]) for number in calls])
         return _Route(steps, array("q", [field for place in places for field in place]), movable, by_sequence)
 
 
-def _make_call(
-    *,
-    threads: int,
-    chunking: Chunking,
-    buffers: int,
-    step_count: int,
-    offsets: array[int],
-    steps: array[int],
-    places: array[int],
-    times: array[int],
-    by_sequence: array[int],
-) -> array[int]:
-    """sequence.c's `Call`. It starts as a kernel's frame does, so `Scratch.call` fills in the scratch."""
-    tables = [table.buffer_info()[0] if table else 0 for table in (offsets, steps, places, times)]
-    flags = by_sequence.buffer_info()[0]
-    shared, own = chunking.chunk_tokens * threads, chunking.chunk_tokens if chunking.threads_take == "chunks" else 0
-    return array("q", [threads, len(offsets) - 1, 0, 0, shared, buffers, step_count, *tables, own, flags])
+def _address(buffer: Buffer) -> int:
+    """An empty table is a null pointer."""
+    return address_of(buffer) if isinstance(buffer, np.ndarray) else buffer.buffer_info()[0] if buffer else 0
 
 
-def _fits(argument: Argument, value: ModelTensor, layouts: Mapping[str | None, str]) -> bool:
-    sizes = [dim for dim in argument.dims if isinstance(dim, int)]
-    stated = argument.layout, argument.dtype, math.prod(sizes)
-    return stated == (layouts.get(value.rows), value.dtype, math.prod(value.sizes))
+def _packed_bytes(kernel: LoadedKernel) -> int:
+    """A kernel asks for that much more scratch when it has to pack its weights itself."""
+    pack = _FUNCTION(kernel.symbol("ragtune_pack"))
+    unpacked, packed = idle_frame(kernel.signature, {}), idle_frame(kernel.signature, {}, packed=1)
+    return int(pack(unpacked.buffer_info()[0]) - pack(packed.buffer_info()[0]))

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ragtune.runtime.manifest import Frozen, Signature
+from ragtune.runtime.archive import Fault
+from ragtune.runtime.manifest import Argument, Frozen, Signature
 
 _Count = Annotated[int, Field(ge=0, le=2**31)]
 _BYTES = {"bfloat16": 2, "float32": 4, "int64": 8}
+MOST_ARGUMENTS = 17
+_LAYOUTS = {"T": "packed", "B": "per_segment", None: "shared"}
+_LAYOUTS_BY_SEQUENCE = {"B": "packed", None: "shared"}
 
 
 class ModelTensor(Frozen):
@@ -100,6 +104,14 @@ class Steps(Frozen):
         """Whether the call gives its kernel a row for each sequence, as the tokens of one segment."""
         return signature.outputs[0].layout == "packed" and self.values[call.output].rows == "B"
 
+    def check_fit(self, call: KernelCall, signature: Signature) -> None:
+        """A kernel trusts that each tensor is as large as it takes it to be."""
+        pairs = [(argument, self.values[call.inputs[argument.name]]) for argument in signature.inputs]
+        pairs.append((signature.outputs[0], self.values[call.output]))
+        layouts = _LAYOUTS_BY_SEQUENCE if self.is_by_sequence(call, signature) else _LAYOUTS
+        if len(pairs) > MOST_ARGUMENTS or not all(_fits(argument, value, layouts) for argument, value in pairs):
+            raise Fault(f"is damaged: the graph's {call.output} does not fit its kernel")
+
     @property
     def parameters(self) -> dict[str, ModelTensor]:
         return {name: value for name, value in self.values.items() if value.rows is None}
@@ -130,3 +142,9 @@ class Steps(Frozen):
         if missing := (used - known) | (known - self.values.keys()):
             raise ValueError(f"{min(missing)} is not a value")
         return self
+
+
+def _fits(argument: Argument, value: ModelTensor, layouts: Mapping[str | None, str]) -> bool:
+    sizes = [dim for dim in argument.dims if isinstance(dim, int)]
+    stated = argument.layout, argument.dtype, math.prod(sizes)
+    return stated == (layouts.get(value.rows), value.dtype, math.prod(value.sizes))

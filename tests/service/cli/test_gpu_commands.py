@@ -1,19 +1,19 @@
 import json
-import os
 import shutil
 import subprocess
-import sys
-import venv
 from pathlib import Path
 
 import numpy as np
 import pyopencl
 import pytest
+from borrowed import PYTHON, borrowed_python
 from cpus import assert_matches, inputs, operator
-from gpus import SIMULATOR
+from gpus import INTERPRETER, bundle
+from graphs import model_bundle
+from models import import_path, write_model
 
 import ragtune
-from measure.candidates.writing import cuda_target, write_folder
+from measure.bench.session import BenchSession
 
 SHAPES = {"batch_size": 3, "lengths": [5, 20, 33]}
 GROUPED = {"kind": "grouped_matmul", "groups": 3, "in_features": 16, "out_features": 16}
@@ -58,75 +58,98 @@ def test_cuda_with_no_gpu_fails_clearly(cli, command):
     assert "there is no cuda device here" in said
 
 
-def run_kit(folder, tmp_path):
-    """In a new environment that has only NumPy and the simulated CuPy. Its times mean nothing."""
-    venv.create(tmp_path / "bare", symlinks=True)
-    for place in Path(np.__path__[0]).parent.glob("numpy*"):
-        (next(tmp_path.glob("bare/lib/*/site-packages")) / place.name).symlink_to(place)
-    command = [tmp_path / "bare/bin/python", folder, "--json", "--turns=1"]
-    return subprocess.run(command, env=os.environ | {"PYTHONPATH": str(SIMULATOR)}, capture_output=True, text=True)
+@pytest.mark.full
+def test_cuda_is_tuned_in_the_interpreter_then_checked_benched_and_exported(cli):
+    cli.write("w.json", {"operator": GROUPED | {"dtype": "bfloat16"}, "shapes": SHAPES})
+    here = ("--backend", INTERPRETER)
+    (result,) = cli.json("tune", "w.json", *here, "--trials", 3, "--out", "k")["results"]
+    assert (result["timing"], result["device_class"]) == ("emulated", "emulated-triton-interpreter-sm-90")
+    assert cli.json("explain", "k", *here)["seconds"] is None
+    checked = cli.json("check", "k", *here, "--threshold", 100_000)
+    assert ([library["status"] for library in checked["libraries"]], checked["timing"]) == (["ok", "ok"], "emulated")
+    report = cli.json("bench", "k", *here)
+    (contest,) = report["contests"]
+    assert report["timing"] == "emulated" and contest["default_seconds"] > 0 and contest["speedup"] is None
+    assert {peer["layout"]: peer["difference"] < 0.02 for peer in contest["peers"]} == {
+        "loop": True,
+        "_grouped_mm": True,
+    }
+    files = cli.json("export", "k", "--source", "src")["files"]
+    assert {Path(each).name for each in files} >= {"kernel.py", "kernel1.ptx", "launch.json"}
+
+
+def test_a_model_is_tuned_for_opencl_and_embeds(cli):
+    folder = write_model(cli.folder / "tiny", layers=1)
+    options = ("--precision", "bfloat16", "--backend", "opencl", "--batch-size", 2, "--trials", 0)
+    job = cli.json("model", folder, *options, "--out", "m.ragtune")
+    assert (job["state"], job["operator"]["storage"]) == ("succeeded", "bfloat16")
+    model, imported = ragtune.load(cli.folder / "m.ragtune", device="opencl"), import_path(folder)
+    on_cpu = ragtune.load(model_bundle(imported.graph, text=imported.text, tokenizer=imported.tokenizer))
+    np.testing.assert_allclose(model.embed(["a b", "c", ""]), on_cpu.embed(["a b", "c", ""]), atol=0.03)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["opencl", INTERPRETER])
+def test_a_models_bundle_for_a_gpu_is_tuned_checked_and_benched(cli, device):
+    folder, here = write_model(cli.folder / "tiny", layers=1), ("--backend", device)
+    shapes = ("--lengths", cli.write("lengths.txt", "3\n12\n"), "--batch-size", 2)
+    job = cli.json("model", folder, *shapes, *here, "--trials", 2, "--out", "m")
+    timing = "emulated" if device == INTERPRETER else "measured"
+    assert {kernel["timing"] for kernel in job["profiles"][0]["kernels"]} == {timing} == {job["results"][0]["timing"]}
+    checked = cli.json("check", "m", *here, "--threshold", 100_000)
+    assert checked["passed"] and "the whole model" in checked["libraries"][-1]["detail"]
+    (contest,) = cli.json("bench", "m", *here, "--original", folder, "--seconds", 0.1)["contests"]
+    assert contest["peers"][0]["difference"] < 1e-4 and (contest["speedup"] is None) == (timing == "emulated")
 
 
 @pytest.mark.full
 def test_candidates_are_built_with_no_gpu_and_checked_with_no_ragtune(cli, tmp_path):
-    cli.write("w.json", {"operator": {"kind": "segment_reduce", "features": 8, "dtype": "bfloat16"}, "shapes": SHAPES})
-    written = cli.json("candidates", "w.json", "--count", 2, "--arch", "sm_80", "--out", "folder")["candidates"]
-    assert written[0]["schedule"] != written[1]["schedule"]
-    folder = cli.folder / "folder"
+    linear = {"kind": "linear", "in_features": 32, "out_features": 32, "dtype": "bfloat16"}
+    for name, fields, count in (("folder", linear, 2), ("other", linear | {"activation": "relu"}, 1)):
+        cli.write("w.json", {"operator": fields, "shapes": SHAPES})
+        options = ("--count", count, "--arch", "sm_80", "--python", PYTHON, "--out", name)
+        written = {
+            each["bundle"]: each["schedule"] for each in cli.json("candidates", "w.json", *options)["candidates"]
+        }
+        assert len({str(each) for each in written.values()}) == count
     assert cli.json("explain", "folder/000.ragtune")["device_class"] == "nvidia-sm-80"
-    mean = ragtune.Workload.parse(
-        {"operator": {"kind": "segment_reduce", "features": 8, "dtype": "bfloat16", "reduce": "mean"}, "shapes": SHAPES}
+    assert "is not empty" in cli.run("candidates", "w.json", "--out", "folder", status=2).stderr
+    assert (
+        "does not compile for 'sm_9'"
+        in cli.run("candidates", "w.json", "--out", "x", "--arch", "sm_9", status=2).stderr
     )
-    write_folder(tmp_path / "other", mean, cuda_target("sm_80"), {}, 1, 0, print)
-    shutil.copy(tmp_path / "other" / "000.ragtune", folder / "001.ragtune")
+    shutil.copy(cli.folder / "other" / "000.ragtune", cli.folder / "folder" / "002.ragtune")
 
-    done = run_kit(folder, tmp_path)
-    assert done.returncode == 1, done.stderr
+    python = borrowed_python(tmp_path / "borrowed", "torch", "triton", "scipy")
+    command = [python, cli.folder / "folder", "--json", "--turns=1", f"--device={INTERPRETER}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stdout, done.stderr
     found = json.loads(done.stdout)
-    right, wrong = found["candidates"]
-    assert (found["device"], found["best"]) == ("simulated GPU", "000.ragtune")
-    assert right["schedule"] == written[0]["schedule"] and right["seconds"] > 0 and right["kernel_seconds"] > 0
+    *right, wrong = found["candidates"]
+    assert (found["timing"], found["speedups"]) == ("emulated", {}) and found["best"] in ("000.ragtune", "001.ragtune")
+    assert all(each["seconds"] > 0 and each["kernel_seconds"] > 0 for each in right)
     assert "where the reference has" in wrong["problem"] and "seconds" not in wrong
-    with pytest.raises(ragtune.InputError, match="is not empty"):
-        write_folder(folder, mean, cuda_target("sm_80"), {}, 1, 0, print)
-    with pytest.raises(ragtune.InputError, match="does not compile for 'sm_9'"):
-        cuda_target("sm_9")
-
-
-_PEERS = """
-import json, pathlib, sys, torch
-from measure.candidates.cases import read_cases
-from measure.candidates.benchmark import peer_entries
-found = {}
-for folder in sorted(pathlib.Path(sys.argv[1]).iterdir()):
-    cases = [case for case in read_cases(folder) if case.timed]
-    found[folder.name] = {entry.name: entry.problem for entry in peer_entries(cases, "cpu")}
-print(json.dumps(found))
-"""
+    assert "it agrees" in found["peers"][0]["problem"]
 
 
 @pytest.mark.full
-def test_the_peers_compute_the_same_thing_on_pytorchs_cpu_kernels(tmp_path):
+def test_the_peers_compute_the_same_thing_on_pytorchs_cpu_kernels():
     attention = {"kind": "attention", "heads": 4, "head_dim": 16}
     pairs = [{"offsets": 3, "kv_offsets": 20}, {"offsets": 9, "kv_offsets": 12}]
-    workloads = {
-        "plain": (attention | {"kv_heads": 2}, SHAPES),
-        "causal": (attention | {"causal": True, "scale": 0.1}, SHAPES),
-        "decoding": (attention | {"cross": True, "causal": True, "window": 4}, {"batch_size": 3, "lengths": pairs}),
-        "lopsided": (attention | {"window": [5, 1]}, SHAPES),
-        "linear": (
-            {"kind": "linear", "in_features": 8, "out_features": 8, "bias": True, "activation": "gelu_tanh"},
-            SHAPES,
-        ),
-        "grouped": (GROUPED | {"dtype": "bfloat16"}, SHAPES),
-        "vgemm": ({"kind": "vgemm"}, {"batch_size": 2, "lengths": [{"m_offsets": 3, "n_offsets": 5, "k_offsets": 7}]}),
-        "trmm": ({"kind": "trmm"}, {"batch_size": 1, "lengths": [9]}),
-    }
-    for name, (fields, shapes) in workloads.items():
-        workload = ragtune.Workload.parse({"operator": fields, "shapes": shapes})
-        write_folder(tmp_path / name, workload, cuda_target("sm_90"), {}, 1, 0, print)
-    found = json.loads(
-        subprocess.run([sys.executable, "-c", _PEERS, tmp_path], stdout=subprocess.PIPE, check=True).stdout
-    )
-    found["causal"].pop("jagged attention")  # PyTorch has that only on a GPU.
-    assert {name: set(problems.values()) for name, problems in found.items()} == {name: {None} for name in workloads}
+    linear = {"kind": "linear", "in_features": 8, "out_features": 8, "bias": True, "activation": "gelu_tanh"}
+    cases = [
+        (attention | {"kv_heads": 2}, SHAPES),
+        (attention | {"causal": True, "scale": 0.1}, SHAPES),
+        (attention | {"cross": True, "causal": True, "window": 4}, {"batch_size": 3, "lengths": pairs}),
+        (attention | {"window": [5, 1]}, SHAPES),
+        (linear, SHAPES),
+        ({"kind": "vgemm"}, {"batch_size": 2, "lengths": [{"m_offsets": 3, "n_offsets": 5, "k_offsets": 7}]}),
+        ({"kind": "trmm"}, {"batch_size": 1, "lengths": [9]}),
+    ]
+    with BenchSession(1, INTERPRETER) as session:
+        for fields, shapes in cases:
+            workload = ragtune.Workload(operator=fields, shapes=shapes)
+            peers = session.bench_alone(bundle(workload.operator, "cuda"), workload, 0.0).contests[0].peers
+            # PyTorch has causal jagged attention only on a GPU.
+            runs = [peer for peer in peers if not (peer.layout == "jagged" and fields.get("causal"))]
+            assert runs and all(peer.difference < 1e-4 for peer in runs), (fields, peers)

@@ -199,14 +199,7 @@ def test_what_cannot_run_is_refused_and_long_lengths_are_cut(rig):
     model = models.upload(rig, layers=1)
     with pytest.raises(ragtune.RequestError, match=r"there is no model '0{64}' here: upload it"):
         models.submit(rig, ragtune.records.Record(digest="0" * 64))
-    waiting = models.submit(rig, model)
-    rig.board("slow", model="emulated-alpha", timing="emulated")
-    reaper.reap(rig.service)
-    assert waiting.refresh().bad_input and "slow is emulated" in waiting.error
     rig.board()
-    with pytest.raises(ragtune.RequestError, match="real hardware, and slow is emulated"):
-        models.submit(rig, model, devices="slow")
-
     job = models.submit(rig, model, lengths=[7, 40, 41, 900])
     assert "has 40 positions and the lengths reach 900, so 50.0% of them were cut" in job.note
     shapes = rig.http.get(f"/v1/workloads/{kernels(job)[0].workload_hash}").json()["shapes"]

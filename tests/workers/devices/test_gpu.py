@@ -1,10 +1,11 @@
 """Faulty GPU kernels, through the measurer."""
 
 import dataclasses
+import re
 
 import pytest
 from cpus import operator
-from gpus import SIMULATOR, bundle, target
+from gpus import DEVICES, bundle, image_of, target
 
 from ragtune import Workload
 from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
@@ -29,12 +30,15 @@ def rewritten(built, old, new):
 
 
 @pytest.mark.full
-def test_a_fault_that_poisons_a_simulated_cuda_context_restarts_the_child(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(SIMULATOR))
-    good, task = bundle(OPERATOR, "cuda"), Task(WORKLOAD, target("cuda"))
+def test_a_cuda_kernel_that_writes_to_a_weight_on_the_device_is_caught():
+    op = operator("linear", in_features=16, out_features=16)
+    workload = Workload(operator=op, shapes={"batch_size": 2, "lengths": [3, 20]})
+    good, task = bundle(op, "cuda"), Task(workload, target("cuda"), device=DEVICES["cuda"])
+    (launch,), source = image_of(good).plan.launches, image_of(good).source
+    weight = re.findall(r"^    (\w+): ", source, re.MULTILINE)[launch.arguments.index(("tensor", "weight"))]
     with Measurer() as measurer:
-        failure = measurer.measure(task, rewritten(good, "*(const uint4*)at", "*(const uint4*)((char*)at + 4)"))
-        assert (failure.status, failure.detail) == ("crash", "cuda:0 failed: misaligned address")
+        failure = measurer.measure(task, rewritten(good, source, f"{source}    tl.store({weight} - 1, 0.0)\n"))
+        assert (failure.status, failure.detail) == ("wrong_result", "it wrote to its input weight")
         assert isinstance(measurer.measure(task, good), Measurement)
 
 

@@ -199,7 +199,7 @@ def test_a_child_that_is_killed_once_is_no_fault_of_the_candidate(measurer, bund
 
 def test_a_failure_without_room_to_write_is_no_fault_of_the_candidate(measurer, bundle_with, monkeypatch, tmp_path):
     bundle = bundle_with("__builtin_trap()")
-    measurer.start(builder=False)
+    measurer.start(builds_for=None)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
     with pytest.raises(RagtuneError, match="set TMPDIR"):
         measurer.check(TASK, bundle)

@@ -26,6 +26,8 @@ class GpuBackend(Backend, Generic[Kernel]):
     """`threads` counts a CPU's, and means nothing here."""
 
     device_kind = "GPU"
+    hosts_models = True
+    model_storage, model_tokens = "bfloat16", 1 << 16
     counter: type[Counter]
 
     @abstractmethod

@@ -16,8 +16,9 @@ from tuner.graph.ir import TOKENS, Graph, Node, prune
 from tuner.graph.passes import Watcher, run_passes
 from tuner.graph.passes.fusion import FUSIONS, fuse_as
 from tuner.graph.quality.menu import Arithmetic, Layer, Menu, Structure, Use, with_buffers
-from tuner.graph.registry import Pattern, find
+from tuner.graph.registry import find
 from tuner.graph.smoothing import Smoothing, smooth
+from tuner.graph.storage import narrow_tensors
 from tuner.graph.weight_rounding import Grid
 
 _SMOOTHINGS = 2
@@ -36,11 +37,12 @@ def compile_menu(
     fused = {fusion: fuse_as(graph, fusion) for fusion in FUSIONS}
     table, places = CallTable(graph), {node.name: at for at, node in enumerate(graph.nodes)}
     tables = narrow_tables(fused[FUSIONS[0]], "float32")
+    operands = narrow_tensors(graph, judged.nodes, with_inputs=False)
     found: dict[str, tuple[int, KernelCall, Use]] = {}
     structures: dict[frozenset[str], Structure] = {}
     for storage, fusion in itertools.product(("float32", "bfloat16"), FUSIONS):
         structure, own = Structure(fusion=fusion, storage=storage), {}
-        narrow = tables | (_operands(graph, judged) if storage == "bfloat16" else frozenset())
+        narrow = tables | (operands if storage == "bfloat16" else frozenset())
         for node in (node for node in fused[fusion].nodes if node.op == "kernel"):
             anchor = next((each for each in node.attrs["body"].nodes if each.name in numbers), None)
             layer = numbers[anchor.name] if anchor else None
@@ -74,27 +76,3 @@ def _choices(anchor: Node | None) -> Iterator[tuple[Arithmetic, Smoothing | None
     yield Arithmetic(precision="bfloat16"), None
     for smoothing in anchor.attrs.get("smoothings", [None]):
         yield Arithmetic(precision="int8", smoothing=smoothing and smoothing.strength), smoothing
-
-
-def _operands(graph: Graph, judged: Graph) -> frozenset[str]:
-    """The tensors over tokens that pass from one product or attention to the next, and so are used once.
-
-    Errors would add up in what is added to or normalised: that is the residual stream.
-    """
-    outputs, readers = set(graph.leaves(graph.result)), graph.readers()
-
-    def is_operand(node: Node) -> bool:
-        kind = graph.types[node.name]
-        if node.name in outputs or getattr(kind, "rows", None) != TOKENS or getattr(kind, "dtype", "") != "float32":
-            return False
-        reads_on = (
-            each.op == "add" or find(each.op, "pattern") is Pattern.ROW_REDUCTION for each in readers[node.name]
-        )
-        return node.name in after_weights and not any(reads_on)
-
-    # Positions and their angles come from no weight, and have to stay exact.
-    after_weights: set[str] = set()
-    for node in judged.nodes:
-        if node.op == "linear" or not after_weights.isdisjoint(node.inputs):
-            after_weights.add(node.name)
-    return frozenset(node.name for node in judged.nodes if is_operand(node))

@@ -5,17 +5,25 @@ from __future__ import annotations
 from contextlib import closing
 from dataclasses import replace
 
+from ragtune.runtime.model import Model
+from ragtune.runtime.model_bundle import LooseModel
 from ragtune.runtime.target import EMULATED, Target
 from workers.board import Board
 from workers.devices.cpu import Cpu
 from workers.devices.emulated.candidate import EmulatedCandidate
 from workers.devices.emulated.guest import Guest, core_named
+from workers.devices.emulated.model import EmulatedModel
+from workers.measuring.messages import Task
 from workers.options import Options
 
 
 class EmulatedCpu(Cpu):
     is_host_cpu = False
     candidate = EmulatedCandidate
+    model_work = 3e8
+
+    def load_model(self, source: LooseModel, task: Task) -> Model:
+        return EmulatedModel(source, task.threads, core_named(task.target.model.removeprefix(EMULATED)))
 
     def name_suffix(self, options: Options) -> str:
         return f"-emulated-{options.emulate}"

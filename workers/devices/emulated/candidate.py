@@ -14,19 +14,16 @@ from measure.guards import Guarded
 from measure.padding import PaddedCase
 from ragtune.runtime.arguments import Batch
 from ragtune.runtime.bundle import read_bundle
-from ragtune.runtime.executors.cpu.convention import PACKED, POOL_THREADS, SCRATCH, SCRATCH_BYTES, make_frame
+from ragtune.runtime.executors.cpu.convention import PACKED, POOL_THREADS, make_frame
 from ragtune.runtime.manifest import Manifest
 from ragtune.runtime.target import EMULATED
 from tuner.ops import program_of
 from tuner.ops.samples import work_of
-from workers.devices.emulated.guest import Guest, core_named
+from workers.devices.emulated.guest import NO_SCRATCH, Guest, core_named
 from workers.measuring.candidate import Candidate
 
-_FRAME_BYTES = 4096
 _MOST_EDGE_WORK = 2e7
 """Multiply-adds. A block's edge beyond this, such as a product of two 768 × 768 matrices, takes qemu many seconds."""
-_Block = tuple[int, int]
-"""An address in the guest, and a size."""
 
 
 class EmulatedCandidate(Candidate):
@@ -38,11 +35,11 @@ class EmulatedCandidate(Candidate):
         (self._library,), self._signature = contents.manifest.libraries, contents.manifest.signature
         self._threads, self._guest = min(self.task.threads, POOL_THREADS), Guest(core)
         binary = contents.binaries[self._library.digest]
-        self._run, self._pack = self._guest.load(binary, "ragtune_run", "ragtune_pack")
+        addresses = self._guest.load(binary, "ragtune_run", "ragtune_pack")
+        self._run, self._pack = (functools.partial(self._guest.call, each) for each in addresses)
         self._copies: dict[Guarded, int] = {}
         self._packed: dict[tuple[Guarded, ...], int] = {}
-        self._scratch: _Block = (0, 0)
-        self._frame_at = self._guest.allocate(_FRAME_BYTES)
+        self._scratch = NO_SCRATCH
         return contents.manifest
 
     def edge_lengths(self) -> list[int]:
@@ -91,19 +88,9 @@ class EmulatedCandidate(Candidate):
         )
         if weights := tuple(case.inputs[name] for name in self._library.packs):
             if weights not in self._packed:
-                self._packed[weights] = self._enter(self._pack, frame, (0, 0))[0]
+                self._packed[weights] = self._guest.enter(self._pack, frame, NO_SCRATCH)[0]
             frame[PACKED] = self._packed[weights]
         return frame
 
     def _launch(self, frame: array[int]) -> None:
-        self._scratch = self._enter(self._run, frame, self._scratch)
-
-    def _enter(self, function: int, frame: array[int], scratch: _Block) -> _Block:
-        """Returns the scratch, which grows if the library asks for more."""
-        while True:
-            frame[SCRATCH], frame[SCRATCH_BYTES] = scratch
-            self._guest.write(self._frame_at, frame.tobytes())
-            if not (needed := self._guest.call(function, self._frame_at)):
-                return scratch
-            self._guest.free(scratch[0])
-            scratch = self._guest.allocate(needed), needed
+        self._scratch = self._guest.enter(self._run, frame, self._scratch)

@@ -11,11 +11,14 @@ import struct
 import subprocess
 import tempfile
 import weakref
+from array import array
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.arm import CORES, Core
+from ragtune.runtime.executors.cpu.convention import SCRATCH, SCRATCH_BYTES
 from ragtune.runtime.native import memory_file
 from tuner.backends.cpu.linker import c_compiler
 
@@ -23,6 +26,10 @@ _ALLOCATE, _FREE, _WRITE, _READ, _LOAD, _CALL = range(6)
 _QEMU_NAMES = ("qemu-aarch64", "qemu-aarch64-static")
 _STAND_INS = {(): "cortex-a57", ("asimddp",): "neoverse-n1"}
 """For a core that qemu has no model of, one with the same instructions."""
+_FRAME_BYTES = 4096
+Block = tuple[int, int]
+"""An address in the guest, and a size."""
+NO_SCRATCH: Block = (0, 0)
 
 
 def core_named(name: str) -> Core:
@@ -71,6 +78,20 @@ class Guest:
 
     def call(self, function: int, argument: int) -> int:
         return self._ask(_CALL, function, argument)
+
+    def enter(self, function: Callable[[int], int], frame: array[int], scratch: Block) -> Block:
+        """Call a library with a frame. Returns the scratch, which grows if the library asks for more."""
+        while True:
+            frame[SCRATCH], frame[SCRATCH_BYTES] = scratch
+            self.write(self._frame, frame.tobytes())
+            if not (needed := function(self._frame)):
+                return scratch
+            self.free(scratch[0])
+            scratch = self.allocate(needed), needed
+
+    @functools.cached_property
+    def _frame(self) -> int:
+        return self.allocate(_FRAME_BYTES)
 
     def follow_affinity(self) -> None:
         """Move to the CPUs that this process has now."""

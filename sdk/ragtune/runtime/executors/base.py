@@ -45,7 +45,8 @@ class Executor(ABC):
     device_hint: str | None = None
     """The `device` that `load` needs for its libraries. None if they run on the CPU, as a simulator does."""
     takes_threads = False
-    runs_models = False
+    sequence: str | None = None
+    """The class that runs a whole model's calls, as "module:name"."""
     is_simulated = False
 
     @abstractmethod

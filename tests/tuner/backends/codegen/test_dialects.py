@@ -1,11 +1,10 @@
-"""Every function of the expression language reaches every target that takes it."""
+"""Every function of the expression language reaches every target."""
 
 import cpus
 import gpus
 import pytest
 from expressions import expression
 
-from tuner.ops.extensions import extensions_of
 from tuner.ops.ir import FUNCTIONS
 
 _OPERANDS = {1: "2 + tanh(x[i,d])", 2: "x[i,d], y[i,d]", 3: "x[i,d] < 0, x[i,d], y[i,d]"}
@@ -26,5 +25,4 @@ def test_every_function_matches_the_reference_on_the_cpu():
 
 @pytest.mark.parametrize("backend", ["opencl", "cuda"])
 def test_every_function_matches_the_reference_on_a_gpu(backend):
-    op = sum_of(name for name in FUNCTIONS if backend == "opencl" or not extensions_of(sum_of([name])))
-    gpus.check(op, gpus.kernel(op, backend), [[3, 30]])
+    gpus.check(EVERY_FUNCTION, gpus.kernel(EVERY_FUNCTION, backend), [[3, 30]])

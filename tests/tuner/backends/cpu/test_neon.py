@@ -135,10 +135,30 @@ def multiplies_a_cycle(loop, core):
     return 200 * len(multiplies(loop)) / int(re.search(r"Total Cycles:\s+(\d+)", report)[1])
 
 
-@pytest.mark.parametrize("core", ["cortex-a76", "neoverse-n1"])
-def test_llvm_mca_puts_the_float32_loop_near_the_peak(core):
+_ALONE = {
+    "fmla": "v30.4s, v31.s[0]",
+    "sdot": "v30.16b, v31.4b[0]",
+    "smmla": "v30.16b, v31.16b",
+    "bfdot": "v30.8h, v31.2h[0]",
+}
+
+
+@pytest.mark.parametrize(
+    ("core", "precision", "instruction"),
+    [
+        ("cortex-a76", "float32", "fmla"),
+        ("neoverse-n1", "float32", "fmla"),
+        ("neoverse-n1", "int8", "sdot"),
+        ("neoverse-v1", "float32", "fmla"),
+        ("neoverse-v1", "int8", "smmla"),
+        ("neoverse-v1", "bfloat16", "bfdot"),
+    ],
+)
+def test_llvm_mca_puts_the_main_loop_near_the_peak(core, precision, instruction):
     """The peak is what the same model gives multiplies that wait for nothing. `pytest -s` shows the share."""
-    peak = multiplies_a_cycle("".join(f" fmla v{n}.4s, v30.4s, v31.s[0]\n" for n in range(28)), core)
-    share = multiplies_a_cycle(tile_loops(linear(), target_of(core))[0], core) / peak
-    print(f"{core}: {share:.1%} of {peak:.2f} fmla a cycle, by llvm-mca's model")
+    peak = multiplies_a_cycle("".join(f" {instruction} v{n}.4s, {_ALONE[instruction]}\n" for n in range(28)), core)
+    loop = tile_loops(linear(precision), target_of(core))[0]
+    assert {name for name, _ in multiplies(loop)} == {instruction}
+    share = multiplies_a_cycle(loop, core) / peak
+    print(f"{core}: {share:.1%} of {peak:.2f} {instruction} a cycle, by llvm-mca's model")
     assert 0.85 <= share < 1.02

@@ -10,13 +10,13 @@ from gpus import BACKEND, every_operator
 
 from ragtune import InputError
 from ragtune.runtime.target import Target
-from tuner.backends.gpu.accounting import work_of
-from tuner.backends.gpu.dialects import OPENCL
-from tuner.backends.gpu.schedule import NestSchedule, groups_of, stage_schedules
-from tuner.backends.gpu.source import generate
-from tuner.backends.gpu.tiling import lower, plan_of
+from tuner.backends.gpu.nest import NestSchedule, groups_of
+from tuner.backends.gpu.opencl.features import TeamCounter
+from tuner.backends.gpu.opencl.schedule import stage_schedules
+from tuner.backends.gpu.opencl.source import generate
+from tuner.backends.gpu.opencl.tiling import lower, plan_of
 
-LARGE = Target(backend="cuda", arch="cuda", isa="sm_90", block_threads=1024, shared_bytes=227 << 10)
+LARGE = Target(backend="opencl", arch="opencl", isa="opencl-gpu", block_threads=1024, shared_bytes=227 << 10)
 SMALL = Target(backend="opencl", arch="opencl", isa="opencl").baseline()
 WIDE = operator("attention", heads=2, head_dim=256)
 ALL = every_operator(dtype="bfloat16") | ATTENTIONS | OTHERS | {"wide": WIDE}
@@ -61,7 +61,7 @@ def test_work_counts_blocks_padding_and_what_a_mask_skips():
     def work(lengths, **fields):
         op = operator("attention", heads=2, head_dim=64, **fields)
         plan = plan_of(op, BACKEND.space(op, LARGE, 1).parse({"block_rows": 64, "block_columns": 32}), LARGE)
-        return work_of(plan, {"offsets": np.array(lengths)})[0]
+        return TeamCounter(plan, plan.kernels[0], {"offsets": np.array(lengths)}).work()
 
     short = work([65, 0, 32])
     assert (short.blocks, short.useful) == (2 * 3, 2 * 128 * (65**2 + 32**2))
@@ -82,7 +82,7 @@ def test_neighbouring_schedules_share_a_key_only_if_they_share_their_code(name):
     op, codes = every_operator()[name], {}
     space = BACKEND.space(op, SMALL, 1)
     for schedule in (space.default, *space.neighbours(space.default)):
-        code = generate(plan_of(op, schedule, SMALL), OPENCL)
+        code = generate(plan_of(op, schedule, SMALL))
         assert codes.setdefault(space.code_key(schedule), code) == code
     assert len(codes) > 1
 

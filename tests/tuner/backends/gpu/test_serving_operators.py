@@ -1,4 +1,4 @@
-"""Whole operators that use types, ranks, scatters and pages: OpenCL runs them, and CUDA refuses them by name."""
+"""Whole operators that use types, ranks, scatters and pages."""
 
 import math
 import os
@@ -11,8 +11,7 @@ from expressions import expression
 from gpus import BACKEND, batches, bundle, check, kernel, target
 from typed_expressions import TypedExpression, on_a_grid
 
-from measure.candidates.writing import cuda_target
-from ragtune import InputError, Workload
+from ragtune import Workload
 from tuner.backends import get_backend
 from tuner.trial import Measurement
 from workers.measuring import Measurer, Task
@@ -33,7 +32,7 @@ EXTENDED = {
         "grouped_matmul", groups=3, in_features=64, out_features=24, weights="int8", group_size=32
     ),
     "weight is int4": operator("linear", in_features=256, out_features=40, weights="int4", bias=True),
-    r"tuple of outputs \(out\)": over_rows("out[i,d] = x[i,d]", outputs=["out"]),
+    "a tuple of outputs": over_rows("out[i,d] = x[i,d]", outputs=["out"]),
     "the function cos": over_rows("out[i,d] = cos(x[i,d])"),
     "argmax": over_rows("out[b,d] = argmax(i, x[i,d])"),
     "topk": operator("moe", experts=6, top_k=2, features=16, hidden=24),
@@ -41,7 +40,7 @@ EXTENDED = {
     "logsumexp": operator("attention", lse=True, softcap=3.0, window=[9, 2], **ATTENTION),
     "scatter-add": over_rows("out[col[i],d] += x[i,d]"),
     "a write in place": over_rows("out[col[i],d] = x[i,d]"),
-    r"skipped indices \(col\)": over_rows("out[i,d] = table[col[i],d]", col=COLUMN | {"skip": -1}),
+    "skipped indices": over_rows("out[i,d] = table[col[i],d]", col=COLUMN | {"skip": -1}),
     "a table of pages": operator("paged_attention", page_size=16, cache_dtype="bfloat16", **ATTENTION),
 }
 PLAIN = {
@@ -57,24 +56,13 @@ PLAIN = {
 ALL = EXTENDED | PLAIN
 
 
-@pytest.mark.parametrize("words", EXTENDED)
-def test_cuda_refuses_each_feature_by_name_before_it_builds(words):
-    cuda, op, gpu = get_backend("cuda"), EXTENDED[words], cuda_target("sm_90")
-    with pytest.raises(InputError, match=f"CUDA does not yet take .*{words}"):
-        cuda.space(op, gpu, 1)
-    with pytest.raises(InputError, match=f"CUDA does not yet take .*{words}"):
-        cuda.build(op, BACKEND.space(op, gpu, 1).default, gpu, 1)
-
-
-def test_cuda_compiles_intermediates_of_integers():
-    cuda, op, gpu = get_backend("cuda"), PLAIN["integer intermediates"], cuda_target("sm_90")
-    assert cuda.build(op, cuda.space(op, gpu, 1).default, gpu, 1)
-
-
 @pytest.mark.full
-@pytest.mark.parametrize("name", PLAIN)
-def test_what_needs_no_such_feature_matches_in_the_cuda_simulator(name):
-    check(PLAIN[name], kernel(PLAIN[name], "cuda"), batches(PLAIN[name], (1, 17, 40)))
+@pytest.mark.parametrize("name", ALL)
+def test_each_matches_the_reference_and_compiles_for_cuda(name):
+    cuda, op = get_backend("cuda"), ALL[name]
+    check(op, kernel(op, "cuda"), batches(op, (1, 17, 40)))
+    hopper = cuda.target_named("sm_90")
+    assert cuda.build(op, cuda.space(op, hopper, 1).default, hopper, 1)
 
 
 @pytest.mark.parametrize("name", ALL)

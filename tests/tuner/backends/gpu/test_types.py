@@ -1,15 +1,13 @@
 """Integers, functions and gathers on OpenCL, at the values where C and a GPU's arithmetic differ from the language."""
 
-import functools
 import itertools
 
 import numpy as np
-import pyopencl.array
 import pytest
 import scipy.special
 from cpus import assert_matches, inputs, operator
 from expressions import expression
-from gpus import BACKEND, batches, check, kernel, run, simulated_cupy, target
+from gpus import BACKEND, batches, check, kernel, run, target
 
 from ragtune import InputError, load
 
@@ -28,10 +26,6 @@ def terms_of(terms, given, dtype, **dims):
     compute = [f"r{number}[i] = {term}" for number, term in enumerate(terms)]
     outputs = [{"name": f"r{number}", "dtype": dtype} for number in range(len(terms))]
     return expression({"i": "offsets", **dims}, given, *compute, outputs=outputs)
-
-
-def on_device(loaded, values):
-    return pyopencl.array.to_device(loaded.stream, values)
 
 
 def test_integers_wrap_round_and_a_subscript_that_overflows_reads_zero():
@@ -118,7 +112,7 @@ def attended(q, k, v):
 def test_pages_on_the_device_that_are_outside_the_pool_or_the_table_read_as_zeros():
     loaded, arrays = kernel(PAGED, "opencl"), inputs(PAGED, {"offsets": [3, 5], "kv_offsets": [16, 3]})
     pool, table = len(arrays["k_cache"]), np.array([[2, 2**32 + 1, -1], [0, 2**40, -7]])
-    out, lse = loaded(**arrays | {"block_table": on_device(loaded, table)})
+    out, lse = loaded(**arrays | {"block_table": sent(loaded, table)})
     k, v = (np.concatenate([arrays[name], np.zeros((1, 4, 1, 8))]) for name in ("k_cache", "v_cache"))
     first = attended(arrays["q"][:3], *(each[[2, pool, pool, pool]].reshape(16, 1, 8) for each in (k, v)))
     second = attended(arrays["q"][3:], k[0, :3], v[0, :3])
@@ -129,7 +123,7 @@ def test_pages_on_the_device_that_are_outside_the_pool_or_the_table_read_as_zero
 
 def test_pages_in_the_cpus_memory_are_checked_though_the_queries_offsets_are_on_the_device():
     loaded, arrays = kernel(PAGED, "opencl"), inputs(PAGED, {"offsets": [1, 2], "kv_offsets": [16, 9]})
-    mixed = arrays | {"offsets": on_device(loaded, arrays["offsets"])}
+    mixed = arrays | {"offsets": sent(loaded, arrays["offsets"])}
     assert_matches(PAGED, loaded(**mixed), arrays)
     arrays["block_table"][1, 2] = 99
     with pytest.raises(InputError, match=r"block_table\[1, 2\] is 99"):
@@ -151,10 +145,9 @@ def test_an_infinity_in_one_column_of_a_page_stays_out_of_earlier_queries():
 
 @pytest.mark.parametrize("backend", ["opencl", pytest.param("cuda", marks=pytest.mark.full)])
 def test_bind_view_reads_a_table_on_the_device_as_it_is_at_each_call(backend):
-    loaded, arrays = kernel(BAG, backend), inputs(BAG, [3, 0, 9])
+    loaded, arrays = kernel_with_arrays(BAG, backend), inputs(BAG, [3, 0, 9])
     values = arrays.pop("table")
-    send = simulated_cupy().asarray if backend == "cuda" else functools.partial(on_device, loaded)
-    table, doubled = send(values), send(2 * values)
+    table, doubled = sent(loaded, values), sent(loaded, 2 * values)
     viewing, copying = loaded.bind_view(table=table), loaded.bind(table=table)
     if backend == "cuda":
         table.data.copy_from_device_async(doubled.data, values.nbytes)

@@ -2,14 +2,22 @@
 
 import subprocess
 
+import cpus
+import numpy as np
 import pytest
 from cpus import bundle, operator
+from graphs import encoder, offsets_of
 
 from ragtune import RagtuneError, Workload
 from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
+from ragtune.runtime.model_bundle import LooseModel, pack_parameters, write_model_bundle
 from tuner.backends.cpu.linker import c_compiler
+from tuner.graph.compiler import compile_graph
+from tuner.graph.evaluate import evaluate
 from workers.devices import device_asked_for
 from workers.devices.emulated import guest, target_of
+from workers.devices.emulated.guest import core_named
+from workers.devices.emulated.model import EmulatedModel
 from workers.measuring import Measurer, Task
 from workers.options import Options
 
@@ -59,3 +67,16 @@ def test_an_unknown_core_and_a_missing_emulator_are_named(monkeypatch):
     guest._command.cache_clear()
     with pytest.raises(RagtuneError, match="apt install qemu-user"):
         probe("cortex-a76")
+
+
+def test_a_whole_model_runs_under_qemu_on_several_threads():
+    graph, arm, offsets = encoder(layers=1), target_of("cortex-a72"), offsets_of([5, 0, 9])
+    compiled = compile_graph(graph)
+    bundle = write_model_bundle({}, compiled.steps, [cpus.bundle(each, arm) for each in compiled.kernels], b"")
+    parameters = np.frombuffer(pack_parameters(compiled.parameters), np.uint8)
+    model = EmulatedModel(LooseModel(bundle, parameters), 2, core_named("cortex-a72"))
+    inputs = {name: np.arange(14) % 2 for name in graph.inputs}
+    expected = evaluate(graph, inputs, offsets)
+    for name in model.outputs:
+        np.testing.assert_allclose(model(**inputs, offsets=offsets, output=name), expected[name], atol=1e-4)
+    assert min(model.profile(**inputs, offsets=offsets)) > 0

@@ -8,10 +8,12 @@ import psutil
 import pytest
 from commands import command_line
 from cpus import HOST, assert_matches, inputs
+from models import write_model
 
 import ragtune
 from measure.bench.peers import FAMILIES
 from ragtune.runtime.bundle import read_bundle
+from ragtune.runtime.model_bundle import read_model_bundle
 
 CLASS = "emulated-cortex-a76-neon"
 SHORT = {"batch_size": 2, "lengths": [0, 3, 14]}
@@ -98,3 +100,35 @@ def test_one_job_tunes_for_both_and_one_bundle_serves_both(fleet):
             ragtune.load(cli.folder / "arm.ragtune")
     row = next(line for line in cli.run("devices", *server).stdout.splitlines() if CLASS in line)
     assert row.split()[-4:] == ["emulated", "does", "not", "build"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_a_model_is_checked_under_qemu_and_one_bundle_serves_both(fleet, precision):
+    cli, folder = fleet.cli, write_model(fleet.cli.folder / precision, layers=1)
+    options = ("--lengths", cli.write("lengths.txt", "3\n12\n"), "--batch-size", 2, "--precision", precision)
+    both = ("--device", CLASS, "--device", HOST.device_class, "--server", fleet.url)
+    job = cli.json("model", folder, *options, *both, "--trials", 0, "--out", "model.ragtune")
+    timings = {each["device_class"]: {kernel["timing"] for kernel in each["kernels"]} for each in job["profiles"]}
+    assert timings == {CLASS: {"emulated"}, HOST.device_class: {"measured"}}
+    assert all(each["check"]["error"] < (1e-4 if precision == "float32" else 0.2) for each in job["profiles"])
+    for kernel in read_model_bundle(cli.folder / "model.ragtune").kernels:
+        assert {each.target.arch for each in kernel.manifest.libraries} == {"aarch64", HOST.arch}
+    assert ragtune.load(cli.folder / "model.ragtune").embed("a b").shape == (32,)
+    assert cli.json("check", "model.ragtune", "--threshold", 100_000)["passed"]
+    for process in (psutil.Process(fleet.board.pid), *psutil.Process(fleet.board.pid).children()):
+        assert "tvm" not in Path(f"/proc/{process.pid}/maps").read_text()
+
+
+@pytest.mark.full
+def test_a_quality_is_refused_on_an_emulated_board_and_searched_on_one_that_does_not_build(fleet):
+    cli, folder = fleet.cli, write_model(fleet.cli.folder / "for a quality", layers=1)
+    texts = cli.write(
+        "texts.txt", "".join(f"{' '.join(map(chr, range(97, 98 + n % 9)))} {chr(97 + n // 9)}\n" for n in range(99))
+    )
+    options = ("model", folder, "--texts", texts, "--quality", 0.99, "--trials", 0, "--server", fleet.url)
+    assert "a quality is searched by real times" in cli.run(*options, "--device", CLASS, status=2).stderr
+    board = cli.start("worker", "--server", fleet.url, "--name", "small", "--no-build", "--json")
+    assert json.loads(board.stdout.readline())["name"] == "small"
+    job = cli.json(*options, "--device", "small")
+    assert (job["state"], job["results"][0]["device"]) == ("succeeded", "small") and job["quality"]["measured"] >= 0.99

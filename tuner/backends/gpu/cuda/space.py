@@ -11,14 +11,25 @@ from ragtune.errors import InputError
 from ragtune.operators import Operator
 from ragtune.runtime.target import Target
 from tuner.backends.blocks import power_of_two_over, sized_knob
-from tuner.backends.gpu.cuda.arithmetic import FLOAT32, INT8, TF32, Arithmetic, Product, has_tensor_cores, permitted
+from tuner.backends.gpu.cuda.arithmetic import (
+    FLOAT32,
+    INT8,
+    TF32,
+    Arithmetic,
+    Product,
+    has_tensor_cores,
+    operands_of,
+    permitted,
+)
 from tuner.backends.gpu.cuda.nodes import WARP, Plan, TileDot
 from tuner.backends.gpu.cuda.splitting import PartialSoftmax, can_split
 from tuner.backends.gpu.cuda.tiling import plan_of
 from tuner.backends.gpu.nest import nest_knobs, stages_of
+from tuner.lowering.algebra import reads
 from tuner.lowering.definitions import Symbols
-from tuner.lowering.stages import Contraction, SoftmaxContraction, Stage
+from tuner.lowering.stages import Contraction, Operand, SoftmaxContraction, Stage
 from tuner.lowering.tiles import find
+from tuner.ops.ir import free_indices
 from tuner.space import Knob, Schedule, Space
 
 _FLAG = (False, True)
@@ -27,6 +38,7 @@ _MOST_SUMS, _MOST_PLAIN_SUMS, _FEWEST_SUMS = 192, 64, 2
 """For a thread, of its 255 registers. Without tensor cores, operands need many of those too."""
 _DEEP_FOR_INT8 = 1024
 """A shallower product gains less from int8 than rounding its rows costs."""
+_ALIGNED = 8
 _CACHED_WEIGHTS = 1 << 23
 _FITTED = ("stages", "depth_block", "block_columns", "block_rows", "head_block", "value_block", "warps")
 """What the default gives up, in turn, where it does not fit."""
@@ -121,12 +133,13 @@ def _product_knobs(stages: Sequence[Stage], symbols: Symbols, target: Target) ->
     columns = largest([stage.columns.index for stage in products] + [stage.keys.index for stage in softmaxes])
     head, width = largest([s.keys.depth for s in softmaxes]), largest([s.values.index for s in softmaxes])
     is_fast = usual != FLOAT32
+    is_wide = is_fast and all(_has_aligned_rows(each, symbols) for stage in products for each in operands_of(stage))
     if softmaxes:
         height, across = ((64, 64) if width <= 128 else (128, 32)) if is_fast else (32, 32)
         warps = 4 if width <= (128 if is_fast else 64) else 8
     else:
-        height = across = 128 if is_fast else 64
-        warps = 8 if is_fast and min(rows, columns) > 64 else 4
+        height = across = 128 if is_wide else 64
+        warps = 8 if is_wide and min(rows, columns) > 64 else 4
     yield Knob("warps", (1, 2, 4, 8), warps, "warps in a block that multiplies")
     yield Knob("stages", (1, 2, 3, 4, 5), 3 if is_fast and products else 2, "turns whose operands are loaded ahead")
     yield sized_knob("block_rows", _BLOCKS, rows, height, "rows of the block's tile (queries, before a softmax)")
@@ -135,13 +148,19 @@ def _product_knobs(stages: Sequence[Stage], symbols: Symbols, target: Target) ->
         yield sized_knob("head_block", _BLOCKS, head, 256 if is_fast else 64, "steps of a score's sum in one turn")
         yield sized_knob("value_block", _BLOCKS, width, 256, "columns of the values that one block mixes")
     if products:
-        steps = 128 // usual.item_bytes if is_fast else 16
+        steps = 128 // usual.item_bytes if is_wide else 32 if is_fast else 16
         yield sized_knob("depth_block", _BLOCKS, depth, steps, "steps of a sum in one turn")
         is_large = power_of_two_over(int(min(columns * depth, 2**62))) > _CACHED_WEIGHTS
         yield Knob("group_rows", (1, 4, 8, 16), 8 if is_large else 1, "tiles of rows that share the cached columns")
         is_small = any(symbols.tensors[read.tensor].dtype == "int8" for each in products for read in each.reads)
         yield Knob("pack_weights", _FLAG, not is_small, "convert the weights to the arithmetic's type once")
         yield Knob("pack_rows", _FLAG, False, "compute the rows' operand in a kernel before the product")
+
+
+def _has_aligned_rows(operand: Operand, symbols: Symbols) -> bool:
+    """Otherwise it is loaded an element at a time, each with an address in registers, so its tile must be smaller."""
+    tensors = (symbols.tensors[read.tensor] for read in reads(operand.term) if operand.depth in free_indices(read))
+    return all((symbols.dims[each.dims[-1]].size or 1) % _ALIGNED == 0 for each in tensors if len(each.dims) > 1)
 
 
 def _speed(arithmetic: Arithmetic) -> tuple[int, bool, str]:

@@ -20,7 +20,8 @@ def thread_count(asked: int | None, tuned: int) -> int:
 
 class CpuExecutor(Executor):
     name, title, suffix, format_version = "cpu", "a CPU", "so", 1
-    takes_threads = runs_models = True
+    takes_threads = True
+    sequence = "ragtune.runtime.sequence:KernelSequence"
 
     def target(self, device: str) -> Target:
         if ":" in device:

@@ -22,7 +22,7 @@ import ctypes
 import re
 import weakref
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -50,6 +50,18 @@ def make_frame(
 ) -> array[int]:
     """`Scratch.call` fills in the scratch."""
     return array("q", [threads, segments, 0, 0, packed, *outputs, *inputs, *offsets, *sizes])
+
+
+def idle_frame(signature: Signature, addresses: Mapping[str, int], threads: int = 1, packed: int = 0) -> array[int]:
+    """A frame with no batch, as packing takes. It has the addresses of the inputs that are given."""
+    return make_frame(
+        threads=threads,
+        packed=packed,
+        outputs=[0] * len(signature.outputs),
+        inputs=[addresses.get(each.name, 0) for each in signature.inputs],
+        offsets=[0] * len(signature.offsets),
+        sizes=[0] * len(signature.sizes),
+    )
 
 
 def argument_slots(signature: Signature) -> tuple[dict[str, int], dict[str, int]]:

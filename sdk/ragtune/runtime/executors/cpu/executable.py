@@ -10,7 +10,7 @@ from typing import Self
 from ragtune.runtime.arguments import Batch, Shape
 from ragtune.runtime.arrays import Array, dense
 from ragtune.runtime.executors.base import HostExecutable
-from ragtune.runtime.executors.cpu.convention import ARGUMENTS, SEGMENTS, CpuRunner, argument_slots, make_frame
+from ragtune.runtime.executors.cpu.convention import ARGUMENTS, SEGMENTS, CpuRunner, argument_slots, idle_frame
 from ragtune.runtime.executors.cpu.shortcut import Shortcut
 from ragtune.runtime.manifest import Library, Signature
 from ragtune.runtime.memory import address_of
@@ -62,16 +62,11 @@ class CpuExecutable(HostExecutable):
         self.runner.run(frame)
 
     def idle_frame(self, arrays: Mapping[str, Array], packed: int = 0) -> array[int]:
-        """A frame with no batch, as packing takes. It has the addresses of the inputs that are given."""
-        signature = self.signature
-        return make_frame(
-            threads=self.threads,
-            packed=packed,
-            outputs=[0] * len(signature.outputs),
-            inputs=[address_of(arrays[each.name]) if each.name in arrays else 0 for each in signature.inputs],
-            offsets=[0] * len(signature.offsets),
-            sizes=[0] * len(signature.sizes),
-        )
+        addresses = {name: address_of(values) for name, values in arrays.items()}
+        return idle_frame(self.signature, addresses, self.threads, packed)
+
+    def symbol(self, name: str) -> int:
+        return self.runner.symbol(name)
 
     def _prepare_calls(self) -> None:
         """A call copies this frame, and fills in what it brings."""

@@ -28,6 +28,7 @@ from ragtune.runtime.target import Target
 
 class GpuExecutor(Executor):
     title, suffix = "a GPU", "json"
+    sequence = "ragtune.runtime.executors.gpu.sequence:GpuSequence"
 
     def __init__(self, api: GpuApi, source_name: str, format_version: int, **baseline: Any) -> None:
         self.name, self.device_hint = api.name, f"{api.name}:0"
@@ -98,10 +99,12 @@ class GpuExecutable(Executable):
         with self.device.queue(stream, first) as queue:
             yield GpuSession(self, queue, example)
 
-    def timer(self, arrays: Mapping[str, Array]) -> Callable[[], float]:
-        """Only the kernels are timed. Their arguments are on the device already."""
+    def timer(self, arrays: Mapping[str, Any]) -> Callable[[], float]:
+        """Only the kernels are timed. Inputs that are not on the device are put there first, and weights are packed."""
         with self.device.queue(self.stream) as queue:
-            tensors = {each.name: queue.upload(arrays[each.name]) for each in self.signature.inputs}
+            inputs = {each.name: arrays[each.name] for each in self.signature.inputs}
+            holds = self.device.holds
+            tensors = {name: queue.view(name, x) if holds(x) else queue.upload(x) for name, x in inputs.items()}
             batch = self.runner.batch(arrays, {name: tensor.shape for name, tensor in tensors.items()})
             return self.runner.prepare(queue, batch, tensors, {}, packed=self.runner.pack(queue, tensors)).timer()
 

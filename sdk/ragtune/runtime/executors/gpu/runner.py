@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +15,7 @@ from ragtune.runtime.arguments import ArgumentLayout, Batch, Shape
 from ragtune.runtime.arrays import dtype_named, read_offsets
 from ragtune.runtime.executors.gpu.device import ITEM_BYTES, GpuDevice, GpuTensor, Queue
 from ragtune.runtime.executors.gpu.plan import MAX_EXTENT, Extent, GpuImage, Launch
-
-if TYPE_CHECKING:
-    from ragtune.runtime.manifest import Argument, Signature
+from ragtune.runtime.manifest import Argument, Signature
 
 _INTEGERS = ("int32", "int64")
 _INSTANT = 1e-9

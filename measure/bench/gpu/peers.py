@@ -7,12 +7,10 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import functional
 
 from measure.bench.peers.torch_linear import ACTIVATIONS
-from measure.candidates.cases import StoredCase
 
 Operator = Mapping[str, Any]
 Tensors = Mapping[str, Any]
@@ -22,24 +20,15 @@ Peer = Callable[[Operator, Tensors], Prepared]
 
 
 def peers_of(operator: Operator) -> dict[str, Peer]:
+    """By name. `operator` has all its fields."""
     if operator["kind"] != "attention":
-        products = {"linear": _linear, "grouped_matmul": _grouped_matmul, "vgemm": _vgemm, "trmm": _trmm}
-        return {"cuBLAS": products[operator["kind"]]} if operator["kind"] in products else {}
-    if operator["softcap"]:  # None of PyTorch's attention kernels caps its scores.
+        return {} if operator.get("weights") else _PRODUCTS.get(operator["kind"], {})
+    if operator["softcap"] or operator["lse"]:  # PyTorch's attention caps no scores, and gives one result.
         return {}
-    found: dict[str, Peer] = {"padded attention": _padded}
+    found: dict[str, Peer] = {"padded": _padded}
     if not operator["window"] and not (operator["causal"] and operator["cross"]):
-        found["jagged attention"] = _jagged
-    return found | ({} if operator["dtype"] == "float32" else {"variable-length flash attention": _flash})
-
-
-def tensors_of(case: StoredCase, device: str) -> Tensors:
-    def tensor(values: Any) -> Any:
-        if values.dtype != np.uint16:
-            return torch.from_numpy(values)
-        return torch.from_numpy(values.view(np.int16)).view(getattr(torch, case.operator["dtype"]))
-
-    return {name: tensor(values).to(device) for name, values in case.arrays.items()}
+        found["jagged"] = _jagged
+    return found | ({} if operator["dtype"] == "float32" else {"variable-length flash": _flash})
 
 
 def _same(result: Any) -> Any:
@@ -120,6 +109,11 @@ def _grouped_matmul(op: Operator, given: Tensors) -> Prepared:
     )
 
 
+def _grouped_mm(op: Operator, given: Tensors) -> Prepared:
+    ends = given["offsets"][1:].int()
+    return functools.partial(torch._grouped_mm, given["x"], given["weight"].transpose(1, 2), ends), _same
+
+
 def _vgemm(op: Operator, given: Tensors) -> Prepared:
     m, n, k = (given[f"{side}_offsets"].diff() for side in "mnk")
     parts = zip(given["a"].split((m * k).tolist()), given["b"].split((k * n).tolist()), m, n, k, strict=True)
@@ -132,3 +126,11 @@ def _trmm(op: Operator, given: Tensors) -> Prepared:
     square = given["b"].new_zeros(side, side)
     square[tuple(torch.tril_indices(side, side, device=square.device))] = given["a"]
     return _products([(square, given["b"].view(side, side))])
+
+
+_PRODUCTS: dict[str, dict[str, Peer]] = {
+    "linear": {"packed": _linear},
+    "grouped_matmul": {"loop": _grouped_matmul, "_grouped_mm": _grouped_mm},
+    "vgemm": {"loop": _vgemm},
+    "trmm": {"dense": _trmm},
+}

@@ -1,22 +1,21 @@
-"""As much of CuPy as ragtune uses, on a simulated GPU: g++ compiles the CUDA source against device.h.
+"""As much of CuPy as ragtune uses. It runs a kernel whose source it has been shown in Triton's interpreter.
 
-It checks results and the use of the interface. It is not CuPy, and its times mean nothing. Like a host without a CUDA
-toolkit, it has nothing that makes CuPy compile, such as `RawModule` or `ndarray.copy`.
+It checks the use of the interface, and that a launch has the arguments that the kernel's PTX takes. It is not CuPy.
+Like a host without a CUDA toolkit, it has nothing that makes CuPy compile, such as `RawModule` or `ndarray.copy`.
 """
 
 import ctypes
 import re
-import subprocess
-import tempfile
 import time
 import weakref
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
-PROPERTIES = {"name": b"simulated GPU", "major": 9, "minor": 0, "maxThreadsPerBlock": 1024}
-PROPERTIES |= {"sharedMemPerBlockOptin": 227 << 10, "totalGlobalMem": 8 << 30}
+from ragtune.runtime.executors.gpu.interpreter import Interpreter
+
+PROPERTIES = {"name": b"stand-in", "major": 9, "minor": 0, "maxThreadsPerBlock": 1024}
+PROPERTIES |= {"sharedMemPerBlockOptin": 227 << 10, "totalGlobalMem": 8 << 30, "multiProcessorCount": 2}
 _MOST_SHARED = 8
 log = []
 """What was asked of the device, as (what, stream address)."""
@@ -24,7 +23,14 @@ loaded = weakref.WeakSet()
 """The modules that are on the device."""
 uploads = []
 """The memory that the device was last given to read, as it would later if that were pinned."""
-_streams, _faults = [], []
+refused = []
+"""Machine code that the driver does not take."""
+_streams, _known = [], {}
+
+
+def show(image):
+    for name, compiled in image.compiled.items():
+        _known[compiled.cubin] = _known[compiled.ptx.encode()] = image, name
 
 
 class CUDARuntimeError(RuntimeError):
@@ -36,10 +42,7 @@ class CUDADriverError(RuntimeError):
 
 
 def _use(what, stream=None):
-    """A fault poisons the context for good, as on a real GPU."""
     stream = stream or _current()
-    if _faults:
-        raise CUDARuntimeError(_faults[0])
     if stream.captured is not None and what != "launch":
         raise CUDARuntimeError(f"{what} is not allowed while a stream is captured")
     log.append((what, stream.ptr))
@@ -155,6 +158,11 @@ class ndarray:
         out[...] = self._values
         return out
 
+    def set(self, arr, stream=None):
+        _use("upload", stream)
+        assert (arr.shape, arr.dtype) == (self.shape, self.dtype)
+        self._values[...] = arr
+
     def __dlpack_device__(self):
         return 2, 0
 
@@ -184,62 +192,40 @@ def asarray(values):
     return array
 
 
-def _instruction(found):
-    """Inline PTX as a call of the function of that name, with the operands in the order of the instruction's text."""
-    text = "".join(re.findall(r'"([^"]*)"', found[1]))
-    operands = re.findall(r'"[=+]?[rfh]"\(((?:[^()]|\([^()]*\))*)\)', found[2])
-    name = text.split()[0].replace(".", "_")
-    return f"{name}({', '.join(operands[int(number)] for number in re.findall('%([0-9]+)', text))});"
-
-
 class Module:
-    def load(self, cubin):
+    def load(self, code):
         """What this module's `nvrtc` gives for machine code is the source."""
-        if cubin.startswith(b"\x7fELF"):
-            raise CUDADriverError("CUDA_ERROR_NO_BINARY_FOR_GPU: the simulator runs no machine code")
+        if code in refused:
+            raise CUDADriverError("CUDA_ERROR_NO_BINARY_FOR_GPU")
         loaded.add(self)
-        code = cubin.decode()
-        code = re.sub(r'asm(?: volatile)?\(((?:\s*"[^"]*")+)(.*?)\);', _instruction, code, flags=re.DOTALL)
-        code = re.sub(r"extern __shared__ .* (\w+)\[\];", r"uint* \1 = (uint*)shared_memory;", code)
-        self._parameters = {}
-        for most, name, listed in re.findall(r"__launch_bounds__\((\d+)(?:, 1)?\) (\w+)\(([^)]*)\)", code):
-            kinds = [each.rpartition(" ")[0].replace("__restrict__", "") for each in listed.split(", ")]
-            self._parameters[name] = int(most), [8 if "*" in kind else 4 for kind in kinds]
-            arguments = ", ".join(f"({kind})given[{number}]" for number, kind in enumerate(kinds))
-            code += f"""extern "C" const char* run_{name}(long long* values, unsigned* shape) {{
-                static long long* given;
-                given = values;
-                return launch([] {{ {name}({arguments}); }}, shape[0], shape[1], shape[2]);
-            }}\n"""
-        with tempfile.TemporaryDirectory() as folder:
-            flags = ["-O0", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-w"]
-            flags += [f"-D__CUDA_ARCH__={PROPERTIES['major']}{PROPERTIES['minor']}0", "-shared", "-fPIC"]
-            command = ["g++", *flags, "-include", Path(__file__).with_name("device.h"), "-xc++", "-", "-o", "k.so"]
-            done = subprocess.run(command, input=code, text=True, cwd=folder, capture_output=True)
-            if done.returncode:
-                raise CUDADriverError(done.stderr[:2000])
-            self.library = ctypes.CDLL(f"{folder}/k.so")
+        self.code = code
 
     def get_function(self, name):
-        return Function(self, self.library[f"run_{name}"], *self._parameters[name])
+        if name.encode() not in self.code:
+            raise CUDADriverError("CUDA_ERROR_NOT_FOUND")
+        return Function(self, name)
 
 
 class Function:
-    def __init__(self, module, function, most_threads, sizes):
-        self.module, self.ptr = module, {_MOST_SHARED: 48 << 10}
-        self._function, self._most_threads, self._sizes = function, most_threads, sizes
-        function.restype = ctypes.c_char_p
+    """One that it has not been shown does nothing."""
+
+    def __init__(self, module, name):
+        self.module, self.ptr, self._run = module, {_MOST_SHARED: 48 << 10}, None
+        if module.code in _known:
+            image, _ = _known[module.code]
+            self._run, ptx = Interpreter().load(image)[name], image.compiled[name].ptx
+            self._sizes = [int(bits) // 8 for bits in re.findall(rf"\.param \.u(\d+) [^,]*?{name}_param_\d+", ptx)]
 
     def __call__(self, grid, block, args, *, shared_mem=0):
         _use("launch")
-        assert [each.itemsize for each in args] == self._sizes
-        if not (grid[0] and block[0] <= self._most_threads and shared_mem <= self.ptr[_MOST_SHARED]):
+        if not (grid[0] and block[0] <= 1024 and shared_mem <= self.ptr[_MOST_SHARED]):
             raise CUDADriverError("CUDA_ERROR_INVALID_VALUE")
-        values, shape = (ctypes.c_int64 * len(args))(*args), (ctypes.c_uint * 3)(*grid, *block, shared_mem)
+        if self._run is None:
+            return
+        assert [each.itemsize for each in args] == self._sizes
 
         def run():
-            if fault := self._function(values, shape):
-                _faults.append(fault.decode())
+            self._run(grid[0], args)
 
         run() if _current().captured is None else _current().captured.append(run)
 

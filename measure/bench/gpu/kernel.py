@@ -1,0 +1,102 @@
+"""One operator's bundle on a GPU, beside the default schedule and PyTorch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from measure import timing
+from measure.bench.agreement import allowed_difference
+from measure.bench.gpu.contest import Contest, Rival
+from measure.bench.implementation import SEED
+from measure.bench.results import Comparison, Report
+from measure.bench.screening import unranked_note
+from ragtune import Kernel, Workload, load_kernel
+from ragtune.errors import InputError, RagtuneError
+from ragtune.runtime.arrays import view_of
+from tuner.ops import program_of
+from tuner.ops.ir import Program
+from tuner.ops.samples import Lengths, Sampler, shape_of
+
+_BATCHES = 2
+Arguments = Mapping[str, Any]
+
+
+def run_bench(bundle: bytes, default: bytes | None, workload: Workload, device: str, seconds: float) -> Report:
+    contest, kernels = Contest(device), [load_kernel(each, device=device) for each in (bundle, default) if each]
+    comparisons = [_comparison(contest, kernels, workload, size, seconds) for size in workload.batch_sizes()]
+    if contest.has_peers and not comparisons[0].peers:
+        contest.notes.append("No installed peer computes this operator on a GPU.")
+    return contest.report(workload.operator.canonical(), kernels[0].library.schedule, comparisons)
+
+
+def _comparison(
+    contest: Contest, kernels: Sequence[Kernel], workload: Workload, size: int, seconds: float
+) -> Comparison:
+    program, fields, peers = program_of(workload.operator), workload.operator.model_dump(mode="json"), {}
+    drawn = [each for each in workload.draw(size, _BATCHES, SEED, held_out=True) if each[program.offsets[0]].any()]
+    if not drawn:
+        raise InputError(f"the batches of size {size} have no rows, so there is nothing to time")
+    if contest.has_peers:
+        from measure.bench.gpu.peers import peers_of
+
+        peers = peers_of(fields)
+    if not peers:
+        sampler = Sampler(program, laws=workload.shapes.indices)
+        batches: list[Arguments] = [sampler.inputs(lengths, seed) for seed, lengths in enumerate(drawn)]
+        return contest.run(size, _timers(kernels, batches), [], seconds)
+
+    theirs, rivals = list(_tensors(program, drawn, contest.peer_device)), list[Rival]()
+    batches = [_for_ours(program, tensors, contest.peer_device) for tensors in theirs]
+    expected = [kernels[0](**arguments) for arguments in batches]
+    for name, peer in peers.items():
+        with contest.entering(rivals, name) as rival:
+            prepared = [peer(fields, tensors) for tensors in theirs]
+            gap = max(_gap(finish(call()), own) for (call, finish), own in zip(prepared, expected, strict=True))
+            rival.entry.difference = gap if math.isfinite(gap) else None
+            if gap > allowed_difference(program.tolerance):
+                rival.entry.note = unranked_note(gap)
+            for call, _ in () if rival.entry.note else prepared:
+                contest.time_too(rival, call)
+    wrong = [rival.entry for rival in rivals if rival.entry.note.startswith("not ranked")]
+    if wrong and all(rival.entry in wrong or rival.entry.difference is None for rival in rivals):
+        raise RagtuneError(f"no peer agrees with the bundle: {wrong[0].label} was {wrong[0].note}")
+    return contest.run(size, _timers(kernels, batches), rivals, seconds)
+
+
+def _timers(kernels: Sequence[Kernel], batches: Sequence[Arguments]) -> list[list[timing.Call]]:
+    timers = ([kernel.executable.timer(arguments) for arguments in batches] for kernel in kernels)
+    return [[timing.SelfTimed(timer) for timer in row if timer] for row in timers]
+
+
+def _tensors(program: Program, drawn: Sequence[Lengths], device: str) -> Iterator[Arguments]:
+    """Normal values, made on the device, since a GPU's batch may have billions. Batches share their weights."""
+    import torch
+
+    generator, weights = torch.Generator(device).manual_seed(SEED), dict[str, Any]()
+    for lengths in drawn:
+        tensors = {name: torch.from_numpy(np.cumsum([0, *each])).to(device) for name, each in lengths.items()}
+        for tensor in (each for each in program.inputs if each.name not in weights):
+            shape, dtype = shape_of(program, tensor, lengths), getattr(torch, tensor.dtype)
+            tensors[tensor.name] = torch.randn(shape, generator=generator, device=device, dtype=dtype)
+            if program.is_constant(tensor.name):
+                weights[tensor.name] = tensors[tensor.name].div_(math.sqrt(shape[-1]))
+        yield tensors | weights
+
+
+def _for_ours(program: Program, tensors: Arguments, device: str) -> Arguments:
+    """Offsets are in the CPU's memory, and are copied before the timing."""
+    on_host = tensors.keys() if device == "cpu" else program.offsets
+    return {name: view_of(name, each.cpu()) if name in on_host else each for name, each in tensors.items()}
+
+
+def _gap(theirs: Any, ours: Any) -> float:
+    """The largest difference, as a share of the scale of ours."""
+    import torch
+
+    ours = torch.from_numpy(ours.astype(np.float32)) if isinstance(ours, np.ndarray) else ours.float()
+    gap = float((theirs.reshape(ours.shape).float() - ours).abs().max() / ours.abs().max())
+    return math.inf if math.isnan(gap) else gap
