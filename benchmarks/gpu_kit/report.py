@@ -104,7 +104,7 @@ def write_report(folder: Path, facts: dict[str, Any], outcomes: Sequence[Outcome
         *_table(("Step", "Seconds", "Result"), ((o.name, f"{o.seconds:.0f}", o.problem or "done") for o in outcomes)),
     ]
     lines += [f"Tests: {', '.join(f'{count} {state}' for state, count in tests.items()) or 'none ended'}."]
-    lines += [f"- {state.lower()}: `{name}`" for state, name in ended if state != "PASSED"]
+    lines += [f"- {state.lower()}: `{name.rpartition('/tests/')[2]}`" for state, name in ended if state != "PASSED"]
     if summary:
         lines += ["", "## Speed over each rival", "", "The mean is geometric, over length files and batch sizes."]
         lines += _table(("Case", "Against", "Target", "Cells", "Mean", "Least", ""), map(_target_row, summary))

@@ -59,7 +59,7 @@ class Run:
 
     def test(self, seconds: float) -> None:
         tests, testers = self.kit / "tests", min(_MOST_TESTERS, len(os.sched_getaffinity(0)))
-        options = ["-v", "--tb=short", "-p", "no:cacheprovider", "--import-mode=importlib", f"--rootdir={tests}"]
+        options = ["-v", "--tb=short", "-p", "no:cacheprovider", "--import-mode=importlib", f"--rootdir={self.kit}"]
         options += ["-c", os.devnull, "-o", "markers=full", "-o", f"pythonpath={tests / 'support'}", "-n", testers]
         chosen = ["-k", f"not opencl and not stand_in and ({self.asked.tests})"]
         chosen += ["-m", "not full"] if self.is_rehearsal else []

@@ -9,8 +9,7 @@ import click
 
 from ragtune import Job
 from ragtune.runtime.bundle import read_bundle
-from ragtune.runtime.executors import usual_backend
-from ragtune.runtime.executors.base import get_executor
+from ragtune.runtime.executors.base import device_to_load
 from service.cli.gains import gain_rows
 from service.cli.output import duration, knobs, print_table
 from service.operators import call_of
@@ -54,7 +53,7 @@ def _print_usage(job: Job, out: Path | None) -> None:
         click.echo(f"\nSave the best bundle with: ragtune best {job.workload_hash} --out {job.operator.kind}.ragtune")
     elif out.is_file():
         manifest = read_bundle(out).manifest
-        signature, device = manifest.signature, get_executor(usual_backend(manifest.backends)).device_hint
+        signature, device = manifest.signature, device_to_load([manifest])
         where = f", device={device!r}" if device else ""
         constants = ", ".join(f"{name}={name}" for name in signature.constants)
         names, outs = call_of(signature)

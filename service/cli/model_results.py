@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from ragtune import Job
+from ragtune.runtime.executors.base import device_to_load
 from ragtune.runtime.model_bundle import open_model
 from service.cli.kernel_results import phases, print_ending, result_rows
 from service.cli.output import duration, knobs, print_table
@@ -134,7 +135,9 @@ def _print_usage(job: Job, out: Path | None) -> None:
     elif out.is_file():
         with open_model(out) as reader:
             text, names = reader.manifest.text, [one.name for one in reader.steps.inputs if not one.optional]
-        click.echo(f"\nimport ragtune\nmodel = ragtune.load({str(out)!r})")
+            device = device_to_load(reader.manifest.kernels)
+        where = f", device={device!r}" if device else ""
+        click.echo(f"\nimport ragtune\nmodel = ragtune.load({str(out)!r}{where})")
         if all(name.isidentifier() for name in names):
             click.echo(f"out = model({', '.join(f'{name}={name}' for name in (*names, 'offsets'))})")
         if text and (text.embedding or text.score or text.method != "embed"):

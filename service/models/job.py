@@ -10,6 +10,8 @@ from sqlalchemy.orm import Session
 import ragtune
 from db.models import Job, Task, Workload
 from ragtune.errors import InputError
+from ragtune.runtime.bundle import read_bundle
+from ragtune.runtime.executors.base import device_to_load
 from service.context import Service
 from service.errors import NotFound
 from service.jobs import placement
@@ -43,9 +45,11 @@ class ModelJob(JobPolicy):
         bundles.write_bundle(session, workload, binaries, file)
 
     def usage(self, binary: bytes) -> dict[str, Any]:
-        graph = read_assembly(binary).graph
+        assembly = read_assembly(binary)
+        graph, device = assembly.graph, device_to_load(read_bundle(each).manifest for each in assembly.kernels)
         arguments = [*(one.name for one in graph.steps.inputs if not one.optional), "offsets"]
-        return {"constants": [], "arguments": arguments, "text_method": graph.text and graph.text.method}
+        usage = {"constants": [], "arguments": arguments, "text_method": graph.text and graph.text.method}
+        return usage | ({"device": device} if device else {})
 
     def require_default(self) -> None:
         raise NotFound("this model has no checked result yet: tune it, with 0 trials for the default schedules")

@@ -23,6 +23,6 @@ def borrowed_python(folder, *names):
             for top in {path.parts[0] for path in found.files} - {"..", "__pycache__"}:
                 if not (site / top).exists():
                     (site / top).symlink_to(Path(found.locate_file(top)))
-    for absent in ("tvm", "ragtune", "celery", "pydantic"):
+    for absent in ("tvm", "ragtune", "celery"):
         assert subprocess.run([folder / "bin/python", "-P", "-c", f"import {absent}"], capture_output=True).returncode
     return folder / "bin/python"

@@ -93,9 +93,9 @@ def test_a_model_is_tuned_for_opencl_and_embeds(cli):
 def test_a_models_bundle_for_a_gpu_is_tuned_checked_and_benched(cli, device):
     folder, here = write_model(cli.folder / "tiny", layers=1), ("--backend", device)
     shapes = ("--lengths", cli.write("lengths.txt", "3\n12\n"), "--batch-size", 2)
-    job = cli.json("model", folder, *shapes, *here, "--trials", 2, "--out", "m")
+    said = cli.run("model", folder, *shapes, *here, "--trials", 2, "--out", "m").stdout
     timing = "emulated" if device == INTERPRETER else "measured"
-    assert {kernel["timing"] for kernel in job["profiles"][0]["kernels"]} == {timing} == {job["results"][0]["timing"]}
+    assert ("(emulated)" in said) == (timing == "emulated") and f"device='{device.partition(':')[0]}:" in said
     checked = cli.json("check", "m", *here, "--threshold", 100_000)
     assert checked["passed"] and "the whole model" in checked["libraries"][-1]["detail"]
     (contest,) = cli.json("bench", "m", *here, "--original", folder, "--seconds", 0.1)["contests"]

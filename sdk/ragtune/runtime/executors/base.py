@@ -19,8 +19,8 @@ from ragtune.errors import BundleError, InputError
 from ragtune.runtime.arguments import Batch, Parameter, Shape
 from ragtune.runtime.arrays import Array, dense, is_dense
 from ragtune.runtime.bundle import Bundle
-from ragtune.runtime.executors import find_executor, unknown_device
-from ragtune.runtime.manifest import Library, Signature
+from ragtune.runtime.executors import find_executor, unknown_device, usual_backend
+from ragtune.runtime.manifest import Library, Manifest, Signature
 from ragtune.runtime.memory import ReusedMemory, aligned_copy
 from ragtune.runtime.target import Target
 
@@ -31,6 +31,11 @@ def get_executor(device: str) -> Executor:
     if executor is None:
         raise unknown_device(device)
     return executor
+
+
+def device_to_load(kernels: Iterable[Manifest]) -> str | None:
+    """The `device` that `load` needs for a bundle of these kernels, if it needs one."""
+    return next(filter(None, (get_executor(usual_backend(each.backends)).device_hint for each in kernels)), None)
 
 
 class Executor(ABC):

@@ -7,7 +7,7 @@ import pytest
 import scipy.special
 from cpus import assert_matches, inputs, operator
 from expressions import expression
-from gpus import BACKEND, batches, check, kernel, run, target
+from gpus import BACKEND, batches, check, kernel, kernel_with_arrays, run, sent, target
 
 from ragtune import InputError, load
 

@@ -109,9 +109,10 @@ def test_a_model_is_checked_under_qemu_and_one_bundle_serves_both(fleet, precisi
     options = ("--lengths", cli.write("lengths.txt", "3\n12\n"), "--batch-size", 2, "--precision", precision)
     both = ("--device", CLASS, "--device", HOST.device_class, "--server", fleet.url)
     job = cli.json("model", folder, *options, *both, "--trials", 0, "--out", "model.ragtune")
-    timings = {each["device_class"]: {kernel["timing"] for kernel in each["kernels"]} for each in job["profiles"]}
+    profiles = fleet.client.job(job["id"]).kernels()
+    timings = {each["device_class"]: {kernel["timing"] for kernel in each["kernels"]} for each in profiles}
     assert timings == {CLASS: {"emulated"}, HOST.device_class: {"measured"}}
-    assert all(each["check"]["error"] < (1e-4 if precision == "float32" else 0.2) for each in job["profiles"])
+    assert all(each["check"]["error"] < (1e-4 if precision == "float32" else 0.2) for each in profiles)
     for kernel in read_model_bundle(cli.folder / "model.ragtune").kernels:
         assert {each.target.arch for each in kernel.manifest.libraries} == {"aarch64", HOST.arch}
     assert ragtune.load(cli.folder / "model.ragtune").embed("a b").shape == (32,)

@@ -60,7 +60,7 @@ def rows_alone(piece: Scope, tile: Scope, dot: TileDot, total: Value) -> Iterato
     A tile drops a term that a condition excludes by multiplying it by 0, which a NaN or an infinity survives.
     """
     code, row, column = piece.code, dot.rows.index, dot.columns.index
-    probe = select(tile.inside([row, column]), total * 0.0, 0.0).reduced("sum", 1).reduced("sum", 0)
+    probe = select(tile.inside([row, column]), total * 0.0, 0.0).reduced("sum")
     with code.when(compare("!=", probe, 0.0)):
         code.barrier()
         first = piece.indices[row]

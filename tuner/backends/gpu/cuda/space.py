@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ragtune.errors import InputError
 from ragtune.operators import Operator
 from ragtune.runtime.target import Target
-from tuner.backends.blocks import power_of_two_over, sized_knob
+from tuner.backends.blocks import sized_knob
 from tuner.backends.gpu.cuda.arithmetic import (
     FLOAT32,
     INT8,
@@ -139,7 +139,7 @@ def _product_knobs(stages: Sequence[Stage], symbols: Symbols, target: Target) ->
         warps = 4 if width <= (128 if is_fast else 64) else 8
     else:
         height = across = 128 if is_wide else 64
-        warps = 8 if is_wide and min(rows, columns) > 64 else 4
+        warps = 8 if is_fast and min(rows, columns) > 64 else 4
     yield Knob("warps", (1, 2, 4, 8), warps, "warps in a block that multiplies")
     yield Knob("stages", (1, 2, 3, 4, 5), 3 if is_fast and products else 2, "turns whose operands are loaded ahead")
     yield sized_knob("block_rows", _BLOCKS, rows, height, "rows of the block's tile (queries, before a softmax)")
@@ -150,7 +150,7 @@ def _product_knobs(stages: Sequence[Stage], symbols: Symbols, target: Target) ->
     if products:
         steps = 128 // usual.item_bytes if is_wide else 32 if is_fast else 16
         yield sized_knob("depth_block", _BLOCKS, depth, steps, "steps of a sum in one turn")
-        is_large = power_of_two_over(int(min(columns * depth, 2**62))) > _CACHED_WEIGHTS
+        is_large = columns * depth > _CACHED_WEIGHTS
         yield Knob("group_rows", (1, 4, 8, 16), 8 if is_large else 1, "tiles of rows that share the cached columns")
         is_small = any(symbols.tensors[read.tensor].dtype == "int8" for each in products for read in each.reads)
         yield Knob("pack_weights", _FLAG, not is_small, "convert the weights to the arithmetic's type once")

@@ -61,6 +61,7 @@ class Interpreter:
             raise BundleError("this library is CUDA C++ from an earlier release, which only a GPU runs")
         functions = functions_in(image.source)
         functions["core"] = tl.core  # The interpreter rewires the modules that a kernel can see.
+        functions["range"] = _range
         return {launch.kernel: _Function(functions[launch.kernel]) for launch in image.plan.launches}
 
     @contextlib.contextmanager
@@ -81,6 +82,11 @@ class _Function:
         given = [tl.tensor(interpreter.TensorHandle(np.array([value]), kind), kind) for value, kind in pairs]
         with _RUNNING, _as_on_a_gpu(), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             self._interpreted.run(*given, grid=(blocks,), warmup=False)
+
+
+def _range(*ends: Any) -> range:
+    """Triton 3.6 turns a scalar into a Python number in a way that NumPy no longer allows."""
+    return range(*(each.handle.data.item() if isinstance(each, tl.tensor) else each for each in ends))
 
 
 def _widened(handle: Any) -> Any:
