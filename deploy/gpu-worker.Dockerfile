@@ -1,4 +1,4 @@
-# A CUDA board. NVRTC and CUDA's libraries come as wheels, and the driver from the host (release 580 or later).
+# A CUDA board. Triton and CuPy come as wheels, and the driver from the host (release 580 or later).
 # Build it from the root of the repository.
 FROM python:3.12-slim
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

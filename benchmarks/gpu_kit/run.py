@@ -20,11 +20,12 @@ from benchmarks.gpu_kit.report import write_report
 from benchmarks.gpu_kit.steps import Clock, Outcome, run_step
 from ragtune.lengths import read_lengths
 
-_OPENING, _JOB, _COMPARISON, _MODEL_JOB, _EXPORT = 150, 30, 20, 8, 10
+_OPENING, _JOB, _COMPARISON, _MODEL_JOB, _EXPORT = 150, 30, 22, 70, 10
 """Shares of the time."""
 _SEARCHING = 0.4
 """Of a job's time. The rest is for starting, and for the final round."""
-_SHORTEST_MODEL_JOB = 60.0
+_ENOUGH_FOR_MODELS = 900
+"""Seconds in all. With fewer, the models keep their default schedules."""
 _MOST_TESTERS = 6
 
 
@@ -106,7 +107,8 @@ class Run:
 
     def everything(self, out: Path) -> None:
         operators, models, sizes = (self.cases[part] for part in ("operators", "models", "batch_sizes"))
-        shares = len(operators) * (len(sizes) * _JOB + _COMPARISON) + len(models) * (_MODEL_JOB + _COMPARISON)
+        model_job = _MODEL_JOB if self.asked.seconds >= _ENOUGH_FOR_MODELS else 0
+        shares = len(operators) * (len(sizes) * _JOB + _COMPARISON) + len(models) * (model_job + _COMPARISON)
         clock = Clock(self.asked.seconds, _OPENING + shares + _EXPORT)
         with ThreadPoolExecutor(1 + len(models)) as threads:
             seconds = clock.take(_OPENING)
@@ -119,8 +121,8 @@ class Run:
             self.compare(name, clock.take(_COMPARISON), name + "-{}.ragtune")
         self.step("record the trials", clock.take(_EXPORT), "ragtune", "export", "--out", out / "trials.jsonl.gz")
         for number, name in enumerate(models):
-            if (seconds := clock.take(_MODEL_JOB)) >= _SHORTEST_MODEL_JOB:
-                self.tune_model(number, seconds, searches=True)
+            if model_job:
+                self.tune_model(number, clock.take(model_job), searches=True)
             self.compare(name, clock.take(_COMPARISON), f"model-{number}.ragtune", original=f"model-{number}")
 
 

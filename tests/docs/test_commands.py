@@ -32,8 +32,8 @@ def check_ragtune(words):
 
 def check_python(words):
     """A benchmark takes minutes or hours, and may load PyTorch, so it is only read."""
-    if words == ["candidates"]:
-        assert "__main__.py" in (ROOT / "measure/candidates/writing.py").read_text()
+    if words in (["candidates"], ["build/gpu-kit"]):
+        assert "__main__.py" in (ROOT / "measure/kit/packing.py").read_text()
         return
     assert words[0] == "-m"
     path = words[1].replace(".", "/")
@@ -50,7 +50,8 @@ def check_python(words):
 
 
 def check_make(words):
-    assert all(re.search(rf"^{target}:", (ROOT / "Makefile").read_text(), re.MULTILINE) for target in words)
+    assert all(re.search(rf"^{target}:", (ROOT / "Makefile").read_text(), re.MULTILINE) for target in words[:1])
+    assert all(f"$({setting.partition('=')[0]})" in (ROOT / "Makefile").read_text() for setting in words[1:])
 
 
 def check_pip(words):
@@ -152,7 +153,7 @@ def test_an_option_that_is_named_alone_belongs_to_a_command():
         names = command.list_commands(None) if isinstance(command, click.Group) else ()
         return own.union(*(options(command.get_command(None, name)) for name in names))
 
-    known = options(main) | set(re.findall(r"--[a-z]+", (ROOT / "measure/candidates/benchmark.py").read_text()))
+    known = options(main) | set(re.findall(r"--[a-z]+", (ROOT / "workers/candidates.py").read_text()))
     spans = [span for page in PAGES.keys() - {"method"} for span in code_spans(page) if span.startswith("--")]
     assert {name for span in spans for name in re.findall(r"--[a-z-]+", span)} <= known
 

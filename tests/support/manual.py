@@ -14,7 +14,8 @@ PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs"
 NOT_RUN = {
     "make test": "it is what runs this test",
     "docker compose": "it needs a Docker daemon; tests/fleet runs the same services as processes",
-    "python candidates": "it needs an NVIDIA GPU; test_gpu_commands.py runs it against a stand-in",
+    "python candidates": "it needs an NVIDIA GPU; test_gpu_commands.py runs it in the interpreter",
+    "gpu-kit": "it needs an NVIDIA GPU; test_gpu_kit.py packs it, and runs it in the interpreter",
 }
 """The commands in blocks that are only checked, each with its reason. All the others are run."""
 

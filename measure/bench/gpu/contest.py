@@ -33,13 +33,13 @@ class Contest:
         self.target = get_executor(device).target(device)
         self.has_peers = importlib.util.find_spec("torch") is not None
         self.notes = [] if self.has_peers else ["Not installed: pytorch. pip install 'ragtune[bench]' adds it."]
-        self.peer_device = "cpu"
+        self.peer_device, self.shares_device = "cpu", False
         if self.has_peers:
             import torch
 
             torch.set_grad_enabled(False)
             if generation_of(self.target.isa) and not self.target.is_emulated and torch.cuda.is_available():
-                self.peer_device = device
+                self.peer_device, self.shares_device = device, True
                 torch.cuda.set_device(int(device.partition(":")[2] or 0))
             elif not self.target.is_emulated:
                 self.notes.append(f"PyTorch has no way to use {device} here, so it ran on the CPU.")
@@ -61,7 +61,7 @@ class Contest:
     def time_too(self, rival: Rival, call: Callable[[], object]) -> None:
         if self.target.is_emulated:
             rival.entry.note = "it agrees, and is not ranked against an emulated time"
-        elif self.peer_device == "cpu":
+        elif not self.shares_device:
             rival.calls.append(call)
         else:
             try:

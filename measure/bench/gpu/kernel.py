@@ -50,7 +50,7 @@ def _comparison(
         return contest.run(size, _timers(kernels, batches), [], seconds)
 
     theirs, rivals = list(_tensors(program, drawn, contest.peer_device)), list[Rival]()
-    batches = [_for_ours(program, tensors, contest.peer_device) for tensors in theirs]
+    batches = [_for_ours(program, tensors, contest.shares_device) for tensors in theirs]
     expected = [kernels[0](**arguments) for arguments in batches]
     for name, peer in peers.items():
         with contest.entering(rivals, name) as rival:
@@ -87,9 +87,9 @@ def _tensors(program: Program, drawn: Sequence[Lengths], device: str) -> Iterato
         yield tensors | weights
 
 
-def _for_ours(program: Program, tensors: Arguments, device: str) -> Arguments:
+def _for_ours(program: Program, tensors: Arguments, shares_device: bool) -> Arguments:
     """Offsets are in the CPU's memory, and are copied before the timing."""
-    on_host = tensors.keys() if device == "cpu" else program.offsets
+    on_host = program.offsets if shares_device else tensors.keys()
     return {name: view_of(name, each.cpu()) if name in on_host else each for name, each in tensors.items()}
 
 

@@ -29,7 +29,7 @@ def run_model_bench(path: str, originals: Sequence[str], workload: Workload, dev
     sources = [source for source in originals if not source.lower().endswith(".onnx")]
     if sources and contest.has_peers and importlib.util.find_spec("transformers"):
         # A CPU may have no instructions for bfloat16.
-        is_narrow = cheapest_precision(model) != "float32" and contest.peer_device != "cpu"
+        is_narrow = cheapest_precision(model) != "float32" and contest.shares_device
         peer = _original(sources[0], contest.peer_device, "bfloat16" if is_narrow else "float32")
     else:
         contest.notes.append(
