@@ -34,7 +34,7 @@ _TIMING = replace(timing.FINAL, seconds=4.0)
 def examine(path: str, task: Task, expected: Expectation) -> dict[str, Any]:
     with open_model(path) as reader:
         steps, manifest, parameters = reader.steps, reader.manifest, reader.parameter_file()
-    lengths, kernels = timed_lengths(task.workload, steps, True), read_model_bundle(path).kernels
+    lengths, kernels = timed_lengths(task, steps, True), read_model_bundle(path).kernels
     shapes = {"batches": [sample_of(lengths[0], _CHECKED_TOKENS).tolist()]}
     tasks = [replace(task, workload=Workload(operator=each.manifest.operator, shapes=shapes)) for each in kernels]
     with Measurer() as measurer:

@@ -61,10 +61,13 @@ class Run:
     def test(self, seconds: float) -> None:
         tests, testers = self.kit / "tests", min(_MOST_TESTERS, len(os.sched_getaffinity(0)))
         options = ["-v", "--tb=short", "-p", "no:cacheprovider", "--import-mode=importlib", f"--rootdir={self.kit}"]
-        options += ["-c", os.devnull, "-o", "markers=full", "-o", f"pythonpath={tests / 'support'}", "-n", testers]
+        options += ["-c", os.devnull, "-o", "markers=full", "-n", testers]
         chosen = ["-k", f"not opencl and not stand_in and ({self.asked.tests})"]
         chosen += ["-m", "not full"] if self.is_rehearsal else []
-        self.step("tests", seconds, "pytest", *options, *chosen, tests, GPU_UNDER_TEST=self.asked.device)
+        paths = os.pathsep.join((os.environ["PYTHONPATH"], str(tests / "support")))
+        self.step(
+            "tests", seconds, "pytest", *options, *chosen, tests, GPU_UNDER_TEST=self.asked.device, PYTHONPATH=paths
+        )
 
     def tune(self, name: str, size: int, seconds: float) -> None:
         operator = self.cases["operators"][name]

@@ -8,6 +8,7 @@ from typing import ClassVar
 from measure.throttling import Throttling
 from ragtune.runtime.model import Model
 from ragtune.runtime.model_bundle import LooseModel
+from ragtune.runtime.target import Target
 from tuner.backends import backend_of
 from workers.board import Board, memory_bytes
 from workers.measuring.candidate import Candidate
@@ -56,6 +57,10 @@ class BoardDevice:
 
     def admit(self, task: Task) -> None:
         """Raises InputError, before anything is built, for a task that is too much for it."""
+
+    def pass_tokens(self, target: Target) -> int:
+        """In one pass over the batches that a model is timed on, unless one batch of each size is more already."""
+        return 4096
 
     def load_model(self, source: LooseModel, task: Task) -> Model:
         return Model(source, task.threads)

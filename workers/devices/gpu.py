@@ -19,6 +19,7 @@ from ragtune.runtime.executors.gpu.runner import GpuCall, Memory
 from ragtune.runtime.manifest import Manifest
 from ragtune.runtime.model import Model
 from ragtune.runtime.model_bundle import LooseModel
+from ragtune.runtime.target import Target
 from tuner.backends import get_backend
 from tuner.ops import program_of
 from tuner.ops.samples import sample_inputs, with_small_tables
@@ -104,6 +105,10 @@ class Gpu(BoardDevice):
 
 class OpenCl(Gpu):
     api = OPENCL
+
+    def pass_tokens(self, target: Target) -> int:
+        """A CPU runs kernels that are shaped for a GPU at a hundredth of its own speed."""
+        return 128 if target.isa == "opencl-cpu" else super().pass_tokens(target)
 
 
 class Cuda(Gpu):

@@ -32,7 +32,7 @@ def whole_model_roofline(announce: Announce, request: ModelRooflineRequest) -> R
     counts = assembly.graph.timed_calls()
     manifests = [read_bundle(bundle).manifest for bundle in assembly.kernels]
     kernels = [Calls(each.operator, each.libraries[0], counts[at]) for at, each in enumerate(manifests) if counts[at]]
-    lengths, by_size = timed_lengths(task.workload, assembly.graph.steps, True), task.workload.batch_sizes()
+    lengths, by_size = timed_lengths(task, assembly.graph.steps, True), task.workload.batch_sizes()
     sizes = [len(batch) for batch in lengths]
     weights = [by_size[size] / sizes.count(size) for size in sizes]
     return model_roofline(kernels, task.threads, [{"offsets": batch} for batch in lengths], weights)

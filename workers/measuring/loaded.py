@@ -53,7 +53,7 @@ class SampleBatches:
     """Parts of the workload's batches with about so many tokens in all, for comparing many ways to run a model."""
 
     def __init__(self, announce: Announce, task: Task, graph: ModelGraph, tokens: int) -> None:
-        whole, weights = timed_lengths(task.workload, graph.steps, False), task.workload.batch_sizes()
+        whole, weights = timed_lengths(task, graph.steps, False), task.workload.batch_sizes()
         kept: list[Array] = []
         for size in weights:
             alike = [batch for batch in whole if len(batch) == size]

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from ragtune import Workload
 from ragtune.runtime.steps import Steps
+from workers.devices import device_of
+from workers.measuring.messages import Task
 
-_PASS_TOKENS = 4096
-"""In one pass over the batches, unless one batch of each size is more already."""
 _MOST_BATCHES = 16
 _DRAWS = 16
 
 
-def timed_lengths(workload: Workload, steps: Steps, held_out: bool) -> list[Any]:
+def timed_lengths(task: Task, steps: Steps, held_out: bool) -> list[Any]:
     """Of several draws at each batch size, the one whose tokens are nearest their mean: few, and no lucky ones."""
+    workload, pass_tokens = task.workload, device_of(task).pass_tokens(task.target)
     batches, sizes = [], workload.batch_sizes()
 
     def draw(size: int, count: int, seed: int) -> list[Any]:
@@ -25,7 +25,7 @@ def timed_lengths(workload: Workload, steps: Steps, held_out: bool) -> list[Any]
 
     for size in sizes:
         mean = max(float(np.mean(draw(size, min(max(4096 // size, 2), 64), 0))) * size, 1.0)
-        count = min(max(int(_PASS_TOKENS / len(sizes) / mean), 1), _MOST_BATCHES)
+        count = min(max(int(pass_tokens / len(sizes) / mean), 1), _MOST_BATCHES)
         draws = (draw(size, count, seed) for seed in range(1, _DRAWS + 1))
         batches += min(draws, key=lambda lengths: abs(np.sum(lengths) / count - mean))
     return batches

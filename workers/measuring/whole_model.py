@@ -75,7 +75,7 @@ def check_and_time(announce: Announce, request: ModelRequest) -> list[ModelResul
             return [ModelResult(found, None) for found in findings]
 
         before_turn, outputs = turn_starter(announce, task), graph.timed_outputs
-        checked, lengths = time.perf_counter(), timed_lengths(task.workload, graph.steps, request.final)
+        checked, lengths = time.perf_counter(), timed_lengths(task, graph.steps, request.final)
         sizes, weights = [len(batch) for batch in lengths], task.workload.batch_sizes()
         if tokens:
             whole = [lengths[sizes.index(size)] for size in weights]
@@ -105,7 +105,7 @@ def time_padding(announce: Announce, request: ModelPaddingRequest) -> float | No
     task, assembly, seconds = request.task, read_assembly(request.assembly), request.timed.by_batch_size
     steps = assembly.graph.steps
     weights, by_size = task.workload.batch_sizes(), defaultdict[int, list[Array]](list)
-    for batch in timed_lengths(task.workload, steps, True):
+    for batch in timed_lengths(task, steps, True):
         by_size[len(batch)].append(batch)
     count = max(int(_PADDED_SECONDS / sum(seconds.values())), 1)
     real = [batch for batches in by_size.values() for batch in batches[:count]]

@@ -15,7 +15,7 @@ from ragtune.errors import RagtuneError
 from ragtune.runtime.executors.base import get_executor
 from ragtune.runtime.executors.gpu.device import generation_of, repeated_timer
 
-_FEWEST_PASSES = 5
+_FEWEST_PASSES, _ENOUGH_NOISE = 5, 0.002
 _WARMING_CALLS = 3
 
 
@@ -77,7 +77,7 @@ class Contest:
     ) -> Comparison:
         """`ours` has the bundle's calls, and then any of the default schedule."""
         timed = [rival for rival in rivals if rival.calls]
-        effort = timing.ONCE if self.target.is_emulated else timing.Effort(seconds, _FEWEST_PASSES)
+        effort = timing.ONCE if self.target.is_emulated else timing.Effort(seconds, _FEWEST_PASSES, _ENOUGH_NOISE)
         times = timing.time_in_turns([*ours, *(rival.calls for rival in timed)], effort)
         for rival, found in zip(timed, times[len(ours) :], strict=True):
             rival.entry.seconds, rival.entry.timing = found.seconds, "interleaved"

@@ -55,7 +55,7 @@ def assert_right(model, graph, lengths, tolerance=1e-4, seed=0):
 def test_batches_of_one_rounded_size_share_their_launches_and_stay_right(name, backend, precision):
     graph, bundle = built(name, backend, precision)
     model, tolerance = load(bundle, device=gpus.DEVICES[backend]), 1e-4 if precision == "float32" else 0.05
-    for seed, lengths in enumerate([[20, 30, 9], [1, 0, 7], [3, 9, 2], [], [0], [40, 35], [5, 5, 5]]):
+    for seed, lengths in enumerate([[20, 30, 9], [1, 0, 7], [3, 9, 2], [], [0], [38, 35], [5, 5, 5]]):
         assert_right(model, graph, lengths, tolerance, seed)
     narrow = [value for value in model.steps.values.values() if value.rows == "T" and value.dtype == "bfloat16"]
     assert bool(narrow) == (precision != "float32")

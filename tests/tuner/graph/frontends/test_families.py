@@ -1,7 +1,9 @@
 """Each family against transformers' own class."""
 
+import functools
 import shutil
 
+import gpus
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -135,3 +137,15 @@ def test_a_weight_that_only_the_models_own_code_would_read_is_refused(families, 
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     with pytest.raises(InputError, match=r"layer_norm_q\.weight, which no bert model has"):
         import_path(folder)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["qwen3-reranker", *_SLOWER])
+def test_a_family_gives_them_through_triton_and_stays_close_in_16_bits(families, name):
+    (inputs, expected), graph = recorded(families, name), graph_of(families / name, CASES[name])
+    build = functools.partial(gpus.bundle, backend="cuda")
+    exact = ragtune.load(model_bundle(graph, build=build), device=gpus.DEVICES["cuda"])
+    assert_same(dict(zip(exact.outputs, exact(**inputs, output=exact.outputs), strict=True)), expected)
+    narrow = ragtune.load(model_bundle(graph, "bfloat16", build=build, storage="bfloat16"), device=gpus.DEVICES["cuda"])
+    found, wanted = narrow(**inputs, output=HIDDEN), expected[HIDDEN]
+    assert ((found * wanted).sum(1) / np.linalg.norm(found, axis=1) / np.linalg.norm(wanted, axis=1)).min() > 0.99

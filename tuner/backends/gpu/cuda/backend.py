@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from ragtune.errors import InputError
 from ragtune.operators import Operator
+from ragtune.runtime.executors.gpu.device import generation_of
 from ragtune.runtime.executors.gpu.triton_source import triton_library
 from ragtune.runtime.target import Target
 from tuner.backends.gpu.backend import GpuBackend
@@ -52,6 +53,10 @@ class CudaBackend(GpuBackend[Kernel]):
         return Target.model_validate(
             {"backend": "cuda", "arch": "cuda", "isa": architecture, "model": "nvidia"} | limits
         )
+
+    def check_target(self, target: Target) -> None:
+        if generation_of(target.isa) < min(_SHARED_KIB):
+            raise InputError(f"CUDA needs sm_{min(_SHARED_KIB)} or later, and this GPU is {target.isa}")
 
     def precisions(self, target: Target) -> set[str]:
         return {"float32", "bfloat16", "int8"} if has_tensor_cores(target) else {"float32"}
