@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from db.models import Task
 from ragtune.runtime.steps import Steps
 from service.models.views import shape_of, timing_of
 
 _LONGEST_LAYER = 200
 
 
-def drawing(whole: Task, steps: Steps, seconds: Sequence[float], fold: bool) -> dict[str, Any]:
+def drawing(steps: Steps, seconds: Sequence[float], fold: bool, emulated: bool = False) -> dict[str, Any]:
     """Nodes in the order in which they run. One in the `layer` stands for a call of each repeat, and has their time."""
     start, size, times = _layer(steps) if fold else (0, 0, 1)
     nodes: list[dict[str, Any]] = [{"label": one.name, "shape": shape_of(steps, one.name)} for one in steps.inputs]
@@ -25,7 +24,7 @@ def drawing(whole: Task, steps: Steps, seconds: Sequence[float], fold: bool) -> 
             places[call.output] = len(nodes)
             edges |= {(places[name], len(nodes)) for name in call.inputs.values() if name in places}
             nodes.append({"label": call.label, "shape": shape_of(steps, call.output), "kernel": call.kernel})
-            nodes[-1]["timing"] = timing_of(call, whole)
+            nodes[-1]["timing"] = timing_of(call, emulated)
         if seconds:
             node = nodes[places[call.output]]
             node["seconds"] = node.get("seconds", 0.0) + seconds[at]

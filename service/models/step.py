@@ -22,7 +22,7 @@ from service.models import knobs, planning, plans, sharing
 from service.models.checks import next_checks
 from service.models.drawing import drawing
 from service.models.kept import has_a_result, stored_best
-from service.models.views import profile_of, steps_of, times_by_call
+from service.models.views import is_emulated, profile_of, steps_of, times_by_call
 from service.operators import OperatorTask
 from service.policies import task_policy
 from service.policies.base import RoundPlan, TaskPolicy
@@ -122,7 +122,7 @@ class ModelTask(TaskPolicy):
 
     def overview(self, session: Session, task: Task, fold: bool) -> dict[str, Any]:
         upload = session.get(Upload, task.workload.upload_digest)
-        graph = drawing(task, steps_of(session, task), times_by_call(session, task)[0], fold)
+        graph = drawing(steps_of(session, task), times_by_call(session, task)[0], fold, is_emulated(task))
         facts = {"name": upload and upload.name, "state": task.state, "graph": graph}
         return profile_of(session, task).model_dump() | facts
 

@@ -136,7 +136,7 @@ def profile_of(session: Session, whole: Task) -> ProfileView:
         derived = {
             "label": steps.calls[places[0]].label,
             "shape": shape_of(steps, steps.calls[places[0]].output),
-            "timing": timing_of(steps.calls[places[0]], whole),
+            "timing": timing_of(steps.calls[places[0]], is_emulated(whole)),
             "schedule": best and knobs.of_kernel(best.schedule, kernel),
             "seconds": sum(seconds[at] for at in places) if seconds else None,
             "default_seconds": sum(defaults[at] for at in places) if defaults else None,
@@ -153,14 +153,12 @@ def profile_of(session: Session, whole: Task) -> ProfileView:
     )
 
 
-def timing_of(call: KernelCall, whole: Task) -> str:
-    return (
-        "simulated"
-        if call.accelerator
-        else "emulated"
-        if Target.model_validate(whole.target).is_emulated
-        else "measured"
-    )
+def is_emulated(whole: Task) -> bool:
+    return Target.model_validate(whole.target).is_emulated
+
+
+def timing_of(call: KernelCall, emulated: bool) -> str:
+    return "simulated" if call.accelerator else "emulated" if emulated else "measured"
 
 
 def shape_of(steps: Steps, name: str) -> str:

@@ -90,5 +90,5 @@ def test_what_the_accelerator_cannot_take_is_refused():
         compile_graph(graph, "int8", accelerator="fpga")
     with pytest.raises(ragtune.InputError, match="computes in int8"):
         compile_graph(GRAPH, accelerator="fpga")
-    with pytest.raises(ragtune.InputError, match="for the CPU alone, not for fpga"):
+    with pytest.raises(ragtune.InputError, match="tuned for no accelerator, so it does not run on fpga"):
         ragtune.load(model_bundle(graph), device="fpga")
