@@ -41,8 +41,8 @@ class GpuCandidate(Candidate):
         self._gpu = self._kernel.executable
         # A driver may compile at the first launch, which must count as loading and not as a slow call.
         program = with_small_tables(program_of(self.task.workload.operator))
-        lengths = self.task.workload.draw(program.segments or 1, 1, 0)[0]
-        self._kernel(**sample_inputs(program, {name: np.ones_like(each) for name, each in lengths.items()}))
+        ones = np.ones(program.segments or 1, np.int64)
+        self._kernel(**sample_inputs(program, dict.fromkeys(program.offsets, ones)))
         self._weights: dict[Guarded, GpuTensor] = {}
         self._packed: dict[tuple[Guarded, ...], Memory] = {}
         return manifest

@@ -68,8 +68,8 @@ def test_a_reranker_on_a_server_is_stopped_and_then_met_by_the_other_commands(cl
     workload = cli.write("workload.json", {"operator": job["operator"], "shapes": shapes})
     assert cli.run("hash", workload).stdout.strip() == job["workload_hash"]
     assert cli.json("drift", "r.ragtune", "--lengths", cli.write("new.txt", "2\n3\n" * 99), "--probe", 0)["drifted"]
-    for command in ("check", "explain"):
-        assert "this is a whole model's" in cli.run(command, "r.ragtune", status=2).stderr
+    assert "this is a whole model's" in cli.run("explain", "r.ragtune", status=2).stderr
+    assert cli.json("check", "r.ragtune", "--threshold", 100_000)["passed"]
 
 
 @pytest.mark.full

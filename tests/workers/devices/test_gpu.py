@@ -49,3 +49,9 @@ def test_a_store_past_the_output_is_caught_in_the_devices_memory():
         failure = measurer.check(Task(WORKLOAD, target("opencl")), stray)
     assert failure.status == "wrong_result"
     assert "it wrote outside its output" in failure.detail
+
+
+def test_recorded_batches_are_checked_whatever_their_size():
+    workload = Workload(operator=OPERATOR, shapes={"batches": [[3, 0, 20]]})
+    with Measurer() as measurer:
+        assert measurer.check(Task(workload, target("opencl")), bundle(OPERATOR, "opencl")).error < 1e-5
