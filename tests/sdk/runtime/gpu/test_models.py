@@ -13,6 +13,7 @@ from ragtune import BundleError, InputError, load
 from ragtune.runtime.executors.base import get_executor
 from ragtune.runtime.executors.gpu.plan import Compiled
 from ragtune.runtime.executors.gpu.sequence import rounded_up
+from ragtune.runtime.model_inputs import prepare
 from tuner.backends import get_backend
 from tuner.backends.gpu.cuda.source import generate
 from tuner.graph.evaluate import evaluate
@@ -111,3 +112,14 @@ def test_the_stand_in_sees_one_graph_one_prelude_and_no_copy_between_kernels():
     (preludes, steady), (with_more_layers, _) = asked(1), asked(3)
     assert preludes == with_more_layers > 0
     assert [what for what in steady if what != "upload"] == ["graph", "download"]
+
+
+@pytest.mark.parametrize("backend", ["cuda", full("opencl")])
+def test_a_size_that_has_run_before_can_be_timed(backend):
+    graph, bundle = built("encoder", backend, "bfloat16")
+    model = load(bundle, device=gpus.DEVICES[backend])
+    for lengths in ([3, 9], [0], [2, 8]):
+        inputs, offsets = batch(graph, lengths)
+        ready = prepare(model.steps, inputs | {"offsets": offsets})
+        for _ in range(2):
+            assert model.sequence.timer([model.steps.outputs[model.outputs[0]]], *ready)() > 0

@@ -53,6 +53,10 @@ class _Pass:
         for call in self.calls:
             call.enqueue()
 
+    def timer(self) -> Callable[[], float]:
+        """Of the queue that the calls were prepared on, which alone sees their launches."""
+        return replace(self.calls[0], launches=[each for call in self.calls for each in call.launches]).timer()
+
 
 class GpuSequence:
     def __init__(self, reader: ModelReader, threads: int | None, device: str) -> None:
@@ -114,7 +118,7 @@ class GpuSequence:
             for bounds, rows in self._parts(offsets):
                 ready, inputs = self._pass(queue, calls, given, wanted, bounds)[0], self._cut(given, rows)
                 self._send(queue, ready, inputs, bounds)
-                parts.append((ready, inputs, bounds, queue.timer(ready.enqueue)))
+                parts.append((ready, inputs, bounds, ready.timer()))
 
         def seconds() -> float:
             total = 0.0
