@@ -133,13 +133,14 @@ def _product_knobs(stages: Sequence[Stage], symbols: Symbols, target: Target) ->
     columns = largest([stage.columns.index for stage in products] + [stage.keys.index for stage in softmaxes])
     head, width = largest([s.keys.depth for s in softmaxes]), largest([s.values.index for s in softmaxes])
     is_fast = usual != FLOAT32
-    is_wide = is_fast and all(_has_aligned_rows(each, symbols) for stage in products for each in operands_of(stage))
+    is_aligned = all(_has_aligned_rows(each, symbols) for stage in products for each in operands_of(stage))
+    is_wide = is_fast and is_aligned
     if softmaxes:
         height, across = ((64, 64) if width <= 128 else (128, 32)) if is_fast else (32, 32)
         warps = 4 if width <= (128 if is_fast else 64) else 8
     else:
         height = across = 128 if is_wide else 64
-        warps = 8 if is_fast and min(rows, columns) > 64 else 4
+        warps = 8 if (is_fast or not is_aligned) and min(rows, columns) > 64 else 4
     yield Knob("warps", (1, 2, 4, 8), warps, "warps in a block that multiplies")
     yield Knob("stages", (1, 2, 3, 4, 5), 3 if is_fast and products else 2, "turns whose operands are loaded ahead")
     yield sized_knob("block_rows", _BLOCKS, rows, height, "rows of the block's tile (queries, before a softmax)")
