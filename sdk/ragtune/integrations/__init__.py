@@ -1,0 +1,1 @@
+"""Bundles in other programs. Each module imports its own library, so `import ragtune` pays for none of them."""
