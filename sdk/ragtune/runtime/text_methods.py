@@ -68,9 +68,11 @@ class TextMethods(ABC):
         if not text or not text.embedding:
             raise self._cannot("embed")
         check_flag("normalize", normalize)
-        entries, prompt = _one_or_many(texts), self._prompt(text, prompt, prompt_name)
+        entries, prompt = _one_or_many(texts), text.prompt_for(prompt, prompt_name)
         if dimensions is not None:
-            check_count("dimensions", dimensions, self._compute(self._own(packed([])), text.embedding).shape[1])
+            check_count(
+                "dimensions", dimensions, self._compute(self.arguments_for(packed([])), text.embedding).shape[1]
+            )
         vectors = np.concatenate([part[:, :dimensions] for part in self._rows(text.embedding, entries, prompt)])
         if normalize:
             vectors = answers.normalized(vectors)
@@ -81,7 +83,7 @@ class TextMethods(ABC):
         text = self._text
         if not text or not text.score:
             raise self._cannot("score")
-        parts = self._rows(text.score, checked_pairs(pairs), self._prompt(text, prompt, prompt_name))
+        parts = self._rows(text.score, checked_pairs(pairs), text.prompt_for(prompt, prompt_name))
         return text.activate(np.concatenate(list(parts)))
 
     def rank(
@@ -106,9 +108,9 @@ class TextMethods(ABC):
             if scores.ndim > 1:
                 raise InputError(f"rank needs one score for a pair, and this model has {scores.shape[1]} labels")
         else:
-            _require_complete(text, "the prompts and the similarity that rank needs")
-            asked = next(self._vectors(text, [(query,)], self._prompt(text, prompt, prompt_name, "query"), "query"))[0]
-            parts = self._vectors(text, entries, self._prompt(text, None, None, "document"), "document")
+            text.require_complete("the prompts and the similarity that rank needs")
+            asked = next(self._vectors(text, [(query,)], text.prompt_for(prompt, prompt_name, "query"), "query"))[0]
+            parts = self._vectors(text, entries, text.prompt_for(None, None, "document"), "document")
             scores = np.concatenate([answers.similarities(text.similarity, asked, part) for part in parts])
         return [{"corpus_id": at, "score": float(scores[at])} for at in answers.best_first(scores, top_k)]
 
@@ -124,11 +126,11 @@ class TextMethods(ABC):
         text = self._text
         if not text or not text.score or text.problem == "ranking":
             raise self._cannot("classify")
-        _require_complete(text, "the labels that classify needs")
+        text.require_complete("the labels that classify needs")
         check_count("top_k", top_k)
         found = []
         for part in _parts(checked_texts_or_pairs([texts] if isinstance(texts, str) else texts)):
-            logits = self._compute(self._own(packed(self._codec.plain(part))), text.score)
+            logits = self._compute(self.arguments_for(packed(self.codec.plain(part))), text.score)
             found += [answers.labels_of(text, row, top_k) for row in logits]
         if isinstance(texts, str):
             return found[0]
@@ -145,16 +147,16 @@ class TextMethods(ABC):
         """
         text = self._text
         if text and text.embedding and "logits" in self.outputs:
-            _require_complete(text, "the labels that tag needs")
+            text.require_complete("the labels that tag needs")
         if not text or not text.tagging:
             raise self._cannot("tag")
         found = []
         for part in _parts(_one_or_many(texts)):
-            encodings = self._codec.plain(part, with_offsets=True)
+            encodings = self.codec.plain(part, with_offsets=True)
             tokens = packed(encodings)
-            logits = _by_sequence(self._compute(self._own(tokens), text.tagging.output), tokens)
+            logits = _by_sequence(self._compute(self.arguments_for(tokens), text.tagging.output), tokens)
             for own, (source,), encoding in zip(logits, part, encodings, strict=True):
-                found.append(answers.entities_of(text, own, source, encoding, self._codec.joined))
+                found.append(answers.entities_of(text, own, source, encoding, self.codec.joined))
         return found[0] if isinstance(texts, str) else found
 
     @overload
@@ -172,7 +174,7 @@ class TextMethods(ABC):
         text = self._text
         if not text or not text.sparse:
             raise self._cannot("embed_sparse")
-        parts = self._vectors(text, _one_or_many(texts), self._prompt(text, prompt, prompt_name), None)
+        parts = self._vectors(text, _one_or_many(texts), text.prompt_for(prompt, prompt_name), None)
         found = [answers.sparse_vector(weights) for part in parts for weights in part]
         return found[0] if isinstance(texts, str) else found
 
@@ -190,39 +192,21 @@ class TextMethods(ABC):
             raise self._cannot("embed_tokens")
         check_flag("is_query", is_query)
         side: Side = "query" if is_query else "document"
-        parts = self._vectors(text, _one_or_many(texts), self._prompt(text, None, None, side), side)
+        parts = self._vectors(text, _one_or_many(texts), text.prompt_for(None, None, side), side)
         found = [vectors for part in parts for vectors in part]
         return found[0] if isinstance(texts, str) else found
 
     @functools.cached_property
-    def _codec(self) -> TextCodec:
+    def codec(self) -> TextCodec:
         if self._text is None or self._tokenizer is None:
             raise InputError("this bundle has no tokenizer: call it with input_ids and offsets")
         return TextCodec(self._text, self._tokenizer)
-
-    def _prompt(self, text: Text, prompt: str | None, name: str | None, side: Side | None = None) -> str:
-        if prompt is not None and name is not None:
-            raise InputError("give prompt or prompt_name, not both")
-        if prompt is not None:
-            if not text.score:
-                _require_complete(text, "the setting that says whether a prompt is pooled")
-            return checked_text(prompt, "prompt")
-        if name is None and side is None:
-            return text.prompt
-        _require_complete(text, "the named prompts")
-        # As in sentence-transformers, a model that embeds has these two, if only as empty ones.
-        prompts = ({} if text.score else {"query": "", "document": ""}) | text.prompts
-        name = checked_text(side if name is None else name, "prompt_name")
-        if name not in prompts:
-            known = f"its prompts are {', '.join(map(repr, prompts))}" if prompts else "it has none"
-            raise InputError(f"this model has no prompt named {name!r}: {known}")
-        return prompts[name]
 
     def _vectors(self, text: Text, entries: list[Entry], prompt: str, side: Side | None) -> Iterator[Any]:
         """What the model compares texts by, for a part of the entries at a time."""
         if text.tokens:
             for part in _parts(entries):
-                yield self._token_vectors(text.tokens, self._codec.encode(part, prompt, side), side)
+                yield self._token_vectors(text.tokens, self.codec.encode(part, prompt, side), side)
         elif text.sparse:
             for weights in self._rows(text.sparse, entries, prompt, side, _SPARSE_TEXTS_AT_ONCE):
                 yield answers.keep_largest(weights, text.max_active_dims)
@@ -233,20 +217,20 @@ class TextMethods(ABC):
 
     def _token_vectors(self, settings: TokenVectors, tokens: Tokens, side: Side | None) -> list[Array]:
         ids = tokens["input_ids"]
-        kept = ~np.isin(ids, self._codec.ids_of(settings.skiplist if side in settings.skiplist_sides else ()))
+        kept = ~np.isin(ids, self.codec.ids_of(settings.skiplist if side in settings.skiplist_sides else ()))
         if side == "document" and settings.document_ids:
             kept &= np.isin(ids, settings.document_ids)
-        vectors = _by_sequence(self._compute(self._own(tokens), settings.output), tokens)
+        vectors = _by_sequence(self._compute(self.arguments_for(tokens), settings.output), tokens)
         return [rows[own] for rows, own in zip(vectors, _by_sequence(kept, tokens), strict=True)]
 
     def _rows(
         self, output: str, entries: list[Entry], prompt: str, side: Side | None = None, at_once: int = _TEXTS_AT_ONCE
     ) -> Iterator[Array]:
         for part in _parts(entries, at_once):
-            yield self._compute(self._own(self._codec.encode(part, prompt, side)), output)
+            yield self._compute(self.arguments_for(self.codec.encode(part, prompt, side)), output)
 
-    def _own(self, tokens: Tokens) -> Tokens:
-        """The arguments that this model takes."""
+    def arguments_for(self, tokens: Tokens) -> Tokens:
+        """Of what the `codec` gives, the arguments that this model takes."""
         if PROMPT_MASK in tokens and PROMPT_MASK not in self.inputs:
             raise InputError(
                 "this model leaves prompts out of its pooling (include_prompt: false), which its ONNX export cannot: "
@@ -260,11 +244,6 @@ class TextMethods(ABC):
             f"{method} needs a model that came with a tokenizer and {_NEEDS[method]}. "
             f"This one takes {', '.join(self.inputs)} and gives {', '.join(self.outputs)}{own}"
         )
-
-
-def _require_complete(text: Text, lacking: str) -> None:
-    if not text.is_complete:
-        raise InputError(f"this bundle is from release 0.1.0, which did not keep {lacking}: tune the model again")
 
 
 def _one_or_many(texts: Any) -> list[Entry]:

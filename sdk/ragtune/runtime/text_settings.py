@@ -8,8 +8,10 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field, PositiveInt, SerializerFunctionWrapHandler, model_serializer
 
+from ragtune.errors import InputError
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.manifest import Frozen
+from ragtune.runtime.text_arguments import checked_text
 
 PROMPT_MASK, HIDDEN_KEYS = "prompt_mask", "hidden_keys"
 """Optional inputs. They are 1 on the tokens that pooling leaves out, and on those that no token attends to."""
@@ -121,6 +123,25 @@ class Text(Frozen):
         """Whether that output holds scores, and not vectors."""
         return bool(self.score or self.tagging)
 
+    def prompt_for(self, prompt: str | None, name: str | None, side: Side | None = None) -> str:
+        """The one that is given or named; else that of the side; else the default one."""
+        if prompt is not None and name is not None:
+            raise InputError("give prompt or prompt_name, not both")
+        if prompt is not None:
+            if not self.score:
+                self.require_complete("the setting that says whether a prompt is pooled")
+            return checked_text(prompt, "prompt")
+        if name is None and side is None:
+            return self.prompt
+        self.require_complete("the named prompts")
+        # As in sentence-transformers, a model that embeds has these two, if only as empty ones.
+        prompts = ({} if self.score else {"query": "", "document": ""}) | self.prompts
+        name = checked_text(side if name is None else name, "prompt_name")
+        if name not in prompts:
+            known = f"its prompts are {', '.join(map(repr, prompts))}" if prompts else "it has none"
+            raise InputError(f"this model has no prompt named {name!r}: {known}")
+        return prompts[name]
+
     def activate(self, logits: Array) -> Array:
         """What `score` returns for these logits: a number for each row, or a row for several labels."""
         scores = sigmoid(logits) if self.activation == "sigmoid" else logits
@@ -136,6 +157,10 @@ class Text(Frozen):
         It wrote both `embedding` and `score`, one of them as null. Later imports give only the one that they use.
         """
         return not {"embedding", "score"} <= self.model_fields_set
+
+    def require_complete(self, lacking: str) -> None:
+        if not self.is_complete:
+            raise InputError(f"this bundle is from release 0.1.0, which did not keep {lacking}: tune the model again")
 
     @property
     def format_needed(self) -> int:
