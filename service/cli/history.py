@@ -11,7 +11,7 @@ import click
 
 from ragtune import files
 from ragtune.errors import InputError
-from ragtune.limits import MAX_BODY_BYTES
+from ragtune.limits import MAX_BODY_BYTES, MAX_THREADS
 from service.cli.connect import connected, server_options
 from service.cli.output import json_option, note, print_json
 
@@ -20,12 +20,24 @@ _SKIPPED = {
     "skipped_trials": "skipped {:,} trial(s) that were pruned here",
     "skipped_changes": "skipped {:,} pin(s), promotion(s) or rollback(s), as other changes were made here",
 }
+_TYPED = click.core.ParameterSource.COMMANDLINE
+_BUNDLE_FORMS = {"--c": ("--threads", "--device"), "--source": ("--server", "--token", "--ca-file")}
+"""The other options that each takes. Scripts written for release 0.1.0 may name a service beside --source."""
 _DAYS = {"": 1.0, "d": 1.0, "w": 7.0, "h": 1 / 24, "m": 1 / 1440, "s": 1 / 86_400}
 
 
 @click.command("export")
 @click.argument("bundle", required=False)
 @click.option("--source", metavar="DIR", type=click.Path(file_okay=False, path_type=Path), help="For BUNDLE's source.")
+@click.option(
+    "--c",
+    "c_folder",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="For BUNDLE as a C library.",
+)
+@click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="With --c: threads to run on.")
+@click.option("--device", metavar="CLASS", help="With --c: the device class whose library to take.")
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="A file; one named *.gz is packed.")
 @click.option("--format", "kind", type=click.Choice(["jsonl", "csv"]), help="jsonl, unless --out is named *.csv.")
 @click.option("--workload", "hashes", metavar="HASH", multiple=True, help="Only this workload's jobs. It repeats.")
@@ -35,6 +47,9 @@ _DAYS = {"": 1.0, "d": 1.0, "w": 7.0, "h": 1 / 24, "m": 1 / 1440, "s": 1 / 86_40
 def export_history(
     bundle: str | None,
     source: Path | None,
+    c_folder: Path | None,
+    threads: int | None,
+    device: str | None,
     out: Path | None,
     kind: str | None,
     hashes: Sequence[str],
@@ -45,14 +60,12 @@ def export_history(
 ) -> None:
     """Write history as JSON lines that `import` reads, or trials as CSV, to --out or standard output.
 
-    With BUNDLE and --source, write its GPU kernels' source and launch plan, or its FPGA design, instead.
+    With BUNDLE and --c, write a C header, a shared library and an example instead.
+    With BUNDLE and --source, write its GPU kernels' source and launch plan, or its FPGA design.
     """
-    if bundle or source:
-        if not (bundle and source) or out or kind or hashes or job:
-            raise InputError("BUNDLE and --source DIR go together, and without --out, --format, --workload or --job")
-        from service.cli.source import write_sources
-
-        written = write_sources(bundle, source)
+    _check_form(bundle)
+    if bundle is not None:
+        written = _export_bundle(bundle, source, c_folder, threads, device)
         print_json({"files": written}) if as_json else click.echo("\n".join(written))
         return
     if as_json and not out:
@@ -68,6 +81,36 @@ def export_history(
     data = gzip.compress(data, 6) if name.endswith(".gz") else data
     files.write_bytes(out, data)
     print_json({"path": str(out), "format": kind, "bytes": len(data)}) if as_json else note(f"wrote {out}")
+
+
+def _check_form(bundle: str | None) -> None:
+    """`export` has three forms. A setting from the environment is not counted, since it is there for other commands."""
+    context = click.get_current_context()
+    typed = (one for one in context.command.params if context.get_parameter_source(one.name or "") is _TYPED)
+    given = [option.opts[0] for option in typed if isinstance(option, click.Option) and option.name != "as_json"]
+    form = next((name for name in _BUNDLE_FORMS if name in given), None)
+    if form is None and bundle is not None:
+        raise InputError("BUNDLE goes together with --c DIR or --source DIR; history is written to --out FILE")
+    if form is None:
+        if stray := [name for name in given if name in _BUNDLE_FORMS["--c"]]:
+            raise InputError(f"{stray[0]} is for `export BUNDLE --c DIR`, and not for an export of history")
+    elif bundle is None:
+        raise InputError(f"BUNDLE and {form} DIR go together: name the bundle")
+    elif stray := [name for name in given if name != form and name not in _BUNDLE_FORMS[form]]:
+        raise InputError(f"BUNDLE and {form} DIR go together, and without {' or '.join(stray)}")
+
+
+def _export_bundle(
+    bundle: str, source: Path | None, c_folder: Path | None, threads: int | None, device: str | None
+) -> list[str]:
+    if source is not None:
+        from service.cli.source import write_sources
+
+        return write_sources(bundle, source)
+    from ragtune.integrations.c import export
+
+    assert c_folder is not None
+    return [str(path) for path in export(bundle, c_folder, threads=threads, device_class=device)]
 
 
 @click.command("import")
