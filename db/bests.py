@@ -72,6 +72,10 @@ def of_workloads(session: Session, hashes: Collection[str]) -> Sequence[Best]:
     return _load(session, Best.id.in_(served_ids(Best.workload_hash.in_(hashes))))
 
 
+def by_place(served: Sequence[Best]) -> list[Best]:
+    return sorted(served, key=lambda best: (best.device_class, best.threads))
+
+
 def at(session: Session, place: Task | Best) -> Best | None:
     return next(iter(_load(session, Best.id.in_(served_ids(_same_place(place))))), None)
 

@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import ColumnElement, SQLColumnExpression, Text, cast, false, func, or_, select, true
+from sqlalchemy import ColumnElement, SQLColumnExpression, Text, cast, false, func, or_, select, true, tuple_
 from sqlalchemy.orm import Session, contains_eager
 
 from db.bests import served_ids
-from db.jobs import newest
-from db.models import Best, Device, Job, Task, Trial, Upload, Workload
+from db.jobs import LabelFilter, having_labels, newest
+from db.models import Best, Device, Job, Label, Task, Trial, Upload, Workload
 
 SHORT_ID = 8
 """The characters of an id or a hash that pages show."""
@@ -36,13 +36,29 @@ def jobs(session: Session, text: str, state: str | None, before: int | None, lim
         on_class = Job.tasks.any(_has(Task.device_class, word))
         named = _has(cast(Job.devices, Text), json.dumps(word)[1:-1]) | _has(Job.submitted_by, word)
         own = _starts(Job.id, word) | (Job.state == word.lower())
-        query = query.where(or_(_describes(word), own, named, on_class, _ran_on(session, word)))
+        labelled = Job.label_rows.any(_has(Label.key + "=" + Label.value, word))
+        query = query.where(or_(_describes(word), own, named, labelled, on_class, _ran_on(session, word)))
     return newest(session, query, before, limit, state)
 
 
-def workloads(session: Session, text: str, offset: int, limit: int) -> Sequence[Workload]:
-    """Newest first."""
-    query = select(Workload).order_by(Workload.created_at.desc(), Workload.hash)
+def workloads(
+    session: Session,
+    limit: int,
+    *,
+    text: str = "",
+    kind: str | None = None,
+    labels: LabelFilter = (),
+    before: Workload | None = None,
+    offset: int = 0,
+) -> Sequence[Workload]:
+    """Newest first. With `labels`, those of which one job has them all."""
+    query = select(Workload).order_by(Workload.created_at.desc(), Workload.hash.desc())
+    if before:
+        query = query.where(tuple_(Workload.created_at, Workload.hash) < (before.created_at, before.hash))
+    if kind:
+        query = query.where(Workload.kind == kind)
+    if labels:
+        query = query.where(Workload.hash.in_(select(Job.workload_hash).where(*having_labels(labels))))
     for word in _words(text):
         standing = Best.pinned if word.lower() == "pinned" else false()
         served = select(Best.workload_hash).where(

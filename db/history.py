@@ -36,6 +36,10 @@ def any_has_gains(session: Session, job_ids: Collection[str]) -> bool:
     return not set(job_ids).isdisjoint(session.scalars(select(Job.id).where(Job.compare | Job.id.in_(measured))))
 
 
+def any_has_labels(session: Session, job_ids: Collection[str]) -> bool:
+    return not set(job_ids).isdisjoint(session.scalars(select(Job.id).where(Job.label_rows.any())))
+
+
 def finished_trials(session: Session, job_id: str) -> Iterator[Row[Any]]:
     query = select(Trial.__table__).where(Trial.job_id == job_id, Trial.status != "pending").order_by(Trial.id)
     yield from session.connection().execute(query.execution_options(yield_per=_AT_ONCE))

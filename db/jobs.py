@@ -1,20 +1,22 @@
-"""Jobs, their tasks and their events."""
+"""Jobs, their tasks and their labels."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
-from sqlalchemy import Connection, Row, Select, func, select
+from sqlalchemy import ColumnElement, Row, Select, func, select
 from sqlalchemy.orm import Session, selectinload
 from sqlalchemy.orm.attributes import set_committed_value
 
 from db import clock
 from db.clock import Now
-from db.models import Event, Job, Task, Trial
+from db.models import Job, Label, Task, Trial
 from db.models.jobs import OPEN_TASK_STATES
 
 LIVE = Job.state.in_(("queued", "running"))
+
+LabelFilter = Collection[tuple[str, str]]
+"""Keys and values, all of which a job must have."""
 
 
 def get(session: Session, job_id: str) -> Job | None:
@@ -39,24 +41,39 @@ def by_idempotency_key(session: Session, key: str | None) -> Job:
     return session.scalars(select(Job).where(Job.idempotency_key == key)).one()
 
 
+def set_labels(job: Job, labels: Mapping[str, str]) -> None:
+    job.label_rows = [Label(key=key, value=value) for key, value in labels.items()]
+
+
+def having_labels(labels: LabelFilter) -> list[ColumnElement[bool]]:
+    return [
+        Job.number.in_(select(Label.job_number).where(Label.key == key, Label.value == value)) for key, value in labels
+    ]
+
+
 def page(
-    session: Session, before: int | None, limit: int, state: str | None = None, workload_hash: str | None = None
+    session: Session,
+    before: int | None,
+    limit: int,
+    state: str | None = None,
+    workload_hash: str | None = None,
+    labels: LabelFilter = (),
 ) -> Sequence[Job]:
-    query = select(Job).options(selectinload(Job.workload))
+    query = select(Job).options(selectinload(Job.workload)).where(*having_labels(labels))
     if workload_hash:
         query = query.where(Job.workload_hash == workload_hash)
     return newest(session, query, before, limit, state)
 
 
 def newest(session: Session, query: Select[Job], before: int | None, limit: int, state: str | None) -> Sequence[Job]:
-    """A page of the query's jobs, with their tasks and results."""
+    """A page of the query's jobs, with their labels, tasks and results."""
     query = query.order_by(Job.number.desc()).limit(limit)
     if before is not None:
         query = query.where(Job.number < before)
     if state:
         query = query.where(Job.state == state)
     results = selectinload(Job.tasks).joinedload(Task.best_trial).joinedload(Trial.device)
-    found = session.scalars(query.options(results)).all()
+    found = session.scalars(query.options(results, selectinload(Job.label_rows))).all()
     # A task names its job by id, not by primary key, so each would cost a query to find it.
     for job in found:
         for task in job.tasks:
@@ -83,27 +100,7 @@ def task_ids_needing_a_step(session: Session, patience: float) -> Sequence[int]:
     return [*session.scalars(late), *session.scalars(timed_out)]
 
 
-def add_event(session: Session, job: Job, kind: str, data: dict[str, Any]) -> None:
-    job.event_count += 1
-    session.add(Event(job_id=job.id, number=job.event_count, kind=kind, data=data, created_at=clock.now(session)))
-
-
-def add_state_event(session: Session, job: Job) -> None:
-    add_event(session, job, "state", {"state": job.state, "trials_done": job.trials_done, "error": job.error})
-
-
 def any_task_is_bound_to(session: Session, device_id: int) -> bool:
     """Whether a job that named this board alone still needs it."""
     query = select(Task.id).where(Task.state.in_(OPEN_TASK_STATES), Task.device_id == device_id)
     return session.scalar(query.limit(1)) is not None
-
-
-def live_event_counts(connection: Connection, job_ids: Sequence[str]) -> dict[str, int]:
-    """Of those jobs that have not ended."""
-    query = select(Job.id, Job.event_count).where(Job.id.in_(job_ids), LIVE)
-    return {row.id: row.event_count for row in connection.execute(query)}
-
-
-def events_after(session: Session, job_id: str, number: int, limit: int) -> Sequence[Event]:
-    query = select(Event).where(Event.job_id == job_id, Event.number > number)
-    return session.scalars(query.order_by(Event.number).limit(limit)).all()

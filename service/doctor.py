@@ -20,7 +20,6 @@ from db.clock import now
 from db.models import Task
 from measure import throttling
 from ragtune import Client, Workload
-from ragtune.connection import Connection
 from ragtune.errors import RagtuneError, ServiceError
 from ragtune.runtime.target import allowed_cpus, host_clusters, host_target, usable_cpus
 from ragtune.version import VERSION
@@ -142,8 +141,8 @@ def _of_server(server: str, token: str | None) -> Iterator[Finding]:
 
 
 def _service(server: str) -> str:
-    with closing(Connection(server, timeout=10)) as connection:
-        version = connection.json("GET", "/healthz")["version"]
+    with Client(server, timeout=10) as client:
+        version = client.health().version
     if version != VERSION:
         raise _Concern(f"it runs {version} and this machine {VERSION}: to attach here, install ragtune=={version}")
     address = urlsplit(server)
@@ -156,9 +155,9 @@ _DEVICE_TOKEN = "a device's, which can attach a board"
 
 
 def _token(server: str, token: str | None) -> str:
-    with closing(Connection(server, token, timeout=10)) as connection:
+    with Client(server, token, timeout=10) as client:
         try:
-            caller = connection.json("GET", "/v1/whoami")
+            caller = client.whoami()
         except ServiceError as error:
             if error.status == 403 and token:
                 return _DEVICE_TOKEN

@@ -6,10 +6,11 @@ from collections import Counter
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from db.models import ControlTiming, Device, Job, Task, Token, Trial
-from ragtune.limits import MAX_JOB_SECONDS, MAX_TRIALS
+from db.models import ControlTiming, Device, Event, Job, Task, Token, Trial
+from ragtune.labels import check_labels
+from ragtune.limits import MAX_JOB_SECONDS, MAX_LABEL_KEY, MAX_LABEL_VALUE, MAX_LABELS, MAX_TRIALS
 from ragtune.validation import Counted
 from tuner.graph.quality.search import Point
 from tuner.space import KnobValue
@@ -144,6 +145,13 @@ class Budget(Counted):
     seconds: Annotated[float, Field(strict=True, gt=0, le=MAX_JOB_SECONDS)] | None = None
 
 
+Labels = Annotated[
+    dict[str, Annotated[str, Field(max_length=MAX_LABEL_VALUE)]],
+    Field(max_length=MAX_LABELS, description=f"To find it by. A key has 1 to {MAX_LABEL_KEY} characters, and no =."),
+    BeforeValidator(check_labels),
+]
+
+
 class QualityView(BaseModel):
     """On texts that the search never saw. `measured` is of the job's result, and null until it has one."""
 
@@ -179,6 +187,7 @@ class JobView(BaseModel):
     seed: int
     priority: int
     submitted_by: str | None
+    labels: dict[str, str]
     fix: dict[str, KnobValue]
     schedule: dict[str, KnobValue] | None
     compare: bool
@@ -206,6 +215,22 @@ class JobView(BaseModel):
             "phases": sum((Counter(task.phases) for task in job.tasks), Counter[str]()),
         }
         return cls(**copied(job, cls, **derived))
+
+
+class StateChangeView(BaseModel):
+    """`state`, `trials_done` and `error` are as they were at `created_at`."""
+
+    job_id: str
+    state: str
+    workload_hash: str
+    labels: dict[str, str]
+    trials_done: int
+    error: str | None
+    created_at: datetime
+
+    @classmethod
+    def of(cls, change: Event, job: Job) -> Self:
+        return cls(**copied(change, cls, **change.data, workload_hash=job.workload_hash, labels=job.labels))
 
 
 class DeviceView(BaseModel):

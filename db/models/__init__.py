@@ -17,6 +17,7 @@ from db.models.fleet import Device as Device
 from db.models.fleet import Token as Token
 from db.models.jobs import Event as Event
 from db.models.jobs import Job as Job
+from db.models.jobs import Label as Label
 from db.models.jobs import Round as Round
 from db.models.jobs import Task as Task
 from db.models.jobs import Trial as Trial

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sqlalchemy import false
+from sqlalchemy import Index, false
 from sqlalchemy.orm import Mapped, mapped_column
 
 from db.clock import Now
@@ -32,6 +32,7 @@ class Build(Base):
 
 class Workload(Base):
     __tablename__ = "workloads"
+    __table_args__ = (Index(None, "created_at", "hash"),)
 
     hash: Mapped[str] = mapped_column(primary_key=True)
     operator_hash: Mapped[str] = mapped_column(index=True)

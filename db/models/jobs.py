@@ -51,6 +51,11 @@ class Job(Base):
 
     workload: Mapped[Workload] = relationship()
     tasks: Mapped[list[Task]] = relationship(back_populates="job", order_by="Task.id")
+    label_rows: Mapped[list[Label]] = relationship()
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(sorted((label.key, label.value) for label in self.label_rows))
 
     @property
     def ended(self) -> bool:
@@ -65,6 +70,15 @@ class Job(Base):
     def unconstrained(self) -> bool:
         """Whether any schedule may be its result."""
         return not self.fix and self.schedule is None and self.budget_trials != 0
+
+
+class Label(Base):
+    __tablename__ = "labels"
+    __table_args__ = (Index(None, "key", "value", "job_number"),)
+
+    job_number: Mapped[int] = mapped_column(ForeignKey("jobs.number"), primary_key=True)
+    key: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[str]
 
 
 class Task(Base):
@@ -247,3 +261,5 @@ class Event(Base):
     kind: Mapped[str]
     data: Mapped[Json]
     created_at: Mapped[float] = mapped_column(default=Now())
+    position: Mapped[int | None] = mapped_column(index=True, unique=True)
+    """Of a change of state: its place among those of all jobs, from 1. See `db.events`."""

@@ -69,6 +69,11 @@ MAX_JOB_DEVICES = 64
 MAX_KNOBS = 4000
 """In a schedule, over all of a model's kernels."""
 
+MAX_LABELS = 64
+MAX_LABEL_KEY = 128
+MAX_LABEL_VALUE = 512
+"""In characters. At 4 bytes each, a key and a value still fit the 2,704 bytes of an entry in PostgreSQL's index."""
+
 MAX_PRIORITY = 100
 MAX_TRIALS = 100_000
 MAX_JOB_SECONDS = 30 * 24 * 3600

@@ -67,8 +67,7 @@ class Guard:
         is_api = scope["path"].startswith("/v1/")
         if not is_api and (is_local_name or self._exposed):
             return None
-        scheme, _, secret = headers.get("authorization", "").partition(" ")
-        secret = secret.strip() if scheme.lower() == "bearer" else ""
+        secret = access.secret_of(headers)
         caller = await run_in_threadpool(access.identify, self._service, secret, self._exposed)
         if caller is access.OPEN and not is_local_name:
             return problem(403, f"the Host {host!r} is not this machine's loopback: use 127.0.0.1 or localhost")

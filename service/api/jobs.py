@@ -11,7 +11,7 @@ from db.models import Job
 from service import results
 from service.api.access import User
 from service.api.paging import Page, Window
-from service.api.parameters import PRINTABLE, Key, TheService
+from service.api.parameters import PRINTABLE, Key, Labelled, TheService
 from service.api.responses import BUNDLE_ROUTE, bundle_file
 from service.jobs import ending
 from service.jobs.request import JobRequest
@@ -36,7 +36,10 @@ def submit_job(
     response: Response,
     idempotency_key: Annotated[str | None, Header(max_length=255, pattern=PRINTABLE)] = None,
 ) -> JobView:
-    """The same request under the same `Idempotency-Key` gives the job that it gave before."""
+    """The body may be a workload's file as it is, to which the job's other fields may be added.
+
+    The same request under the same `Idempotency-Key` gives the job that it gave before.
+    """
     if idempotency_key and caller.token_id:
         idempotency_key = f"{caller.name}\n{idempotency_key}"  # Each name has keys of its own.
     request = prepare(service, request)
@@ -50,12 +53,13 @@ def submit_job(
 def list_jobs(
     service: TheService,
     window: Window,
+    labels: Labelled,
     state: Literal["queued", "running", "succeeded", "failed", "cancelled"] | None = None,
     workload_hash: Annotated[str | None, Query(pattern=PRINTABLE)] = None,
 ) -> Page[JobView]:
     """Newest first."""
     with service.read() as session:
-        found = jobs.page(session, window.cursor, window.rows, state, workload_hash)
+        found = jobs.page(session, window.cursor, window.rows, state, workload_hash, labels)
         return window.page(found, lambda job: job.number, partial(job_view, session))
 
 

@@ -1,24 +1,56 @@
 """/v1/workloads"""
 
-from typing import Annotated
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
-from pydantic import Field
+from pydantic import BaseModel, Field
 from sqlalchemy import Connection
 from sqlalchemy.orm import Session
 
 import ragtune
-from db import workloads
+from db import bests, finding, workloads
 from db.models import Workload
 from service import results
-from service.api.parameters import PRINTABLE, Key, TheService, Threads
+from service.api.paging import HashWindow, Page
+from service.api.parameters import PRINTABLE, Key, Labelled, TheService, Threads
 from service.api.responses import BUNDLE_ROUTE, bundle_file, tagged
 from service.lookup import find_workload
-from service.views import BestView, WorkloadView
+from service.promotion import ChangeView
+from service.views import BestView, WorkloadView, copied
 
 router = APIRouter(prefix="/v1/workloads", tags=["workloads"])
 
 _Device = Annotated[str, Field(pattern=PRINTABLE, description="The name of a board or of a class.")]
+
+
+class WorkloadRow(BaseModel):
+    """A workload without its shapes, which may be megabytes."""
+
+    hash: str
+    operator_hash: str
+    operator: dict[str, Any]
+    model_name: str | None
+    created_at: datetime
+    jobs: Annotated[int, Field(description="How many have been submitted for it.")]
+    bests: Annotated[list[ChangeView], Field(description="What is served, for each device class and thread count.")]
+
+
+def row_maker(session: Session, found: Sequence[Workload]) -> Callable[[Workload], WorkloadRow]:
+    """For any of these workloads. Three queries serve them all."""
+    hashes = [workload.hash for workload in found]
+    counts, names = finding.job_counts(session, hashes), finding.model_names(session, found)
+    served = defaultdict(list)
+    for best in bests.by_place(bests.of_workloads(session, hashes)):
+        served[best.workload_hash].append(ChangeView.of(best))
+
+    def row(one: Workload) -> WorkloadRow:
+        derived = {"model_name": names.get(one.hash), "jobs": counts.get(one.hash, 0), "bests": served[one.hash]}
+        return WorkloadRow(**copied(one, WorkloadRow, **derived))
+
+    return row
 
 
 def _view(stored: Workload) -> WorkloadView:
@@ -30,6 +62,20 @@ def store_workload(service: TheService, workload: ragtune.Workload) -> WorkloadV
     """Make a workload known without tuning it, so that `best` can answer from the nearest tuned one."""
     with service.write() as session:
         return _view(workloads.put(session, workload))
+
+
+@router.get("")
+def list_workloads(
+    service: TheService,
+    window: HashWindow,
+    labels: Labelled,
+    kind: Annotated[str | None, Query(pattern=PRINTABLE, description="The operator's.")] = None,
+) -> Page[WorkloadRow]:
+    """Newest first. With `label`, those that a job with these labels was submitted for."""
+    with service.read() as session:
+        before = find_workload(session, window.cursor) if window.cursor else None
+        found = finding.workloads(session, window.rows, kind=kind, labels=labels, before=before)
+        return window.page(found, lambda workload: workload.hash, row_maker(session, found))
 
 
 @router.get("/{hash}")

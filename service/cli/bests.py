@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 from ragtune import Client
 from ragtune.limits import MAX_PAGE, MAX_THREADS
+from ragtune.records import Record
 from service.cli.connect import with_client
 from service.cli.options import together
 from service.cli.output import duration, knobs, print_json, print_table
@@ -29,9 +32,8 @@ _choice_options = together(
 )
 
 
-def _change(client: Client, verb: str, workload_hash: str, as_json: bool, **body: Any) -> None:
-    body = {name: value for name, value in body.items() if value is not None}
-    served = client._connection.json("POST", f"{client._path_of(workload_hash)}/{verb}", json=body)
+def _change(change: Callable[..., Record], workload_hash: str, as_json: bool, **options: Any) -> None:
+    served = change(workload_hash, **options)
     if as_json:
         print_json(served)
         return
@@ -47,7 +49,7 @@ def _change(client: Client, verb: str, workload_hash: str, as_json: bool, **body
 @_change_options
 def promote(client: Client, **given: Any) -> None:
     """Serve a trial's schedule, or a job's result, until a job finds a faster one."""
-    _change(client, "promote", **given)
+    _change(client.promote, **given)
 
 
 @click.command()
@@ -55,14 +57,14 @@ def promote(client: Client, **given: Any) -> None:
 @_change_options
 def pin(client: Client, **given: Any) -> None:
     """Keep the served schedule, or the one named, whatever jobs and imports find."""
-    _change(client, "pin", **given)
+    _change(client.pin, **given)
 
 
 @click.command()
 @_change_options
 def unpin(client: Client, **given: Any) -> None:
     """Let jobs replace the served schedule again."""
-    _change(client, "unpin", **given)
+    _change(client.unpin, **given)
 
 
 @click.command()
@@ -70,7 +72,7 @@ def unpin(client: Client, **given: Any) -> None:
 @_change_options
 def rollback(client: Client, **given: Any) -> None:
     """Serve the schedule that was served before this one. Each call goes one further back."""
-    _change(client, "rollback", **given)
+    _change(client.rollback, **given)
 
 
 @click.command("bests")
@@ -79,12 +81,12 @@ def rollback(client: Client, **given: Any) -> None:
 @with_client
 def list_bests(client: Client, workload_hash: str, limit: int, as_json: bool) -> None:
     """List what has been served for a workload, and who changed it, newest first."""
-    changes = client._connection.json("GET", f"{client._path_of(workload_hash)}/bests", params={"limit": limit})
+    changes = list(itertools.islice(client.bests(workload_hash), limit))
     if as_json:
-        print_json(changes["items"])
+        print_json(changes)
         return
     rows = [("WHEN (UTC)", "WHAT", "WHO", "DEVICE", "THREADS", "TRIAL", "TIME", "CHANGE", "NOTE")]
-    for row in changes["items"]:
+    for row in changes:
         what = row["reason"] + (" (withdrawn)" if row["withdrawn"] else "")
         source = (row["created_at"][:19].replace("T", " "), what, row["actor"] or f"job {row['job_id']}")
         time = f"{duration(row['seconds'], row['timing'])}, {row['speedup']:.2f}x"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gzip
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,11 +10,10 @@ import click
 
 from ragtune import files
 from ragtune.errors import InputError
-from ragtune.limits import MAX_BODY_BYTES, MAX_THREADS
+from ragtune.limits import MAX_THREADS
 from service.cli.connect import connected, server_options
 from service.cli.output import json_option, note, print_json
 
-_PATIENCE_SECONDS = 3600.0
 _SKIPPED = {
     "skipped_trials": "skipped {:,} trial(s) that were pruned here",
     "skipped_changes": "skipped {:,} pin(s), promotion(s) or rollback(s), as other changes were made here",
@@ -70,27 +68,22 @@ def export_history(
         return
     if as_json and not out:
         raise InputError("--json describes the file that was written: name one with --out")
-    name = out.name.lower() if out else ""
-    kind = kind or ("csv" if name.removesuffix(".gz").endswith(".csv") else "jsonl")
-    query = {"format": kind, "workload_hash": list(hashes)} | ({"job": job} if job else {})
     with connected(server, token) as (client, _):
-        data = client._connection.request("GET", "/v1/history", params=query, timeout=_PATIENCE_SECONDS)
-    if out is None:
-        click.echo(data, nl=False)
-        return
-    data = gzip.compress(data, 6) if name.endswith(".gz") else data
-    files.write_bytes(out, data)
-    print_json({"path": str(out), "format": kind, "bytes": len(data)}) if as_json else note(f"wrote {out}")
+        if out is None:
+            click.echo(client.history(format=kind or "jsonl", workload_hashes=hashes, job=job or None), nl=False)
+            return
+        saved = client.export_history(out, format=kind, workload_hashes=hashes, job=job or None)
+    print_json(saved) if as_json else note(f"wrote {out}")
 
 
 def _check_form(bundle: str | None) -> None:
-    """`export` has three forms. A setting from the environment is not counted, since it is there for other commands."""
+    """`export` has three forms. Settings in the environment do not count, as they are there for other commands."""
     context = click.get_current_context()
     typed = (one for one in context.command.params if context.get_parameter_source(one.name or "") is _TYPED)
     given = [option.opts[0] for option in typed if isinstance(option, click.Option) and option.name != "as_json"]
     form = next((name for name in _BUNDLE_FORMS if name in given), None)
     if form is None and bundle is not None:
-        raise InputError("BUNDLE goes together with --c DIR or --source DIR; history is written to --out FILE")
+        raise InputError("BUNDLE and either --c DIR or --source DIR go together; history is written to --out FILE")
     if form is None:
         if stray := [name for name in given if name in _BUNDLE_FORMS["--c"]]:
             raise InputError(f"{stray[0]} is for `export BUNDLE --c DIR`, and not for an export of history")
@@ -122,13 +115,9 @@ def import_history(path: str, server: str | None, token: str | None, as_json: bo
 
     A history holds native code, which the service will serve: import only one that you trust.
     """
-    name, packed = files.display_name(path), gzip.compress(files.read_bytes(path), 3)
-    if len(packed) > MAX_BODY_BYTES:
-        raise InputError(f"{name} packs to more than the limit of {MAX_BODY_BYTES >> 20} MiB: export it by --workload")
-    request = {"content": packed, "headers": {"Content-Type": "application/octet-stream"}, "timeout": _PATIENCE_SECONDS}
-    label = "".join(character if character.isprintable() else "?" for character in name[-200:])
+    history = files.read_bytes(path)
     with connected(server, token) as (client, _):
-        added = client._connection.json("POST", "/v1/history", 0.0, params={"name": label}, **request)
+        added = client.import_history(history, files.display_name(path))
     if as_json:
         print_json(added)
         return
@@ -154,9 +143,8 @@ def _days(_: click.Context, __: click.Parameter, text: str) -> float:
 @json_option
 def prune(days: float, keep_trials: bool, dry_run: bool, server: str | None, token: str | None, as_json: bool) -> None:
     """Delete old trials and binaries. Every best, past or present, and each job's result stay."""
-    request = {"older_than_days": days, "keep_trials": keep_trials, "dry_run": dry_run, "details": True}
     with connected(server, token) as (client, _):
-        pruned = client._connection.json("POST", "/v1/history/prune", json=request, timeout=_PATIENCE_SECONDS)
+        pruned = client.prune(days, keep_trials=keep_trials, dry_run=dry_run, details=True)
     if jobs := pruned["skipped_jobs"]:
         note(f"{len(jobs)} old jobs are left alone, since their operators are being tuned: {', '.join(jobs)}")
     amounts = f"{pruned['trials']:,} trials and {pruned['binaries']:,} binaries ({pruned['bytes'] / 2**20:,.1f} MiB)"

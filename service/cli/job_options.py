@@ -10,7 +10,7 @@ import click
 from ragtune import files
 from ragtune.errors import InputError
 from ragtune.limits import MAX_JOB_SECONDS, MAX_PRIORITY, MAX_THREADS, MAX_TRIALS
-from service.cli.options import together
+from service.cli.options import label_option, together
 
 
 def _parse_fix(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[str, str]:
@@ -45,5 +45,6 @@ job_options = together(
     fix_option,
     click.option("--schedule", metavar="FILE", callback=_read_schedule, help="Time this one schedule."),
     click.option("--compare", is_flag=True, help="Time the winner beside ONNX Runtime and PyTorch."),
+    label_option("A label to find the job by. It repeats."),
 )
 """The command gets the keyword arguments of `Client.submit`."""

@@ -8,15 +8,17 @@ import click
 
 from ragtune import Client
 from service.cli.connect import with_client
+from service.cli.options import label_option
 from service.cli.output import print_json, print_table
 
 
 @click.command()
 @click.option("--limit", type=click.IntRange(1, 1_000_000), default=20, show_default=True, help="Jobs to list.")
+@label_option("Only jobs with this label. It repeats, and all must match.")
 @with_client
-def jobs(client: Client, limit: int, as_json: bool) -> None:
+def jobs(client: Client, limit: int, labels: dict[str, str], as_json: bool) -> None:
     """List jobs, newest first."""
-    found = list(itertools.islice(client.jobs(), limit))
+    found = list(itertools.islice(client.jobs(labels=labels), limit))
     if as_json:
         print_json(found)
         return
@@ -24,7 +26,17 @@ def jobs(client: Client, limit: int, as_json: bool) -> None:
     for job in found:
         speedups = " ".join(f"{result.speedup:.2f}x" for result in job.results)
         rows.append((job.id, job.state, job.operator.kind, job.trials_done, speedups or "-", job.workload_hash))
-    print_table(rows)
+    if any(job.get("labels") for job in found):  # A service of release 0.1.0 has no such field.
+        column = ["LABELS", *(_as_words(job["labels"]) for job in found)]
+        print_table([(*row, cell) for row, cell in zip(rows, column, strict=True)])
+    else:
+        print_table(rows)
+
+
+def _as_words(labels: dict[str, str]) -> str:
+    """Quoted where it must be, so that a label is one word on one line, and cannot steer the terminal."""
+    words = (f"{key}={value}" for key, value in labels.items())
+    return " ".join(word if word.isprintable() and " " not in word else repr(word) for word in words) or "-"
 
 
 @click.command()

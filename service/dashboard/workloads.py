@@ -1,6 +1,5 @@
 """What the pages of workloads show."""
 
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
@@ -11,13 +10,14 @@ from db.models import Best, Trial
 from ragtune.errors import InputError
 from service import lengths, promotion, results
 from service.api.parameters import Key, TheService
+from service.api.workloads import row_maker
 from service.dashboard.differences import mark_differences
 from service.dashboard.parameters import Limit, Offset, Words
 from service.dashboard.usage import call_of
 from service.lookup import find_workload
 from service.policies import task_policy
 from service.promotion import ChangeView
-from service.views import TrialBrief, board_of, gains_of, moment
+from service.views import TrialBrief, board_of, gains_of
 
 router = APIRouter(prefix="/workloads")
 
@@ -29,21 +29,8 @@ _Side = Annotated[str, Query(pattern=r"^(default|[0-9]{1,18})$")]
 @router.get("")
 def find_workloads(service: TheService, q: Words = "", offset: Offset = 0, limit: Limit = 25) -> dict[str, Any]:
     with service.read() as session:
-        found = finding.workloads(session, q, offset, limit + 1)
-        hashes = [workload.hash for workload in found]
-        served, counts = _by_place(bests.of_workloads(session, hashes)), finding.job_counts(session, hashes)
-        names = finding.model_names(session, found)
-        items = [
-            {
-                "hash": workload.hash,
-                "operator": workload.operator,
-                "model_name": names.get(workload.hash),
-                "created_at": moment(workload.created_at),
-                "jobs": counts.get(workload.hash, 0),
-                "bests": [ChangeView.of(best) for best in served if best.workload_hash == workload.hash],
-            }
-            for workload in found[:limit]
-        ]
+        found = finding.workloads(session, limit + 1, text=q, offset=offset)
+        items = list(map(row_maker(session, found), found[:limit]))
         return {"items": items, "more": len(found) > limit}
 
 
@@ -51,7 +38,7 @@ def find_workloads(service: TheService, q: Words = "", offset: Offset = 0, limit
 def describe_workload(service: TheService, hash: Key) -> dict[str, Any]:
     with service.read() as session:
         stored = find_workload(session, hash)
-        served = _by_place(bests.of_workload(session, stored.hash))
+        served = bests.by_place(bests.of_workload(session, stored.hash))
         changes = bests.page(session, stored.hash, None, _CHANGES)
         choices = {best.trial_id for best in (*served, *changes)}
         choices.update(analysis.results_of(session, stored.hash, _RESULTS))
@@ -88,10 +75,6 @@ def compare_schedules(service: TheService, hash: Key, a: _Side, b: _Side) -> dic
                 {"name": name, "a": one.get(name), "b": other.get(name), "help": helps.get(name)} for name in names
             ],
         }
-
-
-def _by_place(served: Sequence[Best]) -> list[Best]:
-    return sorted(served, key=lambda best: (best.device_class, best.threads))
 
 
 def _served(session: Session, best: Best) -> dict[str, Any]:

@@ -45,5 +45,6 @@ def serving(app: FastAPI, listener: socket.socket, tls: Tls | None = None, lifes
             time.sleep(0.01)
         yield
     finally:
+        app.state.event_poller.stop()
         server.should_exit = True
         thread.join()

@@ -28,6 +28,8 @@ def lines(session: Session, job_ids: Sequence[str]) -> Iterator[str]:
 
 def _oldest_version(session: Session, job_ids: Sequence[str]) -> int:
     """Version 2 added models, but a release that reads no later one does not know today's assemblies."""
+    if history.any_has_labels(session, job_ids):
+        return 4
     return 3 if history.any_has_gains(session, job_ids) or kernels.any_is_a_model(session, job_ids) else 1
 
 
@@ -81,7 +83,8 @@ class _Exporter:
                 self._binaries.add(digest)
                 content = base64.b64encode(blobs.get(self._session, digest)).decode()
                 yield {"type": "binary", "digest": digest, "base64": content}
-        yield _copy(job, records.JobRecord, compare=job.compare or None, tasks=[self._task(task) for task in job.tasks])
+        newer = {"compare": job.compare or None, "labels": job.labels or None}  # Older versions have neither.
+        yield _copy(job, records.JobRecord, **newer, tasks=[self._task(task) for task in job.tasks])
         places = {task.id: at for at, task in enumerate(job.tasks)}
         for trial in history.finished_trials(self._session, job.id):
             board = self._boards.get(trial.device_id)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from sqlalchemy import insert, select
 from sqlalchemy.orm import Session
 
-from db import bests, blobs, history, jobs, withdrawal, workloads
+from db import bests, blobs, events, history, jobs, withdrawal, workloads
 from db.engine import insert_if_absent
 from db.models import Best, Device, Job, Round, Task, Trial, Workload
 from ragtune import files
@@ -64,11 +64,13 @@ class _Importer:
             if session.get(Workload, workload.hash) is None:
                 workloads.put(session, workload)
                 self._added.workloads += 1
-        if not insert_if_absent(session, Job, request_digest="", **record.model_dump(exclude={"type", "tasks"})):
+        columns = record.model_dump(exclude={"type", "labels", "tasks"})
+        if not insert_if_absent(session, Job, request_digest="", **columns):
             theirs = Counter[history.TrialKey]((trial.role, trial.number, trial.finished_at) for trial in whole.trials)
             self._added.skipped_trials += (theirs - history.trial_keys(session, record.id)).total()
             return
         job = jobs.lock(session, record.id)
+        jobs.set_labels(job, record.labels)
         for task in record.tasks:
             self._put_binary(task.control_digest)
             fields = task.model_dump(mode="json", exclude={"baseline_trial_id", "best_trial_id", "part"})
@@ -79,7 +81,7 @@ class _Importer:
         for stored, task in zip(job.tasks, record.tasks, strict=True):
             stored.best_trial = self._find(task.best_trial_id)
             stored.baseline_trial = self._find(task.baseline_trial_id)
-        jobs.add_state_event(session, job)
+        events.add_change(session, job)
         self._added.jobs += 1
         self._added.trials += len(whole.trials)
 

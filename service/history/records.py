@@ -1,7 +1,7 @@
-"""The lines of an export, format version 3. A change here needs a new version, and the old ones must still be read.
+"""The lines of an export, format version 4. A change here needs a new version, and the old ones must still be read.
 
-Version 2 added whole models, and version 3 a job's `compare` and a trial's `gains`. An export is written in the oldest
-version that can hold it. A model's weights are left out.
+Version 2 added whole models, version 3 a job's `compare` and a trial's `gains`, and version 4 a job's `labels`. An
+export is written in the oldest version that can hold it. A model's weights are left out.
 
 A record comes after those that it names. Trials' ids mean something only within their file. Times are seconds, and
 moments are seconds since 1970.
@@ -15,10 +15,11 @@ from pydantic import ConfigDict, Field, StrictBool, StrictInt
 
 from ragtune.runtime.target import Target
 from ragtune.validation import AtMost, Counted
+from service.views import Labels
 from wire.messages import DeviceName, Digest, Findings, Gains, PlanReport
 
 FORMAT = "ragtune-history"
-VERSION = 3
+VERSION = 4
 _MOST = 50_000
 """Items in any list or map of a record."""
 
@@ -105,6 +106,7 @@ class JobRecord(_Record):
     compare: bool = False
     priority: Signed
     submitted_by: Text | None = None
+    labels: Labels = Field(default_factory=dict)
     state: Ending
     error: Text | None = None
     bad_input: bool

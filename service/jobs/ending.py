@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from sqlalchemy.orm import Session
 
-from db import bests, jobs, rounds
+from db import bests, events, rounds
 from db.clock import now
 from db.models import Job, Task, Trial
 from service.jobs.spaces import trial_of
@@ -19,7 +19,7 @@ def set_state(session: Session, job: Job, state: str) -> None:
     job.state = state
     if job.ended:
         job.finished_at = now(session)
-    jobs.add_state_event(session, job)
+    events.add_change(session, job)
 
 
 def conclude(session: Session, task: Task, finals: Sequence[Trial]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import astuple
 
 from sqlalchemy.orm import Session
 
-from db import blobs, costmodels, jobs, withdrawal
+from db import blobs, costmodels, events, withdrawal
 from db.clock import now
 from db.models import Device, Round, Task, Trial
 from ragtune.errors import InputError
@@ -99,7 +99,7 @@ def _count(session: Session, task: Task, trial: Trial) -> None:
     task.trials_done += 1
     task.job.trials_done += 1
     trial.number = task.job.trials_done
-    jobs.add_event(session, task.job, "trial", TrialView.of(trial).model_dump(mode="json"))
+    events.add(session, task.job, "trial", TrialView.of(trial).model_dump(mode="json"))
 
 
 def _lead(session: Session, task: Task, trial: Trial) -> None:
@@ -111,4 +111,4 @@ def _lead(session: Session, task: Task, trial: Trial) -> None:
     if trial.relative is not None and trial.relative < (leading or math.inf):
         task.best_trial = trial
         best = {"device_class": task.device_class, "schedule": trial.schedule, "speedup": trial.speedup}
-        jobs.add_event(session, task.job, "best", best | {"kernel": task.kernel})
+        events.add(session, task.job, "best", best | {"kernel": task.kernel})

@@ -47,6 +47,7 @@ def submit(session: Session, request: JobRequest, idempotency_key: str | None = 
             raise InputError(f"this Idempotency-Key was used for another request, job {job.id}: choose a new one")
         return job
     job = jobs.lock(session, job_id)
+    jobs.set_labels(job, request.labels)
     ending.set_state(session, job, "queued")
     _plan(session, job)
     return job

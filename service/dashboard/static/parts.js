@@ -192,6 +192,12 @@ export function Bars({ bars, chosen, choose }) {
 }
 
 /** The knobs of a schedule; with `base`, only those that differ from it. */
+export function Labels({ labels }) {
+  const label = ([key, value]) => html`<span key=${key}>${key}=<b>${value}</b></span>`;
+  return Object.keys(labels).length > 0 && html`
+    <div class="knobs labels" role="group" aria-label="Labels">${Object.entries(labels).map(label)}</div>`;
+}
+
 export function Knobs({ schedule, base }) {
   const shown = Object.entries(schedule).filter(([name, value]) => base?.[name] !== value);
   if (!shown.length) return html`<span class="muted">the default schedule</span>`;

@@ -33,10 +33,12 @@ def test_each_role_reaches_its_own_routes_and_no_others(rig):
     routes = [(method, path) for path, methods in described.items() for method in methods if path.startswith("/v1/")]
     callers = {role: rig.http_with(rig.token(role)) for role in ("device", "reader", "user")}
 
+    def status_of(http, method, path):
+        with http.stream(method, re.sub("{.*?}", "99", path)) as response:  # One of the answers has no end.
+            return response.status_code
+
     def refused(http, status=403):
-        return {
-            route for route in routes if http.request(route[0], re.sub("{.*?}", "99", route[1])).status_code == status
-        }
+        return {route for route in routes if status_of(http, *route) == status}
 
     admins = {(method, path) for method, path in routes if "tokens" in path or (method == "post" and "devices" in path)}
     assert refused(rig.http, 401) == refused(callers["device"]) == set(routes)

@@ -37,6 +37,7 @@ def schema_of_every_route(service):
     schema, more = app.openapi(), hidden.openapi()
     schema["paths"] |= more["paths"]
     schema["components"]["schemas"] |= more["components"]["schemas"]
+    del schema["paths"]["/v1/events"]  # Its answer has no end. test_all_events.py and test_labels.py give it bad input.
     content = schema["paths"]["/v1/history"]["post"]["requestBody"]["content"]
     content["application/octet-stream"] = content.pop("application/x-ndjson")  # Schemathesis cannot write that.
     return schema

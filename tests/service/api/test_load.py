@@ -121,7 +121,8 @@ def test_every_list_is_counted_before_it_is_checked(rig):
     }
     report["findings"] = {"reference": "", "least_cosine": 1.0, "by_call": []}
     bodies = [
-        ("/v1/jobs", whole | {"schedule": {}}),
+        ("/v1/jobs", whole | {"schedule": {}, "labels": {}}),
+        ("/v1/jobs", rig.workload()),
         *(("/v1/workloads", {"operator": rig.workload()["operator"], "shapes": one}) for one in shapes[1:]),
         (f"/v1/workloads/{job.workload_hash}/pin", {}),
         ("/v1/history/prune", {"older_than_days": 1, "expected": {"trials": 0, "models": []}}),

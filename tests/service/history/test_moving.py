@@ -109,7 +109,7 @@ def test_a_faulty_file_is_refused_by_line_and_adds_nothing(rig):
     faults = {
         "is empty": "",
         "line 1: this is not the header": "".join(lines[1:]),
-        "line 1: the format's version is 4": text.replace('"version":1', '"version":4', 1),
+        "line 1: the format's version is 5": text.replace('"version":1', '"version":5', 1),
         "is cut off": "".join(lines[:-1]),
         f"line {len(lines) - 1}: this is damaged": "".join(lines[:-1])[:-20],
         "records, and": "".join([*lines[:-2], lines[-1]]),

@@ -2,7 +2,7 @@
 import { address, download, post, session, useData } from "../api.js";
 import { count, duration, fields, marked, percent, plural, quoted, sentence, short, speedup, words } from "../format.js";
 import { Gains, Rewrites } from "../gains.js";
-import { Action, Badge, Bars, Card, Choice, Empty, Heading, Knobs, Pending, Problem, Stat, Time, Timing, When } from "../parts.js";
+import { Action, Badge, Bars, Card, Choice, Empty, Heading, Knobs, Labels, Pending, Problem, Stat, Time, Timing, When } from "../parts.js";
 import { Usage } from "../usage.js";
 import { html, useQuery, useTitle, useWholeId } from "../view.js";
 import { BestSoFar, Importance, Predictions } from "./job-charts.js";
@@ -51,6 +51,7 @@ export function Job({ id }) {
           <p>It stops at once. Its trials and its best schedule so far are kept.</p>
         <//>`}
     <//>
+    <${Labels} labels=${job.labels} />
     <${Problem} error=${error ?? found.error} />
     <${Problem} error=${job.error && { message: job.error }} />
     ${job.note && html`<p class="notice warn">Note: ${job.note}.</p>`}

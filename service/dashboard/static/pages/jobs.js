@@ -1,7 +1,7 @@
 // The list of jobs.
 import { address, may, useData } from "../api.js";
 import { count, fields, short, speedup, titleOf } from "../format.js";
-import { Badge, Choice, Code, Empty, Heading, Pager, Pending, Problem, Table, Time, Timing, When } from "../parts.js";
+import { Badge, Choice, Code, Empty, Heading, Labels, Pager, Pending, Problem, Table, Time, Timing, When } from "../parts.js";
 import { server, withToken } from "../usage.js";
 import { html, useEffect, useQuery, useState, useTitle } from "../view.js";
 
@@ -40,7 +40,8 @@ export function JobTable({ jobs }) {
     key: job.id,
     cells: [
       html`<a class="strong" href="/jobs/${job.id}">${titleOf(job)} <span class="id">${short(job.id)}</span></a>
-        <div class="muted small">${fields(job.operator)}</div>`,
+        <div class="muted small">${fields(job.operator)}</div>
+        <${Labels} labels=${job.labels} />`,
       html`<${Badge} state=${job.state} />${job.waiting_for && html`<div class="muted small">waiting for ${job.waiting_for}</div>`}`,
       html`<${Progress} job=${job} />`,
       lines(job, (result) => html`<b>${speedup(result.speedup)}</b><${Timing} timing=${result.timing} />
@@ -70,7 +71,7 @@ export function Jobs() {
   return html`
     <${Heading} title="Jobs" detail="Speed-ups are over the default schedule."><${NewJobLink} /><//>
     <div class="filters">
-      <${Search} value=${q} label="Search by operator, model, device, id or hash" search=${(q) => change({ q, cursor: "" })} />
+      <${Search} value=${q} label="Search by operator, model, device, label, id or hash" search=${(q) => change({ q, cursor: "" })} />
       <${Choice} label="State" value=${state} choose=${(state) => change({ state, cursor: "" })}
         options=${[["", "all"], ...STATES.map((name) => [name, name])]} />
     </div>
