@@ -64,7 +64,7 @@ def test_a_reranker_on_a_server_is_stopped_and_then_met_by_the_other_commands(cl
     assert "kernel 1 " in cli.run("best", job["workload_hash"], "--out", "r.ragtune", *server).stdout
     assert_matches(cli.folder / "r.ragtune", folder, 0.2)
     with ragtune.Client(url) as client:
-        shapes = client._connection.json("GET", f"/v1/workloads/{job['workload_hash']}")["shapes"]
+        shapes = client.workload(job["workload_hash"])["shapes"]
     workload = cli.write("workload.json", {"operator": job["operator"], "shapes": shapes})
     assert cli.run("hash", workload).stdout.strip() == job["workload_hash"]
     assert cli.json("drift", "r.ragtune", "--lengths", cli.write("new.txt", "2\n3\n" * 99), "--probe", 0)["drifted"]

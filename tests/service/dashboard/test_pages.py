@@ -109,6 +109,21 @@ def test_markup_stays_text_and_simulated_times_are_marked(page, rig):
     assert MARKUP in saved(page, "Export CSV").read_text()
 
 
+def test_labels_are_shown_as_text_and_find_their_job(page, rig):
+    job, _ = rig.submit(labels={"<b>team</b>": MARKUP, "run": "7"}), rig.submit()
+    for path in (f"/jobs/{job.id}", "/"):
+        page.goto(rig.stack.url + path)
+        expect(page.get_by_role("group", name="Labels").locator("span")).to_have_text(
+            [f"<b>team</b>={MARKUP}", "run=7"]
+        )
+        assert page.locator("main script, main img").count() == 0
+    rows = page.get_by_role("group", name="Jobs", exact=True).get_by_role("link")
+    expect(rows).to_have_count(2)
+    page.get_by_label("Search").fill("run=7")
+    expect(rows).to_contain_text([job.id[:8]])
+    expect(rows).to_have_count(1)
+
+
 def test_operating_from_the_pages(page, rig, tmp_path):
     job = rig.tune(rig.board(), 12)
     first, slowest = job.results[0].schedule, max(job.trials(), key=lambda trial: trial.seconds)
