@@ -61,7 +61,7 @@ def check_pip(words):
         project = tomllib.loads((ROOT / local[1] / "pyproject.toml").read_text())["project"]
         assert set(re.findall(r"\w+", local[2] or "")) <= set(project["optional-dependencies"])
     else:
-        assert words[1:] == ["ziglang"] and "ziglang" in (ROOT / "tuner/backends/cpu/linker.py").read_text()
+        assert words[1:] == ["ziglang"] and "ziglang" in (ROOT / "sdk/ragtune/toolchain.py").read_text()
 
 
 def check_apt(words):

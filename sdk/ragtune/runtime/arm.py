@@ -45,6 +45,10 @@ CORES = {
 }
 
 
+def _numbered(maker: int, part: int) -> Core:
+    return Core(f"aarch64 {maker:#04x} {part:#05x}")
+
+
 def cpus_by_core(processors: Sequence[Mapping[str, str]]) -> dict[Core, set[int]]:
     """From the entries of /proc/cpuinfo."""
     cpus: dict[Core, set[int]] = {}
@@ -54,7 +58,7 @@ def cpus_by_core(processors: Sequence[Mapping[str, str]]) -> dict[Core, set[int]
             number = int(fields["processor"])
         except (KeyError, ValueError):
             continue
-        cpus.setdefault(CORES.get((maker, part), Core(f"aarch64 {maker:#04x} {part:#05x}")), set()).add(number)
+        cpus.setdefault(CORES.get((maker, part), _numbered(maker, part)), set()).add(number)
     return cpus
 
 
@@ -63,3 +67,9 @@ def model_of(core: Core, flags: Collection[str]) -> str:
     hidden = [f"no {name}" for name in core.features if name not in flags]
     added = [name for name in FEATURES if name in flags and name not in core.features]
     return " ".join([core.name, *hidden, *added])
+
+
+def numbered_model(model: str, flags: Collection[str]) -> str:
+    """What a known core's model would be called if `CORES` lacked it. Any other model keeps its name."""
+    known = (_numbered(*numbers) for numbers, core in CORES.items() if model_of(core, flags) == model)
+    return next((model_of(core, flags) for core in known), model)

@@ -28,6 +28,10 @@ class Parameters:
             if not fits:
                 raise ValueError(f"the parameter {name} is not what the graph says")
 
+    def stored(self, name: str) -> Array:
+        """A view of it in the file."""
+        return self._file[name]
+
     def to_keep(self, name: str) -> Array:
         """A large one stays in its file: only the rows that are read take memory, and processes share those."""
         values = self._file[name]

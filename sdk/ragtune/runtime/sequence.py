@@ -74,7 +74,7 @@ class KernelSequence:
         self._kept: list[Array] = []
         self._packed = [0] * len(steps.calls)
         self._load_parameters(reader.parameters())
-        self._buffers = 1 + max((value.slot for value in steps.values.values() if value.slot is not None), default=-1)
+        self._buffers = steps.buffer_count
         self._routes: dict[tuple[tuple[int, ...], tuple[str, ...]], _Route] = {}
         self._scratch = Scratch()
 

@@ -95,6 +95,10 @@ class Steps(Frozen):
         """The kernels that are an accelerator's."""
         return {call.kernel for call in self.calls if call.accelerator}
 
+    @property
+    def buffer_count(self) -> int:
+        return 1 + max((value.slot for value in self.values.values() if value.slot is not None), default=-1)
+
     def format_needed(self, signatures: Sequence[Signature]) -> int:
         """`signatures` are the kernels'."""
         is_narrow = any(value.stored or value.dtype == "bfloat16" for value in self.values.values())

@@ -18,6 +18,14 @@ def thread_count(asked: int | None, tuned: int) -> int:
     return min(int(asked or min(tuned, usable_cpus())), POOL_THREADS)
 
 
+def preference(library: Library, foreign: bool) -> tuple[int, ...]:
+    """The least is best: this device class's library; failing that, the best instructions, and then measured times."""
+    target, order = library.target, list(INSTRUCTION_SETS.get(library.target.arch, ()))
+    isa = order.index(target.isa) if target.isa in order else len(order)
+    guessed = library.provenance.get("timing", "measured") != "measured"
+    return foreign, isa, target.is_baseline, -len(library.flags) if foreign else 0, guessed
+
+
 class CpuExecutor(Executor):
     name, title, suffix, format_version = "cpu", "a CPU", "so", 1
     takes_threads = True
@@ -41,13 +49,8 @@ class CpuExecutor(Executor):
         return super().runs(bundle, library, here) and sys.platform == "linux" and fits
 
     def _rank(self, library: Library, here: Target, threads: int | None) -> tuple[int, ...]:
-        """This device class's library; failing that, the best instructions that run here, and then measured times."""
-        target, order = library.target, list(INSTRUCTION_SETS.get(here.arch, ()))
-        foreign = target.model != here.model
-        isa = order.index(target.isa) if target.isa in order else len(order)
-        guessed = library.provenance.get("timing", "measured") != "measured"
         distance = abs(library.threads - threads) if threads else 0
-        return foreign, isa, target.is_baseline, -len(library.flags) if foreign else 0, guessed, distance
+        return *preference(library, foreign=library.target.model != here.model), distance
 
     def _refusal(self, libraries: Sequence[Library], here: Target) -> str:
         backends = sorted({library.target.backend for library in libraries})
