@@ -19,6 +19,7 @@ COMMANDS = {
     "hash": "service.cli.workloads",
     "lengths": "service.cli.workloads",
     "bench": "service.cli.bench",
+    "host": "ragtune.host.command",
     "serve": "service.cli.serve",
     "search": "service.cli.serve",
     "token": "service.cli.tokens",

@@ -1,0 +1,1 @@
+"""`ragtune host` under load, beside `embed` and a server around sentence-transformers."""

@@ -1,0 +1,1 @@
+"""The requests and answers of other servers' APIs, a file for each."""

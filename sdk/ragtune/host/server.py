@@ -1,0 +1,48 @@
+"""Running the routes under uvicorn, until a signal."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import signal
+import socket
+from collections.abc import Callable
+
+import uvicorn
+from fastapi import FastAPI
+
+from ragtune.host.state import Host
+
+_READING_SECONDS = 10.0
+"""At the end, for clients to read answers that are ready."""
+
+
+class _Server(uvicorn.Server):
+    """Every request that has begun is answered, however long that takes. A client that never reads is given up."""
+
+    def __init__(self, config: uvicorn.Config, host: Host) -> None:
+        super().__init__(config)
+        self._host = host
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        ending = asyncio.create_task(super().shutdown(sockets))
+        while not ending.done():
+            had_work = self._host.pending > 0
+            await asyncio.wait([ending], timeout=_READING_SECONDS)
+            if not had_work and not self._host.pending:
+                ending.cancel()
+                return
+
+
+def serve(app: FastAPI, host: Host, listener: socket.socket, announce: Callable[[], None]) -> None:
+    # Clients drop an idle connection after 5 s. Outlasting them means that none sends on one that is closing.
+    config = uvicorn.Config(
+        app, timeout_keep_alive=75, log_config=None, access_log=False, proxy_headers=False, ws="none", lifespan="off"
+    )
+    server = _Server(config, host)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # uvicorn raises the signal again when it is done, which would end the process with that status.
+        signal.signal(number, server.handle_exit)
+    gc.freeze()  # Else each full collection walks all that was imported.
+    announce()
+    server.run([listener])
