@@ -21,8 +21,9 @@ _C_LIBRARY = ["-pthread", "-ldl"]
 
 def compile_library(table: str, binaries: Mapping[str, bytes], arch: str) -> bytes:
     """`table` is C that includes each of the binaries as a file, by its key."""
-    compiler = c_compiler(arch)
-    objects = _runtime_objects(tuple(compiler))
+    program, *options = c_compiler(arch)
+    compiler = (str(Path(shutil.which(program) or program).absolute()), *options)  # It is run in another folder.
+    objects = _runtime_objects(compiler)
     with tempfile.TemporaryDirectory(prefix="ragtune-") as name:
         folder = Path(name)
         for file, content in {**binaries, **objects, "table.c": table.encode()}.items():

@@ -12,7 +12,7 @@ from ragtune.integrations.c.folders import HEADER
 from ragtune.integrations.c.literals import escaped, quoted
 from ragtune.runtime.manifest import Argument
 
-OFFSETS_TYPE, SIZE_TYPE = "int64[B + 1]", "one int64"
+OFFSETS_TYPE = "int64[B + 1]"
 _WIDTH = 117
 
 
@@ -35,6 +35,12 @@ def type_and_shape(argument: Argument, contents: Contents) -> str:
     return f"{argument.dtype}[{', '.join(dims)}]" if dims else f"one {argument.dtype}"
 
 
+def size_type(name: str, contents: Contents) -> str:
+    signature = contents.signature
+    users = [each.name for each in (*signature.inputs, *signature.outputs) if name in each.dims]
+    return f"one int64, a size in the shape of {' and '.join(users)}" if users else "one int64, a size"
+
+
 def header_source(contents: Contents, threads: int | None) -> str:
     comment = "\n".join(f" * {line}".rstrip() for line in _lines(contents, threads))
     return Template((SOURCES / HEADER).read_text()).substitute(arguments=comment)
@@ -55,7 +61,7 @@ def _lines(contents: Contents, threads: int | None) -> Iterator[str]:
     yield from ("", "Inputs:")
     inputs = {each.name: _described(each, contents, each.name in contents.optional) for each in signature.inputs}
     inputs |= {contents.name_of(name): OFFSETS_TYPE for name in signature.offsets}
-    inputs |= {contents.name_of(name): f"{SIZE_TYPE}; a size" for name in signature.sizes}
+    inputs |= {contents.name_of(name): size_type(name, contents) for name in signature.sizes}
     yield from _columns(inputs)
     yield ""
     yield "Outputs, of which a call computes those that it is given:" if contents.model else "Outputs, all needed:"

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 
 from ragtune.integrations.c.contents import Contents, ModelContents
 from ragtune.integrations.c.folders import LIBRARY_MARK
-from ragtune.integrations.c.header import OFFSETS_TYPE, SIZE_TYPE, type_and_shape
+from ragtune.integrations.c.header import OFFSETS_TYPE, size_type, type_and_shape
 from ragtune.integrations.c.literals import array_of, quoted, structure
 from ragtune.limits import MAX_INTEGER
 from ragtune.runtime import arm
@@ -29,7 +29,7 @@ def table_source(contents: Contents, threads: int | None) -> str:
     inputs = [
         *(_argument(each, contents, each.name in contents.optional) for each in signature.inputs),
         *(_integers(contents.name_of(name), "OFFSETS", OFFSETS_TYPE) for name in signature.offsets),
-        *(_integers(contents.name_of(name), "SIZE", SIZE_TYPE) for name in signature.sizes),
+        *(_integers(contents.name_of(name), "SIZE", size_type(name, contents)) for name in signature.sizes),
     ]
     table = structure(
         mark=quoted(LIBRARY_MARK),
