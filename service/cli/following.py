@@ -10,6 +10,7 @@ from typing import Any
 from ragtune import Client, Job, Workload
 from ragtune.connection import is_transient
 from ragtune.errors import InputError, JobError, RagtuneError, ServiceError
+from ragtune.rest import RESTART_SECONDS
 from ragtune.runtime.executors import EXECUTORS, usual_backend
 from service.cli.kinds import kind_of
 from service.cli.output import note, print_json
@@ -19,7 +20,6 @@ from service.embedded.stack import Stack
 from tuner.backends import backend_of
 
 _POLL_SECONDS = 0.25
-_RESTART_SECONDS = 60.0
 
 
 def run_job(
@@ -96,5 +96,5 @@ def follow(job: Job, stack: Stack | None, stop: StopRequest) -> None:
                 job.cancel() if stop else job.refresh()
                 heard_at = time.monotonic()
             except ServiceError as error:
-                if stop or not is_transient(error) or time.monotonic() > heard_at + _RESTART_SECONDS:
+                if stop or not is_transient(error) or time.monotonic() > heard_at + RESTART_SECONDS:
                     raise
