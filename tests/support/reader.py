@@ -23,7 +23,7 @@ from benchmarks.fleet.servers import free_port, wait_for
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 SERVICE = "https://tuning.example:8443"
 _SECONDS = 600
-_READY = {"serve": "is serving at", "search": "is ready", "worker": "is attached to"}
+_READY = {"serve": "is serving at", "host": "is serving at", "search": "is ready", "worker": "is attached to"}
 """The commands that run until they are stopped, and what each logs once it has started."""
 
 # Of an option that is given twice, the last counts.
@@ -72,9 +72,10 @@ class Reader(ExitStack):
             "HF_HUB_OFFLINE": "1",
             **variables,
         }
-        self._usual_port, secure_port = free_port(), free_port()
+        self._usual_ports, secure_port = {"serve": free_port(), "host": free_port()}, free_port()
         self.stand_ins = {
-            "http://127.0.0.1:8000": f"http://127.0.0.1:{self._usual_port}",
+            "http://127.0.0.1:8000": f"http://127.0.0.1:{self._usual_ports['serve']}",
+            "http://127.0.0.1:8080": f"http://127.0.0.1:{self._usual_ports['host']}",
             SERVICE: f"https://127.0.0.1:{secure_port}",
             "--port 8443": f"--port {secure_port}",
             "--host 0.0.0.0": "--host 127.0.0.1",
@@ -87,7 +88,8 @@ class Reader(ExitStack):
         for written, ours in self.stand_ins.items():
             text = text.replace(written, ours)
         for address in re.findall(r"\w+://[^\s\"']+", text):
-            assert address in self.stand_ins.values(), f"the test has no server of its own for {address}"
+            is_ours = any(f"{address}/".startswith(f"{ours}/") for ours in self.stand_ins.values())
+            assert is_ours, f"the test has no server of its own for {address}"
         output = {"sh": self._shell, "python": self._execute, "diff": self._patch}[step.language](text)
         # Numbers, ids and names of devices differ from run to run. Quoted words, such as JSON's fields, do not.
         for words in re.findall(r'"[A-Za-z_][A-Za-z_ .:]*"', step.shown):
@@ -103,7 +105,8 @@ class Reader(ExitStack):
 
     def _shell(self, line):
         if (found := re.match(r"ragtune (\w+)", line)) and found[1] in _READY:
-            port = f" --port {self._usual_port}" if found[1] == "serve" and "--port" not in line else ""
+            usual = self._usual_ports.get(found[1])
+            port = f" --port {usual}" if usual and "--port" not in line else ""
             self._leave_running(line + port, _READY[found[1]])
             return ""
         saved = self.folder / ".environment"

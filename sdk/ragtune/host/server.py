@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import gc
 import signal
 import socket
@@ -26,12 +27,10 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         ending = asyncio.create_task(super().shutdown(sockets))
-        while not ending.done():
-            had_work = self._host.pending > 0
-            await asyncio.wait([ending], timeout=_READING_SECONDS)
-            if not had_work and not self._host.pending:
-                ending.cancel()
-                return
+        while self._host.pending and not ending.done():
+            await asyncio.wait([ending], timeout=0.1)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(ending, _READING_SECONDS)
 
 
 def serve(app: FastAPI, host: Host, listener: socket.socket, announce: Callable[[], None]) -> None:
