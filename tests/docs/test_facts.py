@@ -59,7 +59,7 @@ def test_the_source_names_only_pages_that_exist():
 @pytest.mark.parametrize("page", PAGES)
 def test_its_blocks_are_valid(page):
     for step in steps(page):
-        assert step.language in ("sh", "python", "diff", "json", "text"), "a block says what language it is in"
+        assert step.language in ("sh", "python", "c", "diff", "json", "text"), "a block says what language it is in"
         if step.language == "python":
             compile(step.text, page, "exec")
         elif step.language == "diff":
