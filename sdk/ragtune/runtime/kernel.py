@@ -6,18 +6,33 @@ import copy
 import functools
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-from ragtune.errors import InputError
+from ragtune.errors import BundleError, InputError
 from ragtune.runtime import autograd
 from ragtune.runtime.arguments import Parameter, Shape
-from ragtune.runtime.arrays import like_first
-from ragtune.runtime.bundle import Bundle
+from ragtune.runtime.arrays import Array, dense, is_torch, like_first
+from ragtune.runtime.bundle import Bundle, read_bundle, write_bundle
 from ragtune.runtime.executors import device_for
 from ragtune.runtime.executors.base import get_executor
 from ragtune.runtime.recorder import LengthRecord
+
+
+class Snapshot(NamedTuple):
+    """All that a kernel is made of, in the form that a pickle holds."""
+
+    bundle: bytes
+    threads: int | None
+    device: str
+    scales: tuple[Any, ...] | None
+    shapes: dict[str, Shape]
+    """Of all that is bound."""
+    arrays: dict[str, Array]
+    packed: Any
+    views: dict[str, Any]
+    """The caller's own arrays, so that a kernel that is copied together with one views the copy."""
 
 
 class Kernel:
@@ -32,6 +47,7 @@ class Kernel:
         self.library = executor.pick(bundle, executor.target(device), threads)
         self.executable = executor.load(bundle, self.library, device, threads)
         self.threads = self.executable.threads
+        self._bundle, self._options = bundle, (threads, device)
 
         self._signature = signature = bundle.manifest.signature
         self._inputs = [Parameter(argument, signature) for argument in signature.inputs]
@@ -42,12 +58,41 @@ class Kernel:
         self._bound: dict[str, Shape] = {}
         self._checked = self._inputs
         """The inputs that each call checks against its batch."""
-        self._tracked: list[Any] = []
+        self.tracked: list[Any] = []
         """The tensors that were bound while they required grad."""
+        self._viewed: dict[str, Any] = {}
+        """The arrays and tensors that each call reads where they lie, as the caller gave them."""
+        self._scales: tuple[Any, ...] | None = None
         self._record: LengthRecord | None = None
 
     def __repr__(self) -> str:
         return f"<ragtune.Kernel {self.manifest.operator.kind}({', '.join(self._names())}) for {self.executable}>"
+
+    def __copy__(self) -> Self:
+        kernel = object.__new__(type(self))
+        vars(kernel).update(vars(self))
+        return kernel
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.snapshot(),)
+
+    def snapshot(self) -> Snapshot:
+        """What is bound on a GPU is read back."""
+        from ragtune.runtime.bound_state import BoundState, read_state
+
+        state = read_state(self.executable, frozenset(self._viewed)) if self._bound else BoundState({}, None)
+        bundle = self._bundle
+        if state.packed is not None:
+            bundle = Bundle(self.manifest.model_copy(update={"libraries": (self.library,)}), bundle.binaries)
+        # PyTorch copies no tensor that is the result of a recorded operation.
+        views = {name: x.detach() if is_torch(x) and not x.is_leaf else x for name, x in self._viewed.items()}
+        arrays, shapes = dict(sorted(state.arrays.items())), dict(sorted(self._bound.items()))
+        return Snapshot(write_bundle(bundle), *self._options, self._scales, shapes, arrays, state.packed, views)
+
+    @property
+    def bound_shapes(self) -> Mapping[str, Shape]:
+        """Of the arguments that it has already."""
+        return self._bound
 
     @property
     def stream(self) -> Any:
@@ -73,7 +118,7 @@ class Kernel:
             self._refuse_names(constants, bindable)
         kernel, given = copy.copy(self), {}
         kernel._unbound = self._unbound - constants.keys()
-        kernel._tracked = self._tracked + autograd.tracked_inputs(constants.values())
+        kernel.tracked = self.tracked + autograd.tracked_inputs(constants.values())
         with self.executable.session(constants, (), None) as session:
             for parameter in self._inputs:
                 if parameter.name in constants:
@@ -85,6 +130,10 @@ class Kernel:
                         parameter.check_in_place(constants[parameter.name])
             kernel.executable = session.bind(given, kernel._unbound, in_place)
         kernel._bound = self._bound | {name: values.shape for name, values in given.items()}
+        if in_place:
+            only_packed = set(self.library.packs) - set(self.library.reads)
+            viewed = {name: x for name, x in constants.items() if isinstance(x, np.ndarray) or is_torch(x)}
+            kernel._viewed = self._viewed | {name: x for name, x in viewed.items() if name not in only_packed}
         kernel._checked = [each for each in self._checked if not (each.is_static and each.name in given)]
         return kernel
 
@@ -92,6 +141,7 @@ class Kernel:
         """On an FPGA, a kernel that uses these scales, as `Scales` has them, and none from the data. Bind after."""
         kernel = copy.copy(self)
         kernel.executable = self.executable.with_scales(inputs, outputs, bits)
+        kernel._scales = copy.deepcopy((inputs, outputs, bits))
         return kernel
 
     def record_lengths(self) -> LengthRecord:
@@ -114,9 +164,9 @@ class Kernel:
             if self.executable.takes_stream and "stream" not in self._unbound:  # else an expression's own input
                 stream = arguments.pop("stream", None)
             self._check_names(positional, arguments)
-        if out is not None or self._tracked or autograd.may_record(arguments.values()):
+        if out is not None or self.tracked or autograd.may_record(arguments.values()):
             run = functools.partial(self._call, arguments, out, stream)
-            return autograd.call(run, (*arguments.values(), *self._tracked), out)
+            return autograd.call(run, (*arguments.values(), *self.tracked), out)
         shortcut = self.executable.shortcut
         result = shortcut(arguments) if shortcut and self._record is None else None
         if result is None:
@@ -199,3 +249,29 @@ class Kernel:
         problems = [f"{n} is {'already bound' if n in self._bound else 'unknown'}" for n in given if n not in expected]
         problems = problems or [f"{name} is missing" for name in expected if name not in {*given, *self._optional}]
         raise InputError(f"{', '.join(problems)}: the arguments here are {', '.join(expected)}")
+
+
+def _restore(snapshot: Snapshot) -> Kernel:
+    from ragtune.runtime.bound_state import write_packed
+
+    try:
+        kernel = Kernel(read_bundle(snapshot.bundle), snapshot.threads, snapshot.device)
+    except BundleError as error:
+        if snapshot.packed is None:
+            raise
+        advice = "This kernel's weights are packed for one library: pickle it unbound, and bind them here"
+        raise BundleError(f"{error}. {advice}") from None
+    if snapshot.scales:
+        kernel = kernel.with_scales(*snapshot.scales)
+    # Zeros stand for the weights that are left only in packed form, until that form replaces theirs.
+    gone = snapshot.shapes.keys() - snapshot.arrays.keys() - snapshot.views.keys()
+    zeros = {
+        each.name: np.zeros(snapshot.shapes[each.name], each.dtype) for each in kernel._inputs if each.name in gone
+    }
+    if snapshot.arrays or zeros:
+        kernel = kernel.bind(**snapshot.arrays, **zeros)
+    if snapshot.views:
+        kernel = kernel.bind_view(**{name: x if is_torch(x) else dense(x) for name, x in snapshot.views.items()})
+    if snapshot.packed is not None:
+        write_packed(kernel.executable, snapshot.packed)
+    return kernel

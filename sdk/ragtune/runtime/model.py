@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import pkgutil
 from array import array
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ragtune.runtime.arrays import Array, like
 from ragtune.runtime.bundle import Source
 from ragtune.runtime.executors.base import get_executor
 from ragtune.runtime.executors.cpu import thread_count
+from ragtune.runtime.kept_bundle import KeptBundle
 from ragtune.runtime.manifest import Library
 from ragtune.runtime.memory import ReusedMemory
 from ragtune.runtime.model_bundle import TOKENIZER, LooseModel, ModelReader, open_model
@@ -52,6 +54,8 @@ class Model(TextMethods):
             self.accelerators: list[Any] = self.sequence.devices if isinstance(self.sequence, OffloadedSequence) else []
             """The devices that take part, each with its `cycles` so far and its `transport.timing`."""
             super().__init__(self.manifest.text, reader.read(TOKENIZER) if TOKENIZER in self.manifest.digests else None)
+            self._bundle = None if isinstance(source, LooseModel) else KeptBundle(source, self.manifest)
+        self._threads_asked, self.device = threads, device
         self.libraries = [library for _, library in sorted(self.sequence.libraries.items())]
         tuned = max((library.threads for library in self.libraries), default=1)
         self.threads = thread_count(threads, tuned)
@@ -71,6 +75,26 @@ class Model(TextMethods):
     def __repr__(self) -> str:
         names = ", ".join((*self.inputs, "offsets"))
         return f"<ragtune.Model ({names}) -> {', '.join(self.outputs)}, threads={self.threads}>"
+
+    def __copy__(self) -> Self:
+        model = object.__new__(type(self))
+        vars(model).update(vars(self))
+        return model
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Nothing changes the weights, so a copy shares them."""
+        model = copy.copy(self)
+        model._record = None
+        return model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.read_bundle(), self._threads_asked, self.device)
+
+    def read_bundle(self) -> bytes:
+        """The bundle that it was loaded from, even if that file has since been removed or replaced."""
+        if self._bundle is None:
+            raise InputError("this model's parameters are not in its bundle, so it cannot be pickled or saved")
+        return self._bundle.read()
 
     def __call__(self, /, *positional: object, output: str | Sequence[str] | None = None, **arguments: Any) -> Any:
         """The first output, or the one named, as the kind of array that the inputs are. Several names give a tuple.
