@@ -16,6 +16,7 @@ import numpy as np
 from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.arrays import is_torch
 
+NO_GRADIENT = "ragtune is for inference, and has no gradient: detach the call's inputs or its result"
 _NUMPY_ONLY = frozenset([np.ndarray])
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -76,10 +77,11 @@ def tracked_inputs(values: Iterable[Any], outs: Sequence[Any] = ()) -> list[Any]
     if not tensors:
         return []
     if torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() and _makes_a_graph(torch)):
-        raise InputError("a ragtune call cannot be traced: the trace would hold this result as a constant")
-    forward = torch.autograd.forward_ad
-    if forward._current_level >= 0 and any(forward.unpack_dual(each).tangent is not None for each in tensors):
-        raise InputError("a ragtune call has no derivative: give it a dual tensor's primal")
+        raise InputError(
+            "a ragtune call cannot be traced: the trace would hold this result as a constant. "
+            "Use ragtune.integrations.torch.as_module"
+        )
+    refuse_tangents(torch.autograd.forward_ad, tensors)
     tracked = list(filter(_requires_grad, tensors))
     if not tracked or not torch.is_grad_enabled():
         return []
@@ -87,6 +89,12 @@ def tracked_inputs(values: Iterable[Any], outs: Sequence[Any] = ()) -> list[Any]
         if out.requires_grad and (out if out._base is None else out._base).is_leaf:
             raise InputError("out is a leaf tensor that requires grad, or a view of one: call under torch.no_grad()")
     return tracked
+
+
+def refuse_tangents(forward_ad: Any, tensors: Iterable[Any]) -> None:
+    """Dropping one would give a derivative of 0."""
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+        raise InputError("a ragtune call has no derivative: give it a dual tensor's primal")
 
 
 def _tensors(values: Iterable[Any], kind: type) -> list[Any]:
@@ -112,7 +120,7 @@ def _without_gradient() -> Any:
         return result
 
     def backward(context: Any, gradient: Any) -> NoReturn:
-        raise RagtuneError("ragtune is for inference, and has no gradient: detach the call's inputs or its result")
+        raise RagtuneError(NO_GRADIENT)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return type("Ragtune", (sys.modules["torch"].autograd.Function,), methods)

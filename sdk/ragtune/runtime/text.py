@@ -24,9 +24,14 @@ class TextCodec:
     """What is too long is truncated. Any number of threads may use it."""
 
     def __init__(self, text: Text, tokenizer: bytes) -> None:
-        self._text, self._content = text, tokenizer
+        self._text, self.tokenizer_json = text, tokenizer
         self._tokenizers: dict[tuple[int, bool], Any] = {}
         self._tokenizer()  # A missing library or a damaged file is reported at once.
+
+    def with_max_length(self, max_length: int) -> TextCodec:
+        if max_length == self._text.max_length:
+            return self
+        return TextCodec(self._text.model_copy(update={"max_length": max_length}), self.tokenizer_json)
 
     def texts(self, texts: Iterable[str]) -> Tokens:
         """With the default prompt."""
@@ -85,7 +90,8 @@ class TextCodec:
         text = self._text
         key = (_UNLIMITED if text.chat and may_lower else length or text.max_length, text.lower_case and may_lower)
         if key not in self._tokenizers:
-            self._tokenizers[key] = load_tokenizer(self._content, *key, text.tokens.markers if text.tokens else ())
+            markers = text.tokens.markers if text.tokens else ()
+            self._tokenizers[key] = load_tokenizer(self.tokenizer_json, *key, markers)
         return self._tokenizers[key]
 
     def _prompt_length(self, prompt: str) -> int:

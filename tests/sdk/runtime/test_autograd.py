@@ -1,11 +1,9 @@
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import cpus
 import gpus
 import pytest
+from apart import run_tests
 from graphs import model_bundle
 
 from tuner.graph.builder import Builder
@@ -23,15 +21,4 @@ def test_what_pytorch_records_around_a_call_is_right_or_refused(tmp_path):
         "model": model_bundle(graph),
     }.items():
         (tmp_path / name).write_bytes(built)
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "pytest",
-        "-qx",
-        "--noconftest",
-        "--show-capture=no",
-        Path(__file__).with_name("in_pytorch.py"),
-    ]
-    done = subprocess.run(command, env=os.environ | {"BUNDLES": str(tmp_path)}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-6000:]
+    run_tests(Path(__file__).with_name("in_pytorch.py"), tmp_path)
