@@ -21,10 +21,10 @@ from db.models import Task
 from measure import throttling
 from ragtune import Client, Workload
 from ragtune.errors import RagtuneError, ServiceError
+from ragtune.network import is_loopback
 from ragtune.runtime.target import allowed_cpus, host_clusters, host_target, usable_cpus
 from ragtune.version import VERSION
 from service.context import Service
-from service.network import is_loopback
 from service.settings import Settings
 from tuner.backends import get_backend
 from wire import broker

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from ragtune.limits import MAX_LENGTH
 from ragtune.validation import Counted
@@ -81,11 +81,6 @@ class IndexLaw(Counted):
     name: Literal["uniform", "zipf", "distinct"]
     exponent: Annotated[float, Field(strict=True, gt=0, le=50)] | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: object) -> object:
-        return {"name": value} if isinstance(value, str) else value
-
     @model_validator(mode="after")
     def _only_zipf_has_an_exponent(self) -> Self:
         if (self.name == "zipf") != (self.exponent is not None):
@@ -96,3 +91,10 @@ class IndexLaw(Counted):
 def _standard_normal(quantiles: Quantiles) -> NDArray[np.float64]:
     inverse = NormalDist().inv_cdf
     return np.array([inverse(quantile) for quantile in np.clip(quantiles, 1e-12, 1 - 1e-12).tolist()], np.float64)
+
+
+def _from_name(value: object) -> object:
+    return {"name": value} if isinstance(value, str) else value
+
+
+IndexLawOrName = Annotated[IndexLaw, BeforeValidator(_from_name, IndexLaw | Literal["uniform", "distinct"])]

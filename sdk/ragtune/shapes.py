@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, ConfigDict, PlainValidator, model_validator
 
-from ragtune.distributions import Distribution, IndexLaw
+from ragtune.distributions import Distribution, IndexLawOrName
 from ragtune.limits import MAX_BATCH_SIZE, MAX_BATCH_SIZES, MAX_LENGTH, MAX_LENGTHS, MAX_NAMES
 from ragtune.validation import AtMost, Counted
 
@@ -169,7 +169,7 @@ class Shapes(Counted):
     histogram: Annotated[dict[str, int], BeforeValidator(_histogram)] | None = None
     distribution: Distribution | None = None
     batches: Annotated[list[list[Entry]], PlainValidator(_batches, list[list[Entry]])] | None = None
-    indices: Annotated[dict[str, IndexLaw], AtMost(MAX_NAMES)] | None = None
+    indices: Annotated[dict[str, IndexLawOrName], AtMost(MAX_NAMES)] | None = None
     """By input, how tuning draws its indices."""
 
     @model_validator(mode="after")

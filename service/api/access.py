@@ -12,9 +12,9 @@ from typing import Annotated, Literal
 
 from fastapi import Depends, Request
 from sqlalchemy import Connection
-from starlette.datastructures import Headers
 
 from db import tokens
+from ragtune.network import bearer_of
 from service.context import Service
 from service.errors import Forbidden
 
@@ -39,11 +39,6 @@ class Caller:
 OPEN = Caller("local", "admin")
 
 
-def secret_of(headers: Headers) -> str:
-    scheme, _, secret = headers.get("authorization", "").partition(" ")
-    return secret.strip() if scheme.lower() == "bearer" else ""
-
-
 def identify(service: Service, secret: str, exposed: bool) -> Caller | None:
     """None if the service needs a token, and this is not one."""
     if role := service.own_tokens.get(tokens.digest_of(secret)):
@@ -60,7 +55,7 @@ def identify(service: Service, secret: str, exposed: bool) -> Caller | None:
 def is_still_known(request: Request) -> bool:
     """False once the request's token is revoked, or the service that was open to it needs one."""
     state = request.app.state
-    return identify(state.service, secret_of(request.headers), state.exposed) is not None
+    return identify(state.service, bearer_of(request.headers), state.exposed) is not None
 
 
 def _check(request: Request, needed: Role) -> Caller:

@@ -8,8 +8,6 @@ A service on loopback with no token yet is open to local programs. A web page ca
 
 from __future__ import annotations
 
-import re
-
 from fastapi import Response
 from fastapi.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
@@ -17,15 +15,14 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from db.engine import AWAY
+from ragtune import network
 from ragtune.limits import MAX_BODY_BYTES, MAX_MODEL_BYTES
 from service.api import access
 from service.api.problems import database_away, problem
 from service.api.rates import Rates
 from service.context import Service
-from service.network import is_loopback
 
 _BODY_TYPES = ("application/json", "application/octet-stream", "application/x-ndjson", "application/zip")
-_HOST = re.compile(r"(?:\[(?P<bracketed>[^]]+)\]|(?P<plain>[^:]+))(?::\d+)?")
 _NO_TOKEN = "this service needs a token: give --token, or set RAGTUNE_TOKEN; `ragtune token create` makes one"
 
 
@@ -53,7 +50,7 @@ class Guard:
 
     async def _refusal(self, scope: Scope) -> Response | None:
         headers = Headers(scope=scope)
-        if _is_from_a_foreign_page(headers):
+        if network.is_from_a_foreign_page(headers):
             return problem(403, "requests from other sites' pages are refused")
         try:
             return await self._refusal_of_caller(scope, headers) or _refusal_of_body(scope, headers)
@@ -61,13 +58,11 @@ class Guard:
             return database_away(error)
 
     async def _refusal_of_caller(self, scope: Scope, headers: Headers) -> Response | None:
-        host = headers.get("host", "")
-        parts = _HOST.fullmatch(host)
-        is_local_name = parts is not None and is_loopback(parts["bracketed"] or parts["plain"])
+        host, is_local_name = headers.get("host", ""), network.names_loopback(headers)
         is_api = scope["path"].startswith("/v1/")
         if not is_api and (is_local_name or self._exposed):
             return None
-        secret = access.secret_of(headers)
+        secret = network.bearer_of(headers)
         caller = await run_in_threadpool(access.identify, self._service, secret, self._exposed)
         if caller is access.OPEN and not is_local_name:
             return problem(403, f"the Host {host!r} is not this machine's loopback: use 127.0.0.1 or localhost")
@@ -82,13 +77,6 @@ class Guard:
             return problem(401, detail, {"WWW-Authenticate": "Bearer"})
         scope.setdefault("state", {})["caller"] = caller
         return None
-
-
-def _is_from_a_foreign_page(headers: Headers) -> bool:
-    # Either scheme is our own, since a proxy may end TLS.
-    own = (None, *(f"{scheme}://{headers.get('host')}" for scheme in ("http", "https")))
-    is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
-    return headers.get("origin") not in own or (is_foreign and headers.get("sec-fetch-mode") != "navigate")
 
 
 def _is_a_model(scope: Scope) -> bool:

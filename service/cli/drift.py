@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -128,8 +129,8 @@ def drift(
 
 
 def _served(client: Client, workload_hash: str, device: str | None, threads: int | None) -> bytes:
-    query = {name: value for name, value in (("device", device), ("threads", threads)) if value}
-    return client._connection.request("GET", f"/v1/workloads/{workload_hash}/bundle", params=query)
+    with tempfile.TemporaryDirectory(prefix="ragtune-") as folder:
+        return client.download(workload_hash, Path(folder, "served.ragtune"), device, threads).read_bytes()
 
 
 def _library_in_use(client: Client, manifest: Manifest, device: str | None, threads: int | None) -> Library:
@@ -163,7 +164,7 @@ def _probe(jobs: _Jobs, schedule: dict[str, Any], trials: int) -> dict[str, Any]
         raise InputError(f"this release cannot build the schedule in use ({error}): use --probe 0 --retune") from None
     jobs.finish(match, "timing the schedule in use against their best")
     current = match.results[0]
-    finals = jobs.client._connection.json("GET", f"/v1/jobs/{match.id}/finalists")["items"]
+    finals = match.finalists()
     best = min((one for one in finals if one["seconds"]), key=lambda one: one["seconds"])
     gain = current.best_seconds / best["seconds"] - 1
     is_tie = gain <= max(TIE, *(one["noise"] or 0 for one in finals))

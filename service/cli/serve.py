@@ -9,11 +9,11 @@ import time
 import click
 
 from ragtune.errors import InputError
+from ragtune.network import Tls, is_loopback
 from service.cli.backends import backend_option
 from service.cli.output import json_option, print_json
 from service.cli.signals import StopRequest
 from service.embedded.stack import running
-from service.network import Tls, is_loopback
 from service.settings import Settings
 from wire import logs
 

@@ -14,7 +14,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from ragtune.errors import InputError, RagtuneError
-from service.network import Tls
+from ragtune.network import Tls
 
 
 @contextmanager

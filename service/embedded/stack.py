@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from service import network
+from ragtune import network
 from service.embedded.children import Child
 from service.settings import Settings
 from wire.room import require_room, require_scratch_room

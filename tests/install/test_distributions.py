@@ -72,6 +72,11 @@ def test_the_light_distribution_runs_a_bundle_without_a_compiler(checkout, sourc
     assert run_own_program(cli, programs) == []
     cli.program = [programs / "python", "-m", "ragtune"]
     assert "ragtune-runtime has no command line" in cli.run("--help", status=1).stderr
+    cli.program = [programs / "python", "-m", "ragtune.host"]
+    assert "pip install 'ragtune-runtime[host]'" in cli.run("a.ragtune", status=1).stderr
+    export = "from ragtune.integrations.c import export; export('a.ragtune', 'in c')"
+    subprocess.run([programs / "python", "-c", export], cwd=cli.folder, check=True)
+    subprocess.run("make -s && ./example", shell=True, cwd=cli.folder / "in c", check=True)
 
 
 def test_the_whole_distribution_holds_every_source_file(checkout, whole):

@@ -11,6 +11,7 @@ import pytest
 from commands import command_line
 from cpus import bundle, operator
 from environments import install_afresh, wheel_of
+from hosting import hosted
 from manual import ROOT, steps
 from models import write_model
 from packaging.requirements import Requirement
@@ -36,7 +37,7 @@ def test_the_readme_can_be_followed_from_a_wheel_with_no_extras(checkout, tmp_pa
     programs = install_afresh(tmp_path / "environment", wheel_of(checkout, tmp_path))
     assert not [name for name in ("torch", "transformers") if list(programs.parent.glob(f"lib/*/*/{name}"))]
     write_checkout(folder := tmp_path / "work")
-    to_follow = [step for step in steps("README") if step.is_run]
+    to_follow = [step for step in steps("README") if step.is_run and "ragtune.integrations" not in step.text]
     assert [step.language for step in to_follow].count("python") == 2
     with Reader(folder, tmp_path / "home", INSTALLED_RAGTUNE=str(programs / "ragtune")) as reader:
         for step in to_follow:
@@ -64,12 +65,16 @@ def assert_as_here(programs, bundles):
     assert digest == own_digest
     for theirs, ours in zip(found, wanted, strict=True):
         np.testing.assert_allclose(theirs, ours, atol=1e-6)
+    with hosted(bundles / "embed.ragtune", python=programs / "python") as host:
+        np.testing.assert_allclose(host.post("/embed", inputs=TEXTS), wanted[1], atol=1e-6)
+        host.process.terminate()
+        assert host.process.wait(60) == 0
 
 
 @pytest.mark.full
 def test_the_light_runtime_works_at_its_lowest_versions(checkout, bundles, tmp_path):
     project = tomllib.loads((ROOT / "sdk/pyproject.toml").read_text())["project"]
-    declared = map(Requirement, [*project["dependencies"], *project["optional-dependencies"]["tokenizers"]])
+    declared = map(Requirement, [*project["dependencies"], *project["optional-dependencies"]["host"]])
     lowest = [f"{one.name}=={bound.version}" for one in declared for bound in one.specifier if bound.operator == ">="]
     assert_as_here(install_afresh(tmp_path / "environment", wheel_of(checkout / "sdk", tmp_path), *lowest), bundles)
 
@@ -79,4 +84,4 @@ def test_the_light_runtime_works_on_conda_forges_newest_python(checkout, bundles
     micromamba = shutil.which("micromamba") or pytest.fail("this needs micromamba, to fetch the newest Python")
     subprocess.run([micromamba, "create", "-qy", "-p", tmp_path / "conda", "-c", "conda-forge", "python"], check=True)
     wheel, python = wheel_of(checkout / "sdk", tmp_path), tmp_path / "conda/bin/python"
-    assert_as_here(install_afresh(tmp_path / "environment", f"{wheel}[tokenizers]", python=python), bundles)
+    assert_as_here(install_afresh(tmp_path / "environment", f"{wheel}[host]", python=python), bundles)

@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 import ragtune
 from db.models import Token
-from service import network
+from ragtune import network
 from service.api import rates
 from service.app import create_app
 from service.embedded.server import serving

@@ -14,7 +14,7 @@ from stacks import fleet_only, one_stack
 
 import ragtune
 from db import jobs
-from service import network
+from ragtune import network
 from service.api import event_polling
 from service.app import create_app
 from service.context import Service

@@ -59,7 +59,6 @@ def test_every_example_is_a_jobs_body_as_it_is_and_the_description_agrees(rig):
         )
         assert answer.status_code == 202, (path.name, answer.text)
         assert answer.json()["workload_hash"] == ragtune.Workload.parse(example).hash
-        example["shapes"].pop("indices", None)  # Its schema lacks the short form of a law, which is its name alone.
         described.validate(example)
     for body in components["schemas"]["JobRequest"]["examples"]:
         assert rig.http.post("/v1/jobs", json=body).status_code == 202 and described.is_valid(body)
