@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 
 import cpus
+import gpus
 import pytest
 from apart import run_tests
 from expressions import expression
@@ -69,6 +70,7 @@ def test_a_module_works_eagerly_compiled_and_exported(tmp_path):
 def test_every_kind_of_signature_does(tmp_path):
     write_cases(tmp_path, OPERATORS)
     (tmp_path / "encoder").write_bytes(model_bundle(encoder(layers=1)))
+    (tmp_path / "opencl").write_bytes(gpus.bundle(QUICK["linear"], "opencl"))
     builder = Builder()
     total = builder.add("add", *(builder.input(name, TensorType((TOKENS, 4))) for name in ("x.0", "x.1")))
     (tmp_path / "tuple").write_bytes(model_bundle(builder.finish({"y": total})))

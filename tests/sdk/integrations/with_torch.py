@@ -290,6 +290,15 @@ def test_each_nested_tensor_brings_its_own_offsets(wrap):
 
 
 @pytest.mark.full
+def test_a_kernel_on_a_gpu_takes_the_cpus_tensors():
+    _, (batch, *_) = load("linear")
+    kernel = ragtune.load(FOLDER / "opencl", device="opencl").bind(weight=batch.pop("weight"))
+    assert_equal(compiled(copy.deepcopy(as_module(kernel)))(**batch), kernel(**batch))
+    with pytest.raises(ragtune.InputError, match="a kernel or a model, not PosixPath"):
+        as_module(FOLDER / "opencl")
+
+
+@pytest.mark.full
 def test_a_triangle_needs_no_offsets():
     kernel, (batch, *_) = load("trmm")
     del batch["offsets"]

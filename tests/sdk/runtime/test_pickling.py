@@ -110,11 +110,11 @@ def test_on_a_lesser_cpu_only_packed_weights_are_refused(monkeypatch):
         pickle.loads(packed)
 
 
-def lookup_bundle(seed):
+def lookup_bundle(seed, build=cpus.bundle):
     """Of over a megabyte, which is too much to keep in memory."""
     builder, table = Builder(), np.random.default_rng(seed).standard_normal((10000, 32))
     rows = builder.add("gather", builder.constant(table), builder.input("ids", TensorType((TOKENS,), "int64")))
-    return model_bundle(builder.finish({"y": builder.add("tanh", rows)}))
+    return model_bundle(builder.finish({"y": builder.add("tanh", rows)}), build=build)
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +155,12 @@ def test_a_model_lets_go_of_the_bytes_that_it_was_loaded_from(bundles, monkeypat
     assert model.read_bundle() == content
     monkeypatch.setattr(tempfile, "tempdir", "/nowhere")
     np.testing.assert_array_equal(unpickled(ragtune.load(content))(**BATCH), model(**BATCH))
+
+
+@pytest.mark.full
+def test_a_model_stays_on_its_gpu():
+    model = ragtune.load(lookup_bundle(0, lambda operator: gpus.bundle(operator, "opencl")), device="opencl")
+    np.testing.assert_array_equal(unpickled(model)(**BATCH), model(**BATCH))
 
 
 def test_a_deep_copy_counts_no_lengths_into_its_original(bundles):

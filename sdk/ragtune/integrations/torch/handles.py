@@ -6,6 +6,7 @@ the handle. In another, such as one that has loaded an exported program, the fin
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import io
 import json
@@ -73,13 +74,17 @@ def callee_of(handle: torch.Tensor) -> Callee:
     return callee
 
 
-def _content(target: Kernel | Model) -> tuple[Any, list[str]]:
+@functools.singledispatch
+def _content(kernel: Any) -> tuple[Any, list[str]]:
     """All that decides its results, and the names of the arguments that it only views."""
-    if isinstance(target, Model):
-        kernels = [kernel.operator.canonical() for kernel in target.manifest.kernels]
-        return json.dumps([target.manifest.digests, kernels], sort_keys=True), []
-    operator, snapshot = json.dumps(target.manifest.operator.canonical(), sort_keys=True), target.snapshot()
+    operator, snapshot = json.dumps(kernel.manifest.operator.canonical(), sort_keys=True), kernel.snapshot()
     return (operator, snapshot.scales, snapshot.shapes, snapshot.arrays, snapshot.packed), list(snapshot.views)
+
+
+@_content.register
+def _model_content(model: Model) -> tuple[Any, list[str]]:
+    kernels = [kernel.operator.canonical() for kernel in model.manifest.kernels]
+    return json.dumps([model.manifest.digests, kernels], sort_keys=True), []
 
 
 class _DigestingPickler(pickle.Pickler):

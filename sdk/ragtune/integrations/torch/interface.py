@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ragtune.errors import InputError
 from ragtune.runtime.arguments import Shape, size_axis
 from ragtune.runtime.kernel import Kernel
 from ragtune.runtime.manifest import Argument, Signature
@@ -58,7 +60,13 @@ class Interface:
         return json.dumps({"types": types, "exported": exported}, separators=(",", ":"))
 
 
-def kernel_interface(kernel: Kernel) -> Interface:
+@functools.singledispatch
+def interface_of(target: object) -> Interface:
+    raise InputError(f"as_module takes what ragtune.load gives, a kernel or a model, not {type(target).__name__}")
+
+
+@interface_of.register
+def _kernel_interface(kernel: Kernel) -> Interface:
     signature, bound = kernel.manifest.signature, kernel.bound_shapes
     inputs = [each for each in signature.inputs if each.name not in bound]
     shapes = _KernelShapes(signature, bound, [*(each.name for each in inputs), *signature.offsets])
@@ -74,7 +82,8 @@ def kernel_interface(kernel: Kernel) -> Interface:
     )
 
 
-def model_interface(model: Model) -> Interface:
+@interface_of.register
+def _model_interface(model: Model) -> Interface:
     steps = model.steps
     packed = [each for each in steps.inputs if steps.values[each.name].rows == "T"]
     required = [each.name for each in packed if not each.optional]

@@ -13,7 +13,7 @@ import torch
 
 from ragtune.errors import InputError
 from ragtune.integrations.torch.handles import new_handle
-from ragtune.integrations.torch.interface import Interface, kernel_interface, model_interface
+from ragtune.integrations.torch.interface import Interface, interface_of
 from ragtune.integrations.torch.ops import NO_SLOT, run
 from ragtune.runtime.arrays import like
 from ragtune.runtime.autograd import refuse_tangents
@@ -23,9 +23,7 @@ from ragtune.runtime.model import Model
 
 def as_module(target: Kernel | Model) -> RagtuneModule:
     """A module that takes the kernel's or the model's keyword arguments, as tensors or jagged nested tensors."""
-    if not isinstance(target, Kernel | Model):
-        raise InputError(f"as_module takes what ragtune.load gives, a kernel or a model, not {type(target).__name__}")
-    interface = kernel_interface(target) if isinstance(target, Kernel) else model_interface(target)
+    interface = interface_of(target)
     return _class_for(interface)(target, interface)
 
 

@@ -94,7 +94,7 @@ def _fake_call(
                 return torch.library.get_ctx().new_dynamic_size()
         return rule
 
-    on_devices = (each for slot, each in given.items() if slot != NO_SLOT and each.device.type != "cpu")
+    on_devices = (each for slot, each in given.items() if slot != NO_SLOT and not each.is_cpu)
     example, wanted = next(on_devices, handle), [stated["types"][number] for number in outputs]
     return [example.new_empty(list(map(extent, shape)), dtype=getattr(torch, dtype)) for dtype, shape in wanted]
 
