@@ -20,7 +20,7 @@ from ragtune.runtime.executors.fpga.executor import FpgaExecutable
 from ragtune.runtime.executors.gpu.device import GpuTensor
 from ragtune.runtime.executors.gpu.executor import GpuExecutable
 from ragtune.runtime.memory import address_of
-from ragtune.runtime.sequence import _packed_bytes
+from ragtune.runtime.sequence import packed_bytes
 
 _PACKED_ALIGNMENT = 64
 
@@ -54,7 +54,7 @@ def _cpu_packed(executable: CpuExecutable) -> Array | None:
     if (block := executable._packed) is None:
         return None
     start = -address_of(block) % _PACKED_ALIGNMENT
-    return block[start : start + _packed_bytes(executable)]
+    return block[start : start + packed_bytes(executable)]
 
 
 @read_state.register

@@ -128,7 +128,7 @@ class KernelSequence:
 
     def pack(self, calls: Sequence[tuple[LoadedKernel, Callable[[], Mapping[str, Array]]]]) -> Iterator[int]:
         """The address of each one's weights, packed one at a time into a block that can be backed with huge pages."""
-        sizes = [_packed_bytes(kernel) for kernel, _ in calls]
+        sizes = [packed_bytes(kernel) for kernel, _ in calls]
         start = self.keep(allocate((sum(sizes) + 64,), np.dtype(np.uint8)))
         start += -start % 64
         for (kernel, read), size in zip(calls, sizes, strict=True):
@@ -201,7 +201,7 @@ def _address(buffer: Buffer) -> int:
     return address_of(buffer) if isinstance(buffer, np.ndarray) else buffer.buffer_info()[0] if buffer else 0
 
 
-def _packed_bytes(kernel: LoadedKernel) -> int:
+def packed_bytes(kernel: LoadedKernel) -> int:
     """A kernel asks for that much more scratch when it has to pack its weights itself."""
     pack = _FUNCTION(kernel.symbol("ragtune_pack"))
     unpacked, packed = idle_frame(kernel.signature, {}), idle_frame(kernel.signature, {}, packed=1)

@@ -19,6 +19,7 @@ from graphs import model_bundle
 import ragtune
 from ragtune.runtime.bundle import merge_bundles
 from ragtune.runtime.executors import cpu
+from ragtune.runtime.executors.cpu import convention
 from tuner.graph.builder import Builder
 from tuner.graph.ir import TOKENS, TensorType
 
@@ -108,6 +109,15 @@ def test_on_a_lesser_cpu_only_packed_weights_are_refused(monkeypatch):
     cpus.assert_matches(LINEAR, pickle.loads(plain)(**arrays), arrays)
     with pytest.raises(ragtune.BundleError, match="pickle it unbound"):
         pickle.loads(packed)
+
+
+def test_packed_weights_hold_nothing_of_the_memory_that_they_were_packed_in(monkeypatch):
+    operator = cpus.operator("grouped_matmul", groups=3, in_features=9, out_features=5, precision="int8")
+    kernel, weight, packed = ragtune.load(cpus.bundle(operator)), cpus.inputs(operator, [1, 2, 3])["weight"], []
+    for stray in (0, 255):
+        monkeypatch.setattr(convention, "allocate", lambda shape, dtype, stray=stray: np.full(shape, stray, dtype))
+        packed.append(kernel.bind(weight=weight).snapshot().packed)
+    np.testing.assert_array_equal(*packed)
 
 
 def lookup_bundle(seed, build=cpus.bundle):

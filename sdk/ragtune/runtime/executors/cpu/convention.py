@@ -133,7 +133,10 @@ class CpuRunner:
             raise BundleError(f"a library has no {name}: tune it again") from None
 
     def pack(self, frame: array[int]) -> Array:
-        scratch = Scratch()
+        """What packing leaves unwritten is 0, so equal weights give equal bytes, and a pickle holds no stray ones."""
+        block, scratch = allocate((self._pack(frame.buffer_info()[0]),), np.dtype(np.uint8)), Scratch()
+        block[...] = 0
+        scratch.idle.append((block, address_of(block)))
         scratch.call(self._pack, frame)
         return scratch.idle[0][0]
 
