@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import ipaddress
 import re
 import socket
@@ -20,6 +21,7 @@ class Tls:
     """None if the certificate's file holds it."""
 
 
+@functools.lru_cache(16)
 def is_loopback(host: str) -> bool:
     try:
         return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback

@@ -27,6 +27,7 @@ def serving(app: FastAPI, listener: socket.socket, tls: Tls | None = None, lifes
         timeout_graceful_shutdown=1,
         log_config=None,
         access_log=False,
+        loop="asyncio",
         ws="none",
         lifespan="on" if lifespan else "off",
         **files,

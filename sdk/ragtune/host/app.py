@@ -37,7 +37,7 @@ def create_app(host: Host, api_key: str | None, exposed: bool) -> FastAPI:
     """`exposed` is whether the server listens beyond loopback."""
 
     def admit(request: Request) -> None:
-        headers = request.headers
+        headers = dict(request.headers.items())  # Starlette's own lookups each read them all.
         if api_key:
             if not hmac.compare_digest(network.bearer_of(headers).encode(), api_key.encode()):
                 raise Refusal(401, "this server needs its API key: send the header Authorization: Bearer KEY")

@@ -1,12 +1,16 @@
 """Packing the sequences of many requests into one call of the model.
 
-The model's thread takes whatever is waiting each time that it is free. So a lone request runs at once, and a batch is
-made of what came while the last one ran. There is no timer.
+Whenever a core is free, it takes what is waiting. So a lone request runs at once, on all the cores, and a batch is made
+of what came while the last one ran. There is no timer.
+
+Under load each core runs batches of its own. Cores that share a batch wait for each other, and so they would all stop
+whenever the event loop took one of them.
 """
 
 from __future__ import annotations
 
 import asyncio
+import copy
 import itertools
 import threading
 import time
@@ -24,6 +28,9 @@ from ragtune.runtime.text import Tokens
 Observer = Callable[[int, int, float], None]
 """It is told each batch's sequences, tokens and seconds."""
 
+_FEWEST_OWN_TOKENS = 64
+"""With fewer, a core mostly waits for weights, and sharing a batch divides those too."""
+
 
 @dataclass(slots=True)
 class _Piece:
@@ -32,23 +39,22 @@ class _Piece:
     model: Model
     output: str
     arguments: Tokens
+    tokens: int
     answer: asyncio.Future[Array]
-
-    @property
-    def tokens(self) -> int:
-        return int(self.arguments["offsets"][-1])
 
 
 class Batcher:
     """Its callers share one event loop."""
 
-    def __init__(self, batch_tokens: int, observe: Observer) -> None:
+    def __init__(self, batch_tokens: int, cores: int, observe: Observer) -> None:
         self.lengths = LengthRecord(["offsets"], None)
         self._budget, self._observe = batch_tokens, observe
         self._waiting: deque[_Piece] = deque()
         self._changed, self._is_closed = threading.Condition(), False
-        self._thread = threading.Thread(target=self._work, name="model", daemon=True)
-        self._thread.start()
+        self._free_cores = cores
+        self._threads = [threading.Thread(target=self._work, name="model", daemon=True) for _ in range(cores)]
+        for thread in self._threads:
+            thread.start()
 
     async def rows(self, model: Model, output: str, tokens: Tokens) -> Array:
         """An output that has a row for each sequence.
@@ -57,19 +63,27 @@ class Batcher:
         """
         parts = []
         for arguments in _within(model.arguments_for(tokens), self._budget):
-            piece = _Piece(model, output, arguments, asyncio.get_running_loop().create_future())
+            answer = asyncio.get_running_loop().create_future()
             with self._changed:
-                self._waiting.append(piece)
-                self._changed.notify()
-            parts.append(await piece.answer)
+                self._waiting.append(_Piece(model, output, arguments, int(arguments["offsets"][-1]), answer))
+                self._wake_one()
+            parts.append(await answer)
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def close(self) -> None:
-        """The batch that is running ends first."""
+        """The batches that are running end first."""
         with self._changed:
             self._is_closed = True
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
+
+    def _has_work(self) -> bool:
+        return bool(self._waiting and self._free_cores)
+
+    def _wake_one(self) -> None:
+        if self._has_work():
             self._changed.notify()
-        self._thread.join()
 
     def _work(self) -> None:
         while self._run_next():
@@ -78,16 +92,31 @@ class Batcher:
     def _run_next(self) -> bool:
         """Its pieces go when it returns, and with them a model that has been swapped out."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._is_closed)
+            self._changed.wait_for(lambda: self._has_work() or self._is_closed)
             if self._is_closed:
                 return False
-            batch = self._take()
-        batch[0].answer.get_loop().call_soon_threadsafe(_deliver, batch, self._outcomes(batch))
+            cores, tokens = self._share()
+            batch = self._take(min(tokens, self._budget))
+            self._free_cores -= cores
+            self._wake_one()
+        model = copy.copy(batch[0].model)
+        model.threads = cores
+        outcomes = self._outcomes(model, batch)
+        with self._changed:
+            self._free_cores += cores
+        batch[0].answer.get_loop().call_soon_threadsafe(_deliver, batch, outcomes)
         return True
 
-    def _take(self) -> list[_Piece]:
+    def _share(self) -> tuple[int, int]:
+        """The cores for the next batch, and its most tokens: one core and its share, if every free one can get that."""
+        waiting = sum(piece.tokens for piece in self._waiting)
+        share = -(-waiting // self._free_cores)
+        is_even = len(self._waiting) >= self._free_cores and self._waiting[0].tokens <= 1.5 * share
+        return (1, share) if is_even and share >= _FEWEST_OWN_TOKENS else (self._free_cores, waiting)
+
+    def _take(self, tokens: int) -> list[_Piece]:
         first = self._waiting.popleft()
-        batch, room = [first], self._budget - first.tokens
+        batch, room = [first], tokens - first.tokens
         while self._waiting:
             following = self._waiting[0]
             if following.model is not first.model or following.output != first.output or following.tokens > room:
@@ -96,19 +125,19 @@ class Batcher:
             batch.append(self._waiting.popleft())
         return batch
 
-    def _outcomes(self, batch: list[_Piece]) -> Sequence[Array | Exception]:
+    def _outcomes(self, model: Model, batch: list[_Piece]) -> Sequence[Array | Exception]:
         try:
-            return self._compute(batch)
+            return self._compute(model, batch)
         except Exception as error:
             if len(batch) == 1:
                 return [error]
         # Only the piece that is at fault fails.
-        return [self._outcomes([piece])[0] for piece in batch]
+        return [self._outcomes(model, [piece])[0] for piece in batch]
 
-    def _compute(self, batch: list[_Piece]) -> list[Array]:
+    def _compute(self, model: Model, batch: list[_Piece]) -> list[Array]:
         started = time.perf_counter()
         arguments = _joined([piece.arguments for piece in batch])
-        rows = batch[0].model(**arguments, output=batch[0].output)
+        rows = model(**arguments, output=batch[0].output)
         self.lengths.add({"offsets": read_offsets("offsets", arguments["offsets"])}, len(rows))
         self._observe(len(rows), int(arguments["offsets"][-1]), time.perf_counter() - started)
         bounds = itertools.accumulate((len(piece.arguments["offsets"]) - 1 for piece in batch), initial=0)

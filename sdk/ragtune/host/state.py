@@ -19,7 +19,7 @@ class Host:
 
     def __init__(self, model: Model, limits: Limits) -> None:
         self.limits, self.metrics = limits, Metrics()
-        self.batcher = Batcher(limits.batch_tokens, self.metrics.observe_batch)
+        self.batcher = Batcher(limits.batch_tokens, model.threads, self.metrics.observe_batch)
         self.tasks = self._ready(model)
         self.pending = 0
         """Requests that have no answer yet. Only the event loop changes it."""

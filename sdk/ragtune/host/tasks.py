@@ -80,7 +80,7 @@ class Tasks:
         """A vector for each, and the count of their tokens."""
         if not self.text.embedding:
             raise InputError("this model gives scores and no embeddings: use /rerank or /predict")
-        check_count("dimensions", dimensions, self._width(self.text.embedding))
+        check_count("dimensions", dimensions, self.model.steps.width_of(self.text.embedding))
         prompt = self.text.prompt_for(None, prompt_name, side)
         tokens = await self._tokens(entries, lambda codec: codec.encode(entries, prompt, side), truncate)
         vectors = (await self._rows(self.text.embedding, tokens))[:, :dimensions]
@@ -96,7 +96,7 @@ class Tasks:
             asked, few = await self.embed([(query,)], normalize=False, truncate=truncate, side="query")
             found, many = await self.embed(documents, normalize=False, truncate=truncate, side="document")
             return answers.similarities(text.similarity, asked[0], found), few + many
-        if (labels := self._width(text.score)) != 1:
+        if (labels := self.model.steps.width_of(text.score)) != 1:
             raise InputError(f"ranking needs one score for a pair, and this model has {labels} labels: use /predict")
         pairs: list[Entry] = [(query, document) for (document,) in documents]
         tokens = await self._tokens(pairs, lambda codec: codec.encode(pairs, text.prompt), truncate)
@@ -122,10 +122,6 @@ class Tasks:
             text = text.model_copy(update={"problem": _PROBLEMS[activation]})
         return [answers.labels_of(text, row, top_k) for row in logits]
 
-    def _width(self, output: str) -> int:
-        steps = self.model.steps
-        return steps.values[steps.outputs[output]].sizes[-1]
-
     async def _tokens(self, entries: list[Entry], encode: Callable[[TextCodec], Tokens], truncate: bool) -> Tokens:
         def tokenise() -> Tokens:
             tokens = encode(self._codec)
@@ -149,7 +145,7 @@ class Tasks:
     def _longer_codec(self) -> TextCodec:
         """It keeps one token more, which shows what the model's own has cut."""
         lengths = {name: getattr(self.text, name) for name in ("max_length", "query_length", "document_length")}
-        return self.model.codec_with(**{name: length + 1 for name, length in lengths.items() if length})
+        return self._codec.changed(**{name: length + 1 for name, length in lengths.items() if length})
 
     @staticmethod
     def _refuse_cut(kept: Tokens, longer: Tokens) -> None:

@@ -78,16 +78,16 @@ class Kernel:
 
     def snapshot(self) -> Snapshot:
         """What is bound on a GPU is read back."""
-        from ragtune.runtime.bound_state import BoundState, read_state
-
-        state = read_state(self.executable, frozenset(self._viewed)) if self._bound else BoundState({}, None)
-        bundle = self._bundle
-        if state.packed is not None:
+        bundle, packed = self._bundle, self.executable.packed_weights()
+        if packed is not None:
             bundle = Bundle(self.manifest.model_copy(update={"libraries": (self.library,)}), bundle.binaries)
         # PyTorch copies no tensor that is the result of a recorded operation.
         views = {name: x.detach() if is_torch(x) and not x.is_leaf else x for name, x in self._viewed.items()}
-        arrays, shapes = dict(sorted(state.arrays.items())), dict(sorted(self._bound.items()))
-        return Snapshot(write_bundle(bundle), *self._options, self._scales, shapes, arrays, state.packed, views)
+        arrays, shapes = (
+            dict(sorted(self.executable.bound_arrays(self._viewed).items())),
+            dict(sorted(self._bound.items())),
+        )
+        return Snapshot(write_bundle(bundle), *self._options, self._scales, shapes, arrays, packed, views)
 
     @property
     def bound_shapes(self) -> Mapping[str, Shape]:
@@ -252,8 +252,6 @@ class Kernel:
 
 
 def _restore(snapshot: Snapshot) -> Kernel:
-    from ragtune.runtime.bound_state import write_packed
-
     try:
         kernel = Kernel(read_bundle(snapshot.bundle), snapshot.threads, snapshot.device)
     except BundleError as error:
@@ -273,5 +271,5 @@ def _restore(snapshot: Snapshot) -> Kernel:
     if snapshot.views:
         kernel = kernel.bind_view(**{name: x if is_torch(x) else dense(x) for name, x in snapshot.views.items()})
     if snapshot.packed is not None:
-        write_packed(kernel.executable, snapshot.packed)
+        kernel.executable.restore_packed(snapshot.packed)
     return kernel

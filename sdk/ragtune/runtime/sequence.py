@@ -18,14 +18,13 @@ from ragtune.runtime.arrays import Array
 from ragtune.runtime.bundle import Bundle
 from ragtune.runtime.chunking import Chunking
 from ragtune.runtime.executors.cpu import EXECUTOR
-from ragtune.runtime.executors.cpu.convention import Scratch, idle_frame
+from ragtune.runtime.executors.cpu.convention import FUNCTION, PACKED_ALIGNMENT, Scratch, idle_frame, packed_bytes
 from ragtune.runtime.manifest import Library, Signature
 from ragtune.runtime.memory import address_of, allocate
 from ragtune.runtime.model_bundle import ModelReader
 from ragtune.runtime.parameters import Parameters
 from ragtune.runtime.steps import MOST_ARGUMENTS, KernelCall
 
-_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 Buffer: TypeAlias = "Array | array[int]"
 
 
@@ -111,7 +110,7 @@ class KernelSequence:
         return EXECUTOR.load(bundle, EXECUTOR.pick(bundle, EXECUTOR.target(device), threads), device, threads=1)
 
     def function(self, address: int) -> Callable[[int], int]:
-        return _FUNCTION(address)
+        return FUNCTION(address)
 
     def enter(self, function: Callable[[int], int], frame: array[int]) -> None:
         """With as much scratch as it asks for."""
@@ -128,15 +127,15 @@ class KernelSequence:
 
     def pack(self, calls: Sequence[tuple[LoadedKernel, Callable[[], Mapping[str, Array]]]]) -> Iterator[int]:
         """The address of each one's weights, packed one at a time into a block that can be backed with huge pages."""
-        sizes = [packed_bytes(kernel) for kernel, _ in calls]
-        start = self.keep(allocate((sum(sizes) + 64,), np.dtype(np.uint8)))
-        start += -start % 64
+        sizes = [packed_bytes(kernel.signature, kernel.symbol("ragtune_pack")) for kernel, _ in calls]
+        start = self.keep(allocate((sum(sizes) + PACKED_ALIGNMENT,), np.dtype(np.uint8)))
+        start += -start % PACKED_ALIGNMENT
         for (kernel, read), size in zip(calls, sizes, strict=True):
             weights, scratch = read(), Scratch()
             frame = idle_frame(kernel.signature, {name: address_of(each) for name, each in weights.items()})
-            scratch.call(_FUNCTION(kernel.symbol("ragtune_pack")), frame)
+            scratch.call(FUNCTION(kernel.symbol("ragtune_pack")), frame)
             ((_, packed),) = scratch.idle
-            ctypes.memmove(start, packed + -packed % 64, size)
+            ctypes.memmove(start, packed + -packed % PACKED_ALIGNMENT, size)
             yield start
             start += size
 
@@ -199,10 +198,3 @@ class KernelSequence:
 def _address(buffer: Buffer) -> int:
     """An empty table is a null pointer."""
     return address_of(buffer) if isinstance(buffer, np.ndarray) else buffer.buffer_info()[0] if buffer else 0
-
-
-def packed_bytes(kernel: LoadedKernel) -> int:
-    """A kernel asks for that much more scratch when it has to pack its weights itself."""
-    pack = _FUNCTION(kernel.symbol("ragtune_pack"))
-    unpacked, packed = idle_frame(kernel.signature, {}), idle_frame(kernel.signature, {}, packed=1)
-    return int(pack(unpacked.buffer_info()[0]) - pack(packed.buffer_info()[0]))

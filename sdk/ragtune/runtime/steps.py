@@ -120,6 +120,10 @@ class Steps(Frozen):
     def parameters(self) -> dict[str, ModelTensor]:
         return {name: value for name, value in self.values.items() if value.rows is None}
 
+    def width_of(self, output: str) -> int:
+        """The size of its last dimension."""
+        return self.values[self.outputs[output]].sizes[-1]
+
     def calls_for(self, wanted: Iterable[str]) -> tuple[int, ...]:
         """The numbers of the calls that these values need."""
         needed, numbers = set(wanted), []

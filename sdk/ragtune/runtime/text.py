@@ -28,10 +28,10 @@ class TextCodec:
         self._tokenizers: dict[tuple[int, bool], Any] = {}
         self._tokenizer()  # A missing library or a damaged file is reported at once.
 
-    def with_max_length(self, max_length: int) -> TextCodec:
-        if max_length == self._text.max_length:
-            return self
-        return TextCodec(self._text.model_copy(update={"max_length": max_length}), self.tokenizer_json)
+    def changed(self, **settings: Any) -> TextCodec:
+        """A codec for which these fields of `Text` differ."""
+        text = self._text.model_copy(update=settings)
+        return self if text == self._text else TextCodec(text, self.tokenizer_json)
 
     def texts(self, texts: Iterable[str]) -> Tokens:
         """With the default prompt."""
@@ -64,7 +64,7 @@ class TextCodec:
         if text.chat:
             return self._through_chat(text.chat, entries, prompt, length)
         prompted = [(prompt + first, *rest) for first, *rest in entries]
-        encodings = _encoded(self._tokenizer(length), prompted)
+        encodings = self._encoded(prompted, length)
         if side == "query" and text.tokens and text.tokens.expansion:
             return self._expanded(encodings, text.tokens.expansion)
         tokens = packed(encodings)
@@ -74,7 +74,7 @@ class TextCodec:
 
     def plain(self, entries: Sequence[Entry], with_offsets: bool = False) -> list[Any]:
         """The tokenizer's own encodings, as a pipeline gets them: with nothing that sentence-transformers adds."""
-        return _encoded(self._tokenizer(may_lower=False), entries, with_offsets)
+        return self._encoded(entries, self._text.max_length, may_lower=False, with_offsets=with_offsets)
 
     def joined(self, pieces: list[str]) -> str:
         """The text that these tokens spell."""
@@ -93,6 +93,32 @@ class TextCodec:
             markers = text.tokens.markers if text.tokens else ()
             self._tokenizers[key] = load_tokenizer(self.tokenizer_json, *key, markers)
         return self._tokenizers[key]
+
+    def _encoded(
+        self, entries: Sequence[Entry], length: int, may_lower: bool = True, with_offsets: bool = False
+    ) -> list[Any]:
+        tokenizer = self._tokenizer(length, may_lower)
+        if (special := tokenizer.num_special_tokens_to_add(any(len(entry) == 2 for entry in entries))) > length:
+            raise InputError(f"the model's {length} tokens cannot hold its {special} special ones")
+        long = [len(entry) == 2 and min(map(len, entry)) > length for entry in entries]
+        usual = [
+            entry if len(entry) == 2 else entry[0] for entry, is_long in zip(entries, long, strict=True) if not is_long
+        ]
+        encodings = iter((tokenizer.encode_batch if with_offsets else tokenizer.encode_batch_fast)(usual))
+        return [
+            self._long_pair(entry, length, may_lower) if is_long else next(encodings)
+            for entry, is_long in zip(entries, long, strict=True)
+        ]
+
+    def _long_pair(self, pair: Entry, length: int, may_lower: bool) -> Any:
+        """The tokenizer would pair each piece cut off one text with each of the other's, which takes gigabytes."""
+        first, second = self._tokenizer(_UNLIMITED, may_lower).encode_batch(pair, add_special_tokens=False)
+        tokenizer = self._tokenizer(length, may_lower)
+        side = tokenizer.truncation["direction"]
+        # The longer one stays the longer, since that decides which of them keeps an odd token.
+        first.truncate(length + 1 + (len(first) > len(second)), direction=side)
+        second.truncate(length + 1, direction=side)
+        return tokenizer.post_process(first, second)
 
     def _prompt_length(self, prompt: str) -> int:
         """The tokens before the prompt count, and a special one that ends the sequence does not."""
@@ -134,16 +160,8 @@ def packed(encodings: Sequence[Any]) -> Tokens:
 
 def _from_ids(rows: Sequence[list[int]]) -> Tokens:
     ids = np.fromiter(itertools.chain.from_iterable(rows), np.int64)
-    offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
-    return {"input_ids": ids, "token_type_ids": np.zeros_like(ids), "offsets": offsets}
-
-
-def _encoded(tokenizer: Any, entries: Sequence[Entry], with_offsets: bool = False) -> list[Any]:
-    length = tokenizer.truncation["max_length"]
-    if (special := tokenizer.num_special_tokens_to_add(any(len(entry) == 2 for entry in entries))) > length:
-        raise InputError(f"the model's {length} tokens cannot hold its {special} special ones")
-    encode = tokenizer.encode_batch if with_offsets else tokenizer.encode_batch_fast
-    return list(encode([entry if len(entry) == 2 else entry[0] for entry in entries]))
+    offsets = np.fromiter(itertools.accumulate(map(len, rows), initial=0), np.int64)
+    return {"input_ids": ids, "token_type_ids": np.zeros(len(ids), np.int64), "offsets": offsets}
 
 
 def _positions(offsets: NDArray[np.int64]) -> NDArray[np.int64]:

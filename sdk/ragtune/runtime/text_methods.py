@@ -198,13 +198,9 @@ class TextMethods(ABC):
 
     @functools.cached_property
     def codec(self) -> TextCodec:
-        return self.codec_with()
-
-    def codec_with(self, **settings: Any) -> TextCodec:
-        """A new codec, for which these fields of the manifest's `text` differ."""
         if self._text is None or self._tokenizer is None:
             raise InputError("this bundle has no tokenizer: call it with input_ids and offsets")
-        return TextCodec(self._text.model_copy(update=settings), self._tokenizer)
+        return TextCodec(self._text, self._tokenizer)
 
     def _vectors(self, text: Text, entries: list[Entry], prompt: str, side: Side | None) -> Iterator[Any]:
         """What the model compares texts by, for a part of the entries at a time."""

@@ -16,7 +16,7 @@ def model():
     return ragtune.load(tiny_bundle())
 
 
-def run_together(requests, budget):
+def run_together(requests, budget, cores=1):
     """Each request is a model and its tokens. The first is alone, and the others come while it runs."""
     batches, running, queued = [], threading.Event(), threading.Event()
 
@@ -36,7 +36,7 @@ def run_together(requests, budget):
         queued.set()
         return await asyncio.gather(*tasks, return_exceptions=True)
 
-    batcher = Batcher(budget, observe)
+    batcher = Batcher(budget, cores, observe)
     try:
         return asyncio.run(run()), batches
     finally:
@@ -52,6 +52,29 @@ def test_a_lone_request_runs_at_once_and_those_behind_it_share_batches_up_to_the
     assert batches == [(1, 3), (3, 20), (1, 4), (1, 24), (1, 3)]
 
 
+@pytest.mark.parametrize(
+    ("behind", "expected"),
+    [
+        ([[20]] * 8, [(4, 80, 1), (4, 80, 1)]),
+        ([[20]] * 3, [(3, 60, 2)]),
+        ([[20] * 10, [5]], [(11, 205, 2)]),
+    ],
+    ids=["enough for each", "too little to divide", "one large request"],
+)
+def test_cores_get_batches_of_their_own_only_if_that_keeps_all_of_them_busy(model, behind, expected, monkeypatch):
+    calls, call, both = [], ragtune.Model.__call__, threading.Barrier(2, timeout=60)
+
+    def noting(self, **arguments):
+        calls.append((len(arguments["offsets"]) - 1, arguments["offsets"][-1], self.threads))
+        if self.threads == 1:
+            both.wait()
+        return call(self, **arguments)
+
+    monkeypatch.setattr(ragtune.Model, "__call__", noting)
+    run_together([of_lengths(model, *lengths) for lengths in [[3], *behind]], 1000, cores=2)
+    assert calls == [(1, 3, 2), *expected]
+
+
 def test_a_large_request_lets_a_later_one_pass(model):
     _, batches = run_together([of_lengths(model, 3), of_lengths(model, *[10] * 6), of_lengths(model, 7)], 20)
     assert batches == [(1, 3), (2, 20), (1, 7), (2, 20), (2, 20)]
@@ -63,8 +86,8 @@ def test_two_models_share_no_batch(model):
     assert batches == [(1, 4), (2, 8), (1, 4)]
 
 
-@pytest.mark.parametrize("budget", [1, 25, 1000])
-def test_each_request_gets_its_own_rows_whatever_its_neighbours_prompts(model, budget):
+@pytest.mark.parametrize(("budget", "cores"), [(1, 1), (25, 2), (1000, 1), (1000, 3)])
+def test_each_request_gets_its_own_rows_whatever_its_neighbours_prompts(model, budget, cores):
     random = np.random.default_rng(budget)
     texts = [
         [" ".join(random.choice(list("abcdefg"), random.integers(30))) for _ in range(random.integers(1, 6))]
@@ -73,7 +96,7 @@ def test_each_request_gets_its_own_rows_whatever_its_neighbours_prompts(model, b
     prompts = random.choice(["", "q u "], 20).tolist()
     asked = list(zip(texts, prompts, strict=True))
     requests = [(model, model.codec.encode([(text,) for text in own], prompt)) for own, prompt in asked]
-    for rows, (own, prompt) in zip(run_together(requests, budget)[0], asked, strict=True):
+    for rows, (own, prompt) in zip(run_together(requests, budget, cores)[0], asked, strict=True):
         np.testing.assert_allclose(rows, model.embed(own, prompt=prompt), atol=1e-5)
 
 

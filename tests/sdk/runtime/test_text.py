@@ -8,7 +8,7 @@ from models import write_model
 from tokenizers import Tokenizer
 
 from ragtune.errors import BundleError, InputError
-from ragtune.runtime.text import TextCodec
+from ragtune.runtime.text import TextCodec, packed
 from ragtune.runtime.text_settings import Text
 
 
@@ -84,3 +84,23 @@ def test_a_library_that_is_too_new_is_named(tokenizer, monkeypatch):
     monkeypatch.setattr("tokenizers.__version__", "1.0.1")
     with pytest.raises(InputError, match=r"cannot use tokenizers 1\.0\.1.*,<1"):
         TextCodec(Text(max_length=8), tokenizer)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("length", [3, 8, 9])
+def test_long_pairs_are_cut_as_the_tokenizer_cuts_them(tokenizer, side, length):
+    own, random = Tokenizer.from_buffer(tokenizer), np.random.default_rng(0)
+    own.no_padding()
+    own.enable_truncation(length, direction=side)
+    counts = [0, 1, 4, 6, 8, 9, 10, 11, 12, 40]
+    pairs = [tuple("   ".join(random.choice(list("abcdef"), n)) for n in (a, b)) for a in counts for b in counts]
+    tokens = TextCodec(Text(max_length=length), own.to_str().encode()).pairs(pairs)
+    expected = packed(own.encode_batch(pairs))
+    assert {name: each.tolist() for name, each in tokens.items()} == {
+        name: each.tolist() for name, each in expected.items()
+    }
+
+
+def test_a_pair_of_long_texts_keeps_little_of_what_is_cut_off(codec):
+    [encoding] = codec.plain([("a " * 1000, "b " * 1000)])
+    assert encoding.ids == [2, 5, 5, 3, 6, 6, 6, 3] and len(encoding.overflowing) < 50

@@ -72,7 +72,7 @@ class BundleModule(InputModule):  # type: ignore[misc]
         if length != self.text.max_length:
             check_count("max_seq_length", length, self.model.steps.max_length)
         model = copy.copy(self.model)
-        model.codec = model.codec.with_max_length(int(length))
+        model.codec = model.codec.changed(max_length=int(length))
         self.model, self._max_length, self._tokenizer = model, int(length), None
 
     @property
@@ -94,8 +94,7 @@ class BundleModule(InputModule):  # type: ignore[misc]
 
     def get_embedding_dimension(self) -> int:
         """For a model that scores, its number of labels."""
-        steps = self.model.steps
-        return steps.values[steps.outputs[self.text.main_output]].sizes[-1]
+        return self.model.steps.width_of(self.text.main_output)
 
     def run(self, inputs: Sequence[Any], prompt: str | None, show_progress_bar: bool, **options: Any) -> Array:
         """The main output's row for each input."""

@@ -148,6 +148,18 @@ class Executable(ABC):
         """A function that runs on all these arguments and gives the seconds, if the device has a clock for that."""
         return None
 
+    def bound_arrays(self, skipped: Collection[str]) -> dict[str, Array]:
+        """The bound inputs that are still there as they were given, in the CPU's memory."""
+        return {name: values for name, values in self.constants.items() if name not in skipped}
+
+    def packed_weights(self) -> Any:
+        """For a pickle, since no copy is kept of a weight that is read only in this form. None if there are none."""
+        return None
+
+    def restore_packed(self, packed: Any) -> None:
+        """Into one of the same library, which has just been bound to placeholders and which nothing else uses yet."""
+        raise InputError(f"a kernel for {self} cannot take packed weights")
+
     def with_scales(self, inputs: Sequence[Any], outputs: Any, bits: int) -> Executable:
         raise InputError(f"scales are for an accelerator that computes in int8, and this kernel is for {self}")
 

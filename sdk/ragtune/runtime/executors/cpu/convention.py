@@ -35,6 +35,8 @@ from ragtune.runtime.native import open_library
 THREADS, SEGMENTS, SCRATCH, SCRATCH_BYTES, PACKED, ARGUMENTS = range(6)
 POOL_THREADS = 256
 """The room in the pool of every library of this calling convention (pool.h). A larger count runs on this many."""
+PACKED_ALIGNMENT = 64
+FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _NO_SCRATCH = (np.empty(0, np.uint8), 0)
 
 
@@ -62,6 +64,12 @@ def idle_frame(signature: Signature, addresses: Mapping[str, int], threads: int 
         offsets=[0] * len(signature.offsets),
         sizes=[0] * len(signature.sizes),
     )
+
+
+def packed_bytes(signature: Signature, pack_address: int) -> int:
+    """A kernel asks for that much more scratch when it has to pack its weights itself."""
+    pack, unpacked, packed = FUNCTION(pack_address), idle_frame(signature, {}), idle_frame(signature, {}, packed=1)
+    return int(pack(unpacked.buffer_info()[0]) - pack(packed.buffer_info()[0]))
 
 
 def argument_slots(signature: Signature) -> tuple[dict[str, int], dict[str, int]]:

@@ -5,12 +5,20 @@ from __future__ import annotations
 import operator
 from array import array
 from collections.abc import Collection, Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 from ragtune.runtime.arguments import Batch, Shape
 from ragtune.runtime.arrays import Array, dense
 from ragtune.runtime.executors.base import HostExecutable
-from ragtune.runtime.executors.cpu.convention import ARGUMENTS, SEGMENTS, CpuRunner, argument_slots, idle_frame
+from ragtune.runtime.executors.cpu.convention import (
+    ARGUMENTS,
+    PACKED_ALIGNMENT,
+    SEGMENTS,
+    CpuRunner,
+    argument_slots,
+    idle_frame,
+    packed_bytes,
+)
 from ragtune.runtime.executors.cpu.shortcut import Shortcut
 from ragtune.runtime.manifest import Library, Signature
 from ragtune.runtime.memory import address_of
@@ -60,6 +68,18 @@ class CpuExecutable(HostExecutable):
         for name in batch.sizes:
             frame[self._size_slots[name]] = batch.sizes[name]
         self.runner.run(frame)
+
+    def packed_weights(self) -> Array | None:
+        """A view, since the block also holds the scratch that packing used."""
+        if self._packed is None:
+            return None
+        start = -address_of(self._packed) % PACKED_ALIGNMENT
+        return self._packed[start : start + packed_bytes(self.signature, self.symbol("ragtune_pack"))]
+
+    def restore_packed(self, packed: Any) -> None:
+        destination = self.packed_weights()
+        assert destination is not None
+        destination[:] = packed
 
     def idle_frame(self, arrays: Mapping[str, Array], packed: int = 0) -> array[int]:
         addresses = {name: address_of(values) for name, values in arrays.items()}

@@ -66,6 +66,13 @@ class FpgaExecutable(HostExecutable):
         scaled._scales = Scales(inputs, outputs, bits).checked(self.design.layers)
         return scaled
 
+    def packed_weights(self) -> Network | None:
+        return self.loaded[0] if self.loaded else None
+
+    def restore_packed(self, packed: Any) -> None:
+        self.loaded = None  # The placeholders leave the device's memory first.
+        self.loaded = packed, DeviceWeights(self.device, self.design, packed)
+
     def bind(self, constants: Mapping[str, Array], unbound: Collection[str], in_place: bool = False) -> Self:
         """Weights are rounded, and copied to the device, once they are all there."""
         bound = super().bind(constants, unbound, in_place)

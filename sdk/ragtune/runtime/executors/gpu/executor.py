@@ -78,6 +78,12 @@ def _generation(target: Target) -> int:
     return generation_of(target.isa)
 
 
+def _downloaded(queue: Queue, tensor: GpuTensor) -> Array:
+    values = np.empty(tensor.shape, dtype_named(tensor.dtype))
+    queue.download(tensor, values)
+    return values
+
+
 class GpuExecutable(Executable):
     takes_stream = True
     device: GpuDevice
@@ -98,6 +104,20 @@ class GpuExecutable(Executable):
         first = next(filter(self.device.holds, (*outs, *arguments.values())), None) if example is None else example
         with self.device.queue(stream, first) as queue:
             yield GpuSession(self, queue, example)
+
+    def bound_arrays(self, skipped: Collection[str]) -> dict[str, Array]:
+        with self.device.queue(self.stream) as queue:
+            tensors = self.resident | {name: queue.view(name, value) for name, (value, _) in self.viewed.items()}
+            return {name: _downloaded(queue, each) for name, each in tensors.items() if name not in skipped}
+
+    def packed_weights(self) -> Any:
+        with self.device.queue(self.stream) as queue:
+            return {key: _downloaded(queue, each) for key, each in sorted((self.packed or {}).items())} or None
+
+    def restore_packed(self, packed: Any) -> None:
+        with self.device.queue(self.stream) as queue:
+            self.packed = {key: queue.upload(values) for key, values in packed.items()}
+            queue.wait()
 
     def timer(self, arrays: Mapping[str, Any]) -> Callable[[], float]:
         """Only the kernels are timed. Inputs that are not on the device are put there first, and weights are packed."""
@@ -185,18 +205,15 @@ class GpuSession:
 
     def _delivered(self, result: GpuTensor, out: GpuTensor | Array | None) -> Any:
         if out is None:
-            return self._on_host(result) if self._example is None else self._queue.give(result, self._example)
+            return (
+                _downloaded(self._queue, result) if self._example is None else self._queue.give(result, self._example)
+            )
         if not isinstance(out, GpuTensor):
-            out[...] = self._on_host(result).reshape(out.shape)
+            out[...] = _downloaded(self._queue, result).reshape(out.shape)
         return out
 
     def _on_device(self, given: GpuTensor | Array) -> GpuTensor:
         return given if isinstance(given, GpuTensor) else self._queue.upload(dense(given))
-
-    def _on_host(self, tensor: GpuTensor) -> Array:
-        values = np.empty(tensor.shape, dtype_named(tensor.dtype))
-        self._queue.download(tensor, values)
-        return values
 
 
 CUDA_EXECUTOR = GpuExecutor(CUDA, "kernel.py", 3, isa="sm_75", block_threads=1024, shared_bytes=48 << 10)
