@@ -22,7 +22,7 @@ from ragtune import network
 from ragtune.errors import InputError
 from ragtune.host.forms import cohere, openai, tei
 from ragtune.host.forms.base import Form, Route
-from ragtune.host.limits import BODY_SECONDS, Refusal
+from ragtune.host.limits import STALL_SECONDS, Refusal
 from ragtune.host.state import Host
 from ragtune.validation import explain
 
@@ -104,13 +104,13 @@ async def _fields(request: Request, limit: int) -> Any:
         raise Refusal(413, too_large)
     body = bytearray()
     try:
-        async with asyncio.timeout(BODY_SECONDS):
+        async with asyncio.timeout(STALL_SECONDS):
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > limit:
                     raise Refusal(413, too_large)
     except (TimeoutError, ClientDisconnect):
-        raise Refusal(408, f"the whole body did not arrive within {BODY_SECONDS:g} s") from None
+        raise Refusal(408, f"the whole body did not arrive within {STALL_SECONDS:g} s") from None
     try:
         return json.loads(body)
     except (ValueError, RecursionError) as error:

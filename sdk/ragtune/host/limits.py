@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ragtune.errors import RagtuneError
 
-BODY_SECONDS = 30.0
-"""For a body to arrive. It holds a place in the queue meanwhile."""
+STALL_SECONDS = 30.0
+"""For a body to arrive, as it holds a place in the queue meanwhile; and for a client to read more of its answer."""
 
 
 @dataclass(frozen=True)

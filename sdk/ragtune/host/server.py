@@ -12,6 +12,7 @@ from collections.abc import Callable
 import uvicorn
 from fastapi import FastAPI
 
+from ragtune.host.limits import STALL_SECONDS
 from ragtune.host.state import Host
 
 _READING_SECONDS = 10.0
@@ -38,6 +39,8 @@ def serve(app: FastAPI, host: Host, listener: socket.socket, announce: Callable[
     config = uvicorn.Config(
         app, timeout_keep_alive=75, log_config=None, access_log=False, proxy_headers=False, ws="none", lifespan="off"
     )
+    # Else an answer that nobody reads would stay in memory for good. Connections inherit this.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_SECONDS * 1000))
     server = _Server(config, host)
     for number in (signal.SIGINT, signal.SIGTERM):
         # uvicorn raises the signal again when it is done, which would end the process with that status.

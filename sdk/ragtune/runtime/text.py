@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,13 @@ Tokens = dict[str, NDArray[np.int64]]
 """`input_ids`, `token_type_ids` and `offsets`, and any optional input that the texts need. A model may take fewer."""
 
 _UNLIMITED = 1 << 30
+
+
+class _PairIds(NamedTuple):
+    """What `packed` reads of an encoding, without the pieces that were cut off."""
+
+    ids: list[int]
+    type_ids: list[int]
 
 
 class TextCodec:
@@ -100,7 +107,7 @@ class TextCodec:
         tokenizer = self._tokenizer(length, may_lower)
         if (special := tokenizer.num_special_tokens_to_add(any(len(entry) == 2 for entry in entries))) > length:
             raise InputError(f"the model's {length} tokens cannot hold its {special} special ones")
-        long = [len(entry) == 2 and min(map(len, entry)) > length for entry in entries]
+        long = [_may_lose_much_of_both(entry, length) for entry in entries]
         usual = [
             entry if len(entry) == 2 else entry[0] for entry, is_long in zip(entries, long, strict=True) if not is_long
         ]
@@ -110,7 +117,7 @@ class TextCodec:
             for entry, is_long in zip(entries, long, strict=True)
         ]
 
-    def _long_pair(self, pair: Entry, length: int, may_lower: bool) -> Any:
+    def _long_pair(self, pair: Entry, length: int, may_lower: bool) -> _PairIds:
         """The tokenizer would pair each piece cut off one text with each of the other's, which takes gigabytes."""
         first, second = self._tokenizer(_UNLIMITED, may_lower).encode_batch(pair, add_special_tokens=False)
         tokenizer = self._tokenizer(length, may_lower)
@@ -118,7 +125,8 @@ class TextCodec:
         # The longer one stays the longer, since that decides which of them keeps an odd token.
         first.truncate(length + 1 + (len(first) > len(second)), direction=side)
         second.truncate(length + 1, direction=side)
-        return tokenizer.post_process(first, second)
+        whole = tokenizer.post_process(first, second)
+        return _PairIds(whole.ids, whole.type_ids)
 
     def _prompt_length(self, prompt: str) -> int:
         """The tokens before the prompt count, and a special one that ends the sequence does not."""
@@ -162,6 +170,11 @@ def _from_ids(rows: Sequence[list[int]]) -> Tokens:
     ids = np.fromiter(itertools.chain.from_iterable(rows), np.int64)
     offsets = np.fromiter(itertools.accumulate(map(len, rows), initial=0), np.int64)
     return {"input_ids": ids, "token_type_ids": np.zeros(len(ids), np.int64), "offsets": offsets}
+
+
+def _may_lose_much_of_both(entry: Entry, length: int) -> bool:
+    """Judged by characters, which is all that is known yet. Either answer gives the same tokens."""
+    return len(entry) == 2 and min(map(len, entry)) > length // 4 and sum(map(len, entry)) > 4 * length
 
 
 def _positions(offsets: NDArray[np.int64]) -> NDArray[np.int64]:

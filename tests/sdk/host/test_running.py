@@ -5,10 +5,12 @@ import json
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from urllib.parse import urlsplit
 
 import cpus
 import numpy as np
+import psutil
 import pytest
 from click.testing import CliRunner
 from graphs import encoder, model_bundle
@@ -62,15 +64,26 @@ def test_a_full_queue_refuses_and_sigterm_answers_what_is_in_it(bundle, until):
 
 
 @pytest.mark.full
-def test_a_client_that_never_reads_does_not_keep_it_from_ending(bundle, until):
+def test_clients_that_stall_are_dropped_and_do_not_keep_it_from_ending(bundle, until):
     body = json.dumps({"inputs": ["a"] * 40_000}).encode()
-    with hosted(bundle, "--max-inputs", 40_000) as host:
-        connection = begin(host, body)
+
+    def never_reading():
+        answered, connection = host.metric("request_seconds_count"), begin(host, body)
         connection.send(body[-1:])
-        until(lambda: host.metric("request_seconds_count"))
-        host.process.send_signal(signal.SIGTERM)
-        assert host.process.wait(60) == 0
-        connection.close()
+        until(lambda: host.metric("request_seconds_count") > answered)
+        return connection
+
+    def is_connected(connection):
+        port = connection.sock.getsockname()[1]
+        return any(port in each.raddr for each in psutil.Process(host.process.pid).net_connections())
+
+    with hosted(bundle, "--max-inputs", 40_000) as host:
+        with closing(begin(host, body)) as silent, closing(never_reading()) as deaf:
+            assert is_connected(deaf) and silent.getresponse().status == 408
+            until(lambda: not is_connected(deaf))
+        with closing(never_reading()):
+            host.process.send_signal(signal.SIGTERM)
+            assert host.process.wait(25) == 0
 
 
 def test_many_clients_get_their_own_answers_and_the_lengths_are_theirs(bundle, tmp_path):

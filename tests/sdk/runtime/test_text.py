@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+import psutil
 import pytest
 from models import write_model
 from tokenizers import Tokenizer
@@ -101,6 +102,8 @@ def test_long_pairs_are_cut_as_the_tokenizer_cuts_them(tokenizer, side, length):
     }
 
 
-def test_a_pair_of_long_texts_keeps_little_of_what_is_cut_off(codec):
-    [encoding] = codec.plain([("a " * 1000, "b " * 1000)])
-    assert encoding.ids == [2, 5, 5, 3, 6, 6, 6, 3] and len(encoding.overflowing) < 50
+def test_a_pair_of_long_texts_takes_no_more_memory_than_their_lengths_explain(codec):
+    process = psutil.Process()
+    before = process.memory_info().rss
+    encodings = codec.plain([("a " * 1000, "b " * 1000)])  # As the tokenizer cuts it, this takes some 800 MiB.
+    assert encodings[0].ids == [2, 5, 5, 3, 6, 6, 6, 3] and process.memory_info().rss - before < 100 << 20
