@@ -10,6 +10,7 @@ whenever the event loop took one of them.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import copy
 import itertools
 import threading
@@ -104,7 +105,8 @@ class Batcher:
         outcomes = self._outcomes(model, batch)
         with self._changed:
             self._free_cores += cores
-        batch[0].answer.get_loop().call_soon_threadsafe(_deliver, batch, outcomes)
+        with contextlib.suppress(RuntimeError):  # A second Ctrl-C closes the loop without waiting.
+            batch[0].answer.get_loop().call_soon_threadsafe(_deliver, batch, outcomes)
         return True
 
     def _share(self) -> tuple[int, int]:

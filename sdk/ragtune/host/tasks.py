@@ -129,17 +129,13 @@ class Tasks:
                 self._refuse_cut(tokens, encode(self._longer_codec))
             return tokens
 
-        characters = self._characters(entries)
-        return (
-            tokenise() if characters <= _QUICK_CHARACTERS else await asyncio.wrap_future(_TOKENISERS.submit(tokenise))
-        )
-
-    def _characters(self, entries: list[Entry]) -> int:
-        """A query counts once for each of its documents, as it is tokenised."""
+        # A query counts once for each of its documents, as it is tokenised.
         characters = sum(len(text) for entry in entries for text in entry)
         if characters > (limit := 2 * self._limits.body_bytes):
             raise Refusal(413, f"the pairs have {characters:,} characters in all, and the limit is {limit:,}")
-        return characters
+        if characters <= _QUICK_CHARACTERS:
+            return tokenise()
+        return await asyncio.wrap_future(_TOKENISERS.submit(tokenise))
 
     @functools.cached_property
     def _longer_codec(self) -> TextCodec:

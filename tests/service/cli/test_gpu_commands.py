@@ -78,6 +78,7 @@ def test_cuda_is_tuned_in_the_interpreter_then_checked_benched_and_exported(cli)
     assert {Path(each).name for each in files} >= {"kernel.py", "kernel1.ptx", "launch.json"}
 
 
+@pytest.mark.full
 def test_a_model_is_tuned_for_opencl_and_embeds(cli):
     folder = write_model(cli.folder / "tiny", layers=1)
     options = ("--precision", "bfloat16", "--backend", "opencl", "--batch-size", 2, "--trials", 0)
