@@ -24,8 +24,8 @@ from measure.timing import Call, Effort, time_in_turns
 from ragtune.operators import Linear
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.target import host_flags, host_target
+from ragtune.toolchain import c_compiler
 from tuner.backends import get_backend
-from tuner.backends.cpu.linker import c_compiler
 
 SIZES = ((1, 768, 768), (4, 1024, 4096), (32, 384, 384), (128, 768, 3072), (512, 384, 1536), (512, 1536, 384))
 """Rows, input features and output features."""

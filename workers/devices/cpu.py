@@ -21,7 +21,7 @@ from ragtune.runtime.target import (
     host_target,
     usable_cpus,
 )
-from tuner.backends.cpu.linker import c_compiler
+from ragtune.toolchain import c_compiler
 from tuner.trial import Rates
 from workers.board import Board, memory_bytes
 from workers.devices.base import BoardDevice

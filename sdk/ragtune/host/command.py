@@ -62,7 +62,7 @@ def host(
     from ragtune.host.app import create_app
     from ragtune.host.follower import Follower
     from ragtune.host.server import serve
-    from ragtune.host.state import Host, workload_hash_of
+    from ragtune.host.state import Host
 
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
         raise InputError("--api-key must be printable ASCII with no spaces, and not empty")
@@ -85,7 +85,7 @@ def host(
         cleanup.callback(state.batcher.close)
         listener = cleanup.enter_context(network.listen(address, port))
         if server:
-            if not (workload := workload or workload_hash_of(state.tasks.model.manifest)):
+            if not (workload := workload or state.workload_hash):
                 raise InputError(f"{bundle} does not say which workload it was tuned for: give --workload")
             load = functools.partial(load_model, threads=state.tasks.model.threads, device=device)
             here = get_executor(device).target(device).device_class

@@ -20,7 +20,7 @@ class Host:
     def __init__(self, model: Model, limits: Limits) -> None:
         self.limits, self.metrics = limits, Metrics()
         self.batcher = Batcher(limits.batch_tokens, model.threads, self.metrics.observe_batch)
-        self.tasks = self._ready(model)
+        self.tasks, self.workload_hash = self._ready(model), workload_hash_of(model.manifest)
         self.pending = 0
         """Requests that have no answer yet. Only the event loop changes it."""
         self.following: dict[str, Any] | None = None
@@ -29,14 +29,14 @@ class Host:
 
     def swap(self, model: Model) -> None:
         """From any thread. Requests that have begun end on the old model, which is freed after the last of them."""
-        self.tasks = self._ready(model)
+        self.tasks, self.workload_hash = self._ready(model), workload_hash_of(model.manifest)
         self.metrics.swaps.inc()
 
     def info(self) -> dict[str, Any]:
         tasks = self.tasks
         return {
             "operator": tasks.model.manifest.operator,
-            "workload_hash": workload_hash_of(tasks.model.manifest),
+            "workload_hash": self.workload_hash,
             "max_input_length": tasks.text.max_length,
             "threads": tasks.model.threads,
             "limits": asdict(self.limits),

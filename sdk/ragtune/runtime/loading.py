@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any
 
-from ragtune.errors import InputError
 from ragtune.runtime.archive import MODEL, OPERATOR, Kind, Source, kind_of
 from ragtune.runtime.bundle import Bundle, read_bundle
 from ragtune.runtime.executors.base import get_executor
 from ragtune.runtime.kernel import Kernel
 from ragtune.runtime.model import Model
 from ragtune.runtime.model_bundle import ModelBundle, read_model_bundle
+from ragtune.runtime.text_arguments import check_count
 
 
 def load(path: Source, threads: int | None = None, device: str = "cpu") -> Any:
@@ -43,8 +42,7 @@ def read_any_bundle(source: Source) -> Bundle | ModelBundle:
 
 
 def _check_options(threads: object, device: str) -> None:
-    if threads is not None and (isinstance(threads, bool) or not isinstance(threads, Integral) or threads < 1):
-        raise InputError(f"threads must be a whole number from 1, not {threads!r}")
+    check_count("threads", threads)
     get_executor(device)
 
 

@@ -25,7 +25,7 @@ from ragtune.runtime.text_arguments import (
 )
 from ragtune.runtime.text_settings import PROMPT_MASK, Side, Text, TokenVectors
 
-_TEXTS_AT_ONCE = 1024
+TEXTS_AT_ONCE = 1024
 """The tokenizer's own records of a text are far larger than its embedding."""
 _SPARSE_TEXTS_AT_ONCE = 128
 """Until it is made sparse, each has a weight for every token of the vocabulary."""
@@ -224,7 +224,7 @@ class TextMethods(ABC):
         return [rows[own] for rows, own in zip(vectors, _by_sequence(kept, tokens), strict=True)]
 
     def _rows(
-        self, output: str, entries: list[Entry], prompt: str, side: Side | None = None, at_once: int = _TEXTS_AT_ONCE
+        self, output: str, entries: list[Entry], prompt: str, side: Side | None = None, at_once: int = TEXTS_AT_ONCE
     ) -> Iterator[Array]:
         for part in _parts(entries, at_once):
             yield self._compute(self.arguments_for(self.codec.encode(part, prompt, side)), output)
@@ -250,7 +250,7 @@ def _one_or_many(texts: Any) -> list[Entry]:
     return [(checked_text(texts, "the text"),)] if isinstance(texts, str) else checked_texts(texts)
 
 
-def _parts(entries: list[Entry], at_once: int = _TEXTS_AT_ONCE) -> list[list[Entry]]:
+def _parts(entries: list[Entry], at_once: int = TEXTS_AT_ONCE) -> list[list[Entry]]:
     """No entries are one empty part, whose result has the right width."""
     return [entries[at : at + at_once] for at in range(0, len(entries) or 1, at_once)]
 

@@ -71,7 +71,7 @@ def test_a_method_that_the_model_lacks_points_to_its_own(embedder, method):
 
 
 def test_many_texts_are_taken_in_parts_and_from_many_threads(embedder, classifier):
-    texts = ["a", "the cat", "b c d"] * (text_methods._TEXTS_AT_ONCE // 3 + 2)
+    texts = ["a", "the cat", "b c d"] * (text_methods.TEXTS_AT_ONCE // 3 + 2)
     np.testing.assert_allclose(embedder.embed(iter(texts))[-3:], embedder.embed(texts[:3]), atol=1e-5)
     assert sorted(one["corpus_id"] for one in embedder.rank("a", texts)) == list(range(len(texts)))
     with ThreadPoolExecutor(4) as pool:

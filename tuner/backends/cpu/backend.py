@@ -8,11 +8,11 @@ from ragtune.errors import InputError
 from ragtune.operators import Operator
 from ragtune.runtime.executors.base import get_executor
 from ragtune.runtime.target import INSTRUCTION_SETS, Target, host_arch
+from ragtune.toolchain import c_compiler
 from tuner.backends.base import Backend, PeakLoop, Work
 from tuner.backends.blocks import lengths_around
 from tuner.backends.cpu.accounting import work_of
 from tuner.backends.cpu.features import features_of
-from tuner.backends.cpu.linker import c_compiler
 from tuner.backends.cpu.microkernels import micro_kernels
 from tuner.backends.cpu.space import space_of
 from tuner.backends.cpu.tiling import plan_of

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ragtune.toolchain import BROKEN_COMPILER, c_compiler, run_compiler
 
-__all__ = ["c_compiler", "link"]
 _SOURCES = Path(__file__).parent
 _ENTRY_POINTS = ("run", "pack", "stop", "chunks", "sequence", "pool", "use_pool")
 _EXPORTS = f"{{ global: {' '.join(f'ragtune_{name};' for name in _ENTRY_POINTS)} local: *; }};"

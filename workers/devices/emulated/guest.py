@@ -20,7 +20,7 @@ from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.arm import CORES, Core
 from ragtune.runtime.executors.cpu.convention import SCRATCH, SCRATCH_BYTES
 from ragtune.runtime.native import memory_file
-from tuner.backends.cpu.linker import c_compiler
+from ragtune.toolchain import c_compiler
 
 _ALLOCATE, _FREE, _WRITE, _READ, _LOAD, _CALL = range(6)
 _QEMU_NAMES = ("qemu-aarch64", "qemu-aarch64-static")

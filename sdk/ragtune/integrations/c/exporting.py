@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from numbers import Integral
 from pathlib import Path
 
-from ragtune.errors import InputError
 from ragtune.files import FilePath
 from ragtune.integrations.c import folders
 from ragtune.integrations.c.compiling import SOURCES, compile_library
@@ -15,6 +13,7 @@ from ragtune.integrations.c.header import header_source
 from ragtune.integrations.c.tables import table_source
 from ragtune.runtime.archive import Source
 from ragtune.runtime.executors.cpu.convention import POOL_THREADS
+from ragtune.runtime.text_arguments import check_count
 
 
 def export(
@@ -25,8 +24,7 @@ def export(
     `threads` is the count that the library uses unless its caller gives one. With `device_class`, it holds only that
     class's kernels and the baseline. Without, it holds all those of one architecture, and picks as it opens.
     """
-    if threads is not None and (isinstance(threads, bool) or not isinstance(threads, Integral) or threads < 1):
-        raise InputError(f"threads must be a whole number from 1, not {threads!r}")
+    check_count("threads", threads)
     threads = threads and min(int(threads), POOL_THREADS)
     contents = read_contents(bundle, device_class)
     binaries = {digest: binary for kernel in contents.kernels for digest, binary in kernel.binaries.items()}

@@ -22,11 +22,10 @@ from ragtune.runtime.model import Model
 from ragtune.runtime.model_bundle import ModelManifest
 from ragtune.runtime.text import Tokens
 from ragtune.runtime.text_arguments import check_count, checked_pairs, checked_text, checked_texts_or_pairs
+from ragtune.runtime.text_methods import TEXTS_AT_ONCE
 from ragtune.runtime.text_settings import Side, Text
 
 BUNDLE_FILE = "model.ragtune"
-_TEXTS_AT_ONCE = 1024
-"""Nothing is padded, so small batches would save no work, and would leave threads idle between them."""
 _SIDES: dict[str | None, Side] = {"query": "query", "document": "document"}
 _TOKEN_OUTPUTS = ("token_embeddings", "last_hidden_state")
 
@@ -97,11 +96,11 @@ class BundleModule(InputModule):  # type: ignore[misc]
         return self.model.steps.width_of(self.text.main_output)
 
     def run(self, inputs: Sequence[Any], prompt: str | None, show_progress_bar: bool, **options: Any) -> Array:
-        """The main output's row for each input."""
-        starts: Any = range(0, len(inputs), _TEXTS_AT_ONCE)
+        """The main output's row for each input. Nothing is padded, so small batches would only leave threads idle."""
+        starts: Any = range(0, len(inputs), TEXTS_AT_ONCE)
         entries, rows = self._entries(inputs), []
         for start in tqdm(starts, desc="Batches") if show_progress_bar else starts:
-            tokens = self._tokens(entries[start : start + _TEXTS_AT_ONCE], prompt, **options)
+            tokens = self._tokens(entries[start : start + TEXTS_AT_ONCE], prompt, **options)
             rows.append(self.model(**tokens, output=self.text.main_output))
         return rows[0] if len(rows) == 1 else np.concatenate(rows)
 

@@ -11,7 +11,7 @@ from graphs import encoder, offsets_of
 from ragtune import RagtuneError, Workload
 from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
 from ragtune.runtime.model_bundle import LooseModel, pack_parameters, write_model_bundle
-from tuner.backends.cpu.linker import c_compiler
+from ragtune.toolchain import c_compiler
 from tuner.graph.compiler import compile_graph
 from tuner.graph.evaluate import evaluate
 from workers.devices import device_asked_for
