@@ -45,7 +45,9 @@ def work_of(plan: Plan, lengths: Lengths) -> list[Work]:
         shapes, repeats = np.unique(np.array(columns, np.int64).T, axis=0, return_counts=True)
         for shape, repeat in zip(shapes.tolist(), repeats.tolist(), strict=True):
             given = dict(zip(own, shape, strict=True))
-            for work in _work_of_pieces(pieces, variant.dims, given) if chosen(variant.guard, given) else ():
+            if not chosen(variant.guard, given):
+                continue
+            for work in _work_of_pieces(pieces, variant.dims, given):
                 useful, computed = totals.get(work.arithmetic, (0.0, 0.0))
                 totals[work.arithmetic] = useful + repeat * work.useful, computed + repeat * work.computed
     return [Work(name, *sums) for name, sums in totals.items()]

@@ -142,7 +142,9 @@ def _product_knobs(nests: list[Nest]) -> Iterator[Knob]:
         s for nest in nests for s in nest.stages if isinstance(s, Contraction) or any(contractions(s, nest.symbols))
     )
     names = list(dict.fromkeys(statement_of(stage.target.name) for stage in products))
-    for name in names if 1 < len(names) <= _MOST_STATEMENTS else ():
+    if not 1 < len(names) <= _MOST_STATEMENTS:
+        return
+    for name in names:
         yield Knob(PRODUCT_KNOB + name, ("auto", "tiles", "loops"), "auto", f"how the products of {name} are computed")
 
 
@@ -158,5 +160,7 @@ def _lanes_knobs(nests: list[Nest], isa: Isa) -> Iterator[Knob]:
                 index = _lane_index(nest, stage, isa, choice)
                 if index and index != _lane_index(nest, stage, isa, "auto") and nest.symbols.dims[index].size != 1:
                     others.setdefault(statement_of(stage.target.name), set()).add(choice)
-    for name, choices in others.items() if len(others) <= _MOST_STATEMENTS else ():
+    if len(others) > _MOST_STATEMENTS:
+        return
+    for name, choices in others.items():
         yield Knob(f"lanes.{name}", ("auto", *sorted(choices)), "auto", f"whose index is in the lanes, for {name}")

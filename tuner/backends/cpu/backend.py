@@ -23,7 +23,7 @@ from tuner.space import Schedule, Space
 
 class CpuBackend(Backend):
     device_kind = "CPU"
-    generator_version = 5
+    generator_version = 6
     hosts_models = True
 
     def precisions(self, target: Target) -> set[str]:

@@ -1,6 +1,6 @@
 /* The entry points of a CPU library: lay out scratch, cut each launch into tasks, and run them.
  *
- * The frame is described in ragtune/runtime/executors/cpu.py. The slots of `state` and `task` are mirrored in slots.py.
+ * The frame is described in runtime/executors/cpu/convention.py. slots.py mirrors the slots of `state` and `task`.
  */
 #include <stdatomic.h>
 #include <stdint.h>

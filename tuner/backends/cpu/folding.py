@@ -54,7 +54,8 @@ class TileFolder:
         first = code.pin(self.parts + (row * self.lanes if self.keeps_rows else column))
         for number, term in enumerate(terms):
             pointer = first + number * self.lanes
-            code.store(pointer, self.merge(code.load(pointer, self.lanes), term))
+            # Without the fence LLVM stores only the lanes that changed, which is slow with AVX2's masks.
+            code.store(pointer, llvm.intrinsic("arithmetic.fence", self.merge(code.load(pointer, self.lanes), term)))
 
     def end_block(self, kept: Span) -> None:
         code, lanes = self.code, self.lanes

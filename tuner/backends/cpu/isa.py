@@ -22,6 +22,10 @@ class Isa:
     """LLVM's name for the oldest CPU with these instructions, so that a library runs on every later one."""
 
     @property
+    def register_names(self) -> list[str]:
+        return [f"{'v' if self.name == 'neon' else 'xmm'}{number}" for number in range(self.registers)]
+
+    @property
     def has_masks(self) -> bool:
         """Whether one instruction loads some lanes and leaves the memory of the others untouched."""
         return self.name in ("avx512", "avx2")

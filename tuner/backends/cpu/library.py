@@ -67,7 +67,7 @@ class _Unit:
 
 class LibraryEmitter:
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.code = plan, Code()
+        self.plan, self.code = plan, Code(plan.isa)
         self.layout = LibraryLayout(self.code, plan)
         self.launches: list[list[_Unit]] = [[] for _ in range(1 + max(len(each.launches) for each in plan.variants))]
         for part in self.layout.parts:  # Variants compute different segments, so their launches run side by side.
@@ -122,7 +122,9 @@ class LibraryEmitter:
 
     def _task(self, unit: _Unit, frame: Pointer, state: Pointer, task: Pointer) -> None:
         code, part = self.code, unit.part
-        first, last, first_piece, last_piece, scratch = (code.load(task + slot) for slot in range(slots.FIRST, 6))
+        first, last = code.load(task + slots.FIRST), code.load(task + slots.LAST)
+        first_piece, last_piece = code.load(task + slots.FIRST_PIECE), code.load(task + slots.LAST_PIECE)
+        scratch = code.load(task + slots.TASK_SCRATCH)
         frame = code.preload(frame, [SEGMENTS, *part.slots.arguments.values(), *part.slots.extents.values()])
         regions = [part.slots.regions[name] for name in unit.tensors if name in part.slots.regions]
         state = code.preload(state, [slots.SHARED_AT, slots.PACKED_AT, *regions])

@@ -18,9 +18,10 @@ def link(kernel: Path, arch: str, *, with_driver: bool = True) -> bytes:
     exports, library = kernel.with_name("exports.map"), kernel.with_suffix(".so")
     exports.write_text(_EXPORTS)
     support = []
-    for name, content in _support_objects(arch).items() if with_driver else ():
-        support.append(kernel.with_name(name))
-        support[-1].write_bytes(content)
+    if with_driver:
+        for name, content in _support_objects(arch).items():
+            support.append(kernel.with_name(name))
+            support[-1].write_bytes(content)
     flags = ["-shared", "-s", "-pthread", f"-Wl,--version-script={exports}", "-Wl,-z,noexecstack", "-Wl,-z,defs"]
     run_compiler([*c_compiler(arch), *flags, "-o", str(library), str(kernel), *map(str, support)])
     return library.read_bytes()

@@ -11,6 +11,7 @@ import tvm
 from tvm import tirx
 
 from tuner.backends.codegen.tir import BYTES, Builder, Int, Node, Operand, Value, alike, select, type_name, value_of
+from tuner.backends.cpu.isa import Isa
 
 _CACHE_LINE = 64
 _LINES_AHEAD = 48
@@ -135,10 +136,11 @@ class Variable:
 class Code(Builder):
     """Plain C functions, for LLVM."""
 
-    def __init__(self) -> None:
+    def __init__(self, isa: Isa) -> None:
         super().__init__()
+        self.isa = isa
         self.functions: dict[str, Node] = {}
-        self._wrapping: set[str] = set()
+        self._defined: set[str] = set()
 
     @contextmanager
     def function(self, name: str, pointers: int) -> Iterator[list[Pointer]]:
@@ -163,11 +165,23 @@ class Code(Builder):
         """Of int64. TVM promises LLVM that no integer overflows, which may then drop the test of a subscript."""
         (a, b), instruction = alike(a, b), {"+": "add", "-": "sub", "*": "mul"}[op]
         name, kind = f"wrapping_{instruction}_{a.lanes}", "i64" if a.lanes == 1 else f"<{a.lanes} x i64>"
-        if name not in self._wrapping:
-            self._wrapping.add(name)
-            body = f"%r = {instruction} {kind} %a, %b\n  ret {kind} %r"
-            self.import_llvm(f"define linkonce_odr {kind} @{name}({kind} %a, {kind} %b) {{\n  {body}\n}}\n")
+        self._define(f"{kind} @{name}({kind} %a, {kind} %b)", f"%r = {instruction} {kind} %a, %b", f"ret {kind} %r")
         return call_imported(name, a, b)
+
+    def free_registers(self) -> None:
+        """No value stays in a vector register past this point, so the loop that follows has all of them.
+
+        LLVM otherwise may keep an outer loop's constants in registers, and spill the sums of the innermost one.
+        """
+        clobbers = ",".join(f"~{{{name}}}" for name in self.isa.register_names)
+        self._define("i32 @free_registers()", f'call void asm sideeffect "", "{clobbers}"()', "ret i32 0")
+        self.emit(tirx.Evaluate(tirx.call_extern("int32", "free_registers")))
+
+    def _define(self, header: str, *lines: str) -> None:
+        """A function in LLVM's own language, for what TIR cannot say. It is inlined."""
+        if header not in self._defined:
+            self._defined.add(header)
+            self.import_llvm("\n".join([f"define linkonce_odr {header} {{", *lines, "}\n"]))
 
     @overload
     def let(self, value: Value) -> Value: ...

@@ -15,9 +15,11 @@ from tuner.ops.ir import Expr, Read, free_indices
 
 def look_ahead(scope: Scope, term: Expr, index: str, rows: int, level: int) -> None:
     """Fetch what the term will read some rows later. That may be in the next segment: short segments need it most."""
+    if not rows or not scope.vector:
+        return
     nest = scope.segment.plan.nest
-    for read in dict.fromkeys(reads(term)) if rows and scope.vector else ():
-        if nest.step(read, str(scope.vector)) != "contiguous" or nest.step(read, index) == "still":
+    for read in dict.fromkeys(reads(term)):
+        if nest.step(read, scope.vector) != "contiguous" or nest.step(read, index) == "still":
             continue
         gathers = reads(*read.subscripts)
         if not (later := later_scope(scope, gathers, index, rows)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from tuner.backends.cpu.isa import Isa
@@ -19,8 +20,10 @@ VECTOR_PIECE = 64
 _ANY_SIZE = 2**20
 _WINDOW_WORDS = 1 << 16
 """A scan's scratch, which should stay in the second-level cache."""
-_BLOCK_LOOKAHEAD = 16
+_BLOCK_WORDS_AHEAD = 4096
 """A segment that is long enough to be cut into blocks comes from beyond the caches."""
+_SHALLOW_DOT = 16
+"""Up to this depth, a dot product is mostly the adding up of its lanes."""
 _MOST_REGISTERS = 8
 _MOST_DOTS = 8
 """Each reads a row of its own, and a CPU follows only so many streams."""
@@ -53,10 +56,14 @@ class _LoopTiler:
         vectors = self._vectors(index, self.schedule.loop_vectors) if index else None
         if reduction:
             dim = self.dims[reduction.index]
-            lookahead = self.schedule.lookahead or (_BLOCK_LOOKAHEAD if dim.within else 0)
+            lookahead = self.schedule.lookahead or (self._block_lookahead() if dim.within else 0)
             lookahead = lookahead if dim.ragged and not along else 0
             body = (VectorReduction(reduction, vectors if along else None, lookahead), *body)
         return self._outer_loops([index], *((VectorLoop(vectors, body=body),) if vectors and not along else body))
+
+    def _block_lookahead(self) -> int:
+        width = math.prod(self.dims[name].size or 1 for name in self.stage.target.dims)
+        return min(max(_BLOCK_WORDS_AHEAD // width, 16), 256)
 
     def scan(self, scan: Scan) -> tuple[Node, ...]:
         """
@@ -105,7 +112,10 @@ class _LoopTiler:
             return None
         index, operand = max(large, key=lambda pair: self._length(pair[0]))
         rows = [name for name in free if name not in free_indices(operand)]
-        row = max(rows, key=lambda name: dims[name].size or 1, default=None) if schedule.jam_rows > 1 else None
+        # Shallow dot products gain more by sharing their shuffles than rows would by sharing their loads.
+        is_shallow = along and (dims[reduction.index].size or _ANY_SIZE) <= _SHALLOW_DOT
+        jams = schedule.jam_rows > 1 and not is_shallow
+        row = max(rows, key=lambda name: dims[name].size or 1, default=None) if jams else None
         order = sorted((name for name in self.stage.target.dims if name != row), key=lambda n: self._depth(operand, n))
         # A sum down rows that hold several heads takes a few rows at a time through all of them.
         heads = [name for name in order if self._depth(operand, reduction.index) < self._depth(operand, name)]
@@ -116,7 +126,7 @@ class _LoopTiler:
 
         height = min(schedule.jam_rows, dims[row].size or _ANY_SIZE) if row else 1
         count = 1 << max(schedule.jam_sums // height, 1).bit_length() - 1
-        lookahead = schedule.fetch_rows if along or dims[reduction.index].ragged else 0
+        lookahead = schedule.fetch_rows if (along or dims[reduction.index].ragged) and not is_shallow else 0
         inner = VectorReduction(reduction, self._vectors(reduction.index, 1) if along else None, lookahead, resumes)
         body = self._jammed(row, height, inner, self.store) if row else (inner, self.store)
         for name in reversed(order):

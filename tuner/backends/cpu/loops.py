@@ -92,8 +92,9 @@ class LoopsEmitter:
 
     def _scan(self, scopes: list[Scope], loop: ScanLoop) -> None:
         def finish(rows: list[Scope]) -> None:
-            for scope in rows if loop.scan.window.last is not None else ():
-                scope.prefetch_streams(loop.scan.window.row, read_of(self.stage.target))
+            if loop.scan.window.last is not None:
+                for scope in rows:
+                    scope.prefetch_streams(loop.scan.window.row, read_of(self.stage.target))
             self.emit(rows, loop.body)
 
         emit_scan(scopes, loop.scan, self.allocator, finish)

@@ -216,7 +216,9 @@ class Packer:
         operand, nest = self.operand, self.scope.segment.plan.nest
         row, along = (operand.index, operand.depth) if along_depth else (operand.depth, operand.index)
         corner = {operand.index: self.items[0] + item, operand.depth: self.steps[0] + word * self.packing.depth}
-        for read in dict.fromkeys(reads(operand.term)) if nest.symbols.dims[row].ragged else ():
+        if not nest.symbols.dims[row].ragged:
+            return
+        for read in dict.fromkeys(reads(operand.term)):
             if (stride := stride_of(nest, read, row)) and nest.step(read, along) == "contiguous":
                 first = self.code.pin(self.scope.at(corner).address(read))
                 for later in range(_ROWS_AHEAD, _ROWS_AHEAD + self.lanes):

@@ -24,7 +24,7 @@ _TURNS = 200_000
 def peak_loop(isa: Isa, kernel: MicroKernel) -> PeakLoop:
     """A call of about a millisecond, and the multiply-adds that it makes."""
     instruction = kernel.in_squares or kernel.in_pairs or kernel.instruction
-    code, lanes, count = Code(), isa.lanes, isa.registers - 4
+    code, lanes, count = Code(isa), isa.lanes, isa.registers - 4
     with code.function("ragtune_run", 1) as (memory,):
         if kernel.source:
             code.import_llvm(kernel.source)

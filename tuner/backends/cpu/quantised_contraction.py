@@ -144,6 +144,7 @@ class QuantisedEmitter(ContractionEmitter):
         places = [[result + (r * tile.width + v * lanes) for v in range(vectors)] for r in range(height)]
         for place in (place for row in places for place in row):
             code.store(place, value_of(0.0, lanes=lanes))
+        code.free_registers()
         with code.loop(0, groups) as group:
             header = code.pin(panel + group * self.load.group_words)
             starts = [[value_of(0, "int32" if self.packing.scaled else "float32")] * vectors] * height

@@ -277,8 +277,15 @@ class Scope(Terms[Value]):
 
     def store(self, pointer: Pointer, value: Value, count: Int | None) -> None:
         """Its first `count` lanes, or all."""
-        count = None if count is None else self.code.let(least(count, value.lanes))
-        self._masked(count, value.lanes, lambda mask: self.code.store(pointer, value, mask))
+        code, register = self.code, self.code.isa.lanes
+        count = None if count is None else code.let(least(count, value.lanes))
+        if isinstance(count, Value) and value.lanes > register and code.isa.name == "avx2":
+            # Its masked stores are slow, on AMD's cores most of all, so only the last register gets one.
+            for first in range(0, value.lanes, register):
+                with code.when(count > first):
+                    self.store(pointer + first, code.let(value.pick(range(first, first + register))), count - first)
+        else:
+            self._masked(count, value.lanes, lambda mask: code.store(pointer, value, mask))
 
     def lane(self, lane: Int) -> Scope:
         return self.first_lane().at({self.vector: self.indices[self.vector] + lane}) if self.vector else self
@@ -303,8 +310,7 @@ class Scope(Terms[Value]):
             with code.loop(0, self.count if self.count is not None else self.lanes) as lane:
                 code.store(self.lane(lane).address(element), code.load(staging + lane))
         else:
-            pointer = self.address(element)
-            self._masked(self.count, self.lanes, lambda mask: code.store(pointer, stored, mask))
+            self.store(self.address(element), stored, self.count)
 
     def prefetch_streams(self, index: str, *terms: Expr) -> None:
         """In a loop along the index, ask for the arguments' later rows, where these vectors are the whole of a row."""

@@ -108,7 +108,18 @@ class _Turn:
         self.held[target.name] = value = code.let(terms.number(stage.value).spread(terms.lanes))
         for number, (pointer, mask) in enumerate(self._parts(target.name) if target.name in self._outputs else ()):
             part = value.pick(range(number * mask.lanes, (number + 1) * mask.lanes))
-            code.store(pointer, code.let(vector_math.narrow(code, part, pointer.kind)), mask)
+            self._store(pointer, code.let(vector_math.narrow(code, part, pointer.kind)), mask)
+
+    def _store(self, pointer: Pointer, value: Value, mask: Value) -> None:
+        """With AVX2 a masked store is slow, on AMD's cores most of all. One row a segment seldom needs the mask."""
+        code = self.batch.code
+        if value.lanes > code.isa.lanes or code.isa.name == "avx512":
+            code.store(pointer, value, mask)
+            return
+        with code.when(llvm.any_lane(~mask)):
+            code.store(pointer, value, mask)
+        with code.otherwise():
+            code.store(pointer, value)
 
     @property
     def _outputs(self) -> Sequence[str]:

@@ -202,17 +202,20 @@ def _loop_knobs(nest: Nest, target: Target) -> Iterator[Knob]:
         return
     widest = (1, 2, 4, 8, 16, 24) if isa.registers == 32 else (1, 2, 4, 8, 12)
     # A sum down the rows goes through memory once for each part of a row, so it wants rows whole.
-    sums_rows = any(
-        stage.reduction
-        and dims[stage.reduction.index].ragged
-        and vector_index(nest, stage, isa) in stage.target.dims
-        and all(not dims[name].ragged or dims[name].block for name in stage.target.dims if not _scans(stage))
+    widths = [
+        dims[index].size
         for stage in loops
-    )
+        if stage.reduction
+        and dims[stage.reduction.index].ragged
+        and (index := vector_index(nest, stage, isa)) in stage.target.dims
+        and all(not dims[name].ragged or dims[name].block for name in stage.target.dims if not _scans(stage))
+    ]
     passes = [stage for stage in loops if not _merges_blocks(nest, stage)]
     statements = {statement_of(stage.target.name) for stage in nest.stages}
-    whole_rows = sums_rows and len(statements) == 1 and len(passes) <= 2
-    yield Knob("loop_vectors", widest, widest[-1] if whole_rows else 4, "vectors in one turn of a plain loop")
+    vectors = 4
+    if widths and len(statements) == 1 and len(passes) <= 2:
+        vectors = min(reversed(widest), key=lambda count: _turns(widths[-1], count, isa))
+    yield Knob("loop_vectors", widest, vectors, "vectors in one turn of a plain loop")
     yield Knob(
         "loop_rows",
         (1, 4, 16, 64),
@@ -244,6 +247,16 @@ def _loop_knobs(nest: Nest, target: Target) -> Iterator[Knob]:
         # Rows of a whole page share one set of the first-level cache, which on x86 has a way for each page it holds.
         ways = target.l1_bytes / PAGE_BYTES
         yield _sized("sum_rows", (4, 8, 16, 32), ways, "rows that a thin product takes through all their heads at once")
+
+
+def _turns(width: int | None, vectors: int, isa: Isa) -> int:
+    """Along a row. What whole turns leave of it takes a turn for each register."""
+    if width is None:
+        return 0
+    registers = math.ceil(width / isa.lanes)
+    whole = max(min(vectors, width // isa.lanes), 1)
+    turns = width // (whole * isa.lanes)
+    return turns + registers - turns * whole
 
 
 def _row_words(dims: Sequence[Dim]) -> int:

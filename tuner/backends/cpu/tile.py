@@ -73,6 +73,7 @@ def emit_tile(
     for k in edges:                          # the same, for the rows whose condition holds
     """
     kernel, packing, lanes, unroll = tile.kernel, tile.kernel.packing, tile.lanes, tile.unroll
+    code.free_registers()
     left, right = code.pin(rows.first), code.pin(panel.first)
     columns = range(0, tile.width, lanes)
     zeros = [

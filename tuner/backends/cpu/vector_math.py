@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from tuner.backends.codegen.dialect import Dialect, extreme
+from tuner.backends.codegen.dialect import Dialect
 from tuner.backends.codegen.terms import QUOTIENT
 from tuner.backends.codegen.tir import Value, compare, position, select, value_of
 from tuner.backends.cpu import wide_math
@@ -130,7 +130,18 @@ def fold_rows(code: Code, x: Value, width: int, neutral: float, merge: Callable[
     return x
 
 
-larger, smaller = (functools.partial(extreme, select, compare, op) for op in ("max", "min"))
+def larger(a: Value, b: Value) -> Value:
+    return _keeping_nan(a, select(a > b, a, b))
+
+
+def smaller(a: Value, b: Value) -> Value:
+    return _keeping_nan(a, select(a < b, a, b))
+
+
+def _keeping_nan(a: Value, chosen: Value) -> Value:
+    """x86's own `max` and `min` pass on only their second operand's NaN. A word with every bit set is a NaN too."""
+    ones = select(compare("!=", a, a), value_of(-1, "int32"), 0)
+    return (chosen.bits_as("int32") | ones).bits_as("float32")
 
 
 def divide(code: Code, x: Value, y: Value) -> Value:

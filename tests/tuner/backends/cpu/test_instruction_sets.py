@@ -9,21 +9,29 @@ from tuner.backends.cpu.build import compile_plan
 from tuner.backends.cpu.tiling import plan_of
 
 LINEAR = operator("linear", in_features=512, out_features=384)
+NEAREST = operator(
+    "expression",
+    dims={"i": "offsets", "j": "point_offsets", "d": 96},
+    inputs={"x": ["i", "d"], "y": ["j", "d"]},
+    compute=["out[i] = min(j, sum(d, (x[i,d] - y[j,d]) * (x[i,d] - y[j,d])))"],
+)
+"""What follows its tile has many constants, which compete with the sums for registers."""
 
 
 @pytest.mark.parametrize(
-    ("target", "multiply"),
+    ("op", "target", "multiply"),
     [
-        (Target(arch="x86_64", isa="avx512"), r"vfmadd\w+\s.*%(zmm\d+)\n"),
-        (Target(arch="x86_64", isa="avx2"), r"vfmadd\w+\s.*%(ymm\d+)\n"),
+        (LINEAR, Target(arch="x86_64", isa="avx512"), r"vfmadd\w+\s.*%(zmm\d+)\n"),
+        (LINEAR, Target(arch="x86_64", isa="avx2"), r"vfmadd\w+\s.*%(ymm\d+)\n"),
+        (NEAREST, Target(arch="x86_64", isa="avx2"), r"vfmadd\w+\s.*%(ymm\d+)\n"),
     ],
-    ids=["avx512", "avx2"],
+    ids=["avx512", "avx2", "avx2 with a long epilogue"],
 )
-def test_the_inner_loop_is_a_full_tile_of_multiply_adds_with_no_spills(target, multiply):
-    schedule = schedule_for(LINEAR, target)
-    assembly = compile_plan(plan_of(LINEAR, schedule, target)).inspect_source("asm")
+def test_the_inner_loop_is_a_full_tile_of_multiply_adds_with_no_spills(op, target, multiply):
+    schedule = schedule_for(op, target)
+    assembly = compile_plan(plan_of(op, schedule, target)).inspect_source("asm")
     loops = re.findall(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)^\s+j\w+\s+\1$", assembly, re.DOTALL | re.MULTILINE)
-    loop = max((body for _, body in loops), key=lambda body: len(set(re.findall(multiply, body))))
+    loop = max((body for _, body in loops), key=lambda body: len(re.findall(multiply, body)))
     assert len(set(re.findall(multiply, loop))) == schedule["tile_rows"] * schedule["tile_vectors"]
     assert "%rsp" not in loop
 
