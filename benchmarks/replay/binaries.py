@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks.replay.subjects import SUBJECTS, Subject
 from ragtune.errors import RagtuneError
+from ragtune.runtime.target import host_target
 from tuner.backends import get_backend
 from tuner.space import Schedule
 
@@ -17,7 +18,7 @@ from tuner.space import Schedule
 def path_of(folder: Path, subject: Subject, schedule: Schedule) -> Path:
     """Of the bundle, which is an empty file if the compiler refused the schedule."""
     version = get_backend("cpu").generator_version
-    key = [version, subject.operator, subject.target.device_class, subject.threads, dict(schedule)]
+    key = [version, subject.operator, host_target().device_class, subject.threads, dict(schedule)]
     return folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.ragtune"
 
 
@@ -25,22 +26,19 @@ def build_all(folder: Path, deadline: float, names: Collection[str] = SUBJECTS) 
     """Whether every binary is there. `deadline` is by `time.monotonic`."""
     folder.mkdir(parents=True, exist_ok=True)
     for subject in (SUBJECTS[name] for name in names):
-        operator = subject.workload.operator
-        code_key, twins = get_backend("cpu").space(operator, subject.target, subject.threads).code_key, {}
         for schedule in subject.schedules():
             path = path_of(folder, subject, schedule)
-            twin = twins.setdefault(code_key(schedule), path)
             if path.exists():
                 continue
             if time.monotonic() > deadline:
                 return False
-            path.with_suffix(".part").write_bytes(twin.read_bytes() if twin != path else _built(subject, schedule))
+            path.with_suffix(".part").write_bytes(_built(subject, schedule))
             path.with_suffix(".part").replace(path)
     return True
 
 
 def _built(subject: Subject, schedule: Schedule) -> bytes:
     try:
-        return get_backend("cpu").build(subject.workload.operator, schedule, subject.target, subject.threads)
+        return get_backend("cpu").build(subject.workload.operator, schedule, host_target(), subject.threads)
     except RagtuneError:
         return b""

@@ -11,16 +11,16 @@ from tuner.costmodel.ranker import PRIORS, Ranker
 from tuner.costmodel.training import train
 
 
-def held_out_models(recordings: Sequence[Recording]) -> dict[str, Ranker]:
-    examples = [(each.workload.operator_hash, each.examples()) for each in recordings]
-    without = {left: train([each for key, each in examples if key != left]) for left in dict(examples)}
-    return {each.name: without[each.workload.operator_hash] for each in recordings}
+def held_out_models(recordings: Sequence[Recording], training: Sequence[Recording]) -> list[Ranker]:
+    """For each recording, a model that is trained on those of `training` that have another operator."""
+    examples = [(each.workload.operator_hash, each.examples()) for each in training]
+    operators = [each.workload.operator_hash for each in recordings]
+    without = {left: train([each for key, each in examples if key != left]) for left in dict.fromkeys(operators)}
+    return [without[operator] for operator in operators]
 
 
 def write_prior(recordings: Sequence[Recording]) -> None:
-    models = held_out_models(recordings)
-    notes = {
-        "generator_version": min(each.generator_version for each in recordings),
-        "held_out": [asdict(grade(models[each.name], each.examples())) for each in recordings],
-    }
-    (PRIORS / "cpu.json.gz").write_bytes(train([each.examples() for each in recordings], notes=notes).saved)
+    models = held_out_models(recordings, recordings)
+    grades = [asdict(grade(model, each.examples())) for model, each in zip(models, recordings, strict=True)]
+    prior = train([each.examples() for each in recordings], notes={"held_out": grades})
+    (PRIORS / "cpu.json.gz").write_bytes(prior.saved)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from tuner.costmodel.ranker import Ranker
 from tuner.trial import Trial, fastest
 
 CLOSE = 0.03
+_PLOTS_A_ROW = 5
 _STYLES = {
     "transfer": ("model, with transfer", "#0072b2", "-"),
     "cold": ("model, cold", "#009e73", "-"),
@@ -96,9 +98,10 @@ def lines_of(results: Sequence[Result]) -> Iterator[str]:
 def plot(results: Sequence[Result], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 7.2), layout="constrained")
+    rows = math.ceil(len(results) / _PLOTS_A_ROW)
+    figure = Figure(figsize=(11, 2.2 * rows), layout="constrained")
     trials = np.arange(1, runs.TRIALS + 1)
-    for axes, result in zip(figure.subplots(3, 4, sharex=True).flat, results, strict=False):
+    for axes, result in zip(figure.subplots(rows, _PLOTS_A_ROW, sharex=True).flat, results, strict=False):
         for name, (label, colour, dashes) in _STYLES.items():
             low, middle, high = 100 * np.percentile(result.regrets[name][:, : len(trials)], (25, 50, 75), axis=0)
             axes.plot(trials, middle, dashes, color=colour, label=label, drawstyle="steps-post")

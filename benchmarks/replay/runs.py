@@ -47,6 +47,7 @@ def space_of(recording: Recording) -> RecordedSpace:
         whole.knobs,
         lambda schedule: None if schedule in numbers else "it was not recorded",
         code_key=numbers.__getitem__,
+        algorithm=whole.algorithm,
         schedules=tuple(recording.times),
     )
 
@@ -61,10 +62,10 @@ def search(recording: Recording, space: Space, strategy: Strategy, seed: int, tr
     return run_rounds(strategy, space, lambda schedule: recording.outcome(schedule, seed), trials)
 
 
-def model_runs(recording: Recording, ranker: Ranker | None, seeds: int) -> list[list[Trial]]:
+def model_runs(recording: Recording, ranker: Ranker | None, seeds: int, trials: int = TRIALS) -> list[list[Trial]]:
     space = space_of(recording)
     strategy = get_strategy("model", recording.features, ranker=ranker)
-    return [search(recording, space, replace(strategy, seed=seed), seed) for seed in range(seeds)]
+    return [search(recording, space, replace(strategy, seed=seed), seed, trials) for seed in range(seeds)]
 
 
 def stopped(recording: Recording, ranker: Ranker, runs: Sequence[list[Trial]]) -> list[list[Trial]]:

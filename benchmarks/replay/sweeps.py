@@ -25,7 +25,7 @@ from measure.timing import Effort, time_in_turns
 from tuner.backends import get_backend
 from tuner.ops import program_of
 
-SWEEPS = (*[500] * 2, *[200] * 2, *[80] * 4, *[30] * 10, *[12] * 12)
+SWEEPS = (*[200] * 2, *[100] * 2, *[40] * 4, *[16] * 8)
 """How many of the fastest so far each one takes."""
 _GROUP = 8
 _VISIT = Effort(seconds=0.08, fewest_passes=3)
