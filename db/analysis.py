@@ -32,6 +32,12 @@ def schedules(session: Session, trial_ids: Collection[int]) -> list[tuple[Json, 
     return [(schedule, relative) for schedule, relative in rows if relative]
 
 
+def default_schedule(session: Session, task: Task) -> Json | None:
+    """That of its first trial whose time is the control's own."""
+    query = select(Trial.schedule).where(Trial.job_id == task.job_id, Trial.task_id == task.id, Trial.relative == 1)
+    return session.scalars(query.order_by(Trial.id).limit(1)).first()
+
+
 def timings(session: Session, device_ids: Collection[int]) -> Sequence[str]:
     return session.scalars(select(Device.timing).where(Device.id.in_(device_ids)).distinct()).all()
 

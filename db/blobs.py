@@ -17,9 +17,18 @@ class MissingBlob(RagtuneError):
 
 
 def put(session: Session, data: bytes) -> str:
+    """It is held, as by `hold`."""
     digest = hashlib.sha256(data).hexdigest()
-    insert_if_absent(session, Blob, digest=digest, size=len(data), data=data)
+    is_held = False
+    while not is_held:  # A prune may take the row that the insert found.
+        is_held = insert_if_absent(session, Blob, digest=digest, size=len(data), data=data) or hold(session, digest)
     return digest
+
+
+def hold(session: Session, digest: str) -> bool:
+    """Whether it is here. If so, no prune takes it before this transaction ends, and a new row may name it."""
+    query = select(Blob.size).where(Blob.digest == digest).with_for_update(read=True, key_share=True)
+    return session.scalar(query) is not None
 
 
 def get(session: Session, digest: str | None) -> bytes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ AWAY = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError)
 """The database is down or overloaded, or chose this transaction to end a deadlock. Trying again may work."""
 
 _BUSY_MILLISECONDS = 30_000
+_KEYS_AT_ONCE = 2000
 _POSTGRESQL_OPTIONS = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "20000"}
 _ADVICE = {
     ("SQLITE_FULL", "53100"): "the database's disk is full: free some space",
@@ -83,6 +84,11 @@ def advice_on(error: Exception) -> str | None:
     cause = getattr(error, "orig", None)
     code = getattr(cause, "sqlite_errorname", None) or getattr(cause, "sqlstate", None) or ""
     return next((advice for codes, advice in _ADVICE.items() if code.startswith(codes)), None)
+
+
+def in_parts(keys: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    """For `IN`, since a statement takes only so many parameters."""
+    return (keys[start : start + _KEYS_AT_ONCE] for start in range(0, len(keys), _KEYS_AT_ONCE))
 
 
 def insert_if_absent(session: Session, table: type[Base], **values: Any) -> bool:

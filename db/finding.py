@@ -50,11 +50,18 @@ def workloads(
     labels: LabelFilter = (),
     before: Workload | None = None,
     offset: int = 0,
+    kernels: bool = True,
 ) -> Sequence[Workload]:
-    """Newest first. With `labels`, those of which one job has them all."""
+    """Newest first. With `labels`, those of which one job has them all.
+
+    Without `kernels`, those that have only been tuned as part of a model are left out.
+    """
     query = select(Workload).order_by(Workload.created_at.desc(), Workload.hash.desc())
     if before:
         query = query.where(tuple_(Workload.created_at, Workload.hash) < (before.created_at, before.hash))
+    if not kernels:
+        has_job = select(Job.id).where(Job.workload_hash == Workload.hash).exists()
+        query = query.where(has_job | ~select(Task.id).where(Task.workload_hash == Workload.hash).exists())
     if kind:
         query = query.where(Workload.kind == kind)
     if labels:

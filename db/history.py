@@ -1,16 +1,17 @@
-"""Queries for export, import and pruning."""
+"""Queries for export and import."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import Column, ColumnElement, Row, delete, exists, func, select, update
+from sqlalchemy import Row, func, select
 from sqlalchemy.orm import Session
 
+from db.engine import in_parts
 from db.jobs import LIVE
-from db.models import Base, Best, Blob, Build, ControlTiming, Device, Event, Job, Round, Task, Trial, Workload
+from db.models import Best, Device, Job, Task, Trial, Workload
 
 _AT_ONCE = 2000
 
@@ -71,7 +72,7 @@ def results_of(session: Session, job: Job) -> dict[int, str | None]:
     bests = select(Best.trial_id, Best.baseline_trial_id).where(Best.workload_hash.in_(hashes))
     named = {trial_id for pair in session.execute(tasks.union(bests)) for trial_id in pair}
     query = select(Trial.id, Trial.job_id, Trial.bundle_digest)
-    rows = (row for part in _in_parts(list(named)) for row in session.execute(query.where(Trial.id.in_(part))))
+    rows = (row for part in in_parts(list(named)) for row in session.execute(query.where(Trial.id.in_(part))))
     return {trial_id: digest for trial_id, job_id, digest in rows if job_id == job.id}
 
 
@@ -83,82 +84,3 @@ def trials_like(session: Session, task: Task, role: str, number: int | None) -> 
 def trial_keys(session: Session, job_id: str) -> Counter[TrialKey]:
     rows = session.execute(select(Trial.role, Trial.number, Trial.finished_at).where(Trial.job_id == job_id))
     return Counter((role, number, finished_at) for role, number, finished_at in rows)
-
-
-def ended_before(session: Session, moment: float) -> Sequence[str]:
-    return session.scalars(select(Job.id).where(~LIVE, Job.finished_at < moment).order_by(Job.number)).all()
-
-
-def is_being_tuned(session: Session, operator_hashes: Collection[str]) -> bool:
-    alike = Workload.operator_hash.in_(operator_hashes)
-    query = select(Job.number).where(LIVE, Job.workload.has(alike) | Job.tasks.any(Task.workload.has(alike)))
-    return session.scalar(query.limit(1)) is not None
-
-
-def any_round_is_leased(session: Session) -> bool:
-    return session.scalar(select(Round.id).where(Round.state == "leased").limit(1)) is not None
-
-
-def binaries_by_trial(session: Session, job: Job) -> dict[int, str | None]:
-    return _pairs(session.execute(select(Trial.id, Trial.bundle_digest).where(Trial.job_id == job.id)))
-
-
-def drop_trials(session: Session, job: Job, trial_ids: Sequence[int], only_binaries: bool) -> None:
-    change = update(Trial).values(bundle_digest=None) if only_binaries else delete(Trial)
-    for part in _in_parts(trial_ids):
-        session.connection().execute(change.where(Trial.id.in_(part)))
-    if not only_binaries:
-        session.execute(delete(Event).where(Event.job_id == job.id, Event.kind == "trial"))
-        session.execute(delete(Round).where(Round.task_id.in_([task.id for task in job.tasks]), ~Round.trials.any()))
-
-
-def references(session: Session, digests: Sequence[str]) -> tuple[Counter[str], dict[str, int]]:
-    """How many rows name each binary, and its size."""
-    counts: Counter[str] = Counter()
-    sizes: dict[str, int] = {}
-    for part in _in_parts(digests):
-        for column in _referring_columns():
-            counts.update(session.scalars(select(column).where(column.in_(part))))
-        sizes |= _pairs(session.execute(select(Blob.digest, Blob.size).where(Blob.digest.in_(part))))
-    return counts, sizes
-
-
-def unused_binaries(session: Session, before: float) -> dict[str, int]:
-    return _pairs(session.execute(select(Blob.digest, Blob.size).where(Blob.created_at < before, *_unused())))
-
-
-def drop_unused_binaries(session: Session, digests: Sequence[str]) -> dict[str, int]:
-    """Return the sizes of those that nothing named."""
-    dropped: dict[str, int] = {}
-    for part in _in_parts(digests):
-        statement = delete(Blob).where(Blob.digest.in_(part), *_unused()).returning(Blob.digest, Blob.size)
-        dropped |= (gone := _pairs(session.connection().execute(statement)))
-        session.connection().execute(delete(Build).where(Build.digest.in_(gone)))
-    return dropped
-
-
-def drop_control_timings(session: Session, before: float) -> None:
-    """A board's first timings stay, since its drift is measured from them."""
-    session.execute(delete(ControlTiming).where(ControlTiming.created_at < before, ControlTiming.drift.is_not(None)))
-
-
-def _referring_columns() -> list[Column[str]]:
-    keys = (key for table in Base.metadata.tables.values() for key in table.foreign_keys)
-    return [key.parent for key in keys if key.column.table is Blob.__table__]
-
-
-def _unused() -> list[ColumnElement[bool]]:
-    return [
-        ~exists().where(column == Blob.digest)
-        if column.index
-        else Blob.digest.not_in(select(column).where(column.is_not(None)))
-        for column in _referring_columns()
-    ]
-
-
-def _in_parts(keys: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    return (keys[start : start + _AT_ONCE] for start in range(0, len(keys), _AT_ONCE))
-
-
-def _pairs(rows: Iterable[Any]) -> dict[Any, Any]:
-    return {row[0]: row[1] for row in rows}

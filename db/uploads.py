@@ -13,6 +13,11 @@ from db.jobs import LIVE
 from db.models import Blob, Job, Piece, Task, Upload, Workload
 
 
+def hold(session: Session, digest: str) -> None:
+    """If the upload is here, no prune takes it before this transaction ends."""
+    session.execute(select(Upload.digest).where(Upload.digest == digest).with_for_update(read=True, key_share=True))
+
+
 def add_graphs(session: Session, digest: str, graphs: dict[str, Any], pieces: Collection[str]) -> None:
     """Of two for one variant, the first stays, unless the second has a later tokenizer."""
     upload = session.get_one(Upload, digest, with_for_update={"key_share": True}, populate_existing=True)
@@ -53,6 +58,13 @@ def unused(session: Session, before: float) -> Sequence[str]:
     used = set(session.scalars(select(named).join(Job).where(named.is_not(None), LIVE | has_a_result)))
     old = session.scalars(select(Upload.digest).where(Upload.created_at < before))
     return [digest for digest in old if digest not in used]
+
+
+def lock_unused(session: Session, digests: Collection[str], before: float) -> Sequence[str]:
+    """Those of `digests` that no writer holds, and that are still unused once they are locked."""
+    free = select(Upload.digest).where(Upload.digest.in_(digests)).with_for_update(skip_locked=True)
+    locked = set(session.scalars(free))
+    return [digest for digest in unused(session, before) if digest in locked]
 
 
 def pieces_of(session: Session, digests: Collection[str]) -> Sequence[str]:

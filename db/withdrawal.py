@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from sqlalchemy import ColumnElement, exists, func, or_, select, update
 from sqlalchemy.orm import Session, aliased
 
+from db import bests
 from db.engine import insert_if_absent
 from db.models import Best, Build, Task, Trial
 
@@ -53,6 +54,7 @@ def mark(session: Session, device_id: int, task: Task) -> int:
 
 
 def mark_where(session: Session, tainted: ColumnElement[bool], task: Task) -> int:
+    bests.lock(session, task.workload_hash)  # Else a pin that is being stored would be missed.
     statement = update(Trial).where(Trial.task_id == task.id, tainted).values(withdrawn=True)
     count = len(session.scalars(statement.returning(Trial.id)).all())
     gone = select(Trial.id).where(Trial.task_id == task.id, Trial.withdrawn)

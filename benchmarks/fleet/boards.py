@@ -42,13 +42,8 @@ def measure(boards: int, jobs: int, strategy: str, trial_seconds: float, warm_up
         _load_what_boards_need(fleet.redis.url)
         logs, processes = [fleet.folder / f"board-{number}" for number in range(boards)], []
         for log in logs:
-            arguments = (
-                api.url,
-                client.create_token(log.name, "device").token,
-                log.name,
-                trial_seconds,
-                log,
-            )
+            token = client.create_token(log.name, "device").token
+            arguments = (api.url, token, log.name, trial_seconds, log)
             processes.append(multiprocessing.get_context("fork").Process(target=replay.run_board, args=arguments))
             processes[-1].start()
             fleet.cleanup.callback(processes[-1].join)

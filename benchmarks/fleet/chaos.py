@@ -1,12 +1,14 @@
 """Faults in the middle of real jobs: `python -m benchmarks.fleet.chaos --faults 100`.
 
 Two API processes, two search processes and two workers that compile and time real kernels run on PostgreSQL and
-Redis. Two jobs are kept going. After each fault the fleet must finish more trials, and at the end `audit` must hold.
+Redis. Two jobs are kept going, of four operators and a model in turn. After each fault the fleet must finish more
+trials, and at the end `audit` must hold.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import random
 import signal
@@ -17,16 +19,16 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 import ragtune
+from benchmarks.fleet import chaos_clients, chaos_jobs
+from benchmarks.fleet.chaos_jobs import require
 from benchmarks.fleet.cluster import Cluster, Process, cluster
 from benchmarks.fleet.relay import Relay
 from benchmarks.fleet.servers import wait_for
+from ragtune.records import Record
 from wire import broker
 
 LEASE_SECONDS = 4
-TRIALS = 17
 _JOBS_AT_ONCE = 2
 
 
@@ -49,9 +51,9 @@ class Chaos:
         for api in self._apis:
             api.wait()
         with ragtune.Client(self._apis[0].url) as first:
-            self._client = fleet.cleanup.enter_context(
-                ragtune.Client(first.url, first.create_token("chaos", "admin").token)
-            )
+            token = first.create_token("chaos", "admin").token
+        self._clients = [fleet.cleanup.enter_context(ragtune.Client(api.url, token)) for api in self._apis]
+        self._client = self._clients[0]
         self._boards: list[Board] = []
         for name, api, (to_api, to_redis) in zip(("one", "two"), self._apis, relays, strict=True):
             to_api.to_port, to_redis.to_port = api.port, fleet.redis.port
@@ -59,7 +61,10 @@ class Chaos:
                 f"http://127.0.0.1:{to_api.port}", self._client.create_token(name, "device").token, name
             )
             self._boards.append(Board(name, worker, (to_api, to_redis)))
+        self._model = chaos_jobs.upload_model(self._client)
         self.jobs: list[ragtune.Job] = []
+        self._pins: dict[str, tuple[ragtune.Job, Record]] = {}
+        """By a job's id, the job and its trial that is pinned."""
         self._caught = 0
         """The round that the last board to be stopped held."""
         self._seen: dict[int, float | None] = {}
@@ -133,39 +138,59 @@ class Chaos:
         relay.lose_answer_to = b'"measurement":{'
         self._wait(lambda: relay.lose_answer_to is None, "a report to repeat")
 
+    def stop_reading(self) -> None:
+        ended, at = self._find_job(lambda job: job.ended, "a job to end"), self._random.randrange(len(self._apis))
+        with chaos_clients.not_reading(self._clients[at], self._apis[at].port, self.jobs[-1], ended):
+            self._see_progress()
+            require(self._clients[at].history(job=ended), "an export is empty")
+            held = "SELECT 1 FROM pg_stat_activity WHERE state = 'idle in transaction' AND xact_start < '{}'"
+            ((moment,),) = self._sql("SELECT now()")
+            wait_for(lambda: not self._sql(held.format(moment)), "transactions to end while clients stall", 30)
+
+    def pin_against_promote(self) -> None:
+        """In a job that is about to end, if there is one."""
+        job = self._find_job(lambda job: job.id not in self._pins and job.trials_done == job.budget.trials, "a search")
+        self._pins[job.id] = job, chaos_clients.pin_against_promote(self._clients, job)
+
+    def prune_against_import(self) -> None:
+        if not self._pins:
+            self.pin_against_promote()
+        job = self._find_job(lambda job: job.id in self._pins and job.ended, "a pinned job to end")
+        chaos_clients.prune_against_import(self._clients, *self._pins[job.id], self._fleet.folder)
+
+    def submit_twice(self) -> None:
+        requests = [functools.partial(chaos_jobs.submit, one, len(self.jobs), self._model) for one in 2 * self._clients]
+        jobs = chaos_clients.at_once(requests)
+        require(len({job.id for job in jobs}) == 1, f"one idempotency key gave {jobs}")
+        self.jobs.append(jobs[0])
+
     def audit(self) -> int:
-        """Every job finishes, no accepted result is lost, and no trial counts twice. Returns the results checked."""
+        """Every job finishes, every pin holds, and no accepted result is lost. Returns the results checked."""
+        while len(self.jobs) < chaos_jobs.KINDS:
+            self._submit()
         for job in self.jobs:
-            trials = job.wait(600).trials()
-            _require(job.state == "succeeded" and job.trials_done == TRIALS, f"job {job.id} ended as {job}")
-            _require([trial.number for trial in trials] == list(range(1, TRIALS + 1)), f"{job.id} miscounts trials")
-            _require(len({str(trial.schedule) for trial in trials}) == TRIALS, f"{job.id} tried a schedule twice")
-            _require(all(trial.status == "ok" for trial in trials), f"a fault failed a trial of {job.id}: {trials}")
-            told = [event.data.id for event in job.events() if event.event == "trial"]
-            _require(told == [trial.id for trial in trials], f"the events of {job.id} differ from its trials")
-            self._check_bundle(job)
+            chaos_jobs.audit(job, self._fleet.folder)
+        for job, trial in self._pins.values():
+            chaos_clients.check_pin(self._client, job, job.workload_hash, trial, self._fleet.folder)
         stored = dict(self._sql("SELECT id, seconds FROM trials"))
         records = [record for board in self._boards for record in board.process.records()]
         accepted = [(record["trial"], record["seconds"]) for record in records if "trial" in record]
-        _require(len(accepted) >= len(self.jobs), "the workers logged no accepted results")
+        require(len(accepted) >= len(self.jobs), "the workers logged no accepted results")
         for trial_id, seconds in [*accepted, *self._seen.items()]:
-            _require(stored.get(trial_id) == seconds, f"trial {trial_id} was {seconds}, and is {stored.get(trial_id)}")
+            require(stored.get(trial_id) == seconds, f"trial {trial_id} was {seconds}, and is {stored.get(trial_id)}")
         return len(accepted)
 
-    def _check_bundle(self, job: ragtune.Job) -> None:
-        kernel = ragtune.load(job.download(self._fleet.folder / "result.ragtune"))
-        rng, operator = np.random.default_rng(0), job.operator
-        x, weight = (
-            rng.standard_normal((rows, operator.in_features), np.float32) for rows in (9, operator.out_features)
-        )
-        np.testing.assert_allclose(kernel(x=x, weight=weight, offsets=[0, 2, 9]), x @ weight.T, atol=1e-4)
-
     def _submit(self) -> None:
-        number = len(self.jobs)
-        operator = {"kind": "linear", "in_features": 24 + number, "out_features": 72}
-        workload = {"operator": operator, "shapes": {"batch_size": 4, "lengths": [0, 3, 17, 30]}}
-        strategy = ("model", "random")[number % 2]
-        self.jobs.append(self._client.submit(workload, TRIALS, strategy=strategy, idempotency_key=str(number)))
+        self.jobs.append(chaos_jobs.submit(self._client, len(self.jobs), self._model))
+
+    def _find_job(self, fits: Callable[[ragtune.Job], object], what: str) -> ragtune.Job:
+        """The newest job of an operator that fits."""
+
+        def found() -> list[ragtune.Job]:
+            return [job for job in self.jobs if not chaos_jobs.is_model(job) and fits(job)]
+
+        self._wait(found, what)
+        return found()[-1]
 
     def _wait(self, condition: Callable[[], object], what: str) -> None:
         """Meanwhile keep jobs going, and note what the API says of their trials."""
@@ -226,16 +251,15 @@ FAULTS = (
     "freeze_worker",
     "deliver_twice",
     "cut_network",
+    "stop_reading",
+    "pin_against_promote",
+    "prune_against_import",
+    "submit_twice",
 )
 
 
 def _on(board: Board) -> str:
     return f"JOIN devices ON devices.id = device_id WHERE devices.name = '{board.name}'"
-
-
-def _require(holds: bool, otherwise: str) -> None:
-    if not holds:
-        raise AssertionError(otherwise)
 
 
 @contextmanager

@@ -59,7 +59,8 @@ def fill(session: Session, trials: int, jobs: int) -> tuple[list[str], list[str]
         rows[Job].append({"id": job_id, "request_digest": "", "workload_hash": workload.hash, **request, **progress})
         if is_done:
             place = {"workload_hash": workload.hash, "device_class": TARGET.device_class, "threads": 1}
-            place["generator_version"], best = backend.generator_version, firsts[number] + 1
+            place["generator_version"] = backend.generator_version
+            best = firsts[number] + 1
             ids = {"id": number + 1, "job_id": job_id, "best_trial_id": best, "baseline_trial_id": best}
             rows[Task].append({**place, **ids, **progress, "target": target})
             kind = {"device_class": TARGET.device_class, "kind": "search", "stage": "measure", "state": "done"}

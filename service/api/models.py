@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from starlette.requests import ClientDisconnect
 
 from db import uploads
 from ragtune.calibration import parse_samples
@@ -57,12 +56,9 @@ async def upload_model(
 async def _receive(request: Request, path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("wb") as file:
-        try:
-            async for chunk in request.stream():
-                digest.update(chunk)
-                file.write(chunk)
-        except ClientDisconnect:
-            raise InputError("the upload was cut off") from None
+        async for chunk in request.stream():
+            digest.update(chunk)
+            file.write(chunk)
         if not file.tell():
             raise InputError("the body is empty: send an ONNX file, or a zip of the model's folder")
     return digest.hexdigest()

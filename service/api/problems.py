@@ -13,6 +13,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from db.blobs import MissingBlob
 from db.engine import AWAY, advice_on
@@ -50,7 +51,7 @@ def database_away(error: Exception) -> Response:
 
 
 def install(app: FastAPI) -> None:
-    for kind in (InputError, MissingBlob, RequestValidationError, HTTPException, *AWAY, Exception):
+    for kind in (InputError, MissingBlob, RequestValidationError, HTTPException, ClientDisconnect, *AWAY, Exception):
         app.add_exception_handler(kind, _answer)
 
 
@@ -73,6 +74,8 @@ async def _answer(_: Request, error: Exception) -> Response:
             return problem(422, explain([{**found, "loc": found["loc"][1:]} for found in error.errors()]))
         case HTTPException():
             return problem(error.status_code, error.detail, error.headers)
+        case ClientDisconnect():
+            return problem(400, "the body was cut off")
         case _ if isinstance(error, AWAY):
             return database_away(error)
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):

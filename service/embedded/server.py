@@ -14,7 +14,8 @@ import uvicorn
 from fastapi import FastAPI
 
 from ragtune.errors import InputError, RagtuneError
-from ragtune.network import Tls
+from ragtune.network import Tls, drop_stalled_clients
+from service.api import spooling
 
 
 @contextmanager
@@ -36,6 +37,7 @@ def serving(app: FastAPI, listener: socket.socket, tls: Tls | None = None, lifes
         config.load()
     except (ssl.SSLError, OSError) as error:
         raise InputError(f"--tls-cert and --tls-key must be a PEM certificate and its key: {error}") from None
+    drop_stalled_clients(listener, spooling.STALL_SECONDS)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="api", daemon=True)
     thread.start()

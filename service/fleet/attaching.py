@@ -48,7 +48,7 @@ def attach(service: Service, fields: Mapping[str, Any], token_id: int | None) ->
 
 def _admit(service: Service, fields: Mapping[str, Any]) -> Registration:
     # The version comes first, since another release's other fields may differ.
-    advice = f"install the same release on it, with `pip install ragtune=={VERSION}`"
+    advice = f"install ragtune {VERSION} on it, from the same checkout, wheel or URL as the service's"
     if fields.get("version") != VERSION:
         raise InputError(f"this board has ragtune {fields.get('version')!s:.40} and the service {VERSION}: {advice}")
     try:

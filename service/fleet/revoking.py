@@ -73,7 +73,8 @@ def _withdraw_models(service: Service) -> int:
     for task_id in task_ids:
         with service.write() as session:
             task = jobs.lock_task(session, task_id)
-            count += (marked := models.mark(session, task))
+            marked = models.mark(session, task)
+            count += marked
             if marked and not task.ended:
                 _reopen(session, task)
     return count

@@ -41,7 +41,12 @@ def _copy(row: object, record: type[BaseModel], **given: Any) -> dict[str, Any]:
     """The record's fields: those given, and the rest from the row's columns of the same names. Nulls are left out."""
     fields = {}
     for name, field in record.model_fields.items():
-        value = given[name] if name in given else field.default if name == "type" else getattr(row, name)
+        if name in given:
+            value = given[name]
+        elif name == "type":
+            value = field.default
+        else:
+            value = getattr(row, name)
         if value is not None and not (isinstance(value, float) and not math.isfinite(value)):
             fields[name] = value
     return fields

@@ -16,7 +16,7 @@ from db.models import Best, Device, Job, Round, Task, Trial, Workload
 from ragtune import files
 from service.context import Service
 from service.history.reading import Export, WholeJob, read
-from service.history.records import BestRecord, DeviceRecord
+from service.history.records import BestRecord, DeviceRecord, TrialRecord
 from service.jobs.spaces import trial_of
 from tuner.trial import Measurement
 
@@ -41,22 +41,24 @@ class Imported(BaseModel):
 def import_history(service: Service, data: bytes, name: str, actor: str) -> Imported:
     """A faulty file adds nothing. Jobs are stored one at a time, and an import that is cut short can be repeated."""
     text, added = files.decode(files.unpacked(data, name), name), Imported()
-    for _ in read(text, name):
+    new_jobs: set[str] = set()
+    for _ in read(text, name):  # The whole file is checked before any of it is stored.
         pass
     for export, job in read(text, name):
         if job:
             with service.write() as session:
-                _Importer(session, export, added).add_job(job)
+                _Importer(session, export, added, new_jobs).add_job(job)
             continue
         for lineage in export.lineages():
             with service.write() as session:
-                _Importer(session, export, added).add_bests(lineage, actor)
+                _Importer(session, export, added, new_jobs).add_bests(lineage, actor)
     return added
 
 
 class _Importer:
-    def __init__(self, session: Session, export: Export, added: Imported) -> None:
-        self._session, self._export, self._added = session, export, added
+    def __init__(self, session: Session, export: Export, added: Imported, new_jobs: set[str]) -> None:
+        """`new_jobs` are the ids of those that this import has added so far."""
+        self._session, self._export, self._added, self._new_jobs = session, export, added, new_jobs
 
     def add_job(self, whole: WholeJob) -> None:
         session, record = self._session, whole.record
@@ -77,11 +79,15 @@ class _Importer:
             fields |= task.part.model_dump() if task.part else {"workload_hash": job.workload_hash}
             job.tasks.append(Task(device_class=task.target.device_class, **fields))
         session.flush()
-        self._add_trials(job, whole)
+        self._add_trials(job, whole.trials)
+        # A result may be another job's trial, which a prune could take.
+        for stored_workload in history.workloads_of(job):
+            bests.lock(session, stored_workload.hash)
         for stored, task in zip(job.tasks, record.tasks, strict=True):
             stored.best_trial = self._find(task.best_trial_id)
             stored.baseline_trial = self._find(task.baseline_trial_id)
         events.add_change(session, job)
+        self._new_jobs.add(job.id)
         self._added.jobs += 1
         self._added.trials += len(whole.trials)
 
@@ -123,23 +129,23 @@ class _Importer:
             bests.append(session, latest, baseline.id, "import", actor=actor)
             self._added.bests += 1
 
-    def _add_trials(self, job: Job, whole: WholeJob) -> None:
+    def _add_trials(self, job: Job, trials: Sequence[TrialRecord]) -> None:
         closed = {"kind": "search", "stage": "measure", "state": "done", "finished_at": job.finished_at}
         rounds = [Round(task_id=task.id, device_class=task.device_class, **closed) for task in job.tasks]
         self._session.add_all(rounds)
         self._session.flush()
-        names = dict.fromkeys(trial.device for trial in whole.trials)
+        names = dict.fromkeys(trial.device for trial in trials)
         boards = {name: self._board_id(self._export.devices[name]) for name in names if name}
-        for digest in {trial.bundle_digest for trial in whole.trials}:
+        for digest in {trial.bundle_digest for trial in trials}:
             self._put_binary(digest)
-        for digest in sorted({one.bundle_digest for one in whole.trials if one.bundle_digest and not one.withdrawn}):
+        for digest in sorted({one.bundle_digest for one in trials if one.bundle_digest and not one.withdrawn}):
             withdrawal.note_build(self._session, digest, withdrawal.IMPORTED)
-        for start in range(0, len(whole.trials), _AT_ONCE):
+        for start in range(0, len(trials), _AT_ONCE):
             rows = [
                 trial.model_dump(exclude={"type", "id", "task", "device"})
                 | {"task_id": rounds[trial.task].task_id, "round_id": rounds[trial.task].id}
                 | {"device_id": boards.get(trial.device or "")}
-                for trial in whole.trials[start : start + _AT_ONCE]
+                for trial in trials[start : start + _AT_ONCE]
             ]
             self._session.connection().execute(insert(Trial), rows)
 
@@ -156,16 +162,23 @@ class _Importer:
         return board.id
 
     def _put_binary(self, digest: str | None) -> None:
-        if digest and not blobs.has(self._session, digest):
+        if digest and not blobs.hold(self._session, digest):
             blobs.put(self._session, self._export.binaries[digest])
             self._added.binaries += 1
 
     def _find(self, trial_id: int | None) -> Trial | None:
-        """The stored trial that one in the file stands for, with its binary. None if it was pruned here."""
+        """The stored trial that one in the file stands for, with its binary. None if it was pruned earlier."""
         record = None if trial_id is None else self._export.built[trial_id]
         job = record and jobs.get(self._session, record.job_id)
         if not record or not job or record.task >= len(job.tasks):
             return None
+        if (trial := self._stored(job, record)) is None and job.id in self._new_jobs:
+            # A prune came between the job and the rows that make this trial one to keep.
+            self._add_trials(job, [record])
+            trial = self._stored(job, record)
+        return trial
+
+    def _stored(self, job: Job, record: TrialRecord) -> Trial | None:
         for trial in history.trials_like(self._session, job.tasks[record.task], record.role, record.number):
             if all(getattr(trial, name) == getattr(record, name) for name in ("schedule", "status", "finished_at")):
                 if trial.bundle_digest in (None, record.bundle_digest):

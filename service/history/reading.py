@@ -69,7 +69,7 @@ class Export:
         if job is None:
             return None
         for at, task in enumerate(job.record.tasks):
-            get_backend(task.target.backend)
+            get_backend(task.target.backend)  # It refuses one that this release lacks.
             if task.control_digest:
                 self._check_binary(task.control_digest, job.by_task[at])
             for trial_id, is_baseline in ((task.best_trial_id, False), (task.baseline_trial_id, True)):
@@ -103,7 +103,8 @@ class Export:
             case TrialRecord():
                 self._add_trial(record)
             case BestRecord():
-                if self.place_of(record.trial_id, False) != self.place_of(record.baseline_trial_id, True):
+                place = self.place_of(record.trial_id, is_baseline=False)
+                if place != self.place_of(record.baseline_trial_id, is_baseline=True):
                     raise InputError("the best and its baseline are of different workloads or devices")
                 self.bests.append(record)
             case EndRecord() if record.records != self._count:
@@ -142,7 +143,7 @@ class Export:
         if trial.id in self._trial_ids:
             raise InputError(f"trial {trial.id} is given twice")
         is_timed = trial.status == "ok" and trial.role not in ("baseline", "plan")
-        if {trial.seconds is not None, trial.relative is not None} != {is_timed}:
+        if (trial.seconds is not None) != is_timed or (trial.relative is not None) != is_timed:
             raise InputError("a trial has seconds and relative if it is ok and no baseline, and otherwise neither")
         if trial.device:
             _named(self.devices, trial.device, "device")
@@ -183,7 +184,8 @@ def read(text: str, name: str) -> Iterator[tuple[Export, WholeJob | None]]:
                     yield export, None
                     export = None
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{name}, line {text.count(chr(10), 0, at) + 1}: {_cause(error)}") from None
+            line = text.count("\n", 0, at) + 1
+            raise InputError(f"{name}, line {line}: {_cause(error)}") from None
         at = _skip(text, end)
     if export:
         raise InputError(f"{name} is cut off, since it lacks the end record: export or copy it again")
@@ -192,8 +194,8 @@ def read(text: str, name: str) -> Iterator[tuple[Export, WholeJob | None]]:
 def _begin(header: Any) -> Export:
     if not isinstance(header, dict) or header.get("format") != records.FORMAT:
         raise InputError("this is not the header that an export in JSON lines starts with")
-    if header.get("version") not in range(1, records.VERSION + 1):
-        found = header.get("version")
+    found = header.get("version")
+    if found not in range(1, records.VERSION + 1):
         raise InputError(
             f"the format's version is {found!r}, and this release reads up to {records.VERSION}: upgrade ragtune"
         )

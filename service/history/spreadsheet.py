@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -17,6 +18,7 @@ from service.views import moment
 _COLUMNS = (
     *("job_id", "trial_id", "number", "workload_hash", "kind", "device_class", "threads", "device", "timing"),
     *("status", "seconds", "speedup", "predicted_speedup", "noise", "error", "withdrawn", "finished_at", "detail"),
+    "labels",
 )
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
@@ -31,6 +33,8 @@ def lines(session: Session, job_ids: Sequence[str]) -> Iterator[str]:
     yield _row([*_COLUMNS, *(f"knob.{name}" for name in knobs)])
     for job in filter(None, (jobs.get(session, job_id) for job_id in job_ids)):
         tasks = {task.id: task for task in job.tasks}
+        # One column holds them all: with a column for each key, the file would grow as jobs times jobs.
+        labels = json.dumps(job.labels, ensure_ascii=False, sort_keys=True) if job.labels else None
         for trial in history.finished_trials(session, job.id):
             if trial.number is None:
                 continue
@@ -41,6 +45,7 @@ def lines(session: Session, job_ids: Sequence[str]) -> Iterator[str]:
                 [
                     *(job.id, trial.id, trial.number, *place, board and board.name, board and board.timing),
                     *(trial.status, *times, trial.withdrawn, finished and finished.isoformat(), trial.detail),
+                    labels,
                     *(trial.schedule.get(name) for name in knobs),
                 ]
             )

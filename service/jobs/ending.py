@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from db import bests, events, rounds
 from db.clock import now
-from db.models import Job, Task, Trial
+from db.models import Job, Round, Task, Trial
 from service.jobs.spaces import trial_of
 from service.policies import task_policy
 from tuner.space import Schedule
@@ -22,9 +22,11 @@ def set_state(session: Session, job: Job, state: str) -> None:
     events.add_change(session, job)
 
 
-def conclude(session: Session, task: Task, finals: Sequence[Trial]) -> None:
+def conclude(session: Session, final: Round) -> None:
     """End a task from its final round, in which its finalists met the default and the stored best."""
+    task, finals = final.task, final.trials
     default = next(trial for trial in finals if trial.bundle_digest == task.control_digest)
+    bests.lock(session, task.workload_hash)
     incumbent = bests.incumbent(session, task)
     stored = Schedule(incumbent.trial.schedule) if incumbent else None
     rivals = {Schedule(trial.schedule) for trial in finals if trial.role == "rival"}
@@ -35,8 +37,16 @@ def conclude(session: Session, task: Task, finals: Sequence[Trial]) -> None:
         return
     by_schedule = {Schedule(trial.schedule): trial for trial in finals}
     served, result = chosen
-    # A model's plan that is only timed has other weights than the stored best's, and so did not meet it.
-    if stored is None or stored in by_schedule or task.job.schedule is None or task.plan is None:
+    if incumbent is None or stored in by_schedule:
+        is_served = True
+    elif incumbent.created_at >= final.queued_at:
+        # It was stored too late to be in this round, so their ratios to the default decide.
+        faster = _winner([by_schedule[served], incumbent.trial], Schedule(incumbent.trial.schedule))
+        is_served = faster is by_schedule[served]
+    else:
+        # A model's plan that is only timed has other weights than the stored best's, and so did not meet it.
+        is_served = task.job.schedule is None or task.plan is None
+    if is_served:
         bests.add(session, task, by_schedule[served], "final")
     task.best_trial = by_schedule[result]
     _end_task(session, task, "succeeded")
@@ -102,6 +112,8 @@ def _stop(session: Session, task: Task, state: str, keep: bool) -> None:
     task.state, task.step_due_at = state, None
     if state == "succeeded" or task.best_trial is None or task.baseline_trial_id is None:
         return
+    if keep:
+        bests.lock(session, task.workload_hash)
     incumbent = bests.incumbent(session, task)
     held = incumbent.trial if incumbent else task.best_trial
     chosen = _winner([task.best_trial, held], Schedule(held.schedule))

@@ -94,7 +94,7 @@ def hand_back(session: Session, round_: Round, wake: bool = True) -> None:
         return
     round_.state, round_.finished_at = "done", now(session)
     if round_.kind == "final":
-        ending.conclude(session, round_.task, round_.trials)
+        ending.conclude(session, round_)
         return
     round_.task.state = "searching"
     request_step(session, round_.task)

@@ -18,9 +18,8 @@ from ragtune.runtime.target import Target
 from service.cache import LruCache
 from service.costmodels.current import ranker_of, rates_of
 from service.jobs.placement import suited_boards
-from service.jobs.spaces import spaces_of, trial_of
+from service.jobs.spaces import is_stale, spaces_of, trial_of
 from service.policies.base import RoundPlan
-from tuner.backends import get_backend
 from tuner.search import Features, features_of, get_strategy
 from tuner.space import Schedule
 from tuner.trial import fastest
@@ -94,7 +93,7 @@ class Planner:
         self._rates = rates_of(session, task.device_class)
 
     def next_rounds(self) -> list[RoundPlan]:
-        if self._task.generator_version != get_backend(self._target.backend).generator_version:
+        if is_stale(self._task):
             raise RagtuneError("the code generator was upgraded while the job ran: submit it again")
         if self._task.state == "opening":
             return [self._opening()]

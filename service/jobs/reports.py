@@ -50,7 +50,8 @@ def storable(text: str) -> str:
 
 def record_one(session: Session, device: Device, round_: Round, trial: Trial, report: TrialReport) -> None:
     task, outcome = round_.task, report.failure or report.measurement
-    add_phases(trial, phases := outcome.phases if outcome else report.phases)
+    phases = outcome.phases if outcome else report.phases
+    add_phases(trial, phases)
     trial.findings = report.findings.model_dump(mode="json") if report.findings else None
     # Finalists are timed together, and each reports the time of all.
     if round_.kind != "final" or round_.stage == "build" or trial.bundle_digest == task.control_digest:

@@ -26,6 +26,11 @@ class Spaces:
     baseline: Schedule
 
 
+def is_stale(task: models.Task) -> bool:
+    """Whether it was opened under another release's code generator."""
+    return task.generator_version != get_backend(task.target["backend"]).generator_version
+
+
 def operator_of(fields: dict[str, Any]) -> Operator:
     return _OPERATOR.validate_python(fields)
 

@@ -81,7 +81,7 @@ def _add_round(session: Session, task: Task, plan: RoundPlan) -> None:
         task.state = "finishing"
     for trial in plan.trials:
         trial.job_id, trial.task_id = task.job_id, task.id
-        if trial.bundle_digest and not blobs.has(session, trial.bundle_digest):
+        if trial.bundle_digest and not blobs.hold(session, trial.bundle_digest):
             trial.bundle_digest = None  # The database has lost it, so it is built again.
     stage = "measure" if all(trial.bundle_digest for trial in plan.trials) else "build"
     round_ = Round(task_id=task.id, device_class=task.device_class, kind=plan.kind, stage=stage, trials=plan.trials)

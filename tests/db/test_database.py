@@ -22,7 +22,7 @@ database = Database(sys.argv[1])
 migrations.upgrade(database)
 for _ in range(100):
     with database.write() as session:
-        session.get_one(Blob, blobs.put(session, b""), with_for_update=True).size += 1
+        session.get_one(Blob, blobs.put(session, b""), with_for_update={"key_share": True}).size += 1
 """
 
 

@@ -1,4 +1,4 @@
-"""Real processes, servers and kernels, with each fault once in the middle of jobs."""
+"""Real processes, servers and kernels, with each fault once in the middle of jobs of every kind."""
 
 import pytest
 

@@ -1,12 +1,15 @@
 """Schemathesis on every route, the boards' and the dashboard's too, of a service that holds real rows."""
 
+import contextlib
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import model_jobs as models
 import pytest
 from fastapi import FastAPI
+from fuzzing import SEED
 from stacks import fleet_only, one_stack
 
 from service.api import boards
@@ -14,6 +17,10 @@ from service.app import create_app
 from service.dashboard import form, jobs, pages, workloads
 
 HIDDEN = [(boards, ""), (pages, ""), *((topic, "/v1/dashboard") for topic in (form, jobs, workloads))]
+EXAMPLES = [
+    json.loads((Path(__file__).parents[3] / "examples" / f"{name}.json").read_text())
+    for name in ("paged_decoding", "mixture_of_experts", "segment_topk", "scatter_add", "int4_linear")
+]
 UPLOAD = "/v1/models"
 """Each body starts an importing process, so it gets few."""
 CONFIG = """
@@ -50,7 +57,9 @@ def mix_in(schema, known, bodies):
             for parameter in operation.get("parameters", []):
                 is_token = path.startswith("/v1/tokens") and parameter["name"] == "id"
                 values = known.get("token" if is_token else parameter["name"])
-                if values and "array" not in json.dumps(parameter["schema"]):
+                if values and "array" in json.dumps(parameter["schema"]):
+                    parameter["schema"] = {"type": "array", "items": {"anyOf": [{"enum": values}, {"type": "string"}]}}
+                elif values:
                     parameter["schema"] = {"anyOf": [{"enum": values}, parameter["schema"]]}
             if path in bodies and (body := operation.get("requestBody", {}).get("content", {}).get("application/json")):
                 body["schema"] = {"anyOf": [{"enum": bodies[path]}, body["schema"]]}
@@ -60,8 +69,10 @@ def mix_in(schema, known, bodies):
 
 
 def fuzz(rig, folder, examples, phases, uploads=False):
-    board = rig.board()
-    ended = [rig.tune(board, 2), rig.tune(board, 2, lengths=(7, 90))]
+    board, model = models.board(rig), models.upload(rig, layers=1)
+    ended = [rig.tune(board, 2, labels={"team": "a"}), rig.tune(board, 2, lengths=(7, 90))]
+    ended.append(models.tune(rig, board, model, 2))
+    samples = [rig.workload(), {"operator": ended[-1].operator, "shapes": {"lengths": [3]}}, *EXAMPLES]
     rig.submit(2)
     rig.step()
     held = board.claim()
@@ -71,9 +82,11 @@ def fuzz(rig, folder, examples, phases, uploads=False):
         **{name: [job.workload_hash for job in ended] for name in ("hash", "workload_hash")},
         **{name: ["one", board.welcome["device_class"]] for name in ("name", "device")},
         "token": [1],
-        "workload": [rig.workload()],
+        "digest": [model.digest],
+        "label": ["team=a"],
+        "workload": samples,
         "trial_id": [order.id for order in held.trials],
-        "trial": [trial.id for trial in ended[0].trials()],
+        "trial": [trial.id for trial in ended[0].trials() + ended[-1].finalists()],
         "device_id": [board.welcome["device_id"]],
         "round_id": [held.round_id],
         "attempt": [held.attempt],
@@ -81,8 +94,8 @@ def fuzz(rig, folder, examples, phases, uploads=False):
     rig.token("reader")
     bodies = {
         "/v1/boards": [board.facts],
-        "/v1/workloads": [rig.workload()],
-        "/v1/dashboard/preview": [rig.workload()],
+        "/v1/workloads": samples,
+        "/v1/dashboard/preview": samples,
     }
     schema = schema_of_every_route(rig.service)
     mix_in(schema, known, bodies)
@@ -99,7 +112,7 @@ def fuzz(rig, folder, examples, phases, uploads=False):
         "checks": "not_a_server_error",
         "phases": phases,
         "max-examples": examples,
-        "seed": 1,
+        "seed": SEED,
         "generation-database": "none",
         "max-redirects": 0,
         "request-timeout": 30,
@@ -108,7 +121,8 @@ def fuzz(rig, folder, examples, phases, uploads=False):
     }
     command = [Path(sys.executable).with_name("st"), "run", "openapi.json", "--no-shrink", "--no-color"]
     command += [f"--{name}={value}" for name, value in options.items()]
-    with (folder / "report.txt").open("w") as report:
+    importing = contextlib.nullcontext() if uploads else models.importing_in_process({"layers": 1})
+    with importing, (folder / "report.txt").open("w") as report:
         status = subprocess.call(command, cwd=folder, stdout=report, stderr=report, env={"NO_PROXY": "127.0.0.1"})
     report = (folder / "report.txt").read_text()
     assert status == 0, report

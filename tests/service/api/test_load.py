@@ -7,6 +7,7 @@ import time
 import tracemalloc
 from contextlib import ExitStack
 
+import psutil
 import pytest
 from sqlalchemy import event, update
 from stacks import one_stack
@@ -62,12 +63,40 @@ def test_exports_that_are_not_read_hold_no_connection_and_leave_nothing(rig, lar
 
 
 @one_stack
-def test_a_client_that_stays_and_reads_nothing_is_dropped(rig, large_history, until, monkeypatch):
-    monkeypatch.setattr(spooling, "STALL_SECONDS", 0.3)
+def test_a_client_that_stays_and_reads_nothing_is_dropped(impatient, rig, large_history, until):
     before = open_temporary_files()
     with ExitStack() as cleanup:
         asking(rig, "/v1/history", cleanup).recv(20)
         until(lambda: open_temporary_files() == before, 10)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(spooling, "STALL_SECONDS", 0.3)
+
+
+@one_stack
+@pytest.mark.full
+def test_the_connection_of_a_client_that_reads_nothing_is_closed(impatient, rig, large_history, until):
+    def is_connected():
+        return any(port in each.raddr for each in psutil.Process().net_connections())
+
+    with ExitStack() as cleanup:
+        connection = asking(rig, "/v1/history", cleanup)
+        port = connection.getsockname()[1]
+        until(is_connected, 10)
+        until(lambda: not is_connected(), 10)
+
+
+@one_stack
+def test_a_client_that_leaves_in_the_middle_of_a_body_is_no_failure_of_the_service(rig, caplog):
+    for path in ("history", "jobs", "models", "models/a/texts", "models/a/calibrations"):
+        with socket.create_connection(("127.0.0.1", rig.http.base_url.port)) as connection:
+            headers = "Host: 127.0.0.1\r\nContent-Type: application/json\r\nContent-Length: 9\r\nExpect: 100-continue"
+            connection.sendall(f"POST /v1/{path} HTTP/1.1\r\n{headers}\r\n\r\n".encode())
+            read_until(connection, b"100 Continue")
+    assert list(rig.client.models()) == []
+    assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []
 
 
 def test_idle_event_streams_share_one_query_and_all_hear_the_end(rig, until):

@@ -9,7 +9,7 @@ from wire import broker
 
 def test_another_release_is_told_what_to_install_whatever_its_fields(rig):
     answer = rig.http.post("/v1/boards", json={"version": "9.0", "unheard_of": 1})
-    assert (answer.status_code, f"pip install ragtune=={VERSION}" in answer.json()["detail"]) == (422, True)
+    assert (answer.status_code, f"install ragtune {VERSION} on it" in answer.json()["detail"]) == (422, True)
 
 
 def test_a_board_on_another_machine_needs_redis(rig):

@@ -144,6 +144,14 @@ def test_names_stay_text_in_csv_and_json_is_finite(rig):
         json.loads(text, parse_constant=pytest.fail)
 
 
+def test_each_row_of_a_csv_has_its_job_s_labels(rig):
+    board, labels = rig.board(), {"@team": 'a "b",\nc', "é": ""}
+    jobs = [rig.tune(board, 2, labels=labels), rig.tune(board, 2, lengths=[3])]
+    rows = csv.DictReader(io.StringIO(export(rig, format="csv"), newline=""))
+    found = {row["job_id"]: row["labels"] and json.loads(row["labels"]) for row in rows}
+    assert found == {jobs[0].id: labels, jobs[1].id: ""}
+
+
 def test_an_import_says_what_it_skipped(rig, laptop):
     job = laptop.tune(laptop.board(), 10)
     path = f"/v1/workloads/{job.workload_hash}"

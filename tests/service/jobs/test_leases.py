@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from sqlalchemy import update
 
 from db.models import Device
+from ragtune.version import VERSION
 from service import reaper
 from service.jobs.step import run_step
 from wire import broker
@@ -77,7 +78,8 @@ def test_a_silent_board_goes_offline_and_the_job_says_so(rig):
 
 def test_a_board_of_another_release_and_an_impossible_time_are_refused(rig):
     board = rig.board()
-    assert "install the same" in rig.http.post("/v1/boards", json={**board.facts, "version": "0"}).json()["detail"]
+    refusal = rig.http.post("/v1/boards", json={**board.facts, "version": "0"}).json()["detail"]
+    assert f"install ragtune {VERSION} on it" in refusal
     rig.submit()
     rig.work(board, stages=1)
     held = board.claim()
