@@ -55,8 +55,9 @@ def read_length_file(
     except ColumnError as error:
         raise InputError(_for_field(error, "Column")) from None
     except TextsError as error:
-        doubt = error.doubt and f"{_for_field(error.doubt, 'Column')}. It also holds texts"
-        cause = doubt or f"{name} holds texts, not lengths"
+        cause = f"{name} holds texts, not lengths"
+        if error.column_error:
+            cause = f"{_for_field(error.column_error, 'Column')}. It also holds texts"
         raise InputError(f"{cause}: for a model, give those under Texts (on the command line, --texts)") from None
     response.headers["Ragtune-Columns"] = json.dumps(found.columns)
     return found.shapes

@@ -13,8 +13,10 @@ from service.api.paging import Page, Window
 from service.api.parameters import Key, TheService
 from service.dashboard.importance import importance
 from service.dashboard.parameters import Limit, Offset, Words
+from service.dashboard.schedules import default_and_help
 from service.dashboard.usage import call_of
 from service.errors import NotFound
+from service.jobs.spaces import is_stale
 from service.jobs.waiting import waiting_for
 from service.lookup import find_job
 from service.policies import task_policy
@@ -102,7 +104,7 @@ def _analyse(session: Session, task: Task) -> dict[str, Any]:
             for number, seconds, time, guess in zip(*columns, strict=True)
         ]
 
-    default, helps = task_policy(task).default_and_help(task)
+    default, helps = default_and_help(session, task)
     knobs = importance(analysis.schedules(session, ids[sample].astype(int).tolist()))
     unreal = set(analysis.timings(session, np.unique(boards[np.isfinite(boards)]).astype(int).tolist())) - {"measured"}
     return {
@@ -110,6 +112,7 @@ def _analyse(session: Session, task: Task) -> dict[str, Any]:
         "workload_hash": task.workload_hash,
         "kernel": task.kernel,
         "state": task.state,
+        "stale": is_stale(task),
         "best_trial_id": task.best_trial_id,
         "rewrites": task_policy(task).rewrites(task, task.best_trial.schedule) if task.best_trial else [],
         "call": task.whole.best_trial and call_of(session, task.whole.best_trial),

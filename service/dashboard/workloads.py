@@ -13,6 +13,7 @@ from service.api.parameters import Key, TheService
 from service.api.workloads import row_maker
 from service.dashboard.differences import mark_differences
 from service.dashboard.parameters import Limit, Offset, Words
+from service.dashboard.schedules import default_and_help
 from service.dashboard.usage import call_of
 from service.lookup import find_workload
 from service.policies import task_policy
@@ -27,9 +28,11 @@ _Side = Annotated[str, Query(pattern=r"^(default|[0-9]{1,18})$")]
 
 
 @router.get("")
-def find_workloads(service: TheService, q: Words = "", offset: Offset = 0, limit: Limit = 25) -> dict[str, Any]:
+def find_workloads(
+    service: TheService, q: Words = "", kernels: bool = False, offset: Offset = 0, limit: Limit = 25
+) -> dict[str, Any]:
     with service.read() as session:
-        found = finding.workloads(session, limit + 1, text=q, offset=offset)
+        found = finding.workloads(session, limit + 1, text=q, offset=offset, kernels=kernels)
         items = list(map(row_maker(session, found), found[:limit]))
         return {"items": items, "more": len(found) > limit}
 
@@ -63,7 +66,7 @@ def compare_schedules(service: TheService, hash: Key, a: _Side, b: _Side) -> dic
         if not (known := trials[0] or trials[1]):
             raise InputError("at least one of the two schedules must be a trial's")
         policy = task_policy(known.task)
-        default, helps = policy.default_and_help(known.task)
+        default, helps = default_and_help(session, known.task)
         one, other = (trial.schedule if trial else default for trial in trials)
         tasks = [(trial or known).task for trial in trials]
         nests = mark_differences(policy.loop_nest(tasks[0], one), policy.loop_nest(tasks[1], other))

@@ -1,5 +1,5 @@
 // Chart.js in the page's theme.
-import { count, percent } from "./format.js";
+import { count, percent, speedup } from "./format.js";
 import { html, useEffect, useRef } from "./view.js";
 
 function palette() {
@@ -39,6 +39,9 @@ export function axis(colors, title, format, { ticks, ...more } = {}) {
     ...more,
   };
 }
+
+/** Ticks are no finer than their labels, which would otherwise repeat. */
+export const speedupAxis = (colors, title, more = {}) => axis(colors, title, speedup, { ...more, ticks: { precision: 2, ...more.ticks } });
 
 /** Logarithmic, with a few round ticks, if the values span so much that the small ones would be squashed. */
 export function range(values) {

@@ -1,5 +1,6 @@
 // Numbers and names as people read them.
 const DASH = "–";
+const DIGESTS = ["digest", "calibration", "texts"];
 const digits = (value, count = 3) => Number(value.toPrecision(count)).toLocaleString("en", { maximumFractionDigits: 6 });
 
 export const count = (value) => value.toLocaleString("en");
@@ -42,7 +43,8 @@ export const clock = (moment) => new Date(moment).toLocaleString(undefined, { da
 /** An operator's short fields. Longer ones, such as an expression's, are shown in full on its workload's page. */
 export function fields(operator) {
   const named = Object.entries(operator).filter(([name, value]) => name !== "kind" && (typeof value !== "object" || name === "window"));
-  const parts = named.map(([name, value]) => (value === true ? name : `${name} ${["digest", "calibration", "texts"].includes(name) ? short(value) : value}`));
+  const shown = (name, value) => (DIGESTS.includes(name) ? short(value) : Array.isArray(value) ? `[${value.map(String).join(", ")}]` : value);
+  const parts = named.map(([name, value]) => (value === true ? name : `${name} ${shown(name, value)}`));
   return [...parts, ...(operator.compute?.slice(-1) ?? [])].join(" · ");
 }
 

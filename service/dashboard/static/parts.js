@@ -54,6 +54,9 @@ export const Empty = ({ title, children }) => html`<div class="empty"><strong>${
 export const Problem = ({ error }) =>
   error && html`<p class="notice bad ${error.message.includes("\n") ? "log" : ""}" role="alert">${error.message}</p>`;
 
+export const Stale = () => html`
+  <p class="notice warn">Stale: another release's code generator built this. Its bundle still runs, and a new job builds with today's.</p>`;
+
 /** What stands in for data that has not come. */
 export const Pending = ({ error }) =>
   error ? html`<${Problem} error=${error} />` : html`<p class="loading" role="status">Loading…</p>`;
@@ -188,16 +191,17 @@ export function Bars({ bars, chosen, choose }) {
         <span class="number">${text}</span>
       <//>`;
   };
-  return html`<div class="bars">${bars.map(bar)}</div>`;
+  const hasLongNames = bars.some(({ name }) => name.length > 16);
+  return html`<div class="bars ${hasLongNames ? "long" : ""}">${bars.map(bar)}</div>`;
 }
 
-/** The knobs of a schedule; with `base`, only those that differ from it. */
 export function Labels({ labels }) {
   const label = ([key, value]) => html`<span key=${key}>${key}=<b>${value}</b></span>`;
   return Object.keys(labels).length > 0 && html`
     <div class="knobs labels" role="group" aria-label="Labels">${Object.entries(labels).map(label)}</div>`;
 }
 
+/** The knobs of a schedule; with `base`, only those that differ from it. */
 export function Knobs({ schedule, base }) {
   const shown = Object.entries(schedule).filter(([name, value]) => base?.[name] !== value);
   if (!shown.length) return html`<span class="muted">the default schedule</span>`;

@@ -91,6 +91,14 @@ def test_search_finds_models_boards_and_what_a_row_shows(rig):
         assert [(one["hash"], one["model_name"]) for one in found] == [(model.workload_hash, "all-MiniLM")], words
 
 
+def test_a_model_s_kernels_are_listed_only_on_request(rig):
+    job = models.tune(rig, models.board(rig), models.upload(rig, layers=1), 0)
+    own = {job.workload_hash, rig.client.store_workload(rig.workload()).hash}
+    kernels = {kernel.workload_hash for kernel in job.kernels()[0].kernels}
+    assert {one["hash"] for one in get(rig, "workloads")["items"]} == own
+    assert {one["hash"] for one in get(rig, "workloads", kernels=True)["items"]} == own | kernels != own
+
+
 def test_a_short_id_finds_its_job_unless_two_share_it(rig):
     job, other = rig.submit(devices="absent"), rig.submit(devices="absent")
     assert rig.client.job(job.id[:8]).id == job.id

@@ -103,6 +103,19 @@ def test_typed_work_stays_and_a_fault_is_pointed_at(form, rig, tmp_path):
     forgive(form, "422")
 
 
+def test_labels_are_read_a_line_at_a_time(form, rig):
+    form.get_by_label("Or paste lengths").fill("3, 9, 4")
+    for typed, fault in (("a=1\nteam", "KEY=VALUE, not “team”"), ("a=1\na=2", "“a” is given twice"), ("=1", "empty")):
+        form.get_by_label("Labels").fill(typed)
+        button(form, "Start job").click()
+        expect(form.get_by_role("alert")).to_contain_text(fault)
+    form.get_by_label("Labels").fill("team = <b>search</b>\n\n__proto__=a=b\nempty=\n")
+    button(form, "Start job").click()
+    form.wait_for_url("**/jobs/*")
+    assert [job.labels for job in rig.client.jobs()] == [{"team": "<b>search</b>", "__proto__": "a=b", "empty": ""}]
+    forgive(form, "422")
+
+
 def test_a_model_is_uploaded_and_chosen(form, rig):
     models.upload(rig, "earlier", layers=1)
     form.get_by_label("Kind").select_option("model")

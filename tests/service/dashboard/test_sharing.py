@@ -72,3 +72,14 @@ def test_history_says_what_it_deletes_and_what_it_skips(page, rig):
     button(page, "Import").click()
     expect(card(page, "Import").get_by_role("status")).to_contain_text("Nothing was added. Skipped")
     forgive(page, "409")
+
+
+def test_a_job_s_result_shows_while_its_charts_are_on_their_way(page, rig):
+    job, held = rig.tune(rig.board(), 2), []
+    page.route("**/v1/dashboard/jobs/*", lambda route: held.append(route), times=1)
+    with page.expect_request("**/v1/dashboard/jobs/*"):
+        page.goto(f"{rig.stack.url}/jobs/{job.id}")
+    expect(page.get_by_text("confirmed on held-out batches")).to_be_visible()
+    expect(page.get_by_role("status")).to_have_text("Loading…")
+    held[0].continue_()
+    expect(card(page, "Best so far")).to_be_visible()

@@ -1,5 +1,5 @@
 // A job's charts. The service gives each trial's time over the default's, which compares across rounds and boards.
-import { axis, chart, dots, guide, line, Plot, range } from "../charts.js";
+import { axis, chart, dots, guide, line, Plot, range, speedupAxis } from "../charts.js";
 import { count, duration, marked, percent, plural, speedup } from "../format.js";
 import { Bars, Card, Choice, Empty, Timing } from "../parts.js";
 import { html } from "../view.js";
@@ -65,8 +65,8 @@ export function Predictions({ task, strategy }) {
     }));
     const ends = [Math.min, Math.max].map((pick) => pick(...points.map(({ x }) => x)));
     const datasets = [dots("trials", colors.accent, points), guide("a perfect prediction", colors, ends.map((x) => ({ x, y: x })))];
-    const y = axis(colors, `${task.timing ?? "measured"} speed-up`, speedup);
-    return chart(colors, "scatter", datasets, { x: axis(colors, "predicted speed-up", speedup), y });
+    const y = speedupAxis(colors, `${task.timing ?? "measured"} speed-up`);
+    return chart(colors, "scatter", datasets, { x: speedupAxis(colors, "predicted speed-up"), y });
   }
   const rank = task.correlation === null ? "" : ` Rank correlation: ${task.correlation.toFixed(2)}.`;
   const why = strategy === "random" ? "A random search makes no predictions." : "The cost model starts to predict once it has trials to learn from.";

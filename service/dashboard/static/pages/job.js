@@ -2,7 +2,7 @@
 import { address, download, post, session, useData } from "../api.js";
 import { count, duration, fields, marked, percent, plural, quoted, sentence, short, speedup, words } from "../format.js";
 import { Gains, Rewrites } from "../gains.js";
-import { Action, Badge, Bars, Card, Choice, Empty, Heading, Knobs, Labels, Pending, Problem, Stat, Time, Timing, When } from "../parts.js";
+import { Action, Badge, Bars, Card, Choice, Empty, Heading, Knobs, Labels, Pending, Problem, Stale, Stat, Time, Timing, When } from "../parts.js";
 import { Usage } from "../usage.js";
 import { html, useQuery, useTitle, useWholeId } from "../view.js";
 import { BestSoFar, Importance, Predictions } from "./job-charts.js";
@@ -11,6 +11,7 @@ import { Quality } from "./job-quality.js";
 import { Trials } from "./job-trials.js";
 import { isLive, Progress } from "./jobs.js";
 
+const STRATEGIES = { model: "cost-model search", random: "random search" };
 const PHASES = {
   search: "Proposing schedules, and training the cost model",
   build: "Generating and compiling code",
@@ -28,16 +29,19 @@ export function Job({ id }) {
   const { data: job, error, reload } = useData(`/v1/jobs/${id}`, { every: (job) => isLive(job) && 1000 });
   const version = job && `${job.state} ${job.trials_done} ${job.frontier.length} ${job.results.map((result) => result.best_seconds)}`;
   const found = useData(job && address(`/v1/dashboard/jobs/${id}`, { device: query.device, kernel: query.kernel, calls: query.calls }), { version });
-  useTitle(job && `${words(job.operator.kind)} ${short(job.id)}`);
+  useTitle(job && `${found.data?.model?.name ?? words(job.operator.kind)} ${short(job.id)}`);
   useWholeId(job?.id);
   if (!job) return html`<${Pending} error=${error} />`;
   const { task, model } = found.data ?? {};
   const kernel = task && model?.kernels[task.kernel];
   const choose = (kernel) => change({ kernel: String(kernel), page: "", knob: "" });
-  const schedule = model ? kernel?.schedule : job.results.find((result) => result.device_class === found.data?.device_class)?.schedule;
-  const result = job.results.find((result) => result.device_class === found.data?.device_class);
+  const shownClass = found.data?.device_class ?? query.device ?? job.results[0]?.device_class;
+  const result = job.results.find((result) => result.device_class === shownClass);
+  const schedule = (model ? kernel : result)?.schedule;
+  const usage = task?.call && html`<${Usage} kind=${job.operator.kind} call=${task.call} fetch=${(file) => fetching(job, file)} />`;
+  const hasSearched = task && (isLive(job) || task.timed > 0 || task.failures.length > 0);
   const threads = plural(job.threads, "thread");
-  const detail = html`${[fields(job.operator), threads, `${job.strategy} search`].filter(Boolean).join(" · ")} · submitted <${When} at=${job.created_at} />`;
+  const detail = html`${[fields(job.operator), threads, STRATEGIES[job.strategy]].filter(Boolean).join(" · ")} · submitted <${When} at=${job.created_at} />`;
   return html`
     <${Heading} title=${model?.name ?? words(job.operator.kind)} badge=${html`<${Badge} state=${job.state} />`} detail=${detail}
       trail=${html`<a href="/">Jobs</a> / <a href="/jobs/${job.id}" title=${job.id}>${short(job.id)}</a>`}>
@@ -55,6 +59,7 @@ export function Job({ id }) {
     <${Problem} error=${error ?? found.error} />
     <${Problem} error=${job.error && { message: job.error }} />
     ${job.note && html`<p class="notice warn">Note: ${job.note}.</p>`}
+    ${task?.stale && result && html`<${Stale} />`}
     ${isLive(job) && html`<${Activity} job=${job} task=${model ?? task} />`}
     ${found.data?.device_classes.length > 1 && html`
       <div class="filters">
@@ -64,22 +69,25 @@ export function Job({ id }) {
     ${result && html`<${Gains} found=${result} seconds=${result.best_seconds} />`}
     <${Figures} job=${job} task=${!model && task} result=${result} />
     <${Quality} job=${job} live=${isLive(job)} />
+    ${!found.data && !found.error && html`<${Pending} />`}
     ${task && html`
       <div class="grid">
         ${model && html`
           <${TimeByKernel} model=${model} chosen=${kernel} choose=${choose} />
           <${Graph} model=${model} chosen=${kernel} choose=${choose} query=${query} change=${change} />
           ${model.calibration.length > 0 && html`<${Calibration} layers=${model.calibration} />`}
+          ${usage}
           <h2 class="wide part">The search for kernel ${kernelName(kernel)}</h2>`}
         ${task.lost_final && html`<${LostFinal} ...${task.lost_final} base=${task.default_schedule} />`}
         <${BestSoFar} task=${task} live=${isLive(job)} query=${query} change=${change} />
         ${schedule && task.best_trial_id && html`<${Winner} task=${task} schedule=${schedule} />`}
-        <${Importance} task=${task} query=${query} change=${change} />
-        <${Predictions} task=${task} strategy=${job.strategy} />
+        ${hasSearched && html`
+          <${Importance} task=${task} query=${query} change=${change} />
+          <${Predictions} task=${task} strategy=${job.strategy} />`}
         <${Phases} phases=${task.phases} />
         <${Failures} task=${task} />
-        ${task.call && html`<${Usage} kind=${job.operator.kind} call=${task.call} fetch=${(file) => fetching(job, file)} />`}
-        <${Trials} job=${job} task=${task} version=${version} query=${query} change=${change} />
+        ${!model && usage}
+        ${hasSearched && html`<${Trials} job=${job} task=${task} version=${version} query=${query} change=${change} />`}
       </div>`}`;
 }
 
@@ -113,7 +121,7 @@ function Figures({ job, task, result }) {
   const certainty = result?.confirmed ? "confirmed on held-out batches" : "unconfirmed: no final round has timed it";
   return html`
     <dl class="stats">
-      <${Stat} label="Speed-up" note=${result ? certainty : "nothing is timed yet"}>
+      <${Stat} label="Speed-up over default" note=${result ? certainty : isLive(job) ? "nothing is timed yet" : "nothing was timed"}>
         <span class=${result?.speedup > 1.005 ? "gain" : ""}>${speedup(result?.speedup)}</span><${Timing} timing=${result?.timing} />
       <//>
       <${Stat} label="Best" note=${result && `a batch, on ${result.device}`}><${Time} seconds=${result?.best_seconds} timing=${result?.timing} /><//>

@@ -13,6 +13,18 @@ function batchSizeOf(text) {
   return Object.fromEntries(parts.map(([size, weight]) => [size, weight ?? 1]));
 }
 
+function labelsOf(text) {
+  const labels = new Map();
+  for (const line of text.split("\n").filter((line) => line.trim())) {
+    const at = line.indexOf("=");
+    if (at < 0) throw new Error(`a label is KEY=VALUE, not “${line}”`);
+    const key = line.slice(0, at).trim();
+    if (labels.has(key)) throw new Error(`the label “${key}” is given twice`);
+    labels.set(key, line.slice(at + 1).trim());
+  }
+  return Object.fromEntries(labels);
+}
+
 const described = (file, used) => `${file.name}${used.length ? `, column${used.length > 1 ? "s" : ""} ${used.join(" and ")}` : ""}`;
 
 async function readLengths(form) {
@@ -120,7 +132,8 @@ export function NewJob() {
     if (!workload) throw new Error(`choose ${kind === "model" ? "a file of texts or " : ""}a length file, or paste some lengths`);
     const number = (text) => (text === "" ? null : Number(text));
     const budget = { trials: number(form.trials), seconds: number(form.seconds) };
-    const request = { workload, budget, devices: form.device ? [form.device] : [], threads: Number(form.threads), strategy: form.strategy, compare: Boolean(form.compare) };
+    const search = { budget, devices: form.device ? [form.device] : [], threads: Number(form.threads), strategy: form.strategy };
+    const request = { workload, ...search, compare: Boolean(form.compare), labels: labelsOf(form.labels) };
     const job = await post("/v1/jobs", request, { "Idempotency-Key": draft.idempotencyKey(request) });
     draft.save({ sent: true });
     location.assign(`/jobs/${job.id}`);
@@ -173,6 +186,9 @@ export function NewJob() {
           <//>
           <${Field} label="Strategy"><select name="strategy"><option value="model">cost model</option><option>random</option></select><//>
           <label class="check wide"><input type="checkbox" name="compare" />Compare the winner with ONNX Runtime and PyTorch</label>
+          <${Field} wide label="Labels" hint="Optional, to find the job by. KEY=VALUE, one a line.">
+            <textarea name="labels" rows="2" spellcheck=${false} placeholder="team=search"></textarea>
+          <//>
         </div>
       <//>
       <div class="wide"><${Problem} error=${work.error} /><button class="primary" aria-busy=${work.busy}>Start job</button></div>

@@ -20,6 +20,9 @@ const SUGGESTED = {
   compute: '["out[b,d] = mean(i, x[i,d] * x[i,d])"]',
 };
 
+/** Left empty, these are off. The others that have no default follow from the rest. */
+const OPTIONAL = ["weights", "softcap", "window"];
+
 /** The form fills these from a file of texts, and the quality beside it. */
 const FROM_TEXTS = ["calibration", "texts", "quality"];
 
@@ -57,10 +60,11 @@ export function OperatorField({ name, node, fallback, required, models }) {
   if (node.type === "boolean") {
     return html`<label class="check"><input type="checkbox" name=${common.name} defaultChecked=${fallback} />${name}</label>`;
   }
+  const unset = fallback ?? (OPTIONAL.includes(name) ? "none" : "automatic");
   const options = node.enum?.filter((value) => value !== fallback).map((value) => html`<option>${value}</option>`);
-  const input = options ? html`<select ...${common}>${!required && html`<option value="">${fallback ?? "automatic"}</option>`}${options}</select>`
+  const input = options ? html`<select ...${common}>${!required && html`<option value="">${unset}</option>`}${options}</select>`
     : isNumber(node) ? html`<input ...${common} type="number" step=${node.type === "integer" ? 1 : "any"} min=${node.minimum}
-        placeholder=${fallback ?? "automatic"} defaultValue=${required ? SUGGESTED[name] : undefined} />`
+        placeholder=${unset} defaultValue=${required ? SUGGESTED[name] : undefined} />`
     : node.type === "string" ? html`<input ...${common} placeholder="none" />`
     : html`<textarea ...${common} rows="2" spellcheck=${false} defaultValue=${SUGGESTED[name] ?? ""}></textarea>`;
   return html`<${Field} label=${name} wide=${input.type === "textarea"} hint=${input.type === "textarea" && "As JSON."}>${input}<//>`;

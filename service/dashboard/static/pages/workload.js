@@ -1,9 +1,9 @@
 // A workload: its lengths, what is served for it, and how that came about.
 import { address, download, post, useData } from "../api.js";
-import { axis, chart, guide, Histogram, line, Plot, range } from "../charts.js";
+import { axis, chart, guide, Histogram, line, Plot, range, speedupAxis } from "../charts.js";
 import { clock, count, duration, fields, marked, percent, placeOf, plural, quoted, short, speedup, titleOf } from "../format.js";
 import { Gains, Rewrites } from "../gains.js";
-import { Action, Badge, Card, Choice, Code, Empty, Heading, Note, Pending, Problem, Stat, Table, Time, When } from "../parts.js";
+import { Action, Badge, Card, Choice, Code, Empty, Heading, Note, Pending, Problem, Stale, Stat, Table, Time, When } from "../parts.js";
 import { server, Usage } from "../usage.js";
 import { html, useQuery, useState, useTitle, useWholeId } from "../view.js";
 import { Compare } from "./compare.js";
@@ -62,7 +62,11 @@ export function Workload({ id }) {
     </div>`;
 }
 
-const spelled = (operator) => `{${Object.entries(operator).map(([name, value]) => `"${name}": ${JSON.stringify(value)}`).join(",\n ")}}`;
+/** JSON with a line for each field, and for each statement. */
+function spelled(operator) {
+  const text = (name, value) => (name === "compute" ? `[\n   ${value.map((line) => JSON.stringify(line)).join(",\n   ")}]` : JSON.stringify(value));
+  return `{${Object.entries(operator).map(([name, value]) => `"${name}": ${text(name, value)}`).join(",\n ")}}`;
+}
 
 function Figures({ lengths }) {
   const [first] = lengths.arguments;
@@ -107,6 +111,7 @@ function Served({ workload, operate }) {
       ${workload.served.length
         ? html`<${Table} label="Served schedules" columns=${["Device class", ">Speed-up", ">Time", ""]} rows=${workload.served.map(row)} />`
         : html`<${Empty} title="Nothing is served yet"><p>The winner of this workload's first job will be.</p><//>`}
+      ${workload.served.some((best) => best.stale) && html`<${Stale} />`}
     <//>`;
 }
 
@@ -138,7 +143,8 @@ function OverTime({ changes, byTime, choose }) {
     });
     const style = max - min > 2 * 86_400_000 ? { month: "short", day: "numeric" } : { timeStyle: max - min > 600_000 ? "short" : "medium" };
     const x = axis(colors, "", (moment) => new Date(moment).toLocaleString(undefined, style), { min, max, ticks: { maxTicksLimit: 5 } });
-    const y = axis(colors, byTime ? "time a batch" : "speed-up", byTime ? duration : speedup, range(oldestFirst.map(valueOf)));
+    const span = range(oldestFirst.map(valueOf));
+    const y = byTime ? axis(colors, "time a batch", duration, span) : speedupAxis(colors, "speed-up", span);
     if (!byTime) datasets.push(guide("default schedule", colors, [min, max].map((x) => ({ x, y: 1 }))));
     return chart(colors, "scatter", datasets, { x, y }, { legend: true });
   }

@@ -1,7 +1,7 @@
 // The list of workloads.
 import { address, useData } from "../api.js";
 import { count, fields, placeOf, short, speedup, titleOf } from "../format.js";
-import { Badge, Empty, Heading, Pager, Pending, Table, Time, When } from "../parts.js";
+import { Badge, Choice, Empty, Heading, Pager, Pending, Table, Time, When } from "../parts.js";
 import { html, useQuery, useTitle } from "../view.js";
 import { NewJobLink, Search } from "./jobs.js";
 
@@ -28,11 +28,15 @@ export function Workloads() {
   useTitle("Workloads");
   const [query, change] = useQuery();
   const page = Number(query.page) || 0;
-  const { data, error } = useData(address("/v1/dashboard/workloads", { q: query.q, offset: page * PAGE, limit: PAGE }), { every: () => 5000 });
+  const { data, error } = useData(address("/v1/dashboard/workloads", { q: query.q, kernels: query.kernels, offset: page * PAGE, limit: PAGE }), { every: () => 5000 });
   const turn = (by) => () => change({ page: page + by });
   return html`
     <${Heading} title="Workloads" detail="An operator with its lengths, and the schedules that are served for it."><${NewJobLink} /><//>
-    <div class="filters"><${Search} value=${query.q} label="Search by operator, model, device or hash" search=${(q) => change({ q, page: "" })} /></div>
+    <div class="filters">
+      <${Search} value=${query.q} label="Search by operator, model, device or hash" search=${(q) => change({ q, page: "" })} />
+      <${Choice} label="Workloads to show" value=${query.kernels} choose=${(kernels) => change({ kernels, page: "" })}
+        options=${[["", "submitted"], ["true", "with models' kernels"]]} />
+    </div>
     ${!data ? html`<${Pending} error=${error} />` : html`
       <div class="card flush">
         ${data.items.length
