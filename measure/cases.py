@@ -135,9 +135,12 @@ class Cases:
         With several offsets, the length also meets a short one, for which the kernel may have another algorithm.
         Such a pair may give one long sum that cancels, so it is judged as hard values are.
         """
-        several = len(self.program.offsets) > 1
-        given: list[tuple[list[int], type[Case]]] = [([length], Case)] if length <= _LONGEST_PAIR or not several else []
-        given += [([length, *[1] * (len(self.program.offsets) - 1)], HardCase)] if several else []
+        others = [1] * (len(self.program.offsets) - 1)
+        given: list[tuple[list[int], type[Case]]] = []
+        if length <= _LONGEST_PAIR or not others:
+            given.append(([length], Case))
+        if others:
+            given.append(([length, *others], HardCase))
         batches = ((next(_batches(self.program, lengths)), kind) for lengths, kind in given)
         return [self._edge_case(batch, length, _COMMON_EDGES, kind) for batch, kind in batches if self._has_room(batch)]
 
@@ -186,13 +189,15 @@ def _well_conditioned_spread(program: Program) -> Spread:
     lengths, rng = next(_batches(program, [96])), np.random.default_rng(0)
     rounding, margin = _ROUNDING.get(program.precision, _FLOAT32_ROUNDING)
     floats = [result.name for result in program.results if not result.is_integer]
+    if not floats:
+        return _SPREADS[0]
     # At any width, a nudge takes some terms over a jump.
     jumps = any(isinstance(n, Rank) or (isinstance(n, Apply) and n.op in ("int", "floor")) for n in program.nodes())
 
     def values(arrays: Mapping[str, Array]) -> Array:
         return reference_rows(program, arrays, _EDGE_REFERENCE_WORK, output=floats[0]).values
 
-    for spread in _SPREADS if floats else ():
+    for spread in _SPREADS:
         arrays = sample_inputs(program, lengths, 0, spread)
         exact = values(arrays)
         for tensor in program.inputs:

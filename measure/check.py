@@ -59,4 +59,4 @@ def first_of(values: Array) -> list[int]:
 
 
 def _largest(values: Array) -> float:
-    return float(np.maximum(float(values.max(initial=0)), -float(values.min(initial=0))))
+    return float(np.maximum(abs(float(values.max(initial=0))), abs(float(values.min(initial=0)))))

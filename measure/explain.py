@@ -65,7 +65,10 @@ def explain(bundle: Bundle, workload: Workload, device: str, threads: int) -> Ex
         kernel = None if executor.target(device).is_emulated else kernel  # Its time would say nothing.
     backend, target = get_backend(executor.name), library.target
     if library.generator_version != backend.generator_version:
-        raise InputError("this bundle was built by another version of the compiler: tune it again to explain it")
+        raise InputError(
+            "this bundle was built by another version of the compiler, so its loops cannot be shown: tune it again to "
+            "explain it. It still runs, and `ragtune bench` and `ragtune check` take it"
+        )
     space = backend.space(operator, target, library.threads)
     schedule, batches = space.parse(Schedule(library.schedule)), _batches(workload)
 

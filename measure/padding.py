@@ -12,7 +12,7 @@ from measure.guards import Guarded
 from measure.timing import Call, Effort, time_in_turns
 from ragtune.runtime.arrays import Array
 from tuner.ops.ir import Program
-from tuner.ops.samples import Lengths, bytes_of, dtype_of, is_weight, sample_offsets, shape_of, work_of
+from tuner.ops.samples import Lengths, batch_bytes, dtype_of, sample_offsets, shape_of, work_of
 
 _EFFORT = Effort(seconds=0.25, fewest_passes=3, enough_noise=0.02)
 _PASS_SECONDS = 0.1
@@ -66,7 +66,7 @@ def affordable(
     sizes = [size for size, _ in batches]
     growth = [work_of(program, padded(batch)).sum() / work_of(program, batch).sum() for _, batch in batches]
     times = np.array([seconds[size] for size in sizes]) * growth
-    held = np.array([_new_bytes(program, padded(batch)) for _, batch in batches])
+    held = np.array([batch_bytes(program, padded(batch)) for _, batch in batches], np.float64)
     firsts = [sizes.index(size) for size in seconds]
     if held[firsts].sum() > memory_bytes / 4:
         return NotMeasured(f"padded batches would take {held[firsts].sum() / 2**30:,.1f} GiB of memory")
@@ -114,8 +114,3 @@ def _repeated(values: Array, shape: Sequence[int]) -> Guarded:
     flat[:whole].reshape(-1, source.size)[...] = source
     flat[whole:] = source[: flat.size - whole]
     return guarded
-
-
-def _new_bytes(program: Program, lengths: Lengths) -> float:
-    tensors = [tensor for tensor in program.inputs if not is_weight(program, tensor)]
-    return float(sum(bytes_of(program, tensor, lengths) for tensor in (*tensors, *program.results)))

@@ -12,7 +12,7 @@ from ragtune.errors import InputError
 from ragtune.runtime.arrays import Array
 from tuner.ops import program_of
 from tuner.ops.ir import Program
-from tuner.ops.samples import Lengths, bytes_of, is_weight, work_of
+from tuner.ops.samples import Lengths, batch_bytes, bytes_of, is_weight, work_of
 
 _PASS_WORK = 3e9
 """Multiply-adds in one pass over the batches, unless one batch of each size is more already."""
@@ -51,8 +51,8 @@ def plan_for(
     for size in weights:
         sample = workload.draw(size, min(max(4096 // size, 2), 64), 0, held_out)
         work = float(np.mean([work_of(program, batch).sum() for batch in sample]))
-        batch_bytes = float(np.mean([_batch_bytes(program, batch) for batch in sample]))
-        room = min(_PASS_BYTES, memory_bytes // 16) / max(batch_bytes, 1)
+        mean_bytes = sum(batch_bytes(program, batch) for batch in sample) / len(sample)
+        room = min(_PASS_BYTES, memory_bytes // 16) / max(mean_bytes, 1)
         affordable = min(_PASS_WORK * (2 if held_out else 1) / work, room) / len(weights)
         # Small batches differ more from one another, and cost little.
         count = 1 if brief else min(max(int(affordable), 1), max(_MOST_BATCHES, 32 // size))
@@ -64,7 +64,7 @@ def plan_for(
         sum(bytes_of(program, tensor, batch) for tensor in program.inputs if is_weight(program, tensor))
         for _, batch in batches
     )
-    needed = _WEIGHT_COPIES * weight_bytes + _BATCH_COPIES * sum(_batch_bytes(program, b) for _, b in batches)
+    needed = _WEIGHT_COPIES * weight_bytes + _BATCH_COPIES * sum(batch_bytes(program, b) for _, b in batches)
     if needed > memory_bytes:
         raise InputError(
             f"the workload is too big for this device's memory: measuring it takes {needed / 2**30:,.1f} GiB, and "
@@ -107,11 +107,6 @@ def _evenly(ranked: Array, count: int) -> Array:
     """The middle one of each of `count` equal slices."""
     middles = (np.arange(count) + 0.5) * len(ranked) / count
     return np.take(ranked, middles.astype(int))
-
-
-def _batch_bytes(program: Program, batch: Lengths) -> float:
-    tensors = [tensor for tensor in program.inputs if not is_weight(program, tensor)]
-    return float(sum(bytes_of(program, tensor, batch) for tensor in (*tensors, *program.results)))
 
 
 def _typical_draw(workload: Workload, size: int, count: int, held_out: bool, mean_work: float) -> list[Lengths]:

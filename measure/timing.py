@@ -106,6 +106,11 @@ def typical(passes: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.sort(passes, axis=0)[(len(passes) - 1) // 2, ...]
 
 
+def batch_weights(sizes: Sequence[int], weights: Mapping[int, float]) -> list[float]:
+    """For batches of these sizes. Those of one size share its weight equally."""
+    return [weights[size] / sizes.count(size) for size in sizes]
+
+
 def summarise(passes: NDArray[np.float64], sizes: Sequence[int], weights: Mapping[int, float]) -> list[Timing]:
     """The one estimator, from seconds by pass, kernel and batch."""
     share = np.array(list(weights.values()))

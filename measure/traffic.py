@@ -34,7 +34,7 @@ def _bytes_read(program: Program, tensor: Tensor, lengths: Lengths) -> float:
     reads = [node for node in program.nodes() if isinstance(node, ir.Read) and node.tensor == tensor.name]
     share = max((_share_read(program, tensor, read, lengths) for read in reads), default=0.0)
     is_matrix = program.is_constant(tensor.name) and len(set(tensor.dims) - {SEGMENT}) > 1
-    if is_matrix and not any(_is_gather(subscript) for read in reads for subscript in read.subscripts):
+    if is_matrix and not any(ir.is_gather(subscript) for read in reads for subscript in read.subscripts):
         itemsize = dtype_of(tensor).itemsize
         share *= min(_PACKED_BYTES.get(program.precision, itemsize), itemsize) / itemsize
     return share * bytes_of(program, tensor, lengths) * (tensor.bits or 8) / 8
@@ -51,16 +51,12 @@ def _share_read(program: Program, tensor: Tensor, read: ir.Read, lengths: Length
             indices = sorted(ir.free_indices(subscript))
             rows, lookups = elements(program, [dim], lengths), elements(program, indices, lengths)
             if layout == "shared":
-                differs_by_segment = _is_gather(subscript) or SEGMENT in indices
+                differs_by_segment = ir.is_gather(subscript) or SEGMENT in indices
                 rows = rows[:1]
                 lookups = np.array([lookups.sum() if differs_by_segment else lookups.max(initial=0)])
             if isinstance(subscript, ir.Read) and (pages := program.tensor(subscript.tensor).pages):
                 lookups = lookups / pages[1]
-            elif _is_gather(subscript):  # Sample indices are drawn evenly, so some rows are drawn twice.
+            elif ir.is_gather(subscript):  # Sample indices are drawn evenly, so some rows are drawn twice.
                 lookups = rows * (1 - (1 - 1 / np.maximum(rows, 1)) ** lookups)
             share *= float(np.minimum(lookups, rows).sum() / max(rows.sum(), 1))
     return share
-
-
-def _is_gather(subscript: ir.Expr) -> bool:
-    return any(isinstance(node, ir.Read) for node in ir.walk(subscript))

@@ -19,7 +19,7 @@ from ragtune.runtime.target import Target
 from service.costmodels.prediction import predict
 from service.jobs import placement
 from service.jobs.planning import Planner, demand_for
-from service.jobs.spaces import operator_of, space_of, spaces_of
+from service.jobs.spaces import is_stale, operator_of, space_of, spaces_of
 from service.policies.base import Binaries, JobPolicy, Proposer, TaskPolicy
 from tuner.backends import get_backend
 from tuner.ops import program_of
@@ -27,7 +27,7 @@ from tuner.search import Proposal
 from tuner.space import Schedule
 
 _Answer = TypeVar("_Answer")
-_NO_NEST = "This schedule is from another release's code generator, so its loops cannot be shown."
+_NO_NEST = "Another code generator built this,\nso its loops cannot be shown."
 
 
 def call_of(signature: Signature) -> tuple[list[str], str | None]:
@@ -86,7 +86,7 @@ class OperatorTask(TaskPolicy):
 
     def loop_nest(self, task: Task, schedule: Mapping[str, Any]) -> list[str]:
         nest = _ask(get_backend(task.target["backend"]).describe, task, schedule)
-        return [_NO_NEST] if nest is None else nest.splitlines()
+        return (_NO_NEST if nest is None else nest).splitlines()
 
     def rewrites(self, task: Task, schedule: Mapping[str, Any]) -> list[str]:
         return _ask(get_backend(task.target["backend"]).rewrites, task, schedule) or []
@@ -96,9 +96,9 @@ def _ask(
     question: Callable[[Operator, Schedule, Target], _Answer], task: Task, schedule: Mapping[str, Any]
 ) -> _Answer | None:
     """The back end's answer about a stored schedule. None if that is from another release's code generator."""
-    target = Target.model_validate(task.target)
-    if task.generator_version != get_backend(target.backend).generator_version:
+    if is_stale(task):
         return None
+    target = Target.model_validate(task.target)
     try:
         return question(operator_of(task.workload.operator), space_of(task).parse(schedule), target)
     except InputError:

@@ -26,6 +26,12 @@ def note_healthy() -> None:
             Path(path).touch()
 
 
+def volunteer_for_oom_kill() -> None:
+    """If memory runs out, Linux ends this child, and its parent stays to report it."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
 def exit_when_told(farewell: Callable[[], None] = lambda: None) -> None:
     """On a signal or a closed lifeline, run `farewell` and exit, whatever the main thread is busy with.
 

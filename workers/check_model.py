@@ -7,7 +7,6 @@ the default schedules, which it is also timed beside.
 from __future__ import annotations
 
 import functools
-import io
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +17,7 @@ from measure.check import difference
 from measure.plan import sample_of
 from ragtune import Workload
 from ragtune.runtime.model import Model
-from ragtune.runtime.model_bundle import LooseModel, ModelParts, open_model, read_model_bundle
+from ragtune.runtime.model_bundle import LooseModel, ModelParts, open_model
 from tuner.graph.check import LEAST_COSINE, MOST_ERROR
 from tuner.trial import Measurement
 from workers.check import Expectation, best_timing, checked, default_bundle, has_passed, main
@@ -34,7 +33,8 @@ _TIMING = replace(timing.FINAL, seconds=4.0)
 def examine(path: str, task: Task, expected: Expectation) -> dict[str, Any]:
     with open_model(path) as reader:
         steps, manifest, parameters = reader.steps, reader.manifest, reader.parameter_file()
-    lengths, kernels = timed_lengths(task, steps, True), read_model_bundle(path).kernels
+        kernels = reader.kernels()
+    lengths = timed_lengths(task, steps, True)
     shapes = {"batches": [sample_of(lengths[0], _CHECKED_TOKENS).tolist()]}
     tasks = [replace(task, workload=Workload(operator=each.manifest.operator, shapes=shapes)) for each in kernels]
     with Measurer() as measurer:
@@ -47,8 +47,8 @@ def examine(path: str, task: Task, expected: Expectation) -> dict[str, Any]:
         if not all(map(has_passed, libraries)):
             return {"libraries": libraries}
         built = [default_bundle(measurer, own) for own in tasks]
-    ModelParts(manifest.operator, steps, built).write(plain := io.BytesIO(), ())
-    models = [Model(each, task.threads, task.runs_on) for each in (LooseModel(plain.getvalue(), parameters), path)]
+    default = LooseModel(ModelParts(manifest.operator, steps, built).to_bytes(), parameters)
+    models = [Model(each, task.threads, task.runs_on) for each in (default, path)]
     outputs = (manifest.text.main_output,) if manifest.text else tuple(steps.outputs)
     calls = [
         [functools.partial(one, output=outputs, **each) for each in random_batches(steps, lengths)] for one in models

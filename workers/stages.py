@@ -70,8 +70,9 @@ def _gains(
     assert timed and asked
     bundle = report.bundle or lease.download(order.bundle)
     ratios: dict[Baseline, float | NotMeasured] = {"padded": measurer.padding(task, bundle, timed)}
-    for library in PEERS if asked.compare else ():
-        ratios[library] = measurer.peer(task, bundle, library) if device.is_host_cpu else _NO_PEERS
+    if asked.compare:
+        for library in PEERS:
+            ratios[library] = measurer.peer(task, bundle, library) if device.is_host_cpu else _NO_PEERS
     if not device.is_host_cpu:
         return gains_from(task, timed, ratios, NO_ROOFLINE)
     return gains_from(task, timed, ratios, measurer.roofline(task, bundle) if pool.builds else NO_COMPILER)

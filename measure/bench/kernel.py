@@ -39,7 +39,9 @@ def run_bench(
         set_up_pytorch(threads)
     sizes = workload.batch_sizes()
     comparisons = [comparison(kernels, workload, size, seconds, thoroughness, libraries) for size in sizes]
-    notes = [f"Not installed: {', '.join(missing)}. pip install 'ragtune[bench]' adds them."] if missing else []
+    notes = (
+        [f"Not installed: {', '.join(missing)}. The peers come with pip install 'ragtune[bench]'."] if missing else []
+    )
     notes += [] if comparisons[0].peers else ["No installed peer computes this operator."]
     packages = {library: peers.LIBRARIES[library][0] for library in libraries}
     return report_of(workload.operator.canonical(), threads, kernels[0].library.schedule, packages, notes, comparisons)

@@ -44,9 +44,8 @@ def carry_wheels(folder: Path, names: Sequence[str], pythons: Iterable[str]) -> 
         except subprocess.TimeoutExpired:
             raise RagtuneError(f"pip could not fetch the wheels in {_DOWNLOAD_SECONDS} s") from None
         if done.returncode:
-            raise RagtuneError(
-                f"pip could not fetch the wheels for Python {python}: {done.stderr.strip().rpartition(chr(10))[2]}"
-            )
+            last_line = done.stderr.strip().rpartition("\n")[2]
+            raise RagtuneError(f"pip could not fetch the wheels for Python {python}: {last_line}")
     for wheel in (each for name in _TOO_LARGE for each in folder.glob(f"wheels/{name}-*.whl")):
         wheel.unlink()
 

@@ -98,11 +98,9 @@ class Client:
                 if error.status != 404:
                     raise
             name = name or (None if isinstance(model, bytes) else Path(model).resolve().name)
-            options: dict[str, Any] = {
-                "content": Chunks(upload),
-                "params": rest.given(name=name and rest.printable(name)),
-                "headers": {"Content-Type": "application/octet-stream", "Content-Length": str(size)},
-            }
+            options = rest.raw_body(Chunks(upload))
+            options["params"] = rest.given(name=name and rest.printable(name))
+            options["headers"]["Content-Length"] = str(size)
             return Record(self._connection.json("POST", "/v1/models", timeout=2 * MAX_IMPORT_SECONDS, **options))
 
     def model(self, digest: str) -> Record:
@@ -118,10 +116,7 @@ class Client:
         The answer's `digest` is the operator's `calibration`, and its `layers` have each layer's `error`.
         """
         named = {} if isinstance(samples, bytes) else {"name": rest.printable(files.display_name(samples))}
-        options: dict[str, Any] = {
-            "content": samples if isinstance(samples, bytes) else files.read_bytes(samples),
-            "headers": {"Content-Type": "application/octet-stream"},
-        }
+        options = rest.raw_body(samples if isinstance(samples, bytes) else files.read_bytes(samples))
         path = f"/v1/models/{rest.segment(digest, 'a digest')}/calibrations"
         return Record(self._connection.json("POST", path, params=named, timeout=2 * MAX_IMPORT_SECONDS, **options))
 
@@ -138,7 +133,7 @@ class Client:
         elif not isinstance(texts, bytes):
             listed = json.dumps(list(texts), ensure_ascii=False, separators=(",", ":"), default=rest.plain)
             texts = listed.encode(errors="backslashreplace")  # Half a character becomes JSON's escape for it.
-        options: dict[str, Any] = {"content": texts, "headers": {"Content-Type": "application/octet-stream"}}
+        options = rest.raw_body(texts)
         path = f"/v1/models/{rest.segment(digest, 'a digest')}/texts"
         return Record(self._connection.json("POST", path, params=query, timeout=2 * MAX_IMPORT_SECONDS, **options))
 
@@ -342,7 +337,7 @@ class Client:
         if len(packed := gzip.compress(data, 3)) > MAX_BODY_BYTES:
             limit = f"{MAX_BODY_BYTES >> 20} MiB"
             raise InputError(f"{name} packs to more than the limit of {limit}: export it by --workload")
-        options: dict[str, Any] = {"content": packed, "headers": {"Content-Type": "application/octet-stream"}}
+        options = rest.raw_body(packed)
         query = {"name": rest.printable(name)}
         return Record(self._connection.json("POST", "/v1/history", params=query, timeout=_HISTORY_SECONDS, **options))
 

@@ -149,7 +149,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_json(path: FilePath) -> Any:
     name = display_name(path)
-    text = without_leading_comments(decode(read_bytes(path), name))
+    text = without_leading_comments(without_fence(decode(read_bytes(path), name)))
     if not text or text.isspace():
         raise InputError(f"{name} is empty")
     return parse_json(text, name)

@@ -43,15 +43,15 @@ class Found(NamedTuple):
 
 
 class TextsError(InputError):
-    """A file that was given as lengths holds texts. `doubt` is set if it also has numbers that might be lengths."""
+    """A file that was given as lengths holds texts. With a `column_error`, it also has numbers that may be lengths."""
 
-    def __init__(self, file: str, doubt: ColumnError | None = None) -> None:
-        cause = f"{doubt}. It also holds texts" if doubt else f"{file} holds texts, not lengths"
+    def __init__(self, file: str, column_error: ColumnError | None = None) -> None:
+        cause = f"{column_error}. It also holds texts" if column_error else f"{file} holds texts, not lengths"
         super().__init__(f"{cause}: give those to `ragtune model` with --texts")
-        self.file, self.doubt = file, doubt
+        self.file, self.column_error = file, column_error
 
     def __reduce__(self) -> tuple[type[TextsError], tuple[str, ColumnError | None]]:
-        return TextsError, (self.file, self.doubt)
+        return TextsError, (self.file, self.column_error)
 
 
 def read_lengths(path: files.FilePath, column: Column = None) -> dict[str, Any]:
@@ -69,8 +69,8 @@ def find_lengths(data: bytes, name: str, column: Column = None) -> Found:
     except InputError as error:
         if not holds_texts(data, name, _wanted(column)):
             raise
-        doubt = error if isinstance(error, ColumnError) and error.choices else None
-        raise TextsError(name, doubt) from None
+        column_error = error if isinstance(error, ColumnError) and error.choices else None
+        raise TextsError(name, column_error) from None
 
 
 def _from_any_format(data: bytes, name: str, column: Column) -> Found:
@@ -223,7 +223,8 @@ def _from_columns(columns: Mapping[FieldPath, list[Any] | NDArray[Any]], name: s
     chosen = [columns[path] for path in paths]
     if len({len(values) for values in chosen}) > 1:
         raise InputError(f"the chosen columns of {name} differ in length")
-    check_count(count := len(chosen[0]), name)
+    count = len(chosen[0])
+    check_count(count, name)
     last = [_cell(values[-1]) for values in columns.values() if len(values) == count > 0]
     check_not_summary(last, f"{name}, row {count}")
     return _count_columns([each if isinstance(each, list) else _values(each) for each in chosen], paths, name, column)

@@ -45,6 +45,11 @@ def listen(host: str = "127.0.0.1", port: int = 0) -> socket.socket:
     return listener
 
 
+def drop_stalled_clients(listener: socket.socket, seconds: float) -> None:
+    """Else the connection of a client that reads nothing, and what waits to be sent on it, would stay for good."""
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))  # Connections inherit it.
+
+
 def url_of(listener: socket.socket, tls: Tls | None = None) -> str:
     host, port = listener.getsockname()[:2]
     return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

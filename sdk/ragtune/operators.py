@@ -84,9 +84,11 @@ class WithWeights(_Operator):
 
     @model_validator(mode="after")
     def _groups_are_whole(self) -> Self:
-        if not self.weights and self.group_size != WithWeights.model_fields["group_size"].default:
-            raise ValueError("group_size is for stored integers: set weights to int8 or int4")
-        for name in self.row_fields if self.weights else ():
+        if not self.weights:
+            if self.group_size != WithWeights.model_fields["group_size"].default:
+                raise ValueError("group_size is for stored integers: set weights to int8 or int4")
+            return self
+        for name in self.row_fields:
             if (size := getattr(self, name)) % self.group_size:
                 raise ValueError(f"group_size must divide {name}: {self.group_size} does not divide {size}")
         return self

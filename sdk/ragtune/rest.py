@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -99,6 +99,11 @@ def segment(text: object, what: str = "a job's id or a workload's hash") -> str:
 def json_body(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A request's options. Unlike httpx's `json`, this takes NumPy's numbers."""
     return {"content": json.dumps(fields, default=plain), "headers": {"Content-Type": "application/json"}}
+
+
+def raw_body(content: bytes | Iterable[bytes]) -> dict[str, Any]:
+    """A request's options."""
+    return {"content": content, "headers": {"Content-Type": "application/octet-stream"}}
 
 
 def plain(value: object) -> Any:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ragtune import files
 from ragtune.cells import looks_like_number
-from ragtune.columns import folded, is_usual_name
+from ragtune.columns import folded, is_usual_name, names_length
 from ragtune.errors import InputError
 from ragtune.tables import DECLARED, Row, delimited_rows
 
@@ -98,6 +98,8 @@ def _header_row(sample: Sequence[Row], wanted: Sequence[str], is_table: bool) ->
             continue
         if any(map(is_usual_name, cells)) and (is_table or at == 0 or _usual_width(sample) == len(cells)):
             return at
+        if any(_heads_lengths(cell, _column(below, place)) for place, cell in enumerate(cells)):
+            return at
         if is_table and at == 0 and any(_heads(cell, _column(below, place)) for place, cell in enumerate(cells)):
             return at
     return None
@@ -118,6 +120,10 @@ def _column(rows: Sequence[list[str]], place: int) -> list[str]:
 def _heads(cell: str, below: Sequence[str]) -> bool:
     """Whether a cell is unlike nearly all those under it."""
     return _may_be_name(cell) and sum(map(_may_be_name, below)) * 10 < len(below)
+
+
+def _heads_lengths(cell: str, below: Sequence[str]) -> bool:
+    return names_length(cell) and sum(map(looks_like_number, below)) * 2 > len(below)
 
 
 def _table(header: list[str], rows: Sequence[Row], name: str, has_header: bool) -> TextTable:

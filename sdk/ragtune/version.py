@@ -1,3 +1,3 @@
 """The release, shared by both distributions."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

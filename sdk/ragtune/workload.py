@@ -54,6 +54,8 @@ class Workload(Counted):
             return value
         if not isinstance(value, Mapping):
             raise InputError(f"a workload is a JSON object with an operator and shapes, not {reprlib.repr(value)}")
+        if "kind" in value and "operator" not in value:
+            raise InputError('this is an operator alone: a workload holds it as {"operator": {...}, "shapes": {...}}')
         return cls(**{str(name): field for name, field in value.items()})
 
     def to_json(self) -> dict[str, Any]:

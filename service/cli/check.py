@@ -73,7 +73,10 @@ def check(
     report |= {"correct": "seconds" in found, "against": against, "threshold": threshold, "threads": threads}
     report |= dict.fromkeys(("seconds", "default_seconds", "expected_seconds", "slowdown")) | found
     fault = _fault(report)
-    print_json({"passed": not fault, **report}) if as_json else _print(report, fault)
+    if as_json:
+        print_json({"passed": not fault, **report})
+    else:
+        _print(report, fault)
     if fault:
         raise RagtuneError(f"{bundle} {fault}")
 
@@ -131,13 +134,7 @@ def _fault(report: dict[str, Any]) -> str | None:
 def _print(report: dict[str, Any], fault: str | None) -> None:
     rows = [(_name_of(one), f"{one['device_class']}: {one['status']}; {one['detail']}") for one in report["libraries"]]
     if report["correct"]:
-        rows.append(
-            (
-                "expected",
-                f"{duration(report['expected_seconds'], report['timing'])} a batch, by {_AGAINST[report['against']]}",
-            )
-        )
-        rows.append(
-            ("measured", f"{duration(report['seconds'], report['timing'])} a batch, {report['slowdown']:+.1f}%")
-        )
+        expected, measured = (duration(report[name], report["timing"]) for name in ("expected_seconds", "seconds"))
+        rows.append(("expected", f"{expected} a batch, by {_AGAINST[report['against']]}"))
+        rows.append(("measured", f"{measured} a batch, {report['slowdown']:+.1f}%"))
     print_table([*rows, ("result", "failed" if fault else "passed")])

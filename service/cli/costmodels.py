@@ -41,7 +41,9 @@ def show_report(client: Client, as_json: bool) -> None:
         return
     for number, model in enumerate(models):
         names = {"prior": "the prior that ships", "trained": f"version {model.version}", "none": "no model"}
-        click.echo("\n" * bool(number) + f"The {model.backend} back end uses {names[model.in_use]}.")
+        if number:
+            click.echo()
+        click.echo(f"The {model.backend} back end uses {names[model.in_use]}.")
         _print_grades("Held out when it was trained", model.held_out)
         _print_grades("Tuned here since", model.tuned_since)
         if model.versions:

@@ -74,4 +74,7 @@ def revoke(client: Client, name: str, withdraw: bool, as_json: bool) -> None:
 
 def _show(board: Record, as_json: bool, more: str = "") -> None:
     held = f"{board.hold} and " if board.state == "offline" and board.get("hold") else ""
-    print_json(board) if as_json else click.echo(f"{board.name} is {held}{board.state}{more}")
+    if as_json:
+        print_json(board)
+    else:
+        click.echo(f"{board.name} is {held}{board.state}{more}")

@@ -16,8 +16,10 @@ import click
 from ragtune import Client, Job, Workload
 from ragtune.errors import InputError, JobError, RequestError
 from ragtune.limits import MAX_TRIALS
+from ragtune.runtime.bundle import Bundle
 from ragtune.runtime.loading import read_any_bundle
 from ragtune.runtime.manifest import Library, Manifest
+from ragtune.runtime.model_bundle import ModelBundle
 from ragtune.runtime.target import host_target
 from service import lengths as distributions
 from service.cli.bundle_workload import bundle_options, workload_of
@@ -103,8 +105,7 @@ def drift(
     with ExitStack() as cleanup:
         # Only when it is needed, so that faulty files are refused, and lengths compared, without a service.
         connect = functools.cache(lambda: cleanup.enter_context(connected(server, token, tuning=measures)))
-        source = _served(connect()[0], bundle, device, threads) if is_hash else bundle
-        opened = read_any_bundle(source)
+        opened = _served(connect()[0], bundle, device, threads) if is_hash else read_any_bundle(bundle)
         manifest, kernels = opened.manifest, [kernel.manifest for kernel in opened.kernels]
         if manifest.workload is None:
             raise InputError(f"{bundle} does not say which lengths it was tuned for")
@@ -125,12 +126,15 @@ def drift(
             report["probe"] = _probe(jobs, schedule, probe) if probe else None
             if retune and (min_gain is None or report["probe"]["gain"] >= min_gain):
                 report["job"] = _retune(jobs, trials, out)
-    print_json(report) if as_json else print_table(_outcome(report, retune))
+    if as_json:
+        print_json(report)
+    else:
+        print_table(_outcome(report, retune))
 
 
-def _served(client: Client, workload_hash: str, device: str | None, threads: int | None) -> bytes:
+def _served(client: Client, workload_hash: str, device: str | None, threads: int | None) -> Bundle | ModelBundle:
     with tempfile.TemporaryDirectory(prefix="ragtune-") as folder:
-        return client.download(workload_hash, Path(folder, "served.ragtune"), device, threads).read_bytes()
+        return read_any_bundle(client.download(workload_hash, Path(folder, "served.ragtune"), device, threads))
 
 
 def _library_in_use(client: Client, manifest: Manifest, device: str | None, threads: int | None) -> Library:
@@ -195,7 +199,8 @@ def _print_lengths(report: dict[str, Any]) -> None:
         figures = ("min", "median", "mean", "p95", "max")
         rows += [(f"  {one}", round(part["tuned"][one], 1), round(part["seen"][one], 1), "") for one in figures]
     sizes = report["batch_size"]
-    print_table([*rows, ("batch size", f"{sizes['tuned']:g}", f"{sizes['seen']:g}", "drifted" * sizes["drifted"])])
+    rows.append(("batch size", f"{sizes['tuned']:g}", f"{sizes['seen']:g}", "drifted" if sizes["drifted"] else ""))
+    print_table(rows)
     click.echo("The lengths have drifted." if report["drifted"] else "The lengths have not drifted.")
 
 

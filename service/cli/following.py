@@ -81,7 +81,9 @@ def require_boards(client: Client, stack: Stack, names: Sequence[str], stop: Sto
     known = sorted({name for board in online for name in (board.name, board.device_class)})
     for name in names:
         if online and name not in known:
-            raise InputError(f"there is no device {name!r} here: the choices are {', '.join(known)}")
+            is_backend = name.partition(":")[0] in EXECUTORS
+            hint = f". For a back end of this machine, give --backend {name}" if is_backend else ""
+            raise InputError(f"there is no device {name!r} here: the choices are {', '.join(known)}{hint}")
 
 
 def follow(job: Job, stack: Stack | None, stop: StopRequest) -> None:
@@ -93,7 +95,10 @@ def follow(job: Job, stack: Stack | None, stop: StopRequest) -> None:
             if stack:
                 stack.keep_alive()
             try:
-                job.cancel() if stop else job.refresh()
+                if stop:
+                    job.cancel()
+                else:
+                    job.refresh()
                 heard_at = time.monotonic()
             except ServiceError as error:
                 if stop or not is_transient(error) or time.monotonic() > heard_at + RESTART_SECONDS:

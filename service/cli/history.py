@@ -64,7 +64,10 @@ def export_history(
     _check_form(bundle)
     if bundle is not None:
         written = _export_bundle(bundle, source, c_folder, threads, device)
-        print_json({"files": written}) if as_json else click.echo("\n".join(written))
+        if as_json:
+            print_json({"files": written})
+        else:
+            click.echo("\n".join(written))
         return
     if as_json and not out:
         raise InputError("--json describes the file that was written: name one with --out")
@@ -73,7 +76,10 @@ def export_history(
             click.echo(client.history(format=kind or "jsonl", workload_hashes=hashes, job=job or None), nl=False)
             return
         saved = client.export_history(out, format=kind, workload_hashes=hashes, job=job or None)
-    print_json(saved) if as_json else note(f"wrote {out}")
+    if as_json:
+        print_json(saved)
+    else:
+        note(f"wrote {out}")
 
 
 def _check_form(bundle: str | None) -> None:
@@ -150,4 +156,7 @@ def prune(days: float, keep_trials: bool, dry_run: bool, server: str | None, tok
     amounts = f"{pruned['trials']:,} trials and {pruned['binaries']:,} binaries ({pruned['bytes'] / 2**20:,.1f} MiB)"
     if models := [f"{model['name']} ({model['digest'][:8]})" for model in pruned["deleted_models"]]:
         amounts += f", among them the weights of {len(models)} unused model(s): {', '.join(models)}"
-    print_json(pruned) if as_json else click.echo(f"{'would delete' if dry_run else 'deleted'} {amounts}")
+    if as_json:
+        print_json(pruned)
+    else:
+        click.echo(f"{'would delete' if dry_run else 'deleted'} {amounts}")

@@ -30,20 +30,34 @@ def _read_schedule(_: click.Context, __: click.Parameter, path: str | None) -> d
     return value["schedule"] if isinstance(value.get("schedule"), dict) else value
 
 
-fix_option = click.option("--fix", metavar="KNOB=VALUE", multiple=True, callback=_parse_fix, help="Hold a knob still.")
-
+fix_option = click.option(
+    "--fix", metavar="KNOB=VALUE", multiple=True, callback=_parse_fix, help="Hold a knob at one value. It repeats."
+)
 
 _SECONDS = click.FloatRange(0, MAX_JOB_SECONDS, min_open=True)
 job_options = together(
-    click.option("--trials", type=click.IntRange(0, MAX_TRIALS), help="Schedules to try; 64, or 192 for a model."),
+    click.option(
+        "--trials",
+        type=click.IntRange(0, MAX_TRIALS),
+        help="Schedules to try; 0 only builds the default. With no budget, up to 64, or 192 for a model.",
+    ),
     click.option("--seconds", type=_SECONDS, help="End the search after this long."),
-    click.option("--threads", type=click.IntRange(1, MAX_THREADS), default=1, help="Threads to tune for."),
-    click.option("--device", "devices", metavar="NAME", multiple=True, help="A board or a class. It repeats."),
-    click.option("--strategy", type=click.Choice(["model", "random"]), default="model", show_default=True),
+    click.option(
+        "--threads", type=click.IntRange(1, MAX_THREADS), default=1, help="Threads to tune for; 1 by default."
+    ),
+    click.option("--device", "devices", metavar="NAME", multiple=True, help="A board or a device class. It repeats."),
+    click.option(
+        "--strategy",
+        type=click.Choice(["model", "random"]),
+        default="model",
+        help="Search with the cost model (the default), or at random as a yardstick.",
+    ),
     click.option("--seed", type=int, default=0, help="Seeds the search."),
     click.option("--priority", type=click.IntRange(-MAX_PRIORITY, MAX_PRIORITY), default=0, help="Higher goes first."),
     fix_option,
-    click.option("--schedule", metavar="FILE", callback=_read_schedule, help="Time this one schedule."),
+    click.option(
+        "--schedule", metavar="FILE", callback=_read_schedule, help="Time one schedule: a JSON object of knobs."
+    ),
     click.option("--compare", is_flag=True, help="Time the winner beside ONNX Runtime and PyTorch."),
     label_option("A label to find the job by. It repeats."),
 )

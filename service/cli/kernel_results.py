@@ -58,11 +58,10 @@ def _print_usage(job: Job, out: Path | None) -> None:
         constants = ", ".join(f"{name}={name}" for name in signature.constants)
         names, outs = call_of(signature)
         arguments = [*(f"{name}={name}" for name in names), *([f"out={outs}"] if outs else [])]
-        several = signature.returns_tuple or len(signature.outputs) > 1
-        results = ", ".join(each.name for each in signature.outputs) + "," * (len(signature.outputs) == 1)
+        results = ", ".join(each.name for each in signature.outputs) + ("," if len(signature.outputs) == 1 else "")
         for library in manifest.libraries:
             if described := get_backend(library.target.backend).describe_library(library):
                 click.echo(f"\n{described}")
         click.echo("\nimport ragtune")
         click.echo(f"kernel = ragtune.load({str(out)!r}{where})" + (f".bind({constants})" if constants else ""))
-        click.echo(f"{results if several else 'out'} = kernel({', '.join(arguments)})")
+        click.echo(f"{results if signature.has_tuple_of_results else 'out'} = kernel({', '.join(arguments)})")

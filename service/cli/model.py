@@ -20,7 +20,7 @@ from service.cli.backends import backend_option
 from service.cli.connect import connected, server_options
 from service.cli.following import run_job
 from service.cli.job_options import job_options
-from service.cli.output import json_option, note, out_option
+from service.cli.output import check_not_an_input, json_option, note, out_option
 from service.cli.signals import StopRequest
 from service.cli.workload_options import load_lengths, parse_columns, shape_options, with_batch_size
 from service.models.importer import compile_model
@@ -79,6 +79,7 @@ def model(
     What is stored counts towards it.
     Ctrl-C stops the search and keeps the best model that has been checked.
     """
+    check_not_an_input(out, name, lengths, texts, calibration)
     is_named = click.get_current_context().get_parameter_source("precision") is not ParameterSource.DEFAULT
     _check_options(texts, quality, precision if is_named else None, calibration, lengths, backend)
     accelerator = _accelerator(backend, precision)
@@ -94,7 +95,8 @@ def model(
     # What is wrong with the options is said before the model is fetched.
     Workload(operator=operator, shapes=with_batch_size(shapes or _SENTENCES, batch_size))
     with tempfile.TemporaryDirectory(prefix="ragtune-model-") as scratch:
-        gather_to(name, source := Path(scratch, "upload"))
+        source = Path(scratch, "upload")
+        gather_to(name, source)
         if dump_passes:
             calibrating = samples or (corpus if precision == "int8" else None)
             _dump(source, operator | {"precision": precision}, calibrating, dump_passes, as_json)

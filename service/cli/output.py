@@ -26,6 +26,12 @@ out_option = click.option(
 )
 
 
+def check_not_an_input(out: Path | None, *inputs: str | None) -> None:
+    for given in filter(None, inputs):
+        if out and out.exists() and os.path.exists(given) and out.samefile(given):
+            raise InputError(f"--out would overwrite {given}, which this command reads: name another file")
+
+
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2, allow_nan=False))
 

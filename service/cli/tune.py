@@ -13,7 +13,7 @@ from service.cli.connect import connected, server_options
 from service.cli.following import run_job
 from service.cli.job_options import job_options
 from service.cli.kinds import kind_of
-from service.cli.output import json_option, out_option
+from service.cli.output import check_not_an_input, json_option, out_option
 from service.cli.signals import StopRequest
 from service.cli.workload_options import load_workload, workload_options
 
@@ -41,6 +41,7 @@ def tune(
 
     Ctrl-C stops the search and keeps the best so far. A later job starts from what is stored.
     """
+    check_not_an_input(out, path, lengths)
     workload = load_workload(path, lengths, columns, batch_size)
     stop, cpu_too = StopRequest(), kind_of(workload).needs_cpu_too(backend)
     with connected(server, token, tuning=True, backend=backend, cpu_too=cpu_too) as (client, stack):

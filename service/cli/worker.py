@@ -16,7 +16,7 @@ from service.cli.output import json_option
 @server_options
 @click.option("--backend", default="cpu", show_default=True, help="cpu, cuda, opencl or fpga; cuda:1 picks a GPU.")
 @click.option("--part", help="The FPGA to simulate.  [default: xc7z020]")
-@click.option("--name", help="The board's name; the host's name if not given.")
+@click.option("--name", help="The board's name. The default starts with the host's name.")
 @click.option(
     "--cores",
     metavar="LIST",

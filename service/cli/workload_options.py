@@ -54,7 +54,7 @@ def load_lengths(path: str, column: Column) -> Found:
     name = files.display_name(path)
     found = find_lengths(files.read_bytes(path), name, column)
     if found.columns:
-        plural = "s" * (len(found.columns) > 1)
+        plural = "s" if len(found.columns) > 1 else ""
         note(f"lengths are from the column{plural} {', '.join(map(repr, found.columns))} of {name}")
     return found
 

@@ -24,9 +24,9 @@ def write_bundle(session: Session, workload: Workload, parts: Binaries, file: IO
     uploaded = graph_of(session, workload.operator)  # A result from a history needs its model uploaded again.
     assemblies = [read_assembly(assembly) for assembly, _ in parts]
     graph = assemblies[0].graph
-    if workload.operator.get("quality") and any(assembly.graph.steps != graph.steps for assembly in assemblies):
-        raise InputError("each device class has its own precisions for this quality: name one as the device")
     if any(assembly.graph.steps != graph.steps for assembly in assemblies):
+        if workload.operator.get("quality"):
+            raise InputError("each device class has its own precisions for this quality: name one as the device")
         raise NotFound(COMPILED_OTHERWISE)
     parameters: Iterator[bytes] = (blobs.get(session, digest) for digest in graph.parameters)
     if not all(blobs.has(session, digest) for digest in set(graph.parameters) - set(uploaded.parameters)):

@@ -21,7 +21,7 @@ from service.models import knobs, plans
 from service.models.kept import stored_best
 from service.models.tasks import is_offloaded
 from service.policies.base import RoundPlan
-from wire.assembly import Assembly, read_assembly, write_assembly
+from wire.assembly import Assembly, ModelGraph, read_assembly, write_assembly
 from wire.messages import PlanReport
 
 CHECK_SECONDS = 45.0
@@ -37,24 +37,10 @@ def next_checks(session: Session, whole: Task, tasks: Sequence[Task], keeps_up: 
     """With `keeps_up`, the kernels' leaders are checked together while their searches run."""
     is_over = all(task.ended for task in tasks)
     if whole.state == "opening":
-        baselines = [
-            default if is_offloaded(task) else (base.schedule, base.bundle_digest)
-            for task, default in zip(tasks, _defaults(tasks), strict=True)
-            if (base := task.baseline_trial)
-        ]
-        trials = [
-            _trial(session, whole, role, chosen, chunked=False)
-            for role, chosen in (("baseline", baselines), ("control", _defaults(tasks)))
-        ]
-        whole.control_digest = trials[1].bundle_digest
-        # Stored kernels may round otherwise than the defaults, and a miss of the quality here would fail the job.
-        may_lead = keeps_up and not whole.workload.operator.get("quality")
-        if not is_over and may_lead and (leaders := _leaders(session, tasks)) != _defaults(tasks):
-            trials.append(_trial(session, whole, "assembly", leaders))
-        return [RoundPlan("opening", trials)]
+        return [RoundPlan("opening", _opening(session, whole, tasks, keeps_up and not is_over))]
     earlier = kernels.checks_of(session, whole)
-    for chunking in (trial.findings.get("chunking") for trial in earlier if trial.findings and whole.plan is None):
-        if chunking:
+    for trial in earlier:
+        if whole.plan is None and (chunking := (trial.findings or {}).get("chunking")):
             plans.adopt(session, whole.job, whole, PlanReport(knobs=chunking))
     if is_over:
         return [RoundPlan("final", _finalists(session, whole, tasks))]
@@ -64,7 +50,25 @@ def next_checks(session: Session, whole: Task, tasks: Sequence[Task], keeps_up: 
     leaders = _leaders(session, tasks)
     if any(trial.schedule == _schedule(whole, leaders, chunked=True) for trial in earlier):
         return []
-    return [RoundPlan("search", [_trial(session, whole, "assembly", leaders)])]
+    graph = plans.planned_graph(session, whole.job, whole)
+    return [RoundPlan("search", [_trial(session, whole, graph, "assembly", leaders)])]
+
+
+def _opening(session: Session, whole: Task, tasks: Sequence[Task], with_leaders: bool) -> list[Trial]:
+    graph, defaults = plans.planned_graph(session, whole.job, whole), _defaults(tasks)
+    baselines = [
+        default if is_offloaded(task) else (base.schedule, base.bundle_digest)
+        for task, default in zip(tasks, defaults, strict=True)
+        if (base := task.baseline_trial)
+    ]
+    baseline = _trial(session, whole, graph, "baseline", baselines, chunked=False)
+    control = _trial(session, whole, graph, "control", defaults, chunked=False)
+    whole.control_digest = control.bundle_digest
+    # Stored kernels may round otherwise than the defaults, and a miss of the quality here would fail the job.
+    may_lead = with_leaders and not whole.workload.operator.get("quality")
+    if may_lead and (leaders := _leaders(session, tasks)) != defaults:
+        return [baseline, control, _trial(session, whole, graph, "assembly", leaders)]
+    return [baseline, control]
 
 
 def _defaults(tasks: Sequence[Task]) -> list[_Choice]:
@@ -88,37 +92,38 @@ def _is_faster(one: Trial, other: Trial) -> bool:
 def _finalists(session: Session, whole: Task, tasks: Sequence[Task]) -> list[Trial]:
     """Of two with one schedule, the default's binaries stand for it, and else the stored best's."""
     job, defaults = whole.job, _defaults(tasks)
-    trials = [_trial(session, whole, "rival", defaults, chunked=False)]
+    graph = plans.planned_graph(session, job, whole)
+    trials = [_trial(session, whole, graph, "rival", defaults, chunked=False)]
     whole.control_digest = trials[0].bundle_digest  # Synthesis may have added to a default since the opening.
     stored = bests.incumbent(session, whole)
-    if (
-        stored
-        and blobs.has(session, stored.trial.bundle_digest)
-        and _graph(session, stored.trial) == _graph(session, trials[0])
-    ):
+    if stored and _has_graph(session, stored.trial, graph):
         trials.append(Trial(role="rival", schedule=stored.trial.schedule, bundle_digest=stored.trial.bundle_digest))
     chosen = _leaders(session, tasks)
     if job.budget_trials == 0:
         chosen = [one if task.knobs else default for task, one, default in zip(tasks, chosen, defaults, strict=True)]
-    trials.append(_trial(session, whole, "finalist", chosen))
+    trials.append(_trial(session, whole, graph, "finalist", chosen))
     for trial in trials:
         if job.unconstrained or trial.schedule == trials[-1].schedule:
             trial.role = "finalist"
     return [one for at, one in enumerate(trials) if all(one.schedule != other.schedule for other in trials[:at])]
 
 
-def _graph(session: Session, trial: Trial) -> object:
+def _has_graph(session: Session, trial: Trial, graph: ModelGraph) -> bool:
     """A best that came in a history may be from a release that compiled the model differently."""
-    graph = read_assembly(blobs.get(session, trial.bundle_digest)).graph
-    return graph.steps, graph.parameters
+    if not blobs.has(session, trial.bundle_digest):
+        return False
+    own = read_assembly(blobs.get(session, trial.bundle_digest)).graph
+    return (own.steps, own.parameters) == (graph.steps, graph.parameters)
 
 
 def _schedule(whole: Task, chosen: Sequence[_Choice], chunked: bool) -> dict[str, Any]:
     return plans.knobs_of(whole, chunked) | knobs.joined([schedule for schedule, _ in chosen])
 
 
-def _trial(session: Session, whole: Task, role: str, chosen: Sequence[_Choice], chunked: bool = True) -> Trial:
+def _trial(
+    session: Session, whole: Task, graph: ModelGraph, role: str, chosen: Sequence[_Choice], chunked: bool = True
+) -> Trial:
     schedule = _schedule(whole, chosen, chunked)
-    graph = plans.planned_graph(session, whole.job, whole).model_copy(update={"chunking": plans.chunking_of(schedule)})
+    graph = graph.model_copy(update={"chunking": plans.chunking_of(schedule)})
     assembly = write_assembly(Assembly(graph, [blobs.get(session, digest) for _, digest in chosen]))
     return Trial(role=role, schedule=schedule, bundle_digest=blobs.put(session, assembly))

@@ -7,7 +7,6 @@ holds an `ImportResult` or a `refusal`. With `earlier.json`, it only makes those
 
 from __future__ import annotations
 
-import contextlib
 import json
 import sys
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from typing import Any
 
 from ragtune.calibration import Samples, parse_samples
 from ragtune.errors import InputError
+from ragtune.runtime.arrays import Array
 from ragtune.runtime.parameters import layout_of
 from ragtune.runtime.steps import Steps
 from service.models.pieces import cut, cut_file, cut_parameters, cut_tensor
@@ -38,10 +38,23 @@ _CALIBRATION_TOKENS = 4096
 def compile_model(
     imported: Imported, operator: Mapping[str, Any], samples: Samples | None = None, watch: Watcher | None = None
 ) -> Compiled:
-    batch = calibration_batch(samples, imported, compile_graph(imported.graph).steps) if samples else None
-    precision, accelerator = operator["precision"], operator.get("accelerator")
-    device = {"accelerator": accelerator, "storage": operator.get("storage")}
-    compiled = compile_graph(imported.graph, precision, watch, calibration=batch, **device)
+    return _compile(imported, operator, _batch_of(imported, samples) if samples else None, watch)
+
+
+def _batch_of(imported: Imported, samples: Samples) -> Mapping[str, Array]:
+    return calibration_batch(samples, imported, compile_graph(imported.graph).steps)
+
+
+def _compile(
+    imported: Imported,
+    operator: Mapping[str, Any],
+    calibration: Mapping[str, Array] | None,
+    watch: Watcher | None = None,
+) -> Compiled:
+    accelerator, storage = operator.get("accelerator"), operator.get("storage")
+    compiled = compile_graph(
+        imported.graph, operator["precision"], watch, calibration=calibration, accelerator=accelerator, storage=storage
+    )
     if accelerator and not compiled.steps.offloaded:
         raise InputError(f"the model has no layer that the {accelerator} can run")
     if not compiled.kernels:
@@ -66,26 +79,35 @@ def compile_upload(folder: Path) -> ImportResult:
 
 def _variant(folder: Path, imported: Imported, operator: Mapping[str, Any]) -> ModelGraph:
     data = (folder / "samples").read_bytes()
+    fields: dict[str, Any] = {"samples": cut(folder, data)}
     if not operator.get("texts"):
         compiled = compile_model(imported, operator, parse_samples(data) if data else None)
-        return _stored(folder, imported, compiled, samples=cut(folder, data))
-    texts, is_int8 = Samples(tuple(map(tuple, json.loads(data)))), operator["precision"] == "int8"
-    fields: dict[str, Any] = {"samples": cut(folder, data), "lengths": count_lengths(imported, texts.texts)}
-    if not (halves := _halves(imported, operator, texts)):
-        return _stored(folder, imported, compile_model(imported, operator, texts if is_int8 else None), **fields)
-    searched, held_out = halves
-    fields["held_out"], batch = cut(folder, held_out.to_bytes()), searched.first(_CALIBRATION_TOKENS, fewest=4)
-    if not operator.get("quality"):
-        calibration, storage = batch if is_int8 else None, operator.get("storage")
-        compiled = compile_graph(imported.graph, operator["precision"], calibration=calibration, storage=storage)
         return _stored(folder, imported, compiled, **fields)
+    texts = Samples(tuple(map(tuple, json.loads(data))))
+    fields["lengths"] = count_lengths(imported, texts.texts)
+    searched, held_out = _halves(imported, operator, texts) or (None, None)
+    if held_out:
+        fields["held_out"] = cut(folder, held_out.to_bytes())
+    if searched and operator.get("quality"):
+        return _menu(folder, imported, searched, **fields)
+    calibration = None
+    if operator["precision"] == "int8":
+        calibration = _to_calibrate_on(searched) if searched else _batch_of(imported, texts)
+    return _stored(folder, imported, _compile(imported, operator, calibration), **fields)
+
+
+def _menu(folder: Path, imported: Imported, searched: JudgedBatch, **fields: Any) -> ModelGraph:
     assert imported.text
-    compiled, menu = compile_menu(imported.graph, imported.text.main_output, batch)
+    compiled, menu = compile_menu(imported.graph, imported.text.main_output, _to_calibrate_on(searched))
     pieces_of = {name: cut_tensor(folder, values) for name, values in compiled.parameters.items()}
     header, order = layout_of(compiled.steps.parameters)
     fields["parameters"] = (*cut(folder, header), *(piece for name in order for piece in pieces_of[name]))
     fields |= {"menu": menu, "pieces_of": pieces_of, "searched": cut(folder, searched.to_bytes())}
     return _stored(folder, imported, compiled, **fields)
+
+
+def _to_calibrate_on(searched: JudgedBatch) -> Mapping[str, Array]:
+    return searched.first(_CALIBRATION_TOKENS, fewest=4)
 
 
 def _halves(imported: Imported, operator: Mapping[str, Any], texts: Samples) -> tuple[JudgedBatch, JudgedBatch] | None:
@@ -117,8 +139,7 @@ def _stored(folder: Path, imported: Imported, compiled: Compiled, **fields: Any)
 
 def main(folder: Path) -> None:
     lifetime.exit_when_told()
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # If memory runs out, this goes and the API stays.
+    lifetime.volunteer_for_oom_kill()
     try:
         answer = compile_upload(folder).model_dump_json()
     except InputError as error:

@@ -140,8 +140,9 @@ def _storing(service: Service, folder: Path, digest: str, answer: ImportResult) 
                 if not blobs.has(session, path.name):
                     blobs.put(session, path.read_bytes())
     with service.write() as session:
+        uploads.hold(session, digest)
         yield session
-        for pruned in [piece for piece in pieces if not blobs.has(session, piece)]:
+        for pruned in [piece for piece in pieces if not blobs.hold(session, piece)]:
             blobs.put(session, (folder / pruned).read_bytes())
         uploads.add_graphs(session, digest, {name: one.model_dump(mode="json") for name, one in graphs.items()}, pieces)
 

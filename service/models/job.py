@@ -8,6 +8,7 @@ from typing import IO, Any
 from sqlalchemy.orm import Session
 
 import ragtune
+from db import uploads
 from db.models import Job, Task, Workload
 from ragtune.errors import InputError
 from ragtune.runtime.bundle import read_bundle
@@ -31,8 +32,10 @@ class ModelJob(JobPolicy):
         return importing.compile_for(service, workload, devices)
 
     def admit(self, session: Session, workload: ragtune.Workload) -> str | None:
+        operator = workload.operator.canonical()
+        uploads.hold(session, operator["digest"])
         try:
-            graph = graph_of(session, workload.operator.canonical())
+            graph = graph_of(session, operator)
         except NotFound as error:
             raise InputError(str(error)) from None
         return fitted(workload, graph.steps.max_length)[1]
@@ -46,7 +49,7 @@ class ModelJob(JobPolicy):
 
     def usage(self, binary: bytes) -> dict[str, Any]:
         assembly = read_assembly(binary)
-        graph, device = assembly.graph, device_to_load(read_bundle(each).manifest for each in assembly.kernels)
+        graph, device = assembly.graph, device_to_load(read_bundle(each).manifest for each in assembly.kernels[:1])
         arguments = [*(one.name for one in graph.steps.inputs if not one.optional), "offsets"]
         usage = {"constants": [], "arguments": arguments, "text_method": graph.text and graph.text.method}
         return usage | ({"device": device} if device else {})

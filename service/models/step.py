@@ -98,11 +98,9 @@ class ModelTask(TaskPolicy):
 
     def default_and_help(self, task: Task) -> tuple[dict[str, Any], dict[str, str]]:
         found = [task_policy(one).default_and_help(one) for one in task.kernel_tasks]
-        own = (
-            plans.knobs_of(task) | Chunking().model_dump()
-            if plans.chunking_of(plans.knobs_of(task))
-            else plans.knobs_of(task)
-        )
+        own = plans.knobs_of(task)
+        if plans.chunking_of(own):
+            own |= Chunking().model_dump()
         helps = {name: plans.HELP[name.partition(".")[0]] for name in own if name.partition(".")[0] in plans.HELP}
         return own | knobs.joined([default for default, _ in found]), helps | knobs.joined([text for _, text in found])
 
@@ -145,6 +143,8 @@ def _weigh(session: Session, tasks: Sequence[Task]) -> bool:
     for task in untimed:
         if task.round_count == 0 and task.step_due_at is None:
             request_step(session, task)
-    for task in () if untimed else tasks:
+    if untimed:
+        return False
+    for task in tasks:
         task.default_seconds = kernels.first_default_seconds(session, task)
-    return not untimed
+    return True

@@ -56,8 +56,9 @@ def _objection_to(board: Device) -> str | None:
 def with_kernels(session: Session, job: Job, wholes: list[Task], host: Device | None = None) -> list[Task]:
     """The model's own tasks, and then their kernels'. `host` takes the kernels that an accelerator does not."""
     held = held_knobs(session, job)
-    for whole in wholes if held or job.schedule is not None else ():
-        plans.adopt(session, job, whole, PlanReport(knobs=held))
+    if held or job.schedule is not None:
+        for whole in wholes:
+            plans.adopt(session, job, whole, PlanReport(knobs=held))
     kernels = [kernel for whole in wholes for kernel in kernel_tasks(session, job, whole, host)]
     if wholes and job.schedule is not None:
         job.budget_trials = len(kernels) // len(wholes)

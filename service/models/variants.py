@@ -25,12 +25,10 @@ class ImportResult(BaseModel):
 
 def variant_name(operator: Mapping[str, Any]) -> str:
     """One menu serves every quality."""
-    precision, texts = (
-        "menu" if operator.get("quality") else operator.get("precision", "float32"),
-        operator.get("texts"),
-    )
+    precision = "menu" if operator.get("quality") else operator.get("precision", "float32")
+    texts = operator.get("texts") and f"texts {operator['texts']}"
     storage = operator.get("storage") and f"stored in {operator['storage']}"
-    parts = precision, operator.get("calibration"), texts and f"texts {texts}", operator.get("accelerator"), storage
+    parts = precision, operator.get("calibration"), texts, operator.get("accelerator"), storage
     return "/".join(filter(None, parts))
 
 

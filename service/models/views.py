@@ -110,21 +110,19 @@ def times_by_call(session: Session, whole: Task) -> tuple[list[float], list[floa
 
 
 def steps_of(session: Session, whole: Task) -> Steps:
-    """A job that came in a history has its assemblies, and not its upload."""
+    """Stored assemblies come first, since a job that came in a history has those, and not its upload."""
     if whole.control_digest:
         return read_assembly(blobs.get(session, whole.control_digest)).graph.steps
     if whole.kernel_tasks:
         return planned_graph(session, whole.job, whole).steps
-    graph = _first_graph(session, whole)
+    return _steps_before_a_plan(session, whole)
+
+
+def _steps_before_a_plan(session: Session, whole: Task) -> Steps:
+    """Those of the menu's float32 plan. The menu is the one that a board has built, if any has."""
+    built = next((trial.bundle_digest for trial in kernels.checks_of(session, whole) if trial.bundle_digest), None)
+    graph = read_assembly(blobs.get(session, built)).graph if built else graph_of(session, whole.workload.operator)
     return graph.of_calls(graph.menu.calls_of(graph.menu.exact))[0].steps if graph.menu else graph.steps
-
-
-def _first_graph(session: Session, whole: Task) -> ModelGraph:
-    """Before any kernel has a task. A history keeps a menu that a board has searched."""
-    for trial in kernels.checks_of(session, whole):
-        if trial.bundle_digest:
-            return read_assembly(blobs.get(session, trial.bundle_digest)).graph
-    return graph_of(session, whole.workload.operator)
 
 
 def profile_of(session: Session, whole: Task) -> ProfileView:

@@ -47,3 +47,7 @@ def test_each_result_of_a_call_is_held_to_its_own_bound():
     exact *= 1.005
     with pytest.raises(WrongResult, match="where the reference has 6"):
         case.verify(case.scales)
+
+
+def test_no_difference_is_printed_without_a_sign():
+    assert f"{difference(np.ones(3), np.ones(3)):.1e}" == "0.0e+00"

@@ -5,7 +5,7 @@ import json
 import pickle
 
 import pytest
-from fuzzing import fuzz, spliced
+from fuzzing import edited, fuzz, spliced
 from hypothesis import strategies as st
 from length_files import as_bytes, npy, parquet
 
@@ -155,10 +155,37 @@ def test_only_a_column_of_texts_points_there():
             parse_lengths(content, "a.csv", column)
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_a_faulty_length_beside_texts_is_named_and_the_header_is_no_text(name):
+    content = "request,length\nthe cat sat,3\nso did we,n/a\nall day,2\n"
+    with pytest.raises(InputError, match="line 3: the length is missing"):
+        parse_lengths(content.encode(), name)
+    assert read(name, content).texts == (("the cat sat",), ("so did we",), ("all day",))
+
+
+MARKS = st.sampled_from([*',;|\t\n\r "[]{}:1#a', "null", "text", "id", "sep=", "```", "\\ud800"])
+
+
 @fuzz(100, 2000)
 def test_a_damaged_file_is_read_or_refused(draw):
-    name, marks = draw(st.sampled_from(list(SAVED_AS))), st.sampled_from([*',;\t\n"[]{}:1', "null"]).map(str.encode)
-    content = spliced(draw, as_bytes(SAVED_AS[name]), marks | st.binary(max_size=4))
+    name = draw(st.sampled_from(list(SAVED_AS)))
+    pieces = MARKS.map(str.encode) | st.binary(max_size=4)
+    assert_read_or_refused(draw, name, spliced(draw, as_bytes(SAVED_AS[name]), pieces))
+
+
+@fuzz(60, 2000)
+def test_any_text_is_read_or_refused(draw):
+    name = draw(st.sampled_from(["file", "file.txt", "file.csv", "file.tsv", "file.json", "file.jsonl"]))
+    assert_read_or_refused(draw, name, "".join(draw(st.lists(MARKS, max_size=25))))
+
+
+@fuzz(60, 1000)
+def test_edited_json_is_read_or_refused(draw):
+    name = draw(st.sampled_from([name for name in SAVED_AS if name.endswith(".json")]))
+    assert_read_or_refused(draw, name, json.dumps(edited(draw, json.loads(SAVED_AS[name]))))
+
+
+def assert_read_or_refused(draw, name, content):
     try:
         found = read(name, content, *draw(st.sampled_from([(), ("text",), ("1", "2")])))
     except InputError as error:

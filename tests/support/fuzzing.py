@@ -1,11 +1,13 @@
-"""Seeded fuzzing: a quick run by default, and a longer one under `full`."""
+"""Seeded fuzzing: a quick run by default, and a longer one under `full`. FUZZ_SEED in the environment varies it."""
 
 import copy
+import os
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+SEED = int(os.environ.get("FUZZ_SEED", "1"))
 _HANG_MILLISECONDS = 60_000
 _ODD = [None, True, 0, 1, -1, 2, 7, 2**31, 2**63, 10**30, 0.5, 1e308, float("nan"), "", "x", "\0", "\ud800", [], {}]
 VALUES = st.recursive(
@@ -21,9 +23,9 @@ def fuzz(quick, full):
     def make(check):
         @pytest.mark.parametrize("examples", [quick, pytest.param(full, marks=pytest.mark.full)])
         def test(examples):
+            @seed(SEED)
             @settings(
                 max_examples=examples,
-                derandomize=True,
                 database=None,
                 deadline=_HANG_MILLISECONDS,
                 suppress_health_check=[HealthCheck.too_slow],

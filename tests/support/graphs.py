@@ -6,7 +6,8 @@ import cpus
 import numpy as np
 
 from ragtune import load
-from ragtune.runtime.model_bundle import pack_parameters, write_model_bundle
+from ragtune.runtime.model_bundle import ModelParts
+from ragtune.runtime.parameters import pack_parameters
 from tuner.backends import get_backend
 from tuner.graph import blocks
 from tuner.graph.builder import Builder
@@ -27,9 +28,8 @@ def model_bundle(graph, precision="float32", text=None, tokenizer=None, build=cp
         (fpga_bundle if at in compiled.steps.offloaded else build)(kernel) for at, kernel in enumerate(compiled.kernels)
     ]
     operator = {"kind": "model", "digest": "0" * 64}
-    return write_model_bundle(
-        operator, compiled.steps, libraries, pack_parameters(compiled.parameters), text, tokenizer
-    )
+    parts = ModelParts(operator, compiled.steps, libraries, text, tokenizer)
+    return parts.to_bytes(pack_parameters(compiled.parameters))
 
 
 def offsets_of(lengths):

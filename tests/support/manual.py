@@ -9,7 +9,10 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+_DOCS = ROOT / "docs"
+PAGES = {"README": ROOT / "README.md"} | {
+    str(path.relative_to(_DOCS).with_suffix("")): path for path in sorted(_DOCS.rglob("*.md"))
+}
 
 NOT_RUN = {
     "make test": "it is what runs this test",

@@ -33,14 +33,13 @@ def is_layer(graph: Graph, node: Node) -> bool:
 
 def calibrate(graph: Graph, samples: Mapping[str, Array]) -> Graph:
     """Each product over tokens gets two attributes: `scales`, the steps of its input's channels, and its `error`."""
-    found = observe_layers(graph, samples, _choose)
-    return replace(graph, nodes=tuple(replace(n, attrs={**n.attrs, **found.get(n.name, {})}) for n in graph.nodes))
+    return annotate_layers(graph, samples, _choose)
 
 
-def observe_layers(
+def annotate_layers(
     graph: Graph, samples: Mapping[str, Array], judge: Callable[[Array, Array, Array], dict[str, Any]]
-) -> dict[str, dict[str, Any]]:
-    """By node, what `judge` makes of each layer's input on the samples, its weight and its result."""
+) -> Graph:
+    """Each layer gets the attributes that `judge` makes of its input on the samples, its weight and its result."""
     found = {}
 
     def observe(node: Node, operands: list[Any], result: Any) -> None:
@@ -52,7 +51,10 @@ def observe_layers(
         found[node.name] = judge(x, weight, result)
 
     evaluate(graph, {name: samples.get(name) for name in graph.inputs}, samples["offsets"], observe, np.float32)
-    return found
+    nodes = (
+        replace(node, attrs={**node.attrs, **found[node.name]}) if node.name in found else node for node in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes))
 
 
 def layer_errors(graph: Graph) -> tuple[LayerError, ...]:
@@ -65,14 +67,13 @@ def layer_errors(graph: Graph) -> tuple[LayerError, ...]:
     return tuple(errors)
 
 
-def _channel_maxima(matrix: Array) -> Array:
-    """Each has a floor: a channel that was silent in the samples must not be taken to stay so."""
-    maxima: Array = np.abs(matrix).max(0)
-    return maxima.clip(max(np.median(maxima) / 4, maxima.max() / 1e3, _TINY))
+def with_a_floor(sizes: Array, least: float) -> Array:
+    """A channel that was silent in the samples must not be taken to stay so."""
+    return sizes.clip(max(np.median(sizes) / 4, sizes.max() / 1e3, least))
 
 
 def _choose(x: Array, weight: Array, exact: Array) -> dict[str, Any]:
-    x_max, weight_max = _channel_maxima(x), _channel_maxima(weight)
+    x_max, weight_max = (with_a_floor(np.abs(matrix).max(0), _TINY) for matrix in (x, weight))
     rows = slice(None, None, max(1, len(x) // _SAMPLE_ROWS))
 
     def error_and_scales(alpha: float) -> tuple[float, Array]:

@@ -17,6 +17,7 @@ import safetensors.numpy
 
 from ragtune.errors import InputError, RagtuneError
 from ragtune.runtime.arrays import Array
+from ragtune.runtime.text_answers import normalized
 from tuner.graph.evaluate import evaluate
 from tuner.graph.passes import run_passes
 
@@ -39,6 +40,7 @@ Where NumPy's float32 is off by that share of the bound, a row may be off by thi
 _FLIPPED = 0.02
 """In an output with such rows, a lower precision turns a few tokens into wholly others. This share is not judged."""
 _NARROWEST_VECTOR = 16
+_TINY = 1e-300
 
 
 @dataclass(frozen=True)
@@ -124,23 +126,25 @@ def _compare(
     cosines = _cosines(found, wanted) if is_vector else np.ones(len(found))
     if precision == "float32":
         allowed = _float32_bound(wanted)
-        judged = differences[
-            differences > allowed * (1 if sensitive is None else np.where(sensitive, _SENSITIVE_SLACK, 1))
-        ]
+        slack = 1 if sensitive is None else np.where(sensitive, _SENSITIVE_SLACK, 1)
+        _check_differences(what, differences[differences > allowed * slack], allowed, precision)
     elif precision:
-        spared, least = 0 if sensitive is None else int(_FLIPPED * len(found)), LEAST_COSINE[precision]
+        spared = 0 if sensitive is None else int(_FLIPPED * len(found))
+        least = LEAST_COSINE[precision]
         if (cosine := np.sort(cosines)[spared]) < least:
             raise WrongModel(f"{what} has a cosine of {cosine:.4f}; the least allowed in {precision} is {least}")
         # A cosine does not see a wrong scale.
         allowed = max(1.0, size) * math.sqrt(1 - least**2) * (2 if is_vector else 1)
-        judged = np.sort(differences)[: len(found) - spared]
-    if precision and (error := judged.max(initial=0)) > allowed:
-        raise WrongModel(f"{what} is off by {error:.3g}; the most allowed in {precision} is {allowed:.3g}")
+        _check_differences(what, np.sort(differences)[: len(found) - spared], allowed, precision)
     return float(differences.max()), float(cosines.min())
 
 
+def _check_differences(what: str, differences: Array, allowed: float, precision: str) -> None:
+    if (error := differences.max(initial=0)) > allowed:
+        raise WrongModel(f"{what} is off by {error:.3g}; the most allowed in {precision} is {allowed:.3g}")
+
+
 def _cosines(found: Array, wanted: Array) -> Array:
-    """Two rows of zeros agree."""
-    lengths = np.linalg.norm(found, axis=1) * np.linalg.norm(wanted, axis=1)
-    cosines: Array = np.divide((found * wanted).sum(1), lengths, out=(found == wanted).all(1) * 1.0, where=lengths > 0)
-    return cosines
+    """Equal rows agree, even if they are zeros."""
+    products = normalized(found, _TINY) * normalized(wanted, _TINY)
+    return np.where((found == wanted).all(1), 1.0, products.sum(1))

@@ -111,8 +111,9 @@ class Graph:
         for output, name in self.output_values().items():
             found[name] = found.get(name, frozenset()) | {output}
         for node in reversed(self.nodes):
-            for name in node.inputs if node.name in found else ():
-                found[name] = found.get(name, frozenset()) | found[node.name]
+            if node.name in found:
+                for name in node.inputs:
+                    found[name] = found.get(name, frozenset()) | found[node.name]
         return found
 
     def leaves(self, name: str) -> Iterator[str]:

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from ragtune.runtime.arrays import Array
-from tuner.graph.calibration import is_layer, observe_layers
+from tuner.graph.calibration import annotate_layers, with_a_floor
 from tuner.graph.ir import Graph
 from tuner.graph.weight_rounding import Grid, RoundedWeight, feedback_from, round_weight
 
@@ -41,11 +41,7 @@ class Smoothing:
 
 def smooth(graph: Graph, samples: Mapping[str, Array], kept: int = 1, grids: Sequence[Grid] = ("bytes",)) -> Graph:
     """Each product over tokens gets the attribute `smoothings`: the `kept` with the least error, the best first."""
-    found = observe_layers(graph, samples, functools.partial(_smoothings, kept, grids))
-    nodes = (
-        replace(one, attrs={**one.attrs, **found[one.name]}) if is_layer(graph, one) else one for one in graph.nodes
-    )
-    return replace(graph, nodes=tuple(nodes))
+    return annotate_layers(graph, samples, functools.partial(_smoothings, kept, grids))
 
 
 def _smoothings(kept: int, grids: Sequence[Grid], x: Array, weight: Array, exact: Array) -> dict[str, Any]:
@@ -71,9 +67,7 @@ def _smoothings(kept: int, grids: Sequence[Grid], x: Array, weight: Array, exact
 
 
 def _channel_sizes(matrix: Array) -> Array:
-    """Each has a floor: a channel that was silent in the samples must not be taken to stay so."""
-    sizes: Array = np.sqrt(np.square(matrix).mean(0))
-    return sizes.clip(max(np.median(sizes) / 4, sizes.max() / 1e3, 1e-15))
+    return with_a_floor(np.sqrt(np.square(matrix).mean(0)), 1e-15)
 
 
 def _as_packed(rows: Array) -> Array:

@@ -350,6 +350,11 @@ def is_wide(expr: Expr, tensors: Mapping[str, Tensor]) -> bool:
     return expr.op == "int" or any(is_wide(arg, tensors) for arg in expr.args)
 
 
+def is_gather(subscript: Expr) -> bool:
+    """Whether it comes from memory, as a looked-up row's does."""
+    return any(isinstance(node, Read) for node in walk(subscript))
+
+
 def is_condition(expr: Expr) -> bool:
     return isinstance(expr, Apply) and expr.op in COMPARISONS + LOGIC
 

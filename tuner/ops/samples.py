@@ -111,6 +111,12 @@ def total_bytes(program: Program, lengths: Lengths) -> int:
     return sum(bytes_of(program, tensor, lengths) for tensor in program.arguments)
 
 
+def batch_bytes(program: Program, lengths: Lengths) -> int:
+    """Of what each batch needs for itself: all but the weights."""
+    tensors = [tensor for tensor in program.inputs if not is_weight(program, tensor)]
+    return sum(bytes_of(program, tensor, lengths) for tensor in (*tensors, *program.results))
+
+
 def work_of(program: Program, lengths: Lengths, in_numpy: bool = False) -> NDArray[np.float64]:
     """Roughly what each segment costs, in multiply-adds. It sizes samples and time limits, and ranks nothing.
 
@@ -123,24 +129,21 @@ def work_of(program: Program, lengths: Lengths, in_numpy: bool = False) -> NDArr
     for statement in program.statements:
         target, value = statement.target, statement.value
         computed = elements(program, value.indices if isinstance(value, ir.Scatter) else target.dims, lengths)
-        once = target.batch_wide and not isinstance(value, ir.Scatter)
-        work += _ELEMENT_WORK * computed / (len(work) or 1 if once else 1)
+        is_computed_once = target.batch_wide and not isinstance(value, ir.Scatter)
+        shared_by = max(len(work), 1) if is_computed_once else 1
+        work += _ELEMENT_WORK * computed / shared_by
         for node in ir.walk(statement.value):
             if isinstance(node, ir.Reduce):
                 contracts = node.op == "sum" and isinstance(node.term, ir.Apply) and node.term.op == "*"
                 indices = ir.free_indices(node.term) | ir.free_indices(node) | {node.index}
                 reads = (each for each in ir.walk(node.term) if isinstance(each, ir.Read))
-                picks = any(each.indices == indices and _is_gather(each) for each in reads)
+                picks = any(each.indices == indices and any(map(ir.is_gather, each.subscripts)) for each in reads)
                 contracts = contracts and not (in_numpy and picks)
                 if isinstance(node, ir.Rank):
                     indices -= {node.rank}
-                span = elements(program, sorted(indices), lengths) / (len(work) or 1 if once else 1)
+                span = elements(program, sorted(indices), lengths) / shared_by
                 work += span if contracts else _ELEMENT_WORK * span
     return work
-
-
-def _is_gather(read: ir.Read) -> bool:
-    return any(isinstance(node, ir.Read) for subscript in read.subscripts for node in ir.walk(subscript))
 
 
 def is_weight(program: Program, tensor: Tensor) -> bool:

@@ -15,7 +15,9 @@ from tuner.rewrites.rule import Rule, Site
 
 def _share_rows(site: Site) -> Expr | None:
     reduction, symbols = site.reduction, site.symbols
-    for read in reads(reduction.term) if reduction.op == "sum" else ():
+    if reduction.op != "sum":
+        return None
+    for read in reads(reduction.term):
         rows = [name for name in site.dims if name not in free_indices(read)]
         if reduction.index not in free_indices(read) or not all(site.structure.is_few(symbols.dims[r]) for r in rows):
             continue

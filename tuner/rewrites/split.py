@@ -31,8 +31,8 @@ def _split(site: Site) -> Expr | None:
         return None
     if reduction.op == "softmax":
         return _softmax(site)
-    factors = factors_of(reduction.term)
-    for weights in factors if reduction.op == "sum" else ():
+    factors = factors_of(reduction.term) if reduction.op == "sum" else []
+    for weights in factors:
         softmax = reduction_behind(weights, "softmax", site.definitions, site.symbols)
         if not softmax or softmax.index != reduction.index or len(factors) < 2 or factors.count(weights) > 1:
             continue

@@ -17,13 +17,13 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from measure import cores
 from ragtune.errors import RagtuneError
 from tuner.backends import get_backend
 from tuner.trial import Failure
+from wire.lifetime import volunteer_for_oom_kill
 from workers.devices import device_of
 from workers.measuring import figures
 from workers.measuring.messages import (
@@ -110,8 +110,7 @@ def _die_with_parent(lifeline: int) -> None:
 def main(role: str, channel: int, lifeline: int, preloaded: Sequence[str]) -> None:
     _die_with_parent(lifeline)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # If the system runs out first, it takes this process.
+    volunteer_for_oom_kill()
     os.set_inheritable(channel, False)
     connection = Connection(channel)
     cores.on_long_wait = lambda words: connection.send(Step("waiting for a core", math.inf, waiting_for=words))

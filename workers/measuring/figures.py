@@ -7,6 +7,7 @@ import logging
 from measure.padding import NotMeasured
 from measure.plan import plan_for
 from measure.roofline import Calls, Roofline, model_roofline, roofline
+from measure.timing import batch_weights
 from ragtune.runtime.bundle import read_bundle
 from wire.assembly import read_assembly
 from workers.measuring.messages import Announce, ModelRooflineRequest, PeerRequest, RooflineRequest, Step
@@ -22,8 +23,7 @@ def kernel_roofline(announce: Announce, request: RooflineRequest) -> Roofline:
     task, (library,) = request.task, read_bundle(request.bundle).manifest.libraries
     plan = plan_for(task.workload, True, request.memory_bytes)
     sizes, batches = zip(*plan.batches, strict=True)
-    weights = [plan.weights[size] / sizes.count(size) for size in sizes]
-    return roofline(task.workload.operator, library, task.threads, batches, weights)
+    return roofline(task.workload.operator, library, task.threads, batches, batch_weights(sizes, plan.weights))
 
 
 def whole_model_roofline(announce: Announce, request: ModelRooflineRequest) -> Roofline:
@@ -32,9 +32,8 @@ def whole_model_roofline(announce: Announce, request: ModelRooflineRequest) -> R
     counts = assembly.graph.timed_calls()
     manifests = [read_bundle(bundle).manifest for bundle in assembly.kernels]
     kernels = [Calls(each.operator, each.libraries[0], counts[at]) for at, each in enumerate(manifests) if counts[at]]
-    lengths, by_size = timed_lengths(task, assembly.graph.steps, True), task.workload.batch_sizes()
-    sizes = [len(batch) for batch in lengths]
-    weights = [by_size[size] / sizes.count(size) for size in sizes]
+    lengths = timed_lengths(task, assembly.graph.steps, True)
+    weights = batch_weights([len(batch) for batch in lengths], task.workload.batch_sizes())
     return model_roofline(kernels, task.threads, [{"offsets": batch} for batch in lengths], weights)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,11 +27,11 @@ Batch = dict[str, Any]
 
 def load(task: Task, assembly: Assembly, folder: Path) -> Model:
     """As users load it, but with the parameters mapped from the folder's file."""
-    bundle, graph = io.BytesIO(), assembly.graph
+    graph = assembly.graph
     chunkings = {task.target.device_class: graph.chunking} if graph.chunking else {}
-    ModelParts(task.workload.operator.canonical(), graph.steps, assembly.kernels, chunkings=chunkings).write(bundle, ())
+    parts = ModelParts(task.workload.operator.canonical(), graph.steps, assembly.kernels, chunkings=chunkings)
     with (folder / "parameters").open("rb") as file:
-        return device_of(task).load_model(LooseModel(bundle.getvalue(), map_file(file)), task)
+        return device_of(task).load_model(LooseModel(parts.to_bytes(), map_file(file)), task)
 
 
 def random_batches(steps: Steps, lengths: Sequence[Array]) -> list[Batch]:
@@ -62,7 +61,7 @@ class SampleBatches:
         parts = [sample_of(batch, tokens // len(weights) + 1) for batch in kept]
         sizes = [len(batch) for batch in kept]
         self.batches = random_batches(graph.steps, [part[part > 0] for part in parts])
-        self.weights = np.array([weights[size] / sizes.count(size) / sum(weights.values()) for size in sizes])
+        self.weights = np.array(timing.batch_weights(sizes, weights)) / sum(weights.values())
         """From the seconds of each part to those of a mean batch."""
         self.weights *= [batch.sum() / max(part.sum(), 1) for batch, part in zip(kept, parts, strict=True)]
         start = turn_starter(announce, task)

@@ -77,14 +77,13 @@ class Measurer:
 
     def build(self, task: Task, schedule: Schedule, target: Target | None = None) -> Built | Failure:
         """A one-library bundle, for `target` (the baseline, say) if given, or else for the task's."""
-        request = BuildRequest(task, schedule, target or task.target)
-        answer: Built | BundleFailure = self._builder.ask(request, self._memory_bytes)
-        return answer.failure if isinstance(answer, BundleFailure) else answer
+        built: Built | Failure = self._ask(self._builder, BuildRequest(task, schedule, target or task.target))
+        return built
 
     def finalise(self, task: Task, bundle: bytes) -> Built | Failure:
         """The bundle after `BoardDevice.finalise`."""
-        answer: Built | BundleFailure = self._builder.ask(FinaliseRequest(task, bundle), self._memory_bytes)
-        return answer.failure if isinstance(answer, BundleFailure) else answer
+        built: Built | Failure = self._ask(self._builder, FinaliseRequest(task, bundle))
+        return built
 
     def measure(self, task: Task, bundle: bytes, control: bytes | None = None) -> Outcome:
         """Check one bundle, then time it in turns with `control`, the default schedule's bundle.
@@ -115,20 +114,17 @@ class Measurer:
 
     def run_models(self, request: ModelRequest) -> dict[bytes, ModelResult | Failure]:
         """By assembly. Whole models get a child of their own, so that their weights are freed afterwards."""
-        slot = _ChildSlot("whole", self._interrupted, self._note_wait)
+        with self._own_child("whole") as slot:
 
-        def ask(left: Sequence[bytes]) -> Any:
-            return slot.ask(replace(request, assemblies=tuple(left)), self._memory_bytes)
+            def ask(left: Sequence[bytes]) -> Any:
+                return slot.ask(replace(request, assemblies=tuple(left)), self._memory_bytes)
 
-        try:
             return _without_failures(ask, request.assemblies, lambda failure: failure)
-        finally:
-            slot.close()
 
     def plan_model(self, request: PlanRequest) -> Findings | Failure:
-        with contextlib.closing(_ChildSlot("whole", self._interrupted, self._note_wait)) as slot:
-            answer: Findings | BundleFailure = slot.ask(request, self._memory_bytes)
-        return answer.failure if isinstance(answer, BundleFailure) else answer
+        with self._own_child("whole") as slot:
+            found: Findings | Failure = self._ask(slot, request)
+            return found
 
     def padding(self, task: Task, bundle: bytes, timed: Measurement) -> float | NotMeasured:
         """A finalist's time on padded batches, over its time on real ones. `timed` is from `retime`."""
@@ -137,7 +133,7 @@ class Measurer:
         return ratio
 
     def model_padding(self, request: ModelPaddingRequest) -> float | NotMeasured:
-        with contextlib.closing(_ChildSlot("whole", self._interrupted, self._note_wait)) as slot:
+        with self._own_child("whole") as slot:
             ratio: float | NotMeasured = self._figure(slot, request)
             return ratio
 
@@ -151,8 +147,7 @@ class Measurer:
 
     def peer(self, task: Task, bundle: bytes, library: str) -> float | NotMeasured:
         """The library's best time over the bundle's. It gets a child of its own, in which nothing else has loaded."""
-        slot = _ChildSlot("peer", self._interrupted, self._note_wait, timing_environment(task.threads))
-        with contextlib.closing(slot):
+        with self._own_child("peer", timing_environment(task.threads)) as slot:
             ratio: float | NotMeasured = self._figure(slot, PeerRequest(task, bundle, library))
             return ratio
 
@@ -181,10 +176,18 @@ class Measurer:
         if words:
             log.warning("waiting for %s", words)
 
+    def _own_child(self, role: Role, environment: Mapping[str, str] | None = None) -> contextlib.closing[_ChildSlot]:
+        return contextlib.closing(_ChildSlot(role, self._interrupted, self._note_wait, environment))
+
+    def _ask(self, slot: _ChildSlot, request: object) -> Any:
+        """For a request about one bundle, which is to blame for any failure."""
+        answer = slot.ask(request, self._memory_bytes)
+        return answer.failure if isinstance(answer, BundleFailure) else answer
+
     def _figure(self, slot: _ChildSlot, request: object) -> Any:
         """Whatever goes wrong becomes the reason that it was not measured."""
-        answer = slot.ask(request, self._memory_bytes)
-        return NotMeasured(answer.failure.detail) if isinstance(answer, BundleFailure) else answer
+        answer = self._ask(slot, request)
+        return NotMeasured(answer.detail) if isinstance(answer, Failure) else answer
 
     def _admit(self, task: Task) -> None:
         if task.threads > usable_cpus():

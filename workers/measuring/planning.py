@@ -133,11 +133,13 @@ class _Bench:
 
     def damages(self, choices: Sequence[Choice]) -> dict[Choice, float]:
         """It goes through the exact plan once. At each layer, a choice takes over and the rest is run from there."""
+        if not choices:
+            return {}
         loaded, found = self._loaded(self._menu.structures[0]), {}
         steps, uses, route = loaded.steps, loaded.menu.uses, loaded.route(self._menu.exact)
         numbers = {(use.layer, use.arithmetic): number for number, use in enumerate(uses)}
         tensors, offsets = prepare(steps, self._few_texts)
-        for at, number in enumerate(route if choices else ()):
+        for at, number in enumerate(route):
             for choice in (choice for choice in choices if choice[0] == uses[number].layer):
                 self._announce(Step("trying a layer's precision", STEP_SECONDS, 0))
                 result, _ = loaded.run([numbers[choice], *route[at + 1 :]], tensors, offsets)
@@ -148,8 +150,7 @@ class _Bench:
         return found
 
     def damage(self, plan: ModelPlan) -> float:
-        loaded = self._every_choice.get(plan.structure) or self.alone(plan)
-        return fidelity.damage(self._text, loaded.runner(plan)(self._few_texts), self._searched.wanted)
+        return fidelity.damage(self._text, self._runner(plan)(self._few_texts), self._searched.wanted)
 
     def losses(self, plan: ModelPlan) -> Array:
         return fidelity.losses(self._text, self._outputs(plan, self._searched), self._searched.wanted)
@@ -159,8 +160,11 @@ class _Bench:
         return fidelity.judge(self._text, self._outputs(plan, batch), batch.wanted, batch.sequences)
 
     def seconds(self, plans: Sequence[ModelPlan]) -> list[float]:
-        runs = [(self._every_choice.get(plan.structure) or self.alone(plan)).runner(plan) for plan in plans]
-        return self._sample.seconds(runs, _TIMING)
+        return self._sample.seconds([self._runner(plan) for plan in plans], _TIMING)
+
+    def _runner(self, plan: ModelPlan) -> Callable[[Batch], Array]:
+        """The structure that is loaded stays so: a plan of another is loaded alone."""
+        return (self._every_choice.get(plan.structure) or self.alone(plan)).runner(plan)
 
     @functools.cached_property
     def _few_texts(self) -> Batch:

@@ -30,6 +30,7 @@ from workers.measuring.messages import (
 )
 
 _PREPARE_SECONDS = 1800.0
+_PREPARING = Step("computing the reference", _PREPARE_SECONDS)
 _BRIEF = timing.Effort(seconds=0.05, fewest_passes=2, enough_noise=math.inf)
 
 
@@ -97,7 +98,7 @@ class Runner:
         with contextlib.ExitStack() as stack:
             with self._phase("wait", Step("waiting for cores", math.inf)):
                 stack.enter_context(cores.reserve(task.threads))
-            with self._phase("prepare", Step("computing the reference", _PREPARE_SECONDS)):
+            with self._phase("prepare", _PREPARING):
                 cases = self._cases_of(task, request.memory_bytes)
                 planned = cases.any_planned() if request.purpose == "check" else cases.planned(final)
             batches = [case for _, case in planned]
@@ -139,7 +140,7 @@ class Runner:
         effort: timing.Effort,
         leader: float = 1.0,
     ) -> list[Timing]:
-        with self._phase("prepare", Step("computing the reference", _PREPARE_SECONDS)):
+        with self._phase("prepare", _PREPARING):
             planned = cases.planned(held_out)
 
         def before_turn(number: int) -> None:
@@ -164,7 +165,7 @@ class Runner:
             return self._control.candidate
         with self._phase("load", Step("loading", max(request.limits.call_seconds, self._kind.load_seconds), number)):
             candidate = self._kind(*key)
-        with self._phase("prepare", Step("computing the reference", _PREPARE_SECONDS)):
+        with self._phase("prepare", _PREPARING):
             checks = [*cases.edges(candidate.edge_lengths(), candidate.rewritten_lengths()), *batches]
         usual_scales = [max(scales) for scales in zip(*(batch.scales for batch in batches), strict=True)]
         with self._phase("check", Step("being checked", _PREPARE_SECONDS)):

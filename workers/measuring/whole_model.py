@@ -6,8 +6,8 @@ import functools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,58 +46,82 @@ _PADDED_SECONDS = 0.05
 """Of real batches, in a pass beside padded ones, unless one batch of each size is more already."""
 
 
+@dataclass(frozen=True)
+class _CheckedModel:
+    model: Model
+    error: float
+    findings: Findings
+
+
 def check_and_time(announce: Announce, request: ModelRequest) -> list[ModelResult] | BundleFailure:
     task, started = request.task, time.perf_counter()
-    probes = (request.folder / "probes").read_bytes()
     graph = read_assembly(request.assemblies[0]).graph
     tokens = simulated_model.affordable_tokens(graph, device_of(task).model_work)
-    probes = simulated_model.first_probes(probes, graph.steps, tokens) if tokens else probes
-    precision = None if task.quality else task.workload.operator.precision or "float32"
     announce(Step("waiting for cores", math.inf))
     with cores.reserve(task.threads):
-        waited, models, errors, findings = time.perf_counter(), [], [], []
-        for number, assembly in enumerate(map(read_assembly, request.assemblies)):
-            announce(Step("loading the model", STEP_SECONDS, number))
-            models.append(load(task, assembly, request.folder))
-            if len(models[-1].accelerators) > 1:
-                return BundleFailure(
-                    Failure("wrong_result", "its layers need different designs, and an FPGA holds one"), number
-                )
-            announce(Step("being compared with the original", STEP_SECONDS, number))
+        reserved_at, checked = time.perf_counter(), []
+        for number in range(len(request.assemblies)):
             try:
-                report = check_model(models[-1], probes, precision)
-                quality = None if tokens else _quality(request, assembly.graph, models[-1])
+                checked.append(_check(announce, request, number, tokens))
             except WrongModel as error:
                 return BundleFailure(Failure("wrong_result", str(error)), number)
-            errors.append(report.error)
-            findings.append(Findings(reference=report.reference, least_cosine=report.least_cosine, quality=quality))
+        findings, models = [each.findings for each in checked], [each.model for each in checked]
         if not request.timed:
             return [ModelResult(found, None) for found in findings]
+        checked_at = time.perf_counter()
+        timings, by_call = _time(announce, request, graph, models, tokens)
+        if request.tries_chunkings and not tokens:
+            run = functools.partial(models[0], output=graph.timed_outputs)
+            chunking = best_chunking(announce, task, graph, models[0], lambda batch: run(**batch))
+            findings[0] = findings[0].model_copy(update={"chunking": chunking})
+    phases = {
+        "wait": reserved_at - started,
+        "check": checked_at - reserved_at,
+        "time": time.perf_counter() - checked_at,
+    }
+    return [
+        ModelResult(found.model_copy(update={"by_call": row.tolist()}), measurement_of(timed, each.error, phases))
+        for each, found, row, timed in zip(checked, findings, by_call, timings, strict=True)
+    ]
 
-        before_turn, outputs = turn_starter(announce, task), graph.timed_outputs
-        checked, lengths = time.perf_counter(), timed_lengths(task, graph.steps, request.final)
-        sizes, weights = [len(batch) for batch in lengths], task.workload.batch_sizes()
-        if tokens:
-            whole = [lengths[sizes.index(size)] for size in weights]
-            lengths, sizes = [sample_of(batch, tokens // len(whole) + 1) for batch in whole], list(weights)
+
+def _check(announce: Announce, request: ModelRequest, number: int, tokens: int | None) -> _CheckedModel:
+    """Load one of the assemblies, and compare it with the original on at most `tokens`. Raises `WrongModel`."""
+    task, assembly = request.task, read_assembly(request.assemblies[number])
+    announce(Step("loading the model", STEP_SECONDS, number))
+    model = load(task, assembly, request.folder)
+    if len(model.accelerators) > 1:
+        raise WrongModel("its layers need different designs, and an FPGA holds one")
+    announce(Step("being compared with the original", STEP_SECONDS, number))
+    probes = (request.folder / "probes").read_bytes()
+    if tokens:
+        probes = simulated_model.first_probes(probes, assembly.graph.steps, tokens)
+    report = check_model(model, probes, None if task.quality else task.workload.operator.precision or "float32")
+    quality = None if tokens else _quality(request, assembly.graph, model)
+    findings = Findings(reference=report.reference, least_cosine=report.least_cosine, quality=quality)
+    return _CheckedModel(model, report.error, findings)
+
+
+def _time(
+    announce: Announce, request: ModelRequest, graph: ModelGraph, models: Sequence[Model], tokens: int | None
+) -> tuple[list[timing.Timing], Array]:
+    """Each model's time, and its seconds in each call. With `tokens`, they are scaled up from a sample of so many."""
+    task, outputs = request.task, graph.timed_outputs
+    lengths, weights = timed_lengths(task, graph.steps, request.final), task.workload.batch_sizes()
+    sizes, before_turn = [len(batch) for batch in lengths], turn_starter(announce, task)
+    if tokens:  # The wall clock would only time the simulator.
+        whole, sizes = [lengths[sizes.index(size)] for size in weights], list(weights)
+        samples = [sample_of(batch, tokens // len(whole) + 1) for batch in whole]
+        seconds = _profile(models, outputs, random_batches(graph.steps, samples), before_turn)
+        seconds *= [[max(one.sum(), 1) / max(part.sum(), 1)] for one, part in zip(whole, samples, strict=True)]
+        timings = timing.summarise(seconds.sum(axis=2)[None], sizes, weights)
+    else:
         batches = random_batches(graph.steps, lengths)
         seconds = _profile(models, outputs, batches, before_turn)
-        if tokens:  # The wall clock would only time the simulator, on a sample.
-            seconds *= [[max(one.sum(), 1) / max(part.sum(), 1)] for one, part in zip(whole, lengths, strict=True)]
-            timings = timing.summarise(seconds.sum(axis=2)[None], sizes, weights)
-        else:
-            calls = [[functools.partial(one, output=outputs, **batch) for batch in batches] for one in models]
-            effort = replace(timing.FINAL, seconds=4.0 if request.final else 1.0)
-            timings = timing.time_in_turns(calls, effort, before_turn, sizes, weights)
-        if request.tries_chunkings and not tokens:
-            chunking = best_chunking(announce, task, graph, models[0], lambda batch: models[0](output=outputs, **batch))
-            findings[0] = findings[0].model_copy(update={"chunking": chunking})
-        by_call = np.einsum("mbc,b->mc", seconds, [weights[size] / sizes.count(size) for size in sizes])
-    phases = {"wait": waited - started, "check": checked - waited, "time": time.perf_counter() - checked}
-    return [
-        ModelResult(found.model_copy(update={"by_call": row.tolist()}), measurement_of(timed, error, phases))
-        for found, row, timed, error in zip(findings, by_call, timings, errors, strict=True)
-    ]
+        calls = [[functools.partial(one, output=outputs, **batch) for batch in batches] for one in models]
+        effort = replace(timing.FINAL, seconds=4.0 if request.final else 1.0)
+        timings = timing.time_in_turns(calls, effort, before_turn, sizes, weights)
+    return timings, np.einsum("mbc,b->mc", seconds, timing.batch_weights(sizes, weights))
 
 
 def time_padding(announce: Announce, request: ModelPaddingRequest) -> float | NotMeasured:
@@ -149,7 +173,10 @@ def _quality(request: ModelRequest, graph: ModelGraph, model: Model) -> Fidelity
 
 
 def _profile(
-    models: Sequence[Model], outputs: Sequence[str], batches: Sequence[dict[str, Any]], before_turn: Any
+    models: Sequence[Model],
+    outputs: Sequence[str],
+    batches: Sequence[dict[str, Any]],
+    before_turn: Callable[[int], None],
 ) -> Any:
     """Seconds by model, batch and call, as each model's own clock has them."""
     passes: list[Any] = []

@@ -10,7 +10,7 @@ import numpy as np
 
 from measure import timing
 from measure.bench.agreement import allowed_difference
-from measure.bench.gpu.contest import Contest, Rival
+from measure.bench.gpu.benchmark import GpuBenchmark, TimedPeer
 from measure.bench.implementation import SEED
 from measure.bench.results import Comparison, Report
 from measure.bench.screening import unranked_note
@@ -26,45 +26,46 @@ Arguments = Mapping[str, Any]
 
 
 def run_bench(bundle: bytes, default: bytes | None, workload: Workload, device: str, seconds: float) -> Report:
-    contest, kernels = Contest(device), [load_kernel(each, device=device) for each in (bundle, default) if each]
-    comparisons = [_comparison(contest, kernels, workload, size, seconds) for size in workload.batch_sizes()]
-    if contest.has_peers and not comparisons[0].peers:
-        contest.notes.append("No installed peer computes this operator on a GPU.")
-    return contest.report(workload.operator.canonical(), kernels[0].library.schedule, comparisons)
+    benchmark, kernels = GpuBenchmark(device), [load_kernel(each, device=device) for each in (bundle, default) if each]
+    comparisons = [_comparison(benchmark, kernels, workload, size, seconds) for size in workload.batch_sizes()]
+    if benchmark.has_peers and not comparisons[0].peers:
+        benchmark.notes.append("No installed peer computes this operator on a GPU.")
+    return benchmark.report(workload.operator.canonical(), kernels[0].library.schedule, comparisons)
 
 
 def _comparison(
-    contest: Contest, kernels: Sequence[Kernel], workload: Workload, size: int, seconds: float
+    benchmark: GpuBenchmark, kernels: Sequence[Kernel], workload: Workload, size: int, seconds: float
 ) -> Comparison:
     program, fields, peers = program_of(workload.operator), workload.operator.model_dump(mode="json"), {}
     drawn = [each for each in workload.draw(size, _BATCHES, SEED, held_out=True) if each[program.offsets[0]].any()]
     if not drawn:
         raise InputError(f"the batches of size {size} have no rows, so there is nothing to time")
-    if contest.has_peers:
+    if benchmark.has_peers:
         from measure.bench.gpu.peers import peers_of
 
         peers = peers_of(fields)
     if not peers:
         sampler = Sampler(program, laws=workload.shapes.indices)
         batches: list[Arguments] = [sampler.inputs(lengths, seed) for seed, lengths in enumerate(drawn)]
-        return contest.run(size, _timers(kernels, batches), [], seconds)
+        return benchmark.run(size, _timers(kernels, batches), [], seconds)
 
-    theirs, rivals = list(_tensors(program, drawn, contest.peer_device)), list[Rival]()
-    batches = [_for_ours(program, tensors, contest.shares_device) for tensors in theirs]
+    theirs, timed_peers = list(_tensors(program, drawn, benchmark.peer_device)), list[TimedPeer]()
+    batches = [_for_ours(program, tensors, benchmark.shares_device) for tensors in theirs]
     expected = [kernels[0](**arguments) for arguments in batches]
     for name, peer in peers.items():
-        with contest.entering(rivals, name) as rival:
+        with benchmark.adding(timed_peers, name) as timed_peer:
             prepared = [peer(fields, tensors) for tensors in theirs]
             gap = max(_gap(finish(call()), own) for (call, finish), own in zip(prepared, expected, strict=True))
-            rival.entry.difference = gap if math.isfinite(gap) else None
+            timed_peer.entry.difference = gap if math.isfinite(gap) else None
             if gap > allowed_difference(program.tolerance):
-                rival.entry.note = unranked_note(gap)
-            for call, _ in () if rival.entry.note else prepared:
-                contest.time_too(rival, call)
-    wrong = [rival.entry for rival in rivals if rival.entry.note.startswith("not ranked")]
-    if wrong and all(rival.entry in wrong or rival.entry.difference is None for rival in rivals):
+                timed_peer.entry.note = unranked_note(gap)
+                continue
+            for call, _ in prepared:
+                benchmark.time_too(timed_peer, call)
+    wrong = [timed_peer.entry for timed_peer in timed_peers if timed_peer.entry.note.startswith("not ranked")]
+    if wrong and all(timed_peer.entry in wrong or timed_peer.entry.difference is None for timed_peer in timed_peers):
         raise RagtuneError(f"no peer agrees with the bundle: {wrong[0].label} was {wrong[0].note}")
-    return contest.run(size, _timers(kernels, batches), rivals, seconds)
+    return benchmark.run(size, _timers(kernels, batches), timed_peers, seconds)
 
 
 def _timers(kernels: Sequence[Kernel], batches: Sequence[Arguments]) -> list[list[timing.Call]]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from measure import timing
-from measure.bench.gpu.contest import Contest, Rival
+from measure.bench.gpu.benchmark import GpuBenchmark, TimedPeer
 from measure.bench.layouts import RaggedBatch
 from measure.bench.model import cheapest_precision, compare_outputs, draw_model_batches
 from measure.bench.peers.models import pytorch
@@ -25,19 +25,19 @@ _load = functools.lru_cache(maxsize=2)(load_model)
 
 
 def run_model_bench(path: str, originals: Sequence[str], workload: Workload, device: str, seconds: float) -> Report:
-    contest, model, peer = Contest(device), _load(path, device=device), None
+    benchmark, model, peer = GpuBenchmark(device), _load(path, device=device), None
     sources = [source for source in originals if not source.lower().endswith(".onnx")]
-    if sources and contest.has_peers and importlib.util.find_spec("transformers"):
+    if sources and benchmark.has_peers and importlib.util.find_spec("transformers"):
         # A CPU may have no instructions for bfloat16.
-        is_narrow = cheapest_precision(model) != "float32" and contest.shares_device
-        peer = _original(sources[0], contest.peer_device, "bfloat16" if is_narrow else "float32")
+        is_narrow = cheapest_precision(model) != "float32" and benchmark.shares_device
+        peer = _original(sources[0], benchmark.peer_device, "bfloat16" if is_narrow else "float32")
     else:
-        contest.notes.append(
+        benchmark.notes.append(
             "No peer ran: give --original a Hugging Face name or folder, and pip install 'ragtune[bench]'."
         )
     sizes = workload.batch_sizes()
-    comparisons = [_comparison(contest, model, peer, draw_model_batches(model, workload, n), seconds) for n in sizes]
-    return contest.report(model.manifest.operator, {}, comparisons)
+    comparisons = [_comparison(benchmark, model, peer, draw_model_batches(model, workload, n), seconds) for n in sizes]
+    return benchmark.report(model.manifest.operator, {}, comparisons)
 
 
 @functools.lru_cache(maxsize=2)
@@ -51,12 +51,12 @@ def _original(source: str, device: str, dtype: str) -> Any:
 
 
 def _comparison(
-    contest: Contest, model: Model, peer: Any, batches: Sequence[RaggedBatch], seconds: float
+    benchmark: GpuBenchmark, model: Model, peer: Any, batches: Sequence[RaggedBatch], seconds: float
 ) -> Comparison:
-    sequence, rivals, first = model.sequence, list[Rival](), model.steps.outputs[model.outputs[0]]
+    sequence, timed_peers, first = model.sequence, list[TimedPeer](), model.steps.outputs[model.outputs[0]]
     assert isinstance(sequence, GpuSequence)
     if peer is not None:
-        with contest.entering(rivals, "padded") as rival:
+        with benchmark.adding(timed_peers, "padded") as timed_peer:
             calls = [_padded(peer, batch) for batch in batches]
             count = min(len(batches[0].lengths), _COMPARED_SEQUENCES)
             found, rows = calls[0]()[:count].float().cpu().numpy(), int(batches[0].offsets[count])
@@ -64,11 +64,11 @@ def _comparison(
                 found = found[np.arange(found.shape[1]) < batches[0].lengths[:count, None]]
             few = {name: values[:rows] for name, values in batches[0].arrays.items()}
             expected = model(output=None, offsets=batches[0].offsets[: count + 1], **few)
-            rival.entry.difference = compare_outputs(model, rival.entry, found.ravel(), expected.ravel())
+            timed_peer.entry.difference = compare_outputs(model, timed_peer.entry, found.ravel(), expected.ravel())
             for call in calls:
-                contest.time_too(rival, call)
+                benchmark.time_too(timed_peer, call)
     ours = [timing.SelfTimed(sequence.timer([first], *prepare(model.steps, batch.arguments))) for batch in batches]
-    return contest.run(len(batches[0].lengths), [ours], rivals, seconds)
+    return benchmark.run(len(batches[0].lengths), [ours], timed_peers, seconds)
 
 
 def _padded(peer: Any, batch: RaggedBatch) -> Callable[[], Any]:

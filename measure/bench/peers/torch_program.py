@@ -230,9 +230,11 @@ class TorchProgram:
         """The condition that the read, and every read in its subscripts, is inside its tensor and not skipped."""
         bounds: list[Expr] = [Apply("==", (Number(0), Number(0)))]
         for each in ir.walk(read):
-            if each is not read and isinstance(each, Read) and (skip := self._tensors[each.tensor].skip) is not None:
+            if not isinstance(each, Read):
+                continue
+            if each is not read and (skip := self._tensors[each.tensor].skip) is not None:
                 bounds.append(Apply("!=", (each, Number(skip))))
-            for subscript, dim in self._subscripts(each) if isinstance(each, Read) else ():
+            for subscript, dim in self._subscripts(each):
                 if not self._spans_all(subscript, dim):
                     bounds += [Apply(">=", (subscript, Number(0))), Apply("<", (subscript, Length(dim)))]
         return functools.reduce(lambda first, second: Apply("and", (first, second)), bounds)

@@ -93,9 +93,26 @@ async def _queued(host: Host, route: Route, request: Request) -> Any:
     host.pending += 1
     try:
         fields = await _fields(request, host.limits.body_bytes)
-        return await route(host.tasks, fields)
+        return await _unless_left(request, route(host.tasks, fields))
     finally:
         host.pending -= 1
+
+
+async def _unless_left(request: Request, answer: Awaitable[Any]) -> Any:
+    """Clients that time out and ask again would otherwise fill the queue with work that nobody wants."""
+
+    async def watch() -> None:
+        await request.receive()  # After the body, only the end of the connection can come.
+        wanted.reschedule(0)
+
+    watching = asyncio.create_task(watch())
+    try:
+        async with asyncio.timeout(None) as wanted:
+            return await answer
+    except TimeoutError:
+        raise Refusal(499, "the client left before its answer was ready") from None
+    finally:
+        watching.cancel()
 
 
 async def _fields(request: Request, limit: int) -> Any:

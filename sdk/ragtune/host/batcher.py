@@ -24,7 +24,7 @@ import numpy as np
 from ragtune.runtime.arrays import Array, read_offsets
 from ragtune.runtime.model import Model
 from ragtune.runtime.recorder import LengthRecord
-from ragtune.runtime.text import Tokens
+from ragtune.runtime.text import Tokens, part_of
 
 Observer = Callable[[int, int, float], None]
 """It is told each batch's sequences, tokens and seconds."""
@@ -33,7 +33,7 @@ _FEWEST_OWN_TOKENS = 64
 """With fewer, a core mostly waits for weights, and sharing a batch divides those too."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Piece:
     """Some of a request's sequences."""
 
@@ -65,10 +65,16 @@ class Batcher:
         parts = []
         for arguments in _within(model.arguments_for(tokens), self._budget):
             answer = asyncio.get_running_loop().create_future()
+            piece = _Piece(model, output, arguments, int(arguments["offsets"][-1]), answer)
             with self._changed:
-                self._waiting.append(_Piece(model, output, arguments, int(arguments["offsets"][-1]), answer))
+                self._waiting.append(piece)
                 self._wake_one()
-            parts.append(await answer)
+            try:
+                parts.append(await answer)
+            except asyncio.CancelledError:
+                with self._changed, contextlib.suppress(ValueError):  # A core may have taken it.
+                    self._waiting.remove(piece)
+                raise
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def close(self) -> None:
@@ -165,8 +171,7 @@ def _within(tokens: Tokens, budget: int) -> Iterator[Tokens]:
     start = 0
     while start < len(offsets) - 1:
         stop = max(start + 1, int(np.searchsorted(offsets, offsets[start] + budget, side="right")) - 1)
-        part = {name: values[offsets[start] : offsets[stop]] for name, values in tokens.items()}
-        yield part | {"offsets": offsets[start : stop + 1] - offsets[start]}
+        yield part_of(tokens, start, stop)
         start = stop
 
 

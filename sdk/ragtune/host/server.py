@@ -14,6 +14,7 @@ from fastapi import FastAPI
 
 from ragtune.host.limits import STALL_SECONDS
 from ragtune.host.state import Host
+from ragtune.network import drop_stalled_clients
 
 _READING_SECONDS = 10.0
 """At the end, for clients to read answers that are ready."""
@@ -39,8 +40,7 @@ def serve(app: FastAPI, host: Host, listener: socket.socket, announce: Callable[
     config = uvicorn.Config(
         app, timeout_keep_alive=75, log_config=None, access_log=False, proxy_headers=False, ws="none", lifespan="off"
     )
-    # Else an answer that nobody reads would stay in memory for good. Connections inherit this.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_SECONDS * 1000))
+    drop_stalled_clients(listener, STALL_SECONDS)
     server = _Server(config, host)
     for number in (signal.SIGINT, signal.SIGTERM):
         # uvicorn raises the signal again when it is done, which would end the process with that status.

@@ -113,11 +113,11 @@ class Tasks:
     ) -> list[list[Label]]:
         """The labels of each, best first."""
         text = self.text
-        if not text.score or text.problem == "ranking":
+        if not text.logits_of_labels:
             raise InputError(f"this model has no labels: use {'/rerank' if text.score else '/embed or /rerank'}")
         text.require_complete("the labels that classifying needs")
         tokens = await self._tokens(entries, lambda codec: packed(codec.plain(entries)), truncate)
-        logits = await self._rows(text.score, tokens)
+        logits = await self._rows(text.logits_of_labels, tokens)
         if activation:
             text = text.model_copy(update={"problem": _PROBLEMS[activation]})
         return [answers.labels_of(text, row, top_k) for row in logits]

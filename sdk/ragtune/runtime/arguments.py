@@ -101,7 +101,18 @@ def _label(argument: Argument, signature: Signature) -> str:
 class ArgumentLayout:
     """The shape of an argument of the signature, with what can be worked out before any call."""
 
-    __slots__ = ("_argument", "_fixed", "_rows", "_signature", "bits", "index_into", "is_static", "label", "name")
+    __slots__ = (
+        "_argument",
+        "_fixed",
+        "_rest",
+        "_rows",
+        "_signature",
+        "bits",
+        "index_into",
+        "is_static",
+        "label",
+        "name",
+    )
 
     def __init__(self, argument: Argument, signature: Signature) -> None:
         self.name, self.index_into, self.bits = argument.name, argument.index_into, argument.bits
@@ -109,7 +120,7 @@ class ArgumentLayout:
         """What a caller knows it as."""
         self._argument, self._signature = argument, signature
         self._rows = str(argument.dims[0]) if argument.layout == "packed" else None
-        rest = argument.dims[bool(self._rows) :]
+        self._rest = rest = argument.dims[1:] if self._rows else argument.dims
         sizes = tuple(dim for dim in rest if isinstance(dim, int))
         self._fixed = sizes if len(sizes) == len(rest) else None
         self.is_static = argument.layout == "shared" and self._fixed is not None and not self.index_into
@@ -124,7 +135,7 @@ class ArgumentLayout:
                 return tuple(int(batch.extents(dim)[0]) for dim in dims)
             return (int(self._elements(batch).sum()),)
         if rest is None:
-            rest = tuple(dim if isinstance(dim, int) else batch.sizes[dim] for dim in dims[bool(self._rows) :])
+            rest = tuple(dim if isinstance(dim, int) else batch.sizes[dim] for dim in self._rest)
         if self._rows:
             return (batch.offsets[self._rows][-1], *rest)
         return (batch.segments, *rest) if layout == "per_segment" else rest

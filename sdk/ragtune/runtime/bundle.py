@@ -33,6 +33,10 @@ class Bundle:
     def kernels(self) -> tuple[Bundle, ...]:
         return (self,)
 
+    def library_files(self) -> dict[str, bytes]:
+        """By their paths in an archive."""
+        return {library.path: self.binaries[library.digest] for library in self.manifest.libraries}
+
     def describe(self, library: Library) -> dict[str, Any]:
         """What a reader of a library's source needs beside it."""
         return {
@@ -53,9 +57,8 @@ def read_bundle(source: Source) -> Bundle:
 def write_bundle(bundle: Bundle) -> bytes:
     """The same bundle always gives the same bytes."""
     fields = bundle.manifest.to_json() | {"format_version": bundle.manifest.format_needed}
-    members = {"manifest.json": json.dumps(fields, indent=1, allow_nan=False).encode()}
-    members |= {library.path: bundle.binaries[library.digest] for library in bundle.manifest.libraries}
-    return write_archive(members)
+    manifest = json.dumps(fields, indent=1, allow_nan=False).encode()
+    return write_archive({"manifest.json": manifest, **bundle.library_files()})
 
 
 def merge_bundles(parts: Sequence[tuple[bytes, Mapping[str, Any]]], workload: dict[str, Any] | None = None) -> bytes:

@@ -54,7 +54,7 @@ class Kernel:
         self._results = [Parameter(argument, signature) for argument in signature.outputs]
         self._unbound = {parameter.name for parameter in self._inputs} | {*signature.offsets, *signature.named_sizes}
         self._optional = set(signature.offsets if signature.one_matrix else signature.named_sizes)
-        self._returns_tuple = signature.returns_tuple or len(self._results) > 1
+        self._returns_tuple = signature.has_tuple_of_results
         self._bound: dict[str, Shape] = {}
         self._checked = self._inputs
         """The inputs that each call checks against its batch."""
@@ -83,10 +83,8 @@ class Kernel:
             bundle = Bundle(self.manifest.model_copy(update={"libraries": (self.library,)}), bundle.binaries)
         # PyTorch copies no tensor that is the result of a recorded operation.
         views = {name: x.detach() if is_torch(x) and not x.is_leaf else x for name, x in self._viewed.items()}
-        arrays, shapes = (
-            dict(sorted(self.executable.bound_arrays(self._viewed).items())),
-            dict(sorted(self._bound.items())),
-        )
+        arrays = dict(sorted(self.executable.bound_arrays(self._viewed).items()))
+        shapes = dict(sorted(self._bound.items()))
         return Snapshot(write_bundle(bundle), *self._options, self._scales, shapes, arrays, packed, views)
 
     @property

@@ -82,6 +82,10 @@ class Signature(_Extended):
         return tuple(name for name in self.sizes if name not in shaped)
 
     @property
+    def has_tuple_of_results(self) -> bool:
+        return self.returns_tuple or len(self.outputs) > 1
+
+    @property
     def constants(self) -> list[str]:
         """The inputs that are best given to `bind`."""
         return [argument.name for argument in self.inputs if argument.constant]

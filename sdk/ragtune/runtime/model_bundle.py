@@ -32,11 +32,10 @@ from ragtune.runtime.bundle import Bundle, read_bundle
 from ragtune.runtime.chunking import Chunking
 from ragtune.runtime.manifest import Frozen, Manifest
 from ragtune.runtime.mapping import map_member, release
-from ragtune.runtime.parameters import Parameters, pack_parameters
+from ragtune.runtime.parameters import Parameters
 from ragtune.runtime.steps import Steps
 from ragtune.runtime.text_settings import Text
 
-__all__ = ["ModelBundle", "ModelManifest", "open_model", "pack_parameters", "read_model_bundle", "write_model_bundle"]
 PARAMETERS, TOKENIZER = "parameters.safetensors", "tokenizer.json"
 _PIECE = 1 << 22
 
@@ -98,7 +97,7 @@ class ModelParts:
         files |= {TOKENIZER: self.tokenizer} if self.tokenizer else {}
         digests = {path: digest_of(content) for path, content in files.items()}
         for bundle in bundles:
-            files |= {library.path: bundle.binaries[library.digest] for library in bundle.manifest.libraries}
+            files |= bundle.library_files()
         with zipfile.ZipFile(file, "w") as archive:
             add_members(archive, files)
             digests[PARAMETERS] = add_mappable(archive, PARAMETERS, parameters)
@@ -115,6 +114,12 @@ class ModelParts:
             fields = manifest.to_json() | {"format_version": max(manifest.format_needed, needed)}
             add_members(archive, {"manifest.json": json.dumps(fields, indent=1).encode()})
 
+    def to_bytes(self, parameters: bytes = b"") -> bytes:
+        """Without `parameters`, it is for a `LooseModel`."""
+        file = io.BytesIO()
+        self.write(file, [parameters])
+        return file.getvalue()
+
 
 @dataclass(frozen=True)
 class LooseModel:
@@ -124,28 +129,9 @@ class LooseModel:
     parameters: Array
 
 
-def write_model_bundle(
-    operator: dict[str, Any],
-    steps: Steps,
-    kernels: Sequence[bytes],
-    parameters: bytes,
-    text: Text | None = None,
-    tokenizer: bytes | None = None,
-    workload: dict[str, Any] | None = None,
-) -> bytes:
-    """In memory."""
-    file = io.BytesIO()
-    ModelParts(operator, steps, kernels, text, tokenizer, workload).write(file, [parameters])
-    return file.getvalue()
-
-
 def read_model_bundle(source: Source) -> ModelBundle:
     with open_model(source) as reader:
-        kernels = [
-            Bundle(kernel, {each.digest: reader.read(each.path, each.digest) for each in kernel.libraries})
-            for kernel in reader.manifest.kernels
-        ]
-        return ModelBundle(reader.manifest, tuple(kernels))
+        return ModelBundle(reader.manifest, reader.kernels())
 
 
 def read_model_manifest(source: Source) -> ModelManifest:
@@ -182,6 +168,13 @@ class ModelReader:
         manifest = self.manifest.kernels[number]
         paths = {library.digest: library.path for library in manifest.libraries}
         return Bundle(manifest, _ReadOnDemand(lambda digest: self.read(paths[digest], digest)))
+
+    def kernels(self) -> tuple[Bundle, ...]:
+        """With all their libraries, read now."""
+        return tuple(
+            Bundle(kernel, {each.digest: self.read(each.path, each.digest) for each in kernel.libraries})
+            for kernel in self.manifest.kernels
+        )
 
     def parameter_file(self) -> Array:
         """Mapped, and not checked."""

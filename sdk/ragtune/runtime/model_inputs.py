@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ragtune.runtime.steps import ModelInput, ModelTensor, Positions, Steps
 def prepare(steps: Steps, arguments: Mapping[str, Any]) -> tuple[dict[str, Array], array[int]]:
     """Every tensor that a batch brings, and its offsets. Native code trusts what passes here."""
     names = [*(each.name for each in steps.inputs), "offsets"]
-    given = dict(_flattened(arguments, names))
+    given = flattened(arguments, names)
     optional = [each.name for each in steps.inputs if each.optional]
     problems = [f"{name} is unknown" for name in given if name not in names]
     problems = problems or [f"{name} is missing" for name in names if given.get(name) is None and name not in optional]
@@ -38,13 +38,15 @@ def prepare(steps: Steps, arguments: Mapping[str, Any]) -> tuple[dict[str, Array
     return tensors | {each.name: _positions(each, tensors, bounds, lengths) for each in steps.positions}, offsets
 
 
-def _flattened(arguments: Mapping[str, Any], names: list[str]) -> Iterator[tuple[str, Any]]:
+def flattened(arguments: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     """The tensors of a tuple `x` are the inputs `x.0`, `x.1` and so on."""
+    flat = {}
     for name, value in arguments.items():
-        if isinstance(value, tuple | list) and any(other.startswith(f"{name}.") for other in names):
-            yield from _flattened({f"{name}.{at}": inner for at, inner in enumerate(value)}, names)
+        if isinstance(value, (tuple, list)) and any(other.startswith(f"{name}.") for other in names):
+            flat.update(flattened({f"{name}.{at}": inner for at, inner in enumerate(value)}, names))
         else:
-            yield name, value
+            flat[name] = value
+    return flat
 
 
 def _checked(declared: ModelInput, kind: ModelTensor, value: Any, offsets: array[int]) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.mapping import mapping_of, release
-from ragtune.runtime.memory import aligned_copy, allocate
+from ragtune.runtime.memory import address_of, aligned_copy, allocate
 from ragtune.runtime.steps import ModelTensor
 from ragtune.runtime.tensor_file import TensorFile, bytes_of, lay_out
 
@@ -19,6 +19,7 @@ class Parameters:
     """Raises ValueError or LookupError if the file does not hold what is `declared`. It may hold more."""
 
     def __init__(self, content: Array, declared: Mapping[str, ModelTensor]) -> None:
+        self.content = content
         self._file, self._declared = TensorFile(content), declared
         for name, value in declared.items():
             values = self._file[name]
@@ -28,9 +29,9 @@ class Parameters:
             if not fits:
                 raise ValueError(f"the parameter {name} is not what the graph says")
 
-    def stored(self, name: str) -> Array:
-        """A view of it in the file."""
-        return self._file[name]
+    def start_of(self, name: str) -> int:
+        """The place of its first byte in the file."""
+        return address_of(self._file[name]) - address_of(self.content)
 
     def to_keep(self, name: str) -> Array:
         """A large one stays in its file: only the rows that are read take memory, and processes share those."""

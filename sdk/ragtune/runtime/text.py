@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ragtune.errors import BundleError, InputError
+from ragtune.runtime.arrays import Array
 from ragtune.runtime.text_arguments import Entry, checked_pairs, checked_texts
 from ragtune.runtime.text_settings import HIDDEN_KEYS, PROMPT_MASK, ChatTemplate, QueryExpansion, Side, Text
 from ragtune.runtime.text_tokenizer import load_tokenizer
@@ -164,6 +165,13 @@ class TextCodec:
 def packed(encodings: Sequence[Any]) -> Tokens:
     types = itertools.chain.from_iterable(each.type_ids for each in encodings)
     return _from_ids([each.ids for each in encodings]) | {"token_type_ids": np.fromiter(types, np.int64)}
+
+
+def part_of(batch: Mapping[str, Array], first: int, stop: int) -> dict[str, Array]:
+    """These sequences of a batch of tokens."""
+    offsets = batch["offsets"][first : stop + 1]
+    part = {name: values[offsets[0] : offsets[-1]] for name, values in batch.items()}
+    return part | {"offsets": offsets - offsets[0]}
 
 
 def _from_ids(rows: Sequence[list[int]]) -> Tokens:

@@ -86,9 +86,9 @@ def sparse_vector(weights: Array) -> SparseVector:
     return dict(zip(ids.tolist(), weights[ids].tolist(), strict=True))
 
 
-def normalized(vectors: Array) -> Array:
-    """A vector of zeros stays one."""
-    result: Array = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+def normalized(vectors: Array, eps: float = 1e-12) -> Array:
+    """No vector is divided by less than `eps`, which is PyTorch's by default. So one of zeros stays as it is."""
+    result: Array = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), eps)
     return result
 
 

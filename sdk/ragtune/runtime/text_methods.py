@@ -70,9 +70,8 @@ class TextMethods(ABC):
         check_flag("normalize", normalize)
         entries, prompt = _one_or_many(texts), text.prompt_for(prompt, prompt_name)
         if dimensions is not None:
-            check_count(
-                "dimensions", dimensions, self._compute(self.arguments_for(packed([])), text.embedding).shape[1]
-            )
+            no_vectors = self._compute(self.arguments_for(packed([])), text.embedding)
+            check_count("dimensions", dimensions, no_vectors.shape[1])
         vectors = np.concatenate([part[:, :dimensions] for part in self._rows(text.embedding, entries, prompt)])
         if normalize:
             vectors = answers.normalized(vectors)
@@ -124,13 +123,13 @@ class TextMethods(ABC):
         With another `top_k`, each gets a list of that many labels, or with None, of all.
         """
         text = self._text
-        if not text or not text.score or text.problem == "ranking":
+        if not text or not text.logits_of_labels:
             raise self._cannot("classify")
         text.require_complete("the labels that classify needs")
         check_count("top_k", top_k)
         found = []
         for part in _parts(checked_texts_or_pairs([texts] if isinstance(texts, str) else texts)):
-            logits = self._compute(self.arguments_for(packed(self.codec.plain(part))), text.score)
+            logits = self._compute(self.arguments_for(packed(self.codec.plain(part))), text.logits_of_labels)
             found += [answers.labels_of(text, row, top_k) for row in logits]
         if isinstance(texts, str):
             return found[0]

@@ -39,7 +39,8 @@ class ChatTemplate(Frozen):
     def fill(self, messages: Mapping[str, str]) -> str:
         """`messages` are by role."""
         filled = []
-        for piece in self.prompted or () if "system" in messages else self.plain:
+        pieces = self.prompted if "system" in messages else self.plain
+        for piece in pieces or ():
             if isinstance(piece, str):
                 filled.append(piece)
             else:
@@ -122,6 +123,11 @@ class Text(Frozen):
     def gives_scores(self) -> bool:
         """Whether that output holds scores, and not vectors."""
         return bool(self.score or self.tagging)
+
+    @property
+    def logits_of_labels(self) -> str | None:
+        """The output that classifies a text, if there is one."""
+        return None if self.problem == "ranking" else self.score
 
     def prompt_for(self, prompt: str | None, name: str | None, side: Side | None = None) -> str:
         """The one that is given or named; else that of the side; else the default one."""

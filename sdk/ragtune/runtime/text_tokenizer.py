@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ragtune.errors import BundleError, InputError
@@ -38,6 +38,22 @@ def load_tokenizer(content: bytes, max_length: int, lower_case: bool = False, ma
         if known and tokenizer.encode(known[0], add_special_tokens=False).tokens != known[:1]:
             tokenizer.add_special_tokens([tokenizers.AddedToken(known[0], normalized=False, special=True)])
     return tokenizer
+
+
+def decoder_for(tokenizer: Mapping[str, Any]) -> dict[str, Any] | None:
+    """From the fields of tokenizer.json: the decoder that undoes what its model or pre-tokenizer marks words with."""
+    model, splitter = tokenizer["model"], tokenizer.get("pre_tokenizer")
+    if model.get("type") == "WordPiece":
+        return {"type": "WordPiece", "prefix": model.get("continuing_subword_prefix", "##"), "cleanup": True}
+    return next(iter(stages_of(splitter, "ByteLevel") + stages_of(splitter, "Metaspace")), None)
+
+
+def stages_of(stage: dict[str, Any] | None, kind: str) -> list[dict[str, Any]]:
+    """Those of a type in a pre-tokenizer or post-processor, which may be a sequence of others."""
+    if not stage:
+        return []
+    inner = stage.get("pretokenizers") or stage.get("processors") or ()
+    return [stage] if stage.get("type") == kind else [found for one in inner for found in stages_of(one, kind)]
 
 
 def _lowers(normalizer: dict[str, Any]) -> bool:

@@ -16,7 +16,7 @@ def model():
     return ragtune.load(tiny_bundle())
 
 
-def run_together(requests, budget, cores=1):
+def run_together(requests, budget, cores=1, cancelled=()):
     """Each request is a model and its tokens. The first is alone, and the others come while it runs."""
     batches, running, queued = [], threading.Event(), threading.Event()
 
@@ -32,6 +32,9 @@ def run_together(requests, budget, cores=1):
         tasks = [start(*requests[0])]
         assert await asyncio.to_thread(running.wait, 60)
         tasks += [start(*request) for request in requests[1:]]
+        await asyncio.sleep(0)
+        for at in cancelled:
+            tasks[at].cancel()
         await asyncio.sleep(0)
         queued.set()
         return await asyncio.gather(*tasks, return_exceptions=True)
@@ -78,6 +81,12 @@ def test_cores_get_batches_of_their_own_only_if_that_keeps_all_of_them_busy(mode
 def test_a_large_request_lets_a_later_one_pass(model):
     _, batches = run_together([of_lengths(model, 3), of_lengths(model, *[10] * 6), of_lengths(model, 7)], 20)
     assert batches == [(1, 3), (2, 20), (1, 7), (2, 20), (2, 20)]
+
+
+def test_what_is_left_of_a_cancelled_request_is_not_computed(model):
+    requests = [of_lengths(model, *[10] * 6), of_lengths(model, 5), of_lengths(model, 7)]
+    _, batches = run_together(requests, 20, cancelled=[0, 1])
+    assert batches == [(2, 20), (1, 7)]
 
 
 def test_two_models_share_no_batch(model):

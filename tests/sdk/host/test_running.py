@@ -64,6 +64,18 @@ def test_a_full_queue_refuses_and_sigterm_answers_what_is_in_it(bundle, until):
 
 
 @pytest.mark.full
+def test_the_work_for_a_client_that_has_left_stops(bundle, until):
+    body = json.dumps({"inputs": ["a"] * 20_000}).encode()
+    with hosted(bundle, "--max-inputs", 20_000, "--max-batch-tokens", 1) as host:
+        with closing(begin(host, body)) as leaving:
+            leaving.send(body[-1:])
+            until(lambda: host.metric("batch_sequences_sum"))
+        until(lambda: host.metric("queue") == 0)
+        assert host.metric("batch_sequences_sum") < 15_000 and '499"' in host.http.get("/metrics").text
+        assert len(host.post("/embed", inputs="a")) == 1
+
+
+@pytest.mark.full
 def test_clients_that_stall_are_dropped_and_do_not_keep_it_from_ending(bundle, until):
     body = json.dumps({"inputs": ["a"] * 40_000}).encode()
 

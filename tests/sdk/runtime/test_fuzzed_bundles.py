@@ -7,8 +7,10 @@ import json
 import pytest
 from archives import unzipped, with_matching_digest, zipped
 from cpus import bundle, operator
+from expressions import expression
 from fuzzing import edited, fuzz, spliced
 from graphs import model_bundle
+from hosting import tiny_bundle
 from hypothesis import strategies as st
 
 import ragtune
@@ -23,6 +25,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:this CPU lacks")
 def built(kind):
     if kind == "kernel":
         return bundle(operator("linear", in_features=70, out_features=83, bias=True, activation="gelu"))
+    if kind == "format 3":
+        inputs = {"x": {"dims": ["j"], "dtype": "int8"}, "at": {"dims": ["j"], "index_into": "n", "skip": -1}, "s": []}
+        compute = ["place[b] = argmax(j, x[j])", "total[at[j]] += s * x[j]"]
+        return bundle(expression({"j": "offsets", "n": {"typical": 9}}, inputs, *compute, outputs=["place", "total"]))
+    if kind == "pages":
+        return bundle(operator("paged_attention", heads=1, head_dim=8, page_size=4, lse=True))
     b = Builder()
     rows = b.add("gather", b.constant([[0.5] * 8] * 5), b.input("input_ids", TensorType((TOKENS,), "int64")))
     return model_bundle(b.finish({"y": b.add("linear", rows, b.constant([[0.25] * 8] * 4))}))
@@ -43,7 +51,7 @@ def model_with(path, content):
     return zipped(with_matching_digest(members("model"), path, content))
 
 
-KINDS = st.sampled_from(["kernel", "model"])
+KINDS = st.sampled_from(["kernel", "format 3", "pages", "model"])
 
 
 @fuzz(80, 1000)
@@ -67,6 +75,21 @@ def test_an_edited_manifest_opens_or_is_refused(draw):
 def test_an_edited_graph_opens_or_is_refused(draw):
     graph = edited(draw, json.loads(members("model")["graph.json"]))
     assert_opens_or_is_refused(model_with("graph.json", json.dumps(graph).encode()))
+
+
+@pytest.mark.full
+@fuzz(20, 600)
+def test_edited_settings_for_text_work_or_are_refused(draw):
+    files = unzipped(tiny_bundle(labels := draw(st.integers(0, 1))))
+    manifest = json.loads(files["manifest.json"])
+    manifest["text"] = edited(draw, manifest["text"])
+    try:
+        model = ragtune.load(zipped(files | {"manifest.json": json.dumps(manifest)}), threads=1)
+        answers = model.rank("a", ["b c", "d " * 99]) if labels else model.embed(["b c", "d " * 99])
+    except ragtune.InputError as error:
+        assert str(error)
+    else:
+        assert len(answers) == 2
 
 
 @fuzz(50, 1000)

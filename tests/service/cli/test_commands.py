@@ -20,6 +20,7 @@ def run(tmp_path, monkeypatch):
     (tmp_path / "whole.json").write_text(
         json.dumps({"operator": OPERATOR, "shapes": {"batch_size": 4, "lengths": [9]}})
     )
+    (tmp_path / "operator.json").write_text(json.dumps(OPERATOR))
     (tmp_path / "table.csv").write_text("in,out\n2,1\n6,1\n")
     return lambda line: CliRunner().invoke(main, line.split(), catch_exceptions=False)
 
@@ -57,12 +58,16 @@ def test_lengths_gives_the_range_and_the_waste(run):
         ("hash table.csv", "not valid JSON"),
         ("hash bare.json", "give --lengths"),
         ("hash bare.json --lengths table.csv", "choose with --column from in, out"),
+        ("hash operator.json", 'an operator alone: a workload holds it as {"operator"'),
+        ("hash operator.json --lengths table.csv --column in", "an operator alone"),
         ("hash whole.json --batch-size many", "--batch-size takes"),
         ("hash whole.json --column in", "none was given"),
         ("lengths table.csv --column in --batch-size 0", "a batch size must be"),
         ("tune whole.json --trials -1", "--trials"),
         ("tune whole.json --fix unroll", "KNOB=VALUE"),
         ("tune whole.json --out nowhere/a.ragtune", "cannot write nowhere"),
+        ("tune whole.json --out ./whole.json", "--out would overwrite whole.json"),
+        ("model any --texts table.csv --out table.csv", "--out would overwrite table.csv"),
         ("best abc --server localhost", "must be a URL"),
         ("best a/b", "not a job's id or a workload's hash"),
         ("best abc", "there is no workload 'abc'"),

@@ -89,7 +89,10 @@ def test_two_commands_share_a_new_home(cli):
 
 @pytest.mark.parametrize(
     ("shapes", "options", "message"),
-    [({"batch_size": 10**6, "lengths": [10**6]}, [], "memory"), ({"lengths": [1]}, ["--device", "x"], "no device 'x'")],
+    [
+        ({"batch_size": 10**6, "lengths": [10**6]}, [], "memory"),
+        ({"lengths": [1]}, ["--device", "cuda"], "give --backend cuda"),
+    ],
 )
 @pytest.mark.full
 def test_what_the_board_cannot_do_is_bad_input(cli, shapes, options, message):

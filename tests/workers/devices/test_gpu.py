@@ -8,9 +8,11 @@ from cpus import operator
 from gpus import DEVICES, bundle, image_of, target
 
 from ragtune import Workload
+from ragtune.errors import InputError
 from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
 from ragtune.runtime.executors.gpu.plan import GpuImage
 from tuner.trial import Measurement
+from workers import candidates
 from workers.measuring import Measurer, Task
 
 OPERATOR = operator("segment_reduce", features=8)
@@ -55,3 +57,8 @@ def test_recorded_batches_are_checked_whatever_their_size():
     workload = Workload(operator=OPERATOR, shapes={"batches": [[3, 0, 20]]})
     with Measurer() as measurer:
         assert measurer.check(Task(workload, target("opencl")), bundle(OPERATOR, "opencl")).error < 1e-5
+
+
+def test_a_folder_of_candidates_refuses_a_device_that_is_no_gpu(tmp_path):
+    with pytest.raises(InputError, match="must be a GPU"):
+        candidates.run(tmp_path, "cpu", 1)

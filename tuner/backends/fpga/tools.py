@@ -93,7 +93,7 @@ def _prune(root: Path, newest: Path) -> None:
         excess = sum(sizes.values()) - _CACHE_BYTES
         for entry in entries:
             if excess > 0 and entry != newest:
-                with entry.with_suffix(".lock").open("w") as lock:
+                with contextlib.suppress(BlockingIOError), entry.with_suffix(".lock").open("w") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(entry.rename(entry.with_suffix(".part")))
-                excess -= sizes[entry]
+                    excess -= sizes[entry]

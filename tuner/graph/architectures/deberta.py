@@ -173,13 +173,8 @@ class Deberta(Network[DebertaConfig]):
 
     def _convolve(self, x: str) -> str:
         """Over the tokens, as one product with each token's neighbours side by side."""
-        builder, size, groups, name = (
-            self.builder,
-            self.config.conv_kernel_size,
-            self.config.conv_groups,
-            "encoder.conv.conv",
-        )
-        builder.origin, group = name, self._width // groups
+        builder, size, name = self.builder, self.config.conv_kernel_size, "encoder.conv.conv"
+        builder.origin, group = name, self._width // self.config.conv_groups
         filters = self.weights.get(f"{name}.weight", self._width, group, size)
         matrix = np.zeros((self._width, size, self._width), filters.dtype)
         for start in range(0, self._width, group):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from ragtune.runtime.text_tokenizer import decoder_for, stages_of
 from tuner.graph.frontends.added_tokens import AddedTokens
 from tuner.graph.frontends.files import Files, join
 from tuner.graph.frontends.tokenizer import read_settings
@@ -28,13 +29,13 @@ def with_words_and_spans(files: Files, folder: str, tokenizer: bytes) -> bytes:
     built = json.loads(tokenizer)
     config, saved, kind = _read(files, folder)
     if "decoder" not in built:
-        built["decoder"] = _decoder_for(built) or saved.get("decoder")
+        built["decoder"] = decoder_for(built) or saved.get("decoder")
     if kind is class_of("RobertaTokenizer", ""):
         trims = tokenizer_setting(files, folder, "trim_offsets") is not False
         trimmers = [{"type": "ByteLevel", "add_prefix_space": bool(config.add_prefix_space), "trim_offsets": trims}]
     else:
-        trimmers = _stages(saved.get("post_processor"), "ByteLevel")
-    if trimmers and not _stages(built.get("post_processor"), "ByteLevel"):
+        trimmers = stages_of(saved.get("post_processor"), "ByteLevel")
+    if trimmers and not stages_of(built.get("post_processor"), "ByteLevel"):
         stages = [*trimmers, *filter(None, [built.get("post_processor")])]
         built["post_processor"] = {"type": "Sequence", "processors": stages}
     return json.dumps(built, separators=(",", ":")).encode()
@@ -44,19 +45,3 @@ def _read(files: Files, folder: str) -> tuple[TokenizerConfig, Json, TokenizerCl
     config, model, named = read_settings(files, folder)
     saved = files.json(name) if files.has(name := join(folder, "tokenizer.json")) else {}
     return config, saved, class_of(class_name(named, model.model_type, saved), model.model_type)
-
-
-def _decoder_for(built: Json) -> Json | None:
-    """It undoes what the pre-tokenizer or the model marks words with."""
-    if built["model"].get("type") == "WordPiece":
-        return {"type": "WordPiece", "prefix": "##", "cleanup": True}
-    splitter = built.get("pre_tokenizer")
-    return next(iter(_stages(splitter, "ByteLevel") + _stages(splitter, "Metaspace")), None)
-
-
-def _stages(stage: Json | None, kind: str) -> list[Json]:
-    """Those of a type in a pre-tokenizer or post-processor, which may be a sequence of others."""
-    if not stage:
-        return []
-    inner = stage.get("pretokenizers") or stage.get("processors") or ()
-    return [stage] if stage.get("type") == kind else [found for one in inner for found in _stages(one, kind)]

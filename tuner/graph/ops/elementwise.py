@@ -15,7 +15,9 @@ from tuner.graph.registry import Pattern, register
 from tuner.graph.writer import ExpressionWriter
 from tuner.ops.builtin import ACTIVATIONS
 
-_LARGEST_POWER = 8
+LARGEST_POWER = 8
+EXPONENTS = (0.5, *range(1, LARGEST_POWER + 1))
+"""Those of `power`, with either sign."""
 
 
 def _broadcast(node: Node, operands: Sequence[TensorType]) -> TensorType:
@@ -75,8 +77,8 @@ elementwise("silu", ACTIVATIONS["silu"].format(y="{0}"), lambda x: x / (1 + np.e
 
 def _infer_power(node: Node, inputs: Sequence[Type]) -> Type:
     exponent = node.attrs["exponent"]
-    if abs(exponent) not in (0.5, *range(1, _LARGEST_POWER + 1)):
-        raise node.refusal(f"the exponent must be ±0.5 or a whole number from ±1 to ±{_LARGEST_POWER}, not {exponent}")
+    if abs(exponent) not in EXPONENTS:
+        raise node.refusal(f"the exponent must be ±0.5 or a whole number from ±1 to ±{LARGEST_POWER}, not {exponent}")
     return floats(node, inputs, 1)[0]
 
 

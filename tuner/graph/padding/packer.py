@@ -187,11 +187,8 @@ class GraphPacker:
             if unpad is None:
                 raise Unpackable("this operator is supported on masks, shapes and weights, but not on tokens")
             found = unpad(self, node, *with_gaps(node, operands))
-            return (
-                (found,)
-                if isinstance(found, FeatureValue) and not isinstance(node.attrs["type"], TensorType)
-                else found
-            )
+            has_tuple_of_results = not isinstance(node.attrs["type"], TensorType)
+            return (found,) if has_tuple_of_results and isinstance(found, FeatureValue) else found
         value = Known(
             lambda batch: self._compute(node.name, batch),
             all(isinstance(each, Known) and each.is_constant for each in operands),

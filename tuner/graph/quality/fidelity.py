@@ -9,6 +9,7 @@ from pydantic import Field
 
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.manifest import Frozen
+from ragtune.runtime.text_answers import normalized
 from ragtune.runtime.text_settings import Text
 
 _TOP = 10
@@ -37,7 +38,7 @@ def losses(text: Text, found: Array, wanted: Array) -> Array:
     if not np.isfinite(found).all():
         return np.full(len(found), 2.0)
     if not text.gives_scores:
-        return np.asarray(_half_squares(_unit(found), _unit(wanted)).sum(1))
+        return np.asarray(_half_squares(normalized(found, _TINY), normalized(wanted, _TINY)).sum(1))
     pairs = (found, wanted), (text.activate(found), text.activate(wanted))
     return np.asarray(max((_half_squares(*map(_standard, pair)).mean(1) for pair in pairs), key=np.mean))
 
@@ -65,7 +66,7 @@ def _rankings(text: Text, outputs: Array) -> Array:
     rows = outputs.reshape(len(outputs), -1).astype(np.float64)
     if text.gives_scores:
         return rows.T
-    rows = rows if text.similarity == "dot" else _unit(rows)
+    rows = rows if text.similarity == "dot" else normalized(rows, _TINY)
     scores: Array = rows @ rows.T
     np.fill_diagonal(scores, -np.inf)
     return scores
@@ -74,11 +75,6 @@ def _rankings(text: Text, outputs: Array) -> Array:
 def _overlap(found: Array, wanted: Array) -> float:
     first, second = (np.argsort(-scores, axis=1, kind="stable")[:, :_TOP] for scores in (found, wanted))
     return float((first[:, :, None] == second[:, None, :]).any(2).mean())
-
-
-def _unit(rows: Array) -> Array:
-    scaled: Array = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), _TINY)
-    return scaled
 
 
 def _standard(values: Array) -> Array:

@@ -25,6 +25,10 @@ class Arithmetic(Frozen):
     smoothing: int | None = None
     """Its strength, in percent."""
 
+    @property
+    def in_words(self) -> str:
+        return self.precision if self.smoothing is None else f"{self.precision} smoothed by {self.smoothing}"
+
 
 class Structure(Frozen):
     fusion: str = "epilogues"
@@ -118,9 +122,7 @@ class Menu(Frozen):
                 one for one in layer.choices if one.precision == precision and smoothing in (None, one.smoothing)
             ]
             if not fitting:
-                known = "; ".join(
-                    " smoothed by ".join(map(str, filter(_is_given, dict(one).values()))) for one in layer.choices
-                )
+                known = "; ".join(one.in_words for one in layer.choices)
                 raise InputError(f"layer {number} ({layer.name}) may be: {known}")
             layers.append(fitting[0])
         return ModelPlan(structure, tuple(layers))
@@ -128,10 +130,6 @@ class Menu(Frozen):
     def knob_names(self) -> set[str]:
         numbered = (f"{name}.{number}" for name in Arithmetic.model_fields for number in range(len(self.layers)))
         return {*Structure.model_fields, *numbered}
-
-
-def _is_given(value: object) -> bool:
-    return value is not None
 
 
 def some_steps(steps: Steps, numbers: Sequence[int]) -> tuple[Steps, list[int]]:

@@ -16,7 +16,7 @@ from ragtune.limits import FEWEST_TEXTS
 from ragtune.runtime.arrays import Array
 from ragtune.runtime.model_inputs import prepare
 from ragtune.runtime.steps import Steps
-from ragtune.runtime.text import TextCodec
+from ragtune.runtime.text import TextCodec, part_of
 from tuner.graph.evaluate import evaluate
 from tuner.graph.frontends import Imported
 from tuner.graph.ir import Graph, prune
@@ -59,14 +59,6 @@ class JudgedBatch:
         tensors = safetensors.numpy.load(data)
         wanted = tensors.pop("wanted")
         return cls({name.removeprefix("input/"): values for name, values in tensors.items()}, wanted)
-
-
-def part_of(batch: Mapping[str, Array], first: int, stop: int) -> dict[str, Array]:
-    """These sequences of a batch of tokens."""
-    offsets = batch["offsets"][first : stop + 1]
-    return {name: values[offsets[0] : offsets[-1]] for name, values in batch.items()} | {
-        "offsets": offsets - offsets[0]
-    }
 
 
 def codec_of(imported: Imported, longest: float = math.inf) -> TextCodec:

@@ -6,6 +6,7 @@
 3. Mixes are run on all of the search's texts, and the knapsack's size is corrected until one just keeps the quality,
    with a margin for the chance of which texts those are.
 4. It is confirmed on the held-out texts. If it misses there, the next is a more careful one.
+5. It is timed whole beside the single precisions and other mixes, and gives way to a faster one that keeps the quality.
 """
 
 from __future__ import annotations
@@ -33,7 +34,8 @@ _RETREAT = 0.7
 _BUCKETS = 4000
 _LEAST_GAIN = 0.03
 """Of a layer's time. For less, it keeps the more exact arithmetic."""
-_STRUCTURE_GAIN = 0.01
+_PLAN_GAIN = 0.01
+"""What a plan must save, when it is timed whole, to take the place of another."""
 _STORAGE_SHARE = 0.1
 """Of the loss that is allowed, the most that narrow tensors may take."""
 
@@ -89,9 +91,13 @@ def search_plan(menu: Menu, bench: PlanBench, quality: float) -> Found:
             break
     cheapest = knapsack.loss_of(knapsack.within(math.inf))
     plans = list(dict.fromkeys([*names, plan, *tried.losses, *(knapsack.within(cheapest / part) for part in (2, 8))]))
+    times = dict(zip(plans, bench.seconds(plans), strict=True))
+    fastest = min((each for each in plans if tried.bound(each) <= allowed), key=times.__getitem__, default=plan)
+    if times[fastest] < (1 - _PLAN_GAIN) * times[plan] and (confirmed := bench.confirm(fastest)).measured >= quality:
+        plan, fidelity = fastest, confirmed
     frontier = [
         Point(name=names.get(each, "mix"), seconds=time, quality=max(1 - tried.mean(each), -1), chosen=each == plan)
-        for each, time in zip(plans, bench.seconds(plans), strict=True)
+        for each, time in times.items()
     ]
     return Found(plan, fidelity, sorted(frontier, key=lambda point: point.seconds))
 
@@ -153,10 +159,10 @@ def _best_structure(menu: Menu, bench: PlanBench, mix: ModelPlan, allowed: float
     if narrow and bench.damage(menu.exact.with_structure(narrow)) > _STORAGE_SHARE * allowed:
         structures = [each for each in structures if each.storage == "float32"]
     best = structures[0]
-    for rival in structures[1:]:  # Two at a time, since each holds the weights.
-        held, challenged = bench.seconds([mix.with_structure(best), mix.with_structure(rival)])
-        if challenged < (1 - _STRUCTURE_GAIN) * held:
-            best = rival
+    for other in structures[1:]:  # Two at a time, since each holds the weights.
+        held, challenged = bench.seconds([mix.with_structure(best), mix.with_structure(other)])
+        if challenged < (1 - _PLAN_GAIN) * held:
+            best = other
     return menu.exact.with_structure(best)
 
 

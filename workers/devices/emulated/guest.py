@@ -65,7 +65,8 @@ class Guest:
 
     def put(self, content: bytes | memoryview) -> int:
         """The address of a new copy."""
-        self.write(address := self.allocate(len(content)), content)
+        address = self.allocate(len(content))
+        self.write(address, content)
         return address
 
     def read(self, address: int, into: memoryview) -> None:

@@ -24,7 +24,7 @@ from tuner.ops import program_of
 from tuner.ops.reference import reference_rows
 from tuner.ops.samples import Sampler
 from tuner.space import Schedule
-from tuner.trial import Failure
+from tuner.trial import Failure, FailureStatus
 from workers.devices.fpga.batches import affordable_rows, batches_of, most_padded_rows, row_work
 from workers.measuring.messages import (
     Announce,
@@ -71,10 +71,8 @@ class SimulatedRunner:
                     kept = self._control[1] if self._control and self._control[0] == key else None
                     results.append(kept or self._run(request, number))
                 except (WrongResult, RagtuneError) as error:
-                    failure = Failure(
-                        "wrong_result" if isinstance(error, WrongResult) else "crash", str(error), dict(self._phases)
-                    )
-                    return BundleFailure(failure, number)
+                    status: FailureStatus = "wrong_result" if isinstance(error, WrongResult) else "crash"
+                    return BundleFailure(Failure(status, str(error), dict(self._phases)), number)
                 self._control = (request.task, request.bundles[0], request.purpose), results[0]
         if request.purpose == "check":
             return Checked(results[0].error, dict(self._phases))
@@ -95,11 +93,11 @@ class SimulatedRunner:
             return NotMeasured(f"padded batches have {rows:,} rows, which would take too long to simulate")
         self._announce(Step("waiting for a core", math.inf))
         with cores.spare():
-            self._announce(Step("being simulated", _PREPARE_SECONDS + rows * row_work(task.workload) / _SLOWEST_RATE))
+            self._announce(_simulating(task, rows))
             bench, seconds = Testbench(task, request.bundle), dict(real)
             for batch in ragged:
                 cycles, _ = bench.run(np.full_like(batch.lengths, batch.lengths.max()))
-                seconds[batch.size] = max(cycles, 1) / (1e6 * bench.design.clock_mhz)
+                seconds[batch.size] = bench.seconds_of(cycles)
         weights = task.workload.batch_sizes()
         means = [sum(weight * each[size] for size, weight in weights.items()) for each in (real, seconds)]
         return means[1] / means[0]
@@ -108,19 +106,21 @@ class SimulatedRunner:
         task, started = request.task, time.perf_counter()
         batches = [] if request.purpose == "check" else batches_of(task.workload, request.purpose == "final")
         rows = affordable_rows(task.workload) + sum(int(batch.lengths.sum()) for batch in batches)
-        self._announce(
-            Step("being simulated", _PREPARE_SECONDS + rows * row_work(task.workload) / _SLOWEST_RATE, number)
-        )
+        self._announce(_simulating(task, rows, number))
         bench = Testbench(task, request.bundles[number])
         error = bench.check_edges()
         checked, seconds = time.perf_counter(), {}
         for batch in batches:
             cycles, found = bench.run(batch.lengths)
-            seconds[batch.size] = max(cycles, 1) * batch.stands_for / (1e6 * bench.design.clock_mhz)
+            seconds[batch.size] = bench.seconds_of(cycles) * batch.stands_for
             error = max(error, found)
         self._phases["check"] += checked - started
         self._phases["time"] += time.perf_counter() - checked
         return _Result(seconds, error)
+
+
+def _simulating(task: Task, rows: int, bundle: int | None = None) -> Step:
+    return Step("being simulated", _PREPARE_SECONDS + rows * row_work(task.workload) / _SLOWEST_RATE, bundle)
 
 
 class Testbench:
@@ -163,6 +163,9 @@ class Testbench:
             return cycles, reference.check(output, self._program.tolerance, least_scale=1.0)
         except WrongResult as error:
             raise WrongResult(f"on {_label(lengths)}, in int8, {error}") from None
+
+    def seconds_of(self, cycles: int) -> float:
+        return max(cycles, 1) / (1e6 * self.design.clock_mhz)
 
     def _arrays(self, lengths: Array) -> dict[str, Array]:
         return self._sampler.inputs({self._program.offsets[0]: lengths}, int(lengths.sum()))

@@ -18,14 +18,16 @@ _WIDTH = 117
 
 def type_and_shape(argument: Argument, contents: Contents) -> str:
     """As in "float32[offsets[B], 64]", where B is the number of segments."""
-    signature = contents.signature
-    ragged = "{}[B]" if argument.layout == "packed" else "length({}, b)"
-    dims = [
-        str(dim)
-        if isinstance(dim, int)
-        else (ragged if dim in signature.offsets else "{}").format(contents.name_of(dim))
-        for dim in argument.dims
-    ]
+
+    def extent(dim: int | str) -> str:
+        if isinstance(dim, int):
+            return str(dim)
+        name = contents.name_of(dim)
+        if dim not in contents.signature.offsets:
+            return name
+        return f"{name}[B]" if argument.layout == "packed" else f"length({name}, b)"
+
+    dims = [extent(dim) for dim in argument.dims]
     if argument.layout == "triangle":
         return f"{argument.dtype}, for each segment b in turn a triangle of side {dims[0]}, packed by rows"
     if argument.layout == "flat":

@@ -43,7 +43,9 @@ class _OnBundle(torch.nn.Sequential):  # type: ignore[misc]
         return super().to(*args, **kwargs)
 
     def cuda(self, device: Any = None) -> Any:
-        return self.to("cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else device)
+        if device is None:
+            return self.to("cuda")
+        return self.to(f"cuda:{device}" if isinstance(device, int) else device)
 
     def start_multi_process_pool(self, target_devices: Sequence[str] | None = None) -> Any:
         """The library would start a worker for each GPU of the machine, whatever the bundle runs on."""

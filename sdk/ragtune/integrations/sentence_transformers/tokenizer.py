@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import json
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
+
+from ragtune.runtime.text_tokenizer import decoder_for
 
 _USUAL_SPELLINGS = {
     "pad_token": ("[PAD]", "<pad>", "<|padding|>", "<|endoftext|>"),
@@ -18,35 +21,42 @@ _USUAL_SPELLINGS = {
     "eos_token": ("</s>", "<eos>"),
 }
 """tokenizer.json says which tokens are special, and not what each is for."""
+_SENTENCEPIECE = {
+    "type": "Sequence",
+    "decoders": [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ],
+}
 
 
 def transformers_tokenizer(content: bytes, max_length: int, inputs: Collection[str]) -> Any:
-    tokenizer = Tokenizer.from_buffer(content)
+    fields = json.loads(content)
+    fields["decoder"] = fields.get("decoder") or _decoder(fields)  # Only a tagger's bundle has one.
+    tokenizer = Tokenizer.from_str(json.dumps(fields))
     special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
-    roles = {
-        role: found[0] for role, usual in _USUAL_SPELLINGS.items() if (found := [*filter(special.__contains__, usual)])
-    }
+    roles = {}
+    for role, spellings in _USUAL_SPELLINGS.items():
+        if found := [token for token in spellings if token in special]:
+            roles[role] = found[0]
     if tokenizer.padding:
         roles["pad_token"] = tokenizer.padding["pad_token"]
     side = (tokenizer.truncation or {}).get("direction", "right")
     # The file's own padding and length are whatever was last used before it was saved.
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    tokenizer.decoder = tokenizer.decoder or _decoder(tokenizer)
     names = ["input_ids", *(["token_type_ids"] if "token_type_ids" in inputs else []), "attention_mask"]
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, model_max_length=max_length, truncation_side=side, model_input_names=names, **roles
     )
 
 
-def _decoder(tokenizer: Any) -> Any:
-    """Only a tagger's bundle has one. It undoes the marks that the other stages put on pieces of words."""
-    if isinstance(tokenizer.model, models.WordPiece):
-        return decoders.WordPiece(tokenizer.model.continuing_subword_prefix)
-    stages = b"".join(each.__getstate__() for each in (tokenizer.normalizer, tokenizer.pre_tokenizer) if each).decode()
-    if '"ByteLevel"' in stages:
-        return decoders.ByteLevel()
-    if "▁" in stages:
-        spaces = decoders.Replace("▁", " ")
-        return decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)])
-    return None
+def _decoder(fields: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """SentencePiece may also mark spaces as it normalises, and spell unknown characters as bytes."""
+    usual = decoder_for(fields)
+    if usual and usual["type"] != "Metaspace":
+        return usual
+    marks_spaces = usual or "▁" in json.dumps(fields.get("normalizer"), ensure_ascii=False)
+    return _SENTENCEPIECE if marks_spaces else None

@@ -78,7 +78,7 @@ def _kernel_interface(kernel: Kernel) -> Interface:
         scalars=tuple(each.name for each in inputs if each.layout == "shared" and not each.dims),
         packed=tuple((each.name, rows) for each in inputs if (rows := _offsets_of(each))),
         results=tuple(Result(each.name, each.dtype, shapes.of(each), _offsets_of(each)) for each in signature.outputs),
-        returns_tuple=signature.returns_tuple or len(signature.outputs) > 1,
+        returns_tuple=signature.has_tuple_of_results,
     )
 
 

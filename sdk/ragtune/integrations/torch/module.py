@@ -19,6 +19,7 @@ from ragtune.runtime.arrays import like
 from ragtune.runtime.autograd import refuse_tangents
 from ragtune.runtime.kernel import Kernel
 from ragtune.runtime.model import Model
+from ragtune.runtime.model_inputs import flattened
 
 
 def as_module(target: Kernel | Model) -> RagtuneModule:
@@ -73,7 +74,7 @@ class RagtuneModule(torch.nn.Module):  # type: ignore[misc]
         """The operator's arguments, the wanted results, and the first nested tensor for each of the offsets."""
         interface = self._interface
         names, packed = interface.names, dict(interface.packed)
-        given = _flattened(arguments, names)
+        given = {name: value for name, value in flattened(arguments, names).items() if value is not None}
         outputs = _wanted(interface, given.pop("output", None) if interface.selects_output else None)
         tensors, slots, nested = [], [], {}
         for slot, name in enumerate(names):
@@ -106,10 +107,11 @@ def _class_for(interface: Interface) -> type[RagtuneModule]:
     forward: Any = types.FunctionType(shared.__code__.replace(), shared.__globals__)
     # `torch.export` matches `dynamic_shapes` with the signature. Not every input's name can be in one.
     names = [name.partition(".")[0] for name in interface.names + interface.sizes]
+    if interface.selects_output:
+        names.append("output")
     with contextlib.suppress(ValueError):
         keywords = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
-            for name in dict.fromkeys(names + ["output"] * interface.selects_output)
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in dict.fromkeys(names)
         ]
         forward.__signature__ = inspect.Signature(
             [inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY), *keywords]
@@ -128,17 +130,6 @@ def _is_unobserved(tensors: list[torch.Tensor]) -> bool:
         if type(each) not in (torch.Tensor, torch.nn.Parameter) or each.is_meta or (records and each.requires_grad):
             return False
     return True
-
-
-def _flattened(arguments: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    """The tensors of a model's tuple `x` are its inputs `x.0`, `x.1` and so on. None is an argument left out."""
-    flat = {}
-    for name, value in arguments.items():
-        if isinstance(value, (tuple, list)) and any(other.startswith(f"{name}.") for other in names):
-            flat.update(_flattened({f"{name}.{at}": inner for at, inner in enumerate(value)}, names))
-        elif value is not None:
-            flat[name] = value
-    return flat
 
 
 def _wanted(interface: Interface, output: Any) -> list[int]:

@@ -1,7 +1,6 @@
 """A model's exported library gives Python's bytes, and survives bad input and bad weights."""
 
 import functools
-import io
 import json
 import os
 from pathlib import Path
@@ -21,7 +20,8 @@ from originals import REAL, TEXTS
 import ragtune
 from ragtune.integrations.c import export
 from ragtune.runtime.chunking import Chunking
-from ragtune.runtime.model_bundle import ModelParts, pack_parameters
+from ragtune.runtime.model_bundle import ModelParts
+from ragtune.runtime.parameters import pack_parameters
 from tuner.graph.builder import Builder
 from tuner.graph.compiler import compile_graph
 from tuner.graph.frontends import import_model
@@ -35,13 +35,12 @@ SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 @functools.cache
 def tiny():
     """With a tuned chunking, an optional input, and positions that skip the id 1."""
-    compiled, file = compile_graph(encoder(layers=1, relative=True)), io.BytesIO()
+    compiled = compile_graph(encoder(layers=1, relative=True))
     kernels = [kernel_bundle(each) for each in compiled.kernels]
     parts = ModelParts(
         {"kind": "model"}, compiled.steps, kernels, chunkings={HOST.device_class: Chunking(chunk_tokens=9)}
     )
-    parts.write(file, [pack_parameters(compiled.parameters)])
-    return file.getvalue()
+    return parts.to_bytes(pack_parameters(compiled.parameters))
 
 
 @pytest.fixture(scope="module")

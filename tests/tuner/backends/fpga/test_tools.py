@@ -1,3 +1,4 @@
+import fcntl
 import os
 from dataclasses import replace
 
@@ -53,6 +54,27 @@ def test_the_cache_makes_a_thing_once_and_drops_the_oldest(tmp_path, monkeypatch
 
     assert [fetch(key) for key in "abacab"] == [key.encode() * 100 for key in "abacab"]
     assert "".join(made) == "abcb"
+
+
+def test_an_entry_in_use_stays_and_the_next_oldest_goes(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAGTUNE_HARDWARE_CACHE", str(tmp_path))
+    monkeypatch.setattr(tools, "_CACHE_BYTES", 250)
+
+    def store(key):
+        def make(folder):
+            (folder / key).write_text(key * 100)
+            return [key]
+
+        tools.cached([key], [], make)
+        return next(tmp_path.glob(f"*/{key}")).parent
+
+    oldest, older = store("a"), store("b")
+    os.utime(oldest, (0, 1))
+    os.utime(older, (0, 2))
+    with oldest.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        store("c")
+    assert sorted(path.name for path in tmp_path.glob("*/*")) == ["a", "c"]
 
 
 def test_a_missing_program_comes_with_its_package(tmp_path, monkeypatch):

@@ -183,6 +183,7 @@ REFUSED = {
         lambda m, x, mask: m.Einsum(x, x, equation="asd,bsd->sab", name="bad"),
         "'bad'.*different sequences",
     ),
+    "cubic norm": (lambda m, x, mask: m.LpNormalization(x, p=3, name="bad"), "'bad'.*p must be 1 or 2, not 3"),
     "running sum": (lambda m, x, mask: m.CumSum(x, 1, name="bad"), r"'bad' \(onnx.CumSum\).*not on tokens"),
     "constant output": (lambda m, x, mask: m.floats(mask), "output 'y' does not depend on the tokens"),
 }

@@ -64,7 +64,7 @@ def test_the_plan_keeps_the_quality_and_is_about_as_fast_as_the_best_of_all(seed
     found = search_plan(bench.menu, bench, 0.999)
     every = (ModelPlan(NARROW, layers) for layers in itertools.product((EXACT, HALF, BYTE), repeat=6))
     fastest = min(bench.seconds([plan for plan in every if bench.losses(plan)[0] <= 0.001]))
-    assert found.fidelity.measured >= 0.999 and bench.confirmed == [found.plan]
+    assert found.fidelity.measured >= 0.999 and bench.confirmed[-1] == found.plan
     assert bench.seconds([found.plan])[0] <= 1.06 * fastest
     (chosen,) = (point for point in found.frontier if point.chosen)
     assert chosen.quality == pytest.approx(found.fidelity.measured)
@@ -74,7 +74,7 @@ def test_the_plan_keeps_the_quality_and_is_about_as_fast_as_the_best_of_all(seed
 def test_a_plan_that_misses_on_the_held_out_texts_gives_way_to_a_more_careful_one():
     bench = KnownLayers(0, layers=20, held_out_surprise=3)
     found = search_plan(bench.menu, bench, 0.998)
-    assert len(bench.confirmed) > 1 and found.plan == bench.confirmed[-1] and found.fidelity.measured >= 0.998
+    assert len(bench.confirmed) > 1 and found.plan in bench.confirmed[1:] and found.fidelity.measured >= 0.998
     assert BYTE in found.plan.layers
 
 
@@ -96,3 +96,12 @@ def test_an_arithmetic_that_is_no_faster_is_not_chosen():
     bench.times |= {(2, choice): bench.times[2, EXACT] for choice in (HALF, BYTE, OTHER_BYTE)}
     layers = search_plan(bench.menu, bench, 0.5).plan.layers
     assert layers == (BYTE, BYTE, EXACT, BYTE, BYTE, BYTE)
+
+
+def test_a_mix_gives_way_to_a_single_precision_that_is_faster_as_a_whole_and_keeps_the_quality():
+    bench = KnownLayers(0)
+    misread = {(2, choice): bench.times[2, EXACT] for choice in (HALF, BYTE, OTHER_BYTE)}
+    bench.seconds_by_choice = lambda: bench.times | misread
+    found = search_plan(bench.menu, bench, 0.5)
+    assert [point.name for point in found.frontier if point.chosen] == ["int8"]
+    assert found.plan.layers == (BYTE,) * 6 and found.fidelity.measured == 1 - bench.damage(found.plan)

@@ -10,7 +10,8 @@ from graphs import encoder, offsets_of
 
 from ragtune import RagtuneError, Workload
 from ragtune.runtime.bundle import Bundle, digest_of, read_bundle, write_bundle
-from ragtune.runtime.model_bundle import LooseModel, pack_parameters, write_model_bundle
+from ragtune.runtime.model_bundle import LooseModel, ModelParts
+from ragtune.runtime.parameters import pack_parameters
 from ragtune.toolchain import c_compiler
 from tuner.graph.compiler import compile_graph
 from tuner.graph.evaluate import evaluate
@@ -72,7 +73,7 @@ def test_an_unknown_core_and_a_missing_emulator_are_named(monkeypatch):
 def test_a_whole_model_runs_under_qemu_on_several_threads():
     graph, arm, offsets = encoder(layers=1), target_of("cortex-a72"), offsets_of([5, 0, 9])
     compiled = compile_graph(graph)
-    bundle = write_model_bundle({}, compiled.steps, [cpus.bundle(each, arm) for each in compiled.kernels], b"")
+    bundle = ModelParts({}, compiled.steps, [cpus.bundle(each, arm) for each in compiled.kernels]).to_bytes()
     parameters = np.frombuffer(pack_parameters(compiled.parameters), np.uint8)
     model = EmulatedModel(LooseModel(bundle, parameters), 2, core_named("cortex-a72"))
     inputs = {name: np.arange(14) % 2 for name in graph.inputs}

@@ -69,7 +69,7 @@ class _Tiler:
         whole = [index for index in order if index not in self.group.splits]
         is_across = bool(reduction and order and not self.storage.follows_memory(reduction, order[0]))
         if reduction:
-            order.insert(is_across, reduction.index)
+            order.insert(1 if is_across else 0, reduction.index)
         blocks = dict(settled) | dict.fromkeys(whole[1:], 1)
         for at, index in enumerate(order):
             if index not in blocks:

@@ -123,7 +123,9 @@ class Scope(Terms[Value]):
         if expr.op == "gelu" and is_rough:
             x = self.number(expr.args[0])
             return x * 0.5 * one_plus_erf(self.code, self.code.let(x * math.sqrt(0.5)))
-        for term, rest in (expr.args, expr.args[::-1]) if expr.op == "+" else ():
+        if expr.op != "+":
+            return super()._apply(expr)
+        for term, rest in (expr.args, expr.args[::-1]):
             match term, rest:
                 case Apply(op="erf"), Number(value=1) if is_rough:
                     return one_plus_erf(self.code, self.number(children(term)[0]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ragtune.runtime.executors.gpu.device import ITEM_BYTES
@@ -54,7 +53,8 @@ def _words(plan: Plan, name: str) -> tuple[Extent, ...]:
 
 
 def _prelude(plan: Plan) -> _Written:
-    emit_prelude(code := Code(), plan)
+    code = Code()
+    emit_prelude(code, plan)
     return Launch(PRELUDE, PRELUDE_WARPS * WARP, 0, (), (), by_segment=False), code
 
 
@@ -73,15 +73,18 @@ def _kernel(plan: Plan, kernel: Kernel) -> _Written:
     return replace(launch, spaced=kernel.spaced, resident=kernel.resident, packs=kernel.packs), code
 
 
-def _scatter(plan: Plan, kernel: Kernel, node: SortedScatter) -> Iterator[_Written]:
+def _scatter(plan: Plan, kernel: Kernel, node: SortedScatter) -> list[_Written]:
     def launch(suffix: str, share: int, chunks: tuple[tuple[Extent, int], ...] = ()) -> Launch:
         return Launch(kernel.name + suffix, kernel.threads, 0, (), chunks, False, (node.stage.target.name, share))
 
-    emit_places(code := Code(), plan, node, kernel.threads)
-    yield launch("_places", kernel.threads), code
-    emit_merge(code := Code(), node, kernel.threads)
-    yield launch("_merge", kernel.threads), code
+    places, merge, scatter = Code(), Code(), Code()
     rows = max(kernel.threads * min(_SCATTERED_A_THREAD, node.width) // node.width, 1)
-    emit_scatter(code := Code(), plan, node, rows)
+    emit_places(places, plan, node, kernel.threads)
+    emit_merge(merge, node, kernel.threads)
+    emit_scatter(scatter, plan, node, rows)
     widths = [width for _, width in node.lane_widths]
-    yield launch("", rows, tuple(zip(plan.extents(node.lanes), widths, strict=True))), code
+    return [
+        (launch("_places", kernel.threads), places),
+        (launch("_merge", kernel.threads), merge),
+        (launch("", rows, tuple(zip(plan.extents(node.lanes), widths, strict=True))), scatter),
+    ]

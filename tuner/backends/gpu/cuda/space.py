@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from ragtune.errors import InputError
@@ -25,9 +24,10 @@ from tuner.backends.gpu.cuda.nodes import WARP, Plan, TileDot
 from tuner.backends.gpu.cuda.splitting import PartialSoftmax, can_split
 from tuner.backends.gpu.cuda.tiling import plan_of
 from tuner.backends.gpu.nest import nest_knobs, stages_of
+from tuner.backends.gpu.products import Products
 from tuner.lowering.algebra import reads
 from tuner.lowering.definitions import Symbols
-from tuner.lowering.stages import Contraction, Operand, SoftmaxContraction, Stage
+from tuner.lowering.stages import Operand, Stage
 from tuner.lowering.tiles import find
 from tuner.ops.ir import free_indices
 from tuner.space import Knob, Schedule, Space
@@ -114,24 +114,17 @@ def _objection(plan: Plan) -> str | None:
 
 
 def _product_knobs(stages: Sequence[Stage], symbols: Symbols, target: Target) -> Iterator[Knob]:
-    products = [stage for stage in stages if isinstance(stage, Contraction)]
-    softmaxes = [stage for stage in stages if isinstance(stage, SoftmaxContraction)]
+    found = Products(stages, symbols)
+    products, softmaxes = found.plain, found.softmaxes
     if not products and not softmaxes:
         return
-
-    def largest(indices: Sequence[str]) -> float:
-        return max((symbols.dims[index].size or math.inf for index in indices), default=0)
-
     every: list[Product] = [*products, *softmaxes]
     offered = (permitted(stage, symbols, has_tensor_cores(target)) for stage in every)
     choices = sorted({each for some in offered for each in some}, key=_speed)
-    depth = largest([stage.rows.depth for stage in products])
+    rows, columns, depth, head, width = found.rows, found.columns, found.depth, found.head, found.values
     usual = [each for each in choices if each != INT8 or depth >= _DEEP_FOR_INT8][-1]
     yield Knob("arithmetic", tuple(each.name for each in choices), usual.name, "plain multiply-adds, or tensor cores")
 
-    rows = largest([stage.rows.index for stage in products] + [stage.queries.index for stage in softmaxes])
-    columns = largest([stage.columns.index for stage in products] + [stage.keys.index for stage in softmaxes])
-    head, width = largest([s.keys.depth for s in softmaxes]), largest([s.values.index for s in softmaxes])
     is_fast = usual != FLOAT32
     is_aligned = all(_has_aligned_rows(each, symbols) for stage in products for each in operands_of(stage))
     is_wide = is_fast and is_aligned

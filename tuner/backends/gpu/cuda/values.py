@@ -116,8 +116,10 @@ class Value:
         """By `sum`, `max` or `min`. The last two pass over a NaN."""
         if axis is None:
             return Value(f"tl.{op}({self.text})", self.kind)
-        shape = (*self.shape[:axis], *[1] * keep, *self.shape[axis + 1 :])
-        return Value(f"tl.{op}({self.text}, {axis}{', keep_dims=True' * keep})", self.kind, shape)
+        before, after = self.shape[:axis], self.shape[axis + 1 :]
+        if keep:
+            return Value(f"tl.{op}({self.text}, {axis}, keep_dims=True)", self.kind, (*before, 1, *after))
+        return Value(f"tl.{op}({self.text}, {axis})", self.kind, (*before, *after))
 
 
 Operand = float | Value

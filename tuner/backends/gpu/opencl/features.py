@@ -19,9 +19,8 @@ class TeamCounter(Counter):
     def loops(self, tiled: TiledStage) -> list[Sizes]:
         stage, (team,) = tiled.stage, find(tiled.body, Team)
         chunks, threads = self.kernel.chunks, self.kernel.threads
-        piece = self.volume(i for i in stage.target.dims if i in stage.indices and i not in chunks) * math.prod(
-            chunks.values()
-        )
+        whole = (index for index in stage.target.dims if index in stage.indices and index not in chunks)
+        piece = self.volume(whole) * math.prod(chunks.values())
         steps = np.ceil(self.volume(stage.reduced) / (team.size * team.width / team.results))
         turns = self.blocks * np.ceil(piece / team.results / (threads / team.size)) * steps
         useful = self.useful(stage)

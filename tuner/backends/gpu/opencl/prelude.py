@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tuner.backends.codegen.tir import Value, compare, divide_up, position
-from tuner.backends.gpu.opencl.builder import Code, call, choose, least
+from tuner.backends.gpu.opencl.builder import Code, call, choose, least, to_words
 from tuner.backends.gpu.opencl.nodes import Kernel, Plan
 from tuner.backends.gpu.opencl.scope import Scope
 from tuner.backends.gpu.opencl.segment import Segment, table_entry
@@ -74,7 +74,7 @@ def _running_sum(code: Code, row: int, amount: Callable[[Value], Value]) -> None
     total = code.registers("total", 1, "int64", 0)
     with code.loop(first, stop) as place:
         total[0] = total[0] + amount(place)
-    shared[2 * thread], shared[2 * thread + 1] = total[0].cast("uint32"), (total[0] >> 32).cast("uint32")
+    shared[2 * thread], shared[2 * thread + 1] = to_words(total[0])
     code.barrier()
     total[0] = 0
     with code.loop(0, least(thread, segments)) as other:

@@ -97,10 +97,8 @@ class Scope(Terms[Value]):
     def write(self, element: Read, index: str | None, values: Sequence[Value]) -> None:
         """From here along the index, unchecked."""
         storage, width = self.segment.storage, len(values)
-        places, dtype = (
-            [scope.element(element) for scope in self.lanes(index, width, {})],
-            storage.dtype(element.tensor),
-        )
+        places = [scope.element(element) for scope in self.lanes(index, width, {})]
+        dtype = storage.dtype(element.tensor)
         if index and width > 1 and storage.is_vector(element, index, width):
             words = narrow(values, dtype)
             for first in range(0, len(words), 4):

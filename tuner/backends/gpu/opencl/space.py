@@ -15,7 +15,8 @@ from tuner.backends.blocks import sized_knob
 from tuner.backends.gpu.nest import nest_knobs
 from tuner.backends.gpu.opencl.nodes import BlockDot, Plan, Team
 from tuner.backends.gpu.opencl.tiling import plan_of
-from tuner.lowering.stages import Contraction, Loops, Selection, SoftmaxContraction
+from tuner.backends.gpu.products import Products
+from tuner.lowering.stages import Loops, Selection
 from tuner.lowering.tiles import find
 from tuner.space import Knob, Schedule, Space
 
@@ -69,29 +70,20 @@ def _objection(plan: Plan) -> str | None:
 
 
 def _tile_knobs(plan: Plan) -> Iterator[Knob]:
-    products = [stage for stage in plan.stages if isinstance(stage, Contraction)]
-    softmaxes = [stage for stage in plan.stages if isinstance(stage, SoftmaxContraction)]
-    if not products and not softmaxes:
+    products = Products(plan.stages, plan.symbols)
+    if not products.plain and not products.softmaxes:
         return
-
-    def largest(indices: Sequence[str]) -> float:
-        return max(plan.symbols.dims[index].size or math.inf for index in indices)
-
+    across, columns = (8, 32) if products.softmaxes else (16, 64)
     yield Knob("threads", (32, 64, 128, 256), 128, "threads in a block that multiplies")
-    across = 8 if softmaxes else 16
     yield Knob("threads_across", (4, 8, 16), across, "how many of them share a row of the block's tile")
-    rows = largest([stage.rows.index for stage in products] + [stage.queries.index for stage in softmaxes])
-    yield sized_knob("block_rows", _BLOCKS, rows, 64, "rows of the block's tile (queries, before a softmax)")
-    columns = largest([stage.columns.index for stage in products] + [stage.keys.index for stage in softmaxes])
-    wanted = 32 if softmaxes else 64
-    yield sized_knob("block_columns", _BLOCKS, columns, wanted, "its columns (keys, before a softmax)")
-    if products:
-        depth = largest([stage.rows.depth for stage in products])
-        yield sized_knob("depth_block", (16, 32, 64), depth, 16, "steps of a sum in shared memory at once")
-    if softmaxes:
-        depth, width = largest([s.keys.depth for s in softmaxes]), largest([s.values.index for s in softmaxes])
-        yield sized_knob("head_block", (*_BLOCKS, 256), depth, 128, "steps of a score's sum in shared memory at once")
-        yield sized_knob("value_block", _BLOCKS, width, 128, "columns of the values that one block mixes")
+    yield sized_knob("block_rows", _BLOCKS, products.rows, 64, "rows of the block's tile (queries, before a softmax)")
+    yield sized_knob("block_columns", _BLOCKS, products.columns, columns, "its columns (keys, before a softmax)")
+    if products.plain:
+        yield sized_knob("depth_block", (16, 32, 64), products.depth, 16, "steps of a sum in shared memory at once")
+    if products.softmaxes:
+        meaning = "steps of a score's sum in shared memory at once"
+        yield sized_knob("head_block", (*_BLOCKS, 256), products.head, 128, meaning)
+        yield sized_knob("value_block", _BLOCKS, products.values, 128, "columns of the values that one block mixes")
     yield Knob("prefetch", _FLAG, True, "load the next panels into registers while these are multiplied")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tuner.graph.ir import Node
+from tuner.graph.ops.elementwise import EXPONENTS, LARGEST_POWER
 from tuner.graph.padding import scores
 from tuner.graph.padding.layout import SEQUENCE, PaddedLayout, features
 from tuner.graph.padding.lifting import broadcast, common_layout, lift, observe, one_number
@@ -129,8 +130,8 @@ def _reciprocal(packer: GraphPacker, node: Node, x: PaddedValue) -> PaddedValue:
 @rule("Pow")
 def _power(packer: GraphPacker, node: Node, x: PaddedValue, exponent: PaddedValue) -> PaddedValue:
     number = one_number([packer.constant(exponent, "exponent")])
-    if number is None or abs(number) not in (0.5, *range(1, 9)):
-        raise Unpackable("its exponent must be ±0.5, or one whole number from ±1 to ±8")
+    if number is None or abs(number) not in EXPONENTS:
+        raise Unpackable(f"its exponent must be ±0.5, or one whole number from ±1 to ±{LARGEST_POWER}")
     return unary(packer, "power", x, exponent=int(number) if number.is_integer() else number)
 
 

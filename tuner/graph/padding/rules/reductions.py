@@ -87,7 +87,10 @@ def _reduce(packer: GraphPacker, node: Node, x: PaddedValue, given: PaddedValue 
 
 @rule("LpNormalization")
 def _normalise(packer: GraphPacker, node: Node, x: PaddedValue) -> PaddedValue:
-    norm = _norm(packer, x, [node.attrs.get("axis", -1)], node.attrs.get("p", 2))
+    order = node.attrs.get("p", 2)
+    if order not in (1, 2):
+        raise Unpackable(f"its p must be 1 or 2, not {order}")
+    norm = _norm(packer, x, [node.attrs.get("axis", -1)], order)
     return binary(packer, "divide", x, binary(packer, "maximum", norm, float(np.finfo(np.float32).tiny)))
 
 

@@ -106,8 +106,10 @@ class FpgaImage:
         members = {
             "design.json": self.design.model_dump_json(indent=1).encode(),
             "accelerator.v": self.verilog.encode(),
+            "simulator.so": self.simulator,
         }
-        members |= {"simulator.so": self.simulator} | ({"accelerator.bit": self.bitstream} if self.bitstream else {})
+        if self.bitstream:
+            members["accelerator.bit"] = self.bitstream
         return write_archive(members, stored=members)
 
     @classmethod

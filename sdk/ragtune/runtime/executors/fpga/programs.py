@@ -37,7 +37,9 @@ def pack_parameters(stage: Requantisation, layer: Layer) -> Array:
 
 
 def gate_of(activation: str) -> Gate:
-    return Gate.TABLE if has_table(activation) else Gate.SIGN if activation == "relu" else Gate.OPEN
+    if has_table(activation):
+        return Gate.TABLE
+    return Gate.SIGN if activation == "relu" else Gate.OPEN
 
 
 @dataclass(frozen=True)

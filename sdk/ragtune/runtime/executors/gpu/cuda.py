@@ -17,7 +17,7 @@ import numpy as np
 
 from ragtune.errors import BundleError, InputError, RagtuneError
 from ragtune.runtime.arrays import Array, dtype_named, is_torch
-from ragtune.runtime.executors.gpu.device import Facts, GpuTensor, repeated_timer
+from ragtune.runtime.executors.gpu.device import Facts, GpuTensor, ReadyLaunch, repeated_timer
 from ragtune.runtime.executors.gpu.dlpack import CUDA_DEVICE_TYPES, read_capsule
 from ragtune.runtime.executors.gpu.plan import GpuImage, Launch
 
@@ -132,7 +132,7 @@ def _stream_of(given: Any) -> Any:
 
 
 def _tensor(array: Any, shape: tuple[int, ...], dtype: str) -> GpuTensor:
-    return GpuTensor(np.uint64(array.data.ptr), shape, dtype, (0, array.data.ptr), array)
+    return GpuTensor.at_address(array.data.ptr, shape, dtype, array)
 
 
 class CudaQueue:
@@ -192,7 +192,7 @@ class CudaQueue:
         return cupy.ndarray((tensor.nbytes,), "uint8", cupy.cuda.MemoryPointer(memory, 0))
 
     def window(self, block: GpuTensor, start: int, shape: tuple[int, ...], dtype: str) -> GpuTensor:
-        return GpuTensor(np.uint64(block.place[1] + start), shape, dtype, (0, block.place[1] + start), block.owner)
+        return GpuTensor.at_address(block.place[1] + start, shape, dtype, block.owner)
 
     def launch(self, function: Any, launch: Launch, blocks: int, arguments: Sequence[Any]) -> None:
         function((blocks,), (launch.threads,), tuple(arguments), shared_mem=launch.shared_bytes)
@@ -206,14 +206,15 @@ class CudaQueue:
             graph = self._stream.end_capture()
         return functools.partial(graph.launch, self._stream)
 
-    def timer(self, enqueue: Callable[[], None]) -> Callable[[], float]:
+    def timer(self, launches: Sequence[ReadyLaunch]) -> Callable[[], float]:
         """The launches are replayed as a graph, or the gaps that Python leaves between them would be timed too."""
-        return repeated_timer(functools.partial(self._timer, enqueue))
+        return repeated_timer(functools.partial(self._timer, launches))
 
-    def _timer(self, enqueue: Callable[[], None], repeats: int) -> Callable[[], float]:
+    def _timer(self, launches: Sequence[ReadyLaunch], repeats: int) -> Callable[[], float]:
         def repeatedly() -> None:
             for _ in range(repeats):
-                enqueue()
+                for launch in launches:
+                    self.launch(*launch)
 
         index, stream, replay = self._index, self._stream, self.recorded(repeatedly)
         start, end = cupy.cuda.Event(), cupy.cuda.Event()

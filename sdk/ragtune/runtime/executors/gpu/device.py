@@ -9,7 +9,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
+
+import numpy as np
 
 from ragtune.errors import InputError
 from ragtune.runtime.arrays import Array
@@ -17,6 +19,8 @@ from ragtune.runtime.executors.gpu.plan import GpuImage, Launch
 
 ITEM_BYTES = {"bool": 1, "int8": 1, "uint8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "int64": 8}
 _SHORTEST_TIMED, _MOST_REPEATS = 3e-4, 32
+ReadyLaunch = tuple[Any, Launch, int, list[Any]]
+"""A function, its launch, the blocks and the arguments."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,11 @@ class GpuTensor:
     """An address space, and the first byte's place in it."""
     owner: Any
     """What keeps the memory alive."""
+
+    @classmethod
+    def at_address(cls, address: int, shape: tuple[int, ...], dtype: str, owner: Any) -> Self:
+        """On a device with one address space, whose kernels take plain addresses."""
+        return cls(np.uint64(address), shape, dtype, (0, address), owner)
 
     @property
     def nbytes(self) -> int:
@@ -89,7 +98,7 @@ class Queue(Protocol):
     def recorded(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """A function that makes these launches on this queue, in the quickest way that the device has."""
 
-    def timer(self, enqueue: Callable[[], None]) -> Callable[[], float]:
+    def timer(self, launches: Sequence[ReadyLaunch]) -> Callable[[], float]:
         """A function that runs these launches and gives their seconds, by the device's events."""
 
 

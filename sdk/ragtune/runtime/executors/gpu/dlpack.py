@@ -7,8 +7,6 @@ import math
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any
 
-import numpy as np
-
 from ragtune.errors import InputError
 from ragtune.runtime.executors.gpu.device import GpuTensor
 
@@ -38,4 +36,4 @@ def read_capsule(name: str, capsule: Any) -> GpuTensor:
             raise InputError(f"{name} must be contiguous, since arrays on a GPU are never copied")
     address = (found.data or 0) + found.byte_offset
     dtype = f"{_TYPE_CODES.get(found.code, 'type')}{found.bits}".replace("bool8", "bool")
-    return GpuTensor(np.uint64(address), shape, dtype, (0, address), capsule)
+    return GpuTensor.at_address(address, shape, dtype, capsule)

@@ -22,7 +22,7 @@ import numpy as np
 
 from ragtune.errors import BundleError, InputError
 from ragtune.runtime.arrays import Array, dtype_named
-from ragtune.runtime.executors.gpu.device import ITEM_BYTES, Facts, GpuTensor
+from ragtune.runtime.executors.gpu.device import ITEM_BYTES, Facts, GpuTensor, ReadyLaunch
 from ragtune.runtime.executors.gpu.plan import GpuImage, Launch
 from ragtune.runtime.executors.gpu.triton_source import functions_in, triton_library
 from ragtune.runtime.target import EMULATED
@@ -150,10 +150,11 @@ class HostQueue:
         """It is full of NaNs, so that reading what was never written shows."""
         block = np.full(math.prod(shape) * ITEM_BYTES[dtype] + _ALIGNED, 0xFF, np.uint8)
         address = block.ctypes.data + -block.ctypes.data % _ALIGNED
-        return GpuTensor(np.uint64(address), shape, dtype, (0, address), block)
+        return GpuTensor.at_address(address, shape, dtype, block)
 
     def upload(self, values: Array) -> GpuTensor:
-        self.write(tensor := self.allocate(values.shape, values.dtype.name), values)
+        tensor = self.allocate(values.shape, values.dtype.name)
+        self.write(tensor, values)
         return tensor
 
     def write(self, tensor: GpuTensor, values: Array) -> None:
@@ -166,11 +167,12 @@ class HostQueue:
         return None
 
     def copy(self, tensor: GpuTensor) -> GpuTensor:
-        self.write(copied := self.allocate(tensor.shape, tensor.dtype), _bytes(tensor))
+        copied = self.allocate(tensor.shape, tensor.dtype)
+        self.write(copied, _bytes(tensor))
         return copied
 
     def window(self, block: GpuTensor, start: int, shape: tuple[int, ...], dtype: str) -> GpuTensor:
-        return GpuTensor(np.uint64(block.place[1] + start), shape, dtype, (0, block.place[1] + start), block.owner)
+        return GpuTensor.at_address(block.place[1] + start, shape, dtype, block.owner)
 
     def launch(self, function: Any, launch: Launch, blocks: int, arguments: Sequence[Any]) -> None:
         function(blocks, arguments)
@@ -178,10 +180,11 @@ class HostQueue:
     def recorded(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         return enqueue
 
-    def timer(self, enqueue: Callable[[], None]) -> Callable[[], float]:
+    def timer(self, launches: Sequence[ReadyLaunch]) -> Callable[[], float]:
         def seconds() -> float:
             start = time.perf_counter()
-            enqueue()
+            for launch in launches:
+                self.launch(*launch)
             return time.perf_counter() - start
 
         return seconds

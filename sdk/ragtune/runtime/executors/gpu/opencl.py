@@ -15,7 +15,7 @@ import pyopencl.array
 
 from ragtune.errors import BundleError, InputError, RagtuneError
 from ragtune.runtime.arrays import Array, dtype_named
-from ragtune.runtime.executors.gpu.device import ITEM_BYTES, Facts, GpuTensor
+from ragtune.runtime.executors.gpu.device import ITEM_BYTES, Facts, GpuTensor, ReadyLaunch
 from ragtune.runtime.executors.gpu.plan import GpuImage, Launch
 
 _SETTING_ARGUMENTS = threading.Lock()
@@ -90,8 +90,6 @@ class OpenclQueue:
 
     def __init__(self, queue: Any) -> None:
         self._queue = queue
-        self._events: list[Any] = []
-        """Of the first launch since this was cleared, and of the latest."""
 
     def view(self, name: str, value: Any) -> GpuTensor:
         if value.context != self._queue.context:
@@ -145,27 +143,30 @@ class OpenclQueue:
         return GpuTensor(region, shape, dtype, (block.place[0], start), block.owner)
 
     def launch(self, function: Any, launch: Launch, blocks: int, arguments: Sequence[Any]) -> None:
+        self._event_of(function, launch, blocks, arguments)
+
+    def _event_of(self, function: Any, launch: Launch, blocks: int, arguments: Sequence[Any]) -> Any:
+        """Makes the launch."""
         with _SETTING_ARGUMENTS:
             function.set_args(*arguments)
-            grid = (blocks * launch.threads,), (launch.threads,)
-            self._events[1:] = [cl.enqueue_nd_range_kernel(self._queue, function, *grid)]
+            return cl.enqueue_nd_range_kernel(self._queue, function, (blocks * launch.threads,), (launch.threads,))
 
     def recorded(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         return enqueue
 
-    def timer(self, enqueue: Callable[[], None]) -> Callable[[], float]:
+    def timer(self, launches: Sequence[ReadyLaunch]) -> Callable[[], float]:
         """From the first kernel's start to the last one's end. They are held back until all are enqueued."""
 
         def seconds() -> float:
-            enqueue()  # the warm-up
+            for launch in launches:  # the warm-up
+                self.launch(*launch)
             gate = cl.UserEvent(self._queue.context)
             cl.enqueue_barrier(self._queue, [gate])
-            self._events.clear()
             try:
-                enqueue()
+                events = [self._event_of(*launch) for launch in launches]
             finally:
                 gate.set_status(cl.command_execution_status.COMPLETE)
             self._queue.finish()
-            return float(self._events[-1].profile.end - self._events[0].profile.start) / 1e9
+            return float(events[-1].profile.end - events[0].profile.start) / 1e9
 
         return seconds

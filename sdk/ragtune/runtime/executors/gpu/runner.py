@@ -13,7 +13,7 @@ import numpy as np
 from ragtune.errors import InputError
 from ragtune.runtime.arguments import ArgumentLayout, Batch, Shape
 from ragtune.runtime.arrays import dtype_named, read_offsets
-from ragtune.runtime.executors.gpu.device import ITEM_BYTES, GpuDevice, GpuTensor, Queue
+from ragtune.runtime.executors.gpu.device import ITEM_BYTES, GpuDevice, GpuTensor, Queue, ReadyLaunch
 from ragtune.runtime.executors.gpu.plan import MAX_EXTENT, Extent, GpuImage, Launch
 from ragtune.runtime.manifest import Argument, Signature
 
@@ -24,8 +24,6 @@ _MOST_BLOCKS = 2**31 - 1
 Memory = dict[tuple[str, str], GpuTensor]
 """By role and name."""
 Allocate = Callable[[tuple[str, str], Shape, str], GpuTensor]
-ReadyLaunch = tuple[Any, Launch, int, list[Any]]
-"""A function, its launch, the blocks and the arguments."""
 
 
 class UnreadBatch(Batch):
@@ -73,7 +71,7 @@ class GpuCall:
 
     def timer(self) -> Callable[[], float]:
         """A function that makes this call and gives its kernels' seconds. It keeps the call's memory alive."""
-        timer = self.queue.timer(self.enqueue)
+        timer = self.queue.timer(self.launches)
         return lambda: timer() if self.launches else _INSTANT
 
 

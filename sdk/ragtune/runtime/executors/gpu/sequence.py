@@ -54,7 +54,6 @@ class _Pass:
             call.enqueue()
 
     def timer(self) -> Callable[[], float]:
-        """Of the queue that the calls were prepared on, which alone sees their launches."""
         return replace(self.calls[0], launches=[each for call in self.calls for each in call.launches]).timer()
 
 

@@ -20,13 +20,13 @@ _WARMING_CALLS = 3
 
 
 @dataclass
-class Rival:
+class TimedPeer:
     entry: Entry
     calls: list[timing.Call] = field(default_factory=list)
     """One for each batch, unless it is not to be timed."""
 
 
-class Contest:
+class GpuBenchmark:
     """PyTorch runs on the same device if that is NVIDIA's, and otherwise on the CPU."""
 
     def __init__(self, device: str) -> None:
@@ -45,49 +45,50 @@ class Contest:
                 self.notes.append(f"PyTorch has no way to use {device} here, so it ran on the CPU.")
 
     @contextlib.contextmanager
-    def entering(self, rivals: list[Rival], layout: str) -> Iterator[Rival]:
+    def adding(self, timed_peers: list[TimedPeer], layout: str) -> Iterator[TimedPeer]:
         """A peer that cannot run here stays in the table, with the reason."""
-        rivals.append(rival := Rival(Entry(library="pytorch", layout=layout)))
+        timed_peer = TimedPeer(Entry(library="pytorch", layout=layout))
+        timed_peers.append(timed_peer)
         try:
-            yield rival
+            yield timed_peer
         except RagtuneError:
             raise
         except Exception as error:  # PyTorch has no one way to say that it lacks a kernel.
-            rival.calls, rival.entry.note = (
-                [],
-                f"it does not run here: {(str(error).strip() or repr(error)).splitlines()[0]}",
-            )
+            timed_peer.calls = []
+            timed_peer.entry.note = f"it does not run here: {(str(error).strip() or repr(error)).splitlines()[0]}"
 
-    def time_too(self, rival: Rival, call: Callable[[], object]) -> None:
+    def time_too(self, timed_peer: TimedPeer, call: Callable[[], object]) -> None:
         if self.target.is_emulated:
-            rival.entry.note = "it agrees, and is not ranked against an emulated time"
+            timed_peer.entry.note = "it agrees, and is not ranked against an emulated time"
         elif not self.shares_device:
-            rival.calls.append(call)
+            timed_peer.calls.append(call)
         else:
             try:
-                rival.calls.append(
+                timed_peer.calls.append(
                     timing.SelfTimed(repeated_timer(lambda repeats: _by_events(_graph_of(call, repeats))))
                 )
             except RuntimeError:
-                rival.entry.variant = "with no CUDA graph, which it cannot be captured in"
-                rival.calls.append(timing.SelfTimed(_by_events(call)))
+                timed_peer.entry.variant = "with no CUDA graph, which it cannot be captured in"
+                timed_peer.calls.append(timing.SelfTimed(_by_events(call)))
 
     def run(
-        self, size: int, ours: Sequence[Sequence[timing.Call]], rivals: Sequence[Rival], seconds: float
+        self, size: int, ours: Sequence[Sequence[timing.Call]], timed_peers: Sequence[TimedPeer], seconds: float
     ) -> Comparison:
         """`ours` has the bundle's calls, and then any of the default schedule."""
-        timed = [rival for rival in rivals if rival.calls]
+        timed = [timed_peer for timed_peer in timed_peers if timed_peer.calls]
         effort = timing.ONCE if self.target.is_emulated else timing.Effort(seconds, _FEWEST_PASSES, _ENOUGH_NOISE)
-        times = timing.time_in_turns([*ours, *(rival.calls for rival in timed)], effort)
-        for rival, found in zip(timed, times[len(ours) :], strict=True):
-            rival.entry.seconds, rival.entry.timing = found.seconds, "interleaved"
+        times = timing.time_in_turns([*ours, *(timed_peer.calls for timed_peer in timed)], effort)
+        for timed_peer, found in zip(timed, times[len(ours) :], strict=True):
+            timed_peer.entry.seconds, timed_peer.entry.timing = found.seconds, "interleaved"
         return Comparison(
             batch_size=size,
             batches=len(ours[0]),
             passes=times[0].passes,
             seconds=times[0].seconds,
             default_seconds=times[1].seconds if len(ours) > 1 else None,
-            peers=sorted((rival.entry for rival in rivals), key=lambda entry: entry.seconds or float("inf")),
+            peers=sorted(
+                (timed_peer.entry for timed_peer in timed_peers), key=lambda entry: entry.seconds or float("inf")
+            ),
         )
 
     def report(self, operator: dict[str, Any], schedule: dict[str, Any], comparisons: Sequence[Comparison]) -> Report:
