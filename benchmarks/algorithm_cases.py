@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.cases import Shapes, example
+from benchmarks.cases import Shapes, example, lognormal, uniform
 from ragtune import Workload
 from ragtune.shapes import histogram_key
 
@@ -59,15 +59,6 @@ class Case:
         given = workload.to_json()
         fields = given["operator"] | self.relatives[label]
         return Workload.parse(given | {"operator": {name: each for name, each in fields.items() if each is not None}})
-
-
-def lognormal(batch_size: int, median: int, sigma: float, longest: int) -> Shapes:
-    distribution = {"name": "lognormal", "median": median, "sigma": sigma, "max": longest}
-    return {"batch_size": batch_size, "distribution": distribution}
-
-
-def uniform(batch_size: int, shortest: int, longest: int) -> Shapes:
-    return {"batch_size": batch_size, "distribution": {"name": "uniform", "min": shortest, "max": longest}}
 
 
 def power_law(nodes: int) -> Shapes:

@@ -10,7 +10,8 @@ from pydantic import BaseModel
 RELEASE, DEFAULT, TUNED, ONE_THREAD = "release", "default", "tuned", "one thread"
 HEADER = (
     "| Case | Size | Threads | Release, ms | Default, ms | Tuned, ms | Peer, ms | Release × | Default × | Tuned × "
-    "| × with free padding | Roofline | Fastest peer |\n|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|--:|---|"
+    "| × with free padding | Over padding | Roofline | Fastest peer |\n"
+    "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|--:|--:|---|"
 )
 _COLUMNS = (RELEASE, DEFAULT, TUNED)
 
@@ -32,6 +33,8 @@ class Cell(BaseModel):
     named_peers: dict[str, float] = {}
     scratch_bytes: dict[str, int] = {}
     """Of each bundle."""
+    over_padding: float | None = None
+    """The tuned bundle's time on padded batches over its time on real ones."""
 
     @property
     def key(self) -> tuple[str, str, int]:
@@ -65,7 +68,7 @@ class Cell(BaseModel):
 def row(cell: Cell) -> str:
     marks = {bundle: "†" * (bundle in cell.tuned_on_one_thread) for bundle in _COLUMNS}
     times = [milliseconds(cell.seconds.get(bundle)) + marks[bundle] for bundle in _COLUMNS]
-    ratios = [*map(cell.speedup_of, _COLUMNS), cell.speedup_with_free_padding]
+    ratios = [*map(cell.speedup_of, _COLUMNS), cell.speedup_with_free_padding, cell.over_padding]
     share = f"{min(cell.roofline_seconds / cell.served_seconds, 1):.0%} of {cell.bound}"
     peer_time, peer = milliseconds(cell.peers[cell.peer]), cell.peer.replace(" ragged", "")
     return table_line(*names_of(cell), *times, peer_time, *map(ratio_text, ratios), share, peer)

@@ -22,6 +22,19 @@ ATTENTION = {"kind": "attention", "heads": 8, "head_dim": 64}
 Shapes = dict[str, Any]
 
 
+def lognormal(batch_size: int, median: int, sigma: float, longest: int) -> Shapes:
+    distribution = {"name": "lognormal", "median": median, "sigma": sigma, "max": longest}
+    return {"batch_size": batch_size, "distribution": distribution}
+
+
+def uniform(batch_size: int, shortest: int, longest: int) -> Shapes:
+    return {"batch_size": batch_size, "distribution": {"name": "uniform", "min": shortest, "max": longest}}
+
+
+def expression(dims: dict[str, Any], inputs: dict[str, Any], *compute: str, **fields: Any) -> dict[str, Any]:
+    return {"kind": "expression", "dims": dims, "inputs": inputs, "compute": compute, **fields}
+
+
 def example(name: str) -> dict[str, Any]:
     return json.loads((Path(__file__).parent.parent / "examples" / f"{name}.json").read_text())
 

@@ -234,4 +234,5 @@ def _measure(
         bound=roof.bound,
         named_peers=found.named_peers,
         scratch_bytes=found.scratch_bytes,
+        over_padding=sources[TUNED].over_padding(subject.name, subject.workload, threads) if TUNED in sources else None,
     )

@@ -21,6 +21,13 @@ class Tuned(NamedTuple):
     bundle: Path
     wall_seconds: float
 
+    @property
+    def over_padding(self) -> float | None:
+        """The winner's time on padded batches over its time on real ones, if the job measured that."""
+        [result] = self.job["results"]
+        padded = result.get("baselines", {}).get("padded")
+        return padded / result["best_seconds"] if padded else None
+
 
 def environment_of(home: Path) -> dict[str, str]:
     """With none of the caller's settings."""

@@ -103,7 +103,8 @@ def _built(operator: Any) -> bytes:
 
 def _write_model(path: Path, megabytes: int) -> None:
     """Linear layers of 1 MiB each."""
-    from ragtune.runtime.model_bundle import pack_parameters, write_model_bundle
+    from ragtune.runtime.model_bundle import ModelParts
+    from ragtune.runtime.parameters import pack_parameters
     from tuner.graph.builder import Builder
     from tuner.graph.compiler import compile_graph
     from tuner.graph.ir import TOKENS, TensorType
@@ -114,7 +115,7 @@ def _write_model(path: Path, megabytes: int) -> None:
         rows = builder.add("relu", builder.add("linear", rows, builder.constant(rng.random((512, 512), np.float32))))
     model = compile_graph(builder.finish({"y": rows}), "float32")
     libraries, operator = [_built(kernel) for kernel in model.kernels], {"kind": "model", "digest": "0" * 64}
-    path.write_bytes(write_model_bundle(operator, model.steps, libraries, pack_parameters(model.parameters)))
+    path.write_bytes(ModelParts(operator, model.steps, libraries).to_bytes(pack_parameters(model.parameters)))
 
 
 def _long_sequence(fields: dict[str, Any]) -> Case:

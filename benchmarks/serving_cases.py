@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from benchmarks.algorithm_cases import Case, Size, decoding, lognormal, power_law, uniform
-from benchmarks.cases import Shapes
+from benchmarks.algorithm_cases import Case, Size, decoding, power_law
+from benchmarks.cases import Shapes, expression, lognormal, uniform
 
 _ZIPF = {"name": "zipf", "exponent": 1.1}
 _NODES = 50_000
@@ -17,10 +15,6 @@ def _tokens(count: int) -> Shapes:
 
 def _skewed(shapes: Shapes, name: str) -> Shapes:
     return shapes | {"indices": {name: _ZIPF}}
-
-
-def _expression(dims: dict[str, Any], inputs: dict[str, Any], *compute: str, **fields: Any) -> dict[str, Any]:
-    return {"kind": "expression", "dims": dims, "inputs": inputs, "compute": compute, **fields}
 
 
 _INT4 = {"kind": "linear", "in_features": 2048, "out_features": 2048, "weights": "int4"}
@@ -50,7 +44,7 @@ CASES = {
     "int4": Case(_INT4, _ROWS, named_peers=("MatMulNBits at accuracy_level 0",)),
     "int4_in_int8": Case(_INT4 | {"precision": "int8"}, _ROWS, named_peers=("MatMulNBits at accuracy_level 4",)),
     "top8": Case(
-        _expression(
+        expression(
             {"j": "offsets", "k": 8},
             {"scores": ["j"]},
             "best[b,k] = topk(j, scores[j], k)",
@@ -59,13 +53,13 @@ CASES = {
         ),
         _CANDIDATES,
     ),
-    "argmax": Case(_expression({"j": "offsets"}, {"scores": ["j"]}, "place[b] = argmax(j, scores[j])"), _CANDIDATES),
+    "argmax": Case(expression({"j": "offsets"}, {"scores": ["j"]}, "place[b] = argmax(j, scores[j])"), _CANDIDATES),
     "argmax_features": Case(
-        _expression({"j": "offsets", "d": 64}, {"x": ["j", "d"]}, "place[b,d] = argmax(j, x[j,d])"),
+        expression({"j": "offsets", "d": 64}, {"x": ["j", "d"]}, "place[b,d] = argmax(j, x[j,d])"),
         {"64": Size({}, lognormal(512, 60, 0.8, 2000))},
     ),
     "scatter_add": Case(
-        _expression(
+        expression(
             {"e": "offsets", "n": {"typical": _NODES}, "d": 64},
             {"x": ["e", "d"], "col": _NODE_INDICES},
             "out[col[e],d] += x[e,d]",
@@ -74,7 +68,7 @@ CASES = {
         named_peers=("index_add_",),
     ),
     "graph_attention": Case(
-        _expression(
+        expression(
             {"e": "offsets", "n": {"typical": _NODES}, "h": 4, "d": 16},
             {"x": ["n", "h", "d"], "a_src": ["n", "h"], "a_dst": ["b", "h"], "src": _NODE_INDICES},
             "z[e,h] = a_src[src[e],h] + a_dst[b,h]",

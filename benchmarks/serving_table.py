@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from benchmarks.algorithm_table import DEFAULT, RELEASE, TUNED, Cell, milliseconds, names_of, ratio_text, table_line
 
 HEADER = (
-    "| Case | Size | Threads | Default, ms | Tuned, ms | Peer, ms | × | × with free padding | × over others "
-    "| Scratch, KiB | Roofline | Fastest peer |\n|---|---|--:|--:|--:|--:|--:|--:|---|--:|--:|---|"
+    "| Case | Size | Threads | Default, ms | Tuned, ms | Peer, ms | × | × with free padding | Over padding "
+    "| × over others | Scratch, KiB | Roofline | Fastest peer |\n|---|---|--:|--:|--:|--:|--:|--:|--:|---|--:|--:|---|"
 )
 
 
@@ -24,6 +24,7 @@ def row(cell: Cell) -> str:
         milliseconds(cell.peers[cell.peer]),
         ratio_text(cell.speedup),
         ratio_text(cell.speedup_with_free_padding),
+        ratio_text(cell.over_padding),
         "; ".join(others),
         f"{cell.scratch_bytes[cell.served] / 1024:,.0f}",
         f"{min(cell.roofline_seconds / cell.served_seconds, 1):.0%} of {cell.bound}",

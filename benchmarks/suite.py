@@ -69,6 +69,7 @@ def main(
                         "case": case,
                         "file": name,
                         "trials": tuned.job["trials_done"],
+                        "over_padding": tuned.over_padding,
                         "tune_seconds": tuned.wall_seconds,
                         "bench_seconds": time.perf_counter() - start,
                         **report.model_dump(mode="json"),
@@ -81,13 +82,14 @@ def main(
 
 def table(cells: Sequence[Cell], files: Sequence[str]) -> Iterator[str]:
     """Speed-ups over the best float32 peer: a row for each case and thread count, and a column for each file."""
-    yield f"| Case | Threads | Over | {' | '.join(files)} | Mean | Tuning gained |"
-    yield f"|---|--:|---|{'--:|' * (len(files) + 2)}"
+    yield f"| Case | Threads | Over | {' | '.join(files)} | Mean | Tuning gained | Over padding |"
+    yield f"|---|--:|---|{'--:|' * (len(files) + 3)}"
     rows: dict[tuple[str, str, int], dict[str, Cell]] = {}
     for cell in sorted(cells, key=lambda cell: list(CASES).index(cell["case"])):
         shapes = f", {cell['file']}" if CASES[cell["case"]].sources else ""
-        rows.setdefault((cell["case"], shapes, cell["threads"]), {})[cell["file"]] = cell["contests"][0]
-    for (case, shapes, threads), comparisons in rows.items():
+        rows.setdefault((cell["case"], shapes, cell["threads"]), {})[cell["file"]] = cell
+    for (case, shapes, threads), row in rows.items():
+        comparisons = {file: cell["contests"][0] for file, cell in row.items()}
         speedups = {file: each["float32_speedup"] for file, each in comparisons.items() if each["float32_speedup"]}
         if not speedups:
             yield f"| `{case}`{shapes} | {threads} | no peer is installed |"
@@ -95,9 +97,14 @@ def table(cells: Sequence[Cell], files: Sequence[str]) -> Iterator[str]:
         mean = statistics.geometric_mean(speedups.values())
         gains = [each["default_seconds"] / each["seconds"] for each in comparisons.values() if each["default_seconds"]]
         columns = [f"{speedups[file]:.2f}" if file in speedups else "" for file in files]
-        columns += [f"**{mean:.2f}**", f"{statistics.geometric_mean(gains):.2f}" if gains else ""]
+        padded = [cell["over_padding"] for cell in row.values() if cell["over_padding"]]
+        columns += [f"**{mean:.2f}**", _mean_text(gains), _mean_text(padded)]
         peer = statistics.mode(_best_float32(comparisons[file]) for file in speedups)
         yield f"| `{case}`{shapes} | {threads} | {peer} | {' | '.join(columns)} |"
+
+
+def _mean_text(ratios: Sequence[float]) -> str:
+    return f"{statistics.geometric_mean(ratios):.2f}" if ratios else ""
 
 
 def _best_float32(comparison: Cell) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from pathlib import Path
 
 from benchmarks.server import Server, serve
@@ -22,6 +23,11 @@ class TunedBundles(contextlib.ExitStack):
     def path(self, name: str, workload: Workload, threads: int) -> Path:
         return self._folder / f"{name}-{workload.hash[:8]}-{self._trials}trials-{threads}threads.ragtune"
 
+    def over_padding(self, name: str, workload: Workload, threads: int) -> float | None:
+        """As the bundle's job measured it."""
+        path = self.path(name, workload, threads).with_suffix(".json")
+        return json.loads(path.read_text())["over_padding"] if path.exists() else None
+
     def tune(self, name: str, workload: Workload, threads: int) -> float | None:
         """The seconds that the job took, or None if none was run."""
         path = self.path(name, workload, threads)
@@ -31,5 +37,6 @@ class TunedBundles(contextlib.ExitStack):
             self._server = self.enter_context(serve(self._ragtune, self._port))
         tuned = self._server.tune(workload, trials=self._trials, threads=threads)
         self._folder.mkdir(parents=True, exist_ok=True)
+        write_bytes(path.with_suffix(".json"), json.dumps({"over_padding": tuned.over_padding}).encode())
         write_bytes(path, tuned.bundle.read_bytes())
         return tuned.wall_seconds

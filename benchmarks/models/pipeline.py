@@ -10,7 +10,8 @@ import click
 import numpy as np
 
 import ragtune
-from ragtune.runtime.model_bundle import pack_parameters, write_model_bundle
+from ragtune.runtime.model_bundle import ModelParts
+from ragtune.runtime.parameters import pack_parameters
 from ragtune.runtime.target import host_target
 from tuner.backends import get_backend
 from tuner.backends.fpga.parts import DEFAULT_PART, part_named
@@ -32,7 +33,7 @@ def build(attentions: int) -> ragtune.Model:
         target = part_named(DEFAULT_PART).target if at in compiled.steps.offloaded else host_target()
         backend = get_backend(target.backend)
         bundles.append(backend.build(kernel, backend.space(kernel, target, 1).default, target, 1))
-    return ragtune.load(write_model_bundle({}, compiled.steps, bundles, pack_parameters(compiled.parameters)), 1)
+    return ragtune.load(ModelParts({}, compiled.steps, bundles).to_bytes(pack_parameters(compiled.parameters)), 1)
 
 
 def parts(model: ragtune.Model, batch: dict[str, np.ndarray]) -> tuple[float, float]:

@@ -54,9 +54,10 @@ def test_a_row_has_the_tuned_bundles_ratios_and_scratch():
         bound="memory",
         named_peers={"slow": 0.009},
         scratch_bytes={"default": 1024, "tuned": 4096},
+        over_padding=2.5,
     )
     assert row(cell) == (
-        "| `paged` | s | 2 | 4.00 | 2.00 | 8.00 | 4.00 | 3.00 | slow 4.50; our contiguous 0.50 "
+        "| `paged` | s | 2 | 4.00 | 2.00 | 8.00 | 4.00 | 3.00 | 2.50 | slow 4.50; our contiguous 0.50 "
         "| 4 | 50% of memory | fast |"
     )
 
