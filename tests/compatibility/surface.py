@@ -7,8 +7,11 @@ A row is a name, an option or a field, under its parent's row. It may have:
     limits  which may only widen
 """
 
+import importlib
 import inspect
+import multiprocessing
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -24,6 +27,7 @@ from service.settings import Settings
 UNDER = " > "
 _SPECIAL_METHODS = ("__init__", "__call__", "__enter__", "__exit__")
 _INTERNAL = {"Kernel.__init__", "Model.__init__", "Job.__init__", "LengthRecord.__init__", "LengthRecord.add"}
+_INTERNAL |= {"RagtuneModule.__init__"}
 _LIMITS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _LIMITS += tuple(name.replace("min", "max").replace("Min", "Max") for name in _LIMITS)
 
@@ -145,6 +149,21 @@ def current():
     surface.add_command(["ragtune"], main)
     with tempfile.TemporaryDirectory() as home, closing(Service(Settings(Path(home)))) as service:
         surface.add_routes(create_app(service, reap=False).openapi())
+    return surface
+
+
+def of_integrations():
+    """Read in a process of its own, since PyTorch must not share one with TVM."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_integrations).result()
+
+
+def _integrations():
+    surface = Surface()
+    for package in ("c", "sentence_transformers", "torch"):
+        module = importlib.import_module(f"ragtune.integrations.{package}")
+        for name in module.__all__:
+            surface.add_python([f"{module.__name__}.{name}"], getattr(module, name))
     return surface
 
 

@@ -8,11 +8,16 @@ import pytest
 from fastapi import FastAPI
 from pydantic import Field, create_model
 
-from tests.compatibility.surface import Surface, breaks, current
+from tests.compatibility.surface import Surface, breaks, current, of_integrations
 
 
 def test_nothing_public_is_gone_or_narrower(release):
     assert breaks(json.loads((release / "surface.json").read_text()), current()) == []
+
+
+@pytest.mark.full
+def test_no_integration_is_gone_or_narrower(second_or_later):
+    assert breaks(json.loads((second_or_later / "integrations.json").read_text()), of_integrations()) == []
 
 
 def function(value):
