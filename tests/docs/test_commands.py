@@ -144,7 +144,7 @@ def test_a_wrong_command_is_caught(line):
 
 
 def test_the_reference_has_every_command():
-    assert {words[1] for words in commands_of("reference") if words[0] == "ragtune"} >= set(COMMANDS)
+    assert {words[1] for words in commands_of("reference/commands") if words[0] == "ragtune"} >= set(COMMANDS)
 
 
 def test_an_option_that_is_named_alone_belongs_to_a_command():

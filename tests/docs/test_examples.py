@@ -53,8 +53,9 @@ def test_a_page_can_be_followed(page, checkout, bundles_made, tmp_path, certific
         if page == "quality":
             (checkout / "corpus.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts(48)))
         provide_servers(reader, "\n".join(step.text for step in REST[page]))
+        needs_its_jobs = any("--retune" in step.text for step in REST[page])  # Each page has a new home.
         for step in REST[page]:
-            if step.text not in bundles_made:
+            if needs_its_jobs or step.text not in bundles_made:
                 reader.follow(step)
             if re.fullmatch(r"ragtune (tune|model) .* --out \S+", step.text):
                 bundles_made.add(step.text)

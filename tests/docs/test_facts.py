@@ -22,9 +22,9 @@ PACKAGES = ("sdk/ragtune", "db", "measure", "service", "tuner", "wire", "workers
 UNITS = {"": 1, "MiB": 1 << 20, "GiB": 1 << 30, "minutes": 60, "days": 24 * 3600}
 
 
-def table_after(heading):
-    """The cells of the reference's first table under it, without the header."""
-    rows = re.search(rf"^#+ {heading}\n.*?^\|-[^\n]*\n(.*?)\n\n", PAGES["reference"].read_text(), re.M | re.S)[1]
+def table_after(page, heading):
+    """The cells of the first table under it, without the header."""
+    rows = re.search(rf"^#+ {heading}\n.*?^\|-[^\n]*\n(.*?)\n\n", PAGES[page].read_text(), re.M | re.S)[1]
     return [[cell.strip() for cell in row.strip("|").split("|")] for row in rows.splitlines()]
 
 
@@ -45,14 +45,16 @@ def test_a_name_is_in_the_file_that_it_is_said_to_be_in(page):
         assert re.search(rf"^ *(def |class )?{name}\b", (ROOT / path).read_text(), re.MULTILINE), f"{name} in {path}"
 
 
-def test_the_readme_lists_every_page():
-    assert {f"docs/{page}.md" for page in PAGES.keys() - {"README"}} <= set(links("README"))
+def test_the_readme_or_the_reference_lists_every_page():
+    of_the_reference = {page for page in PAGES if page.startswith("reference/")}
+    assert {f"{page}.md" for page in of_the_reference} <= set(links("reference"))
+    assert {f"docs/{page}.md" for page in PAGES.keys() - of_the_reference - {"README"}} <= set(links("README"))
 
 
 def test_the_source_names_only_pages_that_exist():
     files = [file for folder in (*PACKAGES, "benchmarks") for file in (ROOT / folder).rglob("*.py")]
     files += [ROOT / "docker-compose.yml", *(file for file in (ROOT / "deploy").rglob("*") if file.is_file())]
-    named = {page for file in files for page in re.findall(r"docs/([\w-]+)\.md", file.read_text())}
+    named = {page for file in files for page in re.findall(r"docs/([\w/-]+)\.md", file.read_text())}
     assert named and named <= set(PAGES)
 
 
@@ -79,7 +81,7 @@ def test_an_example_is_a_workload(path):
 
 def test_the_table_of_limits_is_the_codes():
     stated = {}
-    for _, amounts, names in table_after("Limits"):
+    for _, amounts, names in table_after("reference", "Limits"):
         for amount, name in zip(amounts.split("; "), names.split("; "), strict=True):
             number, _, unit = amount.partition(" ")
             stated[name.strip("`")] = int(number.replace(",", "")) * UNITS[unit]
@@ -89,7 +91,7 @@ def test_the_table_of_limits_is_the_codes():
 def test_the_table_of_routes_is_the_apis():
     """A route without a method has the one before it, and a short one replaces the last part of the one before it."""
     stated, method, stem = set(), None, None
-    for routes, _ in table_after("REST API"):
+    for routes, _ in table_after("reference/rest", "Routes"):
         for given, path in re.findall(r"`(?:([A-Z]+) )?(\S+)`", routes):
             if given or path.startswith("/v1"):
                 stem = path.rpartition("/")[0]
@@ -106,12 +108,13 @@ def test_the_table_of_settings_is_the_codes(tmp_path):
     source = "".join(file.read_text() for folder in PACKAGES for file in (ROOT / folder).rglob("*.py"))
     read = {*re.findall(r"RAGTUNE_[A-Z_]+", source), *Settings(tmp_path).to_environment()}
     for_children_only = {"RAGTUNE_LIFELINE"}
-    stated = {name for row in table_after("Settings") for name in re.findall(r"\w+", row[0])}
+    stated = {name for row in table_after("reference", "Settings") for name in re.findall(r"\w+", row[0])}
     assert stated == read - for_children_only
 
 
 def test_the_table_of_calls_is_the_clients():
-    calls = re.findall(r"`(client|job)\.(\w+)\((.*?)\)`", " ".join(row[0] for row in table_after("Python client")))
+    rows = table_after("reference/python", "Python client")
+    calls = re.findall(r"`(client|job)\.(\w+)\((.*?)\)`", " ".join(row[0] for row in rows))
     assert calls
     for owner, name, parameters in calls:
         real = inspect.signature(getattr(ragtune.Client if owner == "client" else Job, name)).parameters
