@@ -16,7 +16,7 @@ import click
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from benchmarks.cases import ATTENTION, CASES, example
+from benchmarks.cases import ATTENTION, CASES, example, expression
 from measure import cores, timing
 from measure.check import Reference, WrongResult
 from measure.inputs import bound_calls
@@ -79,13 +79,9 @@ def bandwidth_share(side: Side, shapes: Mapping[str, Any]) -> float:
     return min(each.relative for each in times[1:])
 
 
-def _expression(dims: dict[str, Any], inputs: dict[str, str], *compute: str) -> dict[str, Any]:
-    return {"kind": "expression", "dims": dims, "inputs": {k: list(v) for k, v in inputs.items()}, "compute": compute}
-
-
 def _attention(*compute: str, width: int = 64) -> dict[str, Any]:
     dims = {"i": "offsets", "j": "offsets", "h": 8, "d": 64, "e": width}
-    return _expression(dims, {"q": "ihd", "k": "jhd", "v": "jhe"}, *compute)
+    return expression(dims, {"q": ["i", "h", "d"], "k": ["j", "h", "d"], "v": ["j", "h", "e"]}, *compute)
 
 
 _DOT = "sum(d, q[i,h,d] * k[j,h,d])"
@@ -106,11 +102,14 @@ VARIANTS = {  # and each one's multiply-adds, over plain attention's
 }
 _LINEAR = {"kind": "linear", "in_features": 384, "out_features": 384}
 _BY_HAND = _attention(f"w[h,i,j] = exp({_DOT} * 0.125)", "out[i,h,e] = sum(j, w[h,i,j] * v[j,h,e]) / sum(j, w[h,i,j])")
-_POOLS = _expression(
-    {"i": "offsets", "d": 384}, {"x": "id", "y": "id"}, "s[d] = sum(i, x[i,d])", "t[i] = max(d, y[i,d])",
+_POOLS = expression(
+    {"i": "offsets", "d": 384},
+    {"x": ["i", "d"], "y": ["i", "d"]},
+    "s[d] = sum(i, x[i,d])",
+    "t[i] = max(d, y[i,d])",
     "out[i] = t[i] + s[0]",
-)  # fmt: skip
-_OUTER = _expression({"i": "offsets", "j": "offsets"}, {"x": "ij", "y": "j"}, "out[i,j] = x[i,j] * y[j]")
+)
+_OUTER = expression({"i": "offsets", "j": "offsets"}, {"x": ["i", "j"], "y": ["j"]}, "out[i,j] = x[i,j] * y[j]")
 _NORM = {"kind": "layer_norm", "features": 384}
 TECHNIQUES = [  # the operator, its threads, and the knobs without the technique and with it
     ("One loop over all tokens", "linear 384→384", _LINEAR, 1, {"fuse_tokens": False}, {"fuse_tokens": True}),

@@ -27,7 +27,16 @@ from service.cli.connect import connected, server_options
 from service.cli.following import follow, require_boards
 from service.cli.kinds import kind_of
 from service.cli.options import parse_percent
-from service.cli.output import duration, json_option, knobs, note, out_option, print_json, print_table
+from service.cli.output import (
+    check_not_an_input,
+    duration,
+    json_option,
+    knobs,
+    note,
+    out_option,
+    print_json,
+    print_table,
+)
 from service.cli.signals import StopRequest
 from service.embedded.stack import Stack
 from tuner.backends import get_backend
@@ -100,6 +109,7 @@ def drift(
         raise InputError("--trials, --min-gain and --out belong to a retune: add --retune")
     if min_gain is not None and not probe:
         raise InputError("--min-gain needs the probe, which --probe 0 skips")
+    check_not_an_input(out, lengths)
     is_hash = bool(re.fullmatch("[0-9a-fA-F]{64}", bundle)) and not Path(bundle).exists()
     stop, measures = StopRequest(), bool(probe or retune)
     with ExitStack() as cleanup:

@@ -11,6 +11,7 @@ from ragtune import files
 from ragtune.errors import InputError
 from ragtune.limits import MAX_JOB_SECONDS, MAX_PRIORITY, MAX_THREADS, MAX_TRIALS
 from service.cli.options import label_option, together
+from service.cli.output import check_not_an_input
 
 
 def _parse_fix(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[str, str]:
@@ -20,10 +21,11 @@ def _parse_fix(_: click.Context, __: click.Parameter, given: Sequence[str]) -> d
     return held
 
 
-def _read_schedule(_: click.Context, __: click.Parameter, path: str | None) -> dict[str, Any] | None:
+def _read_schedule(context: click.Context, _: click.Parameter, path: str | None) -> dict[str, Any] | None:
     """An object of knobs, or what `ragtune best --json` prints."""
     if path is None:
         return None
+    check_not_an_input(context.params["out"], path)
     value = files.read_json(path)
     if not isinstance(value, dict):
         raise InputError(f"{files.display_name(path)} must hold a JSON object of knobs and their values")

@@ -22,7 +22,11 @@ def _writable(_: click.Context, __: click.Parameter, path: Path | None) -> Path 
 
 
 out_option = click.option(
-    "--out", type=click.Path(dir_okay=False, writable=True, path_type=Path), callback=_writable, help="Save the bundle."
+    "--out",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    callback=_writable,
+    is_eager=True,  # Options that read a file compare theirs with it.
+    help="Save the bundle.",
 )
 
 

@@ -68,6 +68,8 @@ def test_lengths_gives_the_range_and_the_waste(run):
         ("tune whole.json --out nowhere/a.ragtune", "cannot write nowhere"),
         ("tune whole.json --out ./whole.json", "--out would overwrite whole.json"),
         ("model any --texts table.csv --out table.csv", "--out would overwrite table.csv"),
+        ("tune whole.json --schedule bare.json --out bare.json", "--out would overwrite bare.json"),
+        ("drift any --lengths table.csv --retune --out table.csv", "--out would overwrite table.csv"),
         ("best abc --server localhost", "must be a URL"),
         ("best a/b", "not a job's id or a workload's hash"),
         ("best abc", "there is no workload 'abc'"),
