@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field, PositiveInt, SerializerFunctionWrapHandler, model_serializer
+from pydantic import ConfigDict, Field, PositiveInt, SerializerFunctionWrapHandler, model_serializer
 
 from ragtune.errors import InputError
 from ragtune.runtime.arrays import Array
@@ -22,14 +22,19 @@ Similarity = Literal["cosine", "dot", "euclidean", "manhattan", "maxsim", "meanm
 _FORMAT_2_FIELDS = ("max_length", "lower_case", "prompt", "embedding", "score", "activation")
 
 
-class Slot(Frozen):
+class _Setting(Frozen):
+    # Given any bound on strings, pydantic decodes them, and so refuses a lone surrogate, which no tokenizer takes.
+    model_config = ConfigDict(str_min_length=0)
+
+
+class Slot(_Setting):
     """Where a chat template puts one of its messages."""
 
     role: Literal["system", "user", "query", "document"]
     strip: bool = False
 
 
-class ChatTemplate(Frozen):
+class ChatTemplate(_Setting):
     """A chat template as it was rendered at import: fixed text around the messages."""
 
     plain: tuple[str | Slot, ...]
@@ -48,7 +53,7 @@ class ChatTemplate(Frozen):
         return "".join(filled)
 
 
-class QueryExpansion(Frozen):
+class QueryExpansion(_Setting):
     """ColBERT fills a query up to `length` with `token`."""
 
     token: str
@@ -57,7 +62,7 @@ class QueryExpansion(Frozen):
     """Whether those tokens are keys too."""
 
 
-class TokenVectors(Frozen):
+class TokenVectors(_Setting):
     """Which of a late-interaction model's tokens get a vector."""
 
     output: str
@@ -70,12 +75,12 @@ class TokenVectors(Frozen):
     """If there are any, a document keeps only these tokens."""
 
 
-class Tagging(Frozen):
+class Tagging(_Setting):
     output: str
     unknown_token: str | None = None
 
 
-class Text(Frozen):
+class Text(_Setting):
     """How text becomes tokens, and which outputs answer for it."""
 
     max_length: PositiveInt

@@ -77,6 +77,16 @@ def test_an_edited_graph_opens_or_is_refused(draw):
     assert_opens_or_is_refused(model_with("graph.json", json.dumps(graph).encode()))
 
 
+@pytest.mark.parametrize(
+    "edit", [{"prompt": "\ud800"}, {"prompts": {"query": "a\udc00"}}, {"chat": {"plain": ["\ud800", {"role": "user"}]}}]
+)
+def test_a_setting_for_text_that_is_not_unicode_is_refused(edit):
+    files = members("model")
+    manifest = json.loads(files["manifest.json"]) | {"text": {"max_length": 8, "embedding": "y"} | edit}
+    with pytest.raises(ragtune.InputError, match=rf"text\.{next(iter(edit))}.*unicode"):
+        ragtune.load(zipped(files | {"manifest.json": json.dumps(manifest)}))
+
+
 @pytest.mark.full
 @fuzz(20, 600)
 def test_edited_settings_for_text_work_or_are_refused(draw):

@@ -65,7 +65,11 @@ class Files:
     def json(self, name: str) -> Any:
         content = self.read(name)
         try:
-            return json.loads(content)
+            value = json.loads(content)
+            json.dumps(value, ensure_ascii=False).encode()
+            return value
+        except UnicodeEncodeError:
+            raise InputError(f"the model's {name} is not valid Unicode: it has a lone surrogate") from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"the model's {name} is not JSON: {error}") from None
 

@@ -80,6 +80,7 @@ def test_text_is_never_longer_than_the_positions_allow(tmp_path):
         ("config.json", {"num_attention_heads": 0}, "config.json is wrong: num_attention_heads"),
         ("config.json", {"num_hidden_layers": 10**9}, "weights lack encoder.layer.2.attention.self.query.weight"),
         ("config.json", {"hidden_size": 64}, r"has shape \[40, 32\], but the configuration asks for \[any, 64\]"),
+        ("config.json", {"id2label": {"0": "\ud800"}}, "config.json is not valid Unicode"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "pooling mode 'median'"),
         ("sentence_bert_config.json", {"max_seq_length": -1}, "max_seq_length"),
         ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 3}}}, "processing_kwargs"),
