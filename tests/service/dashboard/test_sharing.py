@@ -44,7 +44,7 @@ def test_a_token_that_is_revoked_is_explained_and_the_boards_command_works(page,
     page.goto(f"{rig.stack.url}/devices")
     page.get_by_label("Token").fill(admin)
     page.keyboard.press("Enter")
-    command = card(page, "Attach one more").locator("pre").first.inner_text()
+    command = card(page, "Attach a board").locator("pre").first.inner_text()
     assert cli.run(*shlex.split(command.replace("ADMIN_TOKEN", admin))[1:]).stdout.strip()
     rig.client.revoke_token(rig.client.tokens()[0].id)
     expect(page.get_by_role("alert")).to_contain_text("has been revoked")

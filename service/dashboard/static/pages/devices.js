@@ -60,7 +60,7 @@ function Attach() {
   const worker = `ragtune worker ${server}`;
   const local = /^(localhost|127\..*|\[::1\])$/.test(location.hostname);
   return html`
-    <${Card} title="Attach one more" hint="A board needs only outgoing connections, and the same release of ragtune.">
+    <${Card} title="Attach a board" hint="A board needs only outgoing connections, and the same release of ragtune.">
       ${open && html`<p>On this machine:</p><${Code} label="the local command" text="${worker} --name NAME" />`}
       <p>${open ? "For another machine, serve with Redis on an address that it can reach. Then make" : may("admin") ? "Make" : "An admin makes"} a token for the board${open ? ", after which every caller needs one" : ", with an admin's token for ADMIN_TOKEN"}:</p>
       <${Code} label="the token's command" text="ragtune token create --role device --name NAME ${server}${open ? "" : " --token ADMIN_TOKEN"}" />
