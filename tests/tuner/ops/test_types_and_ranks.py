@@ -123,8 +123,7 @@ def ranked(values, count):
     return [*values[order[:count]], *[0] * padding], order[:count] + [-1] * padding
 
 
-@pytest.mark.parametrize("count", [1, 8, 33])
-@pytest.mark.parametrize("width", [1, 18])
+@pytest.mark.parametrize(("count", "width"), [(1, 1), (8, 1), (33, 1), (1, 18), (8, 18), (33, 18), (1, 64), (2, 203)])
 def test_ranks_take_the_first_of_equals_and_nan_as_the_largest(count, width):
     rng = np.random.default_rng(count)
     x = rng.choice([0, -0.0, 1, -1, 2.5, -np.inf, np.inf, 1e-42, np.nan], (TOTAL, width), p=[0.123] * 8 + [0.016])
@@ -137,7 +136,7 @@ def test_ranks_take_the_first_of_equals_and_nan_as_the_largest(count, width):
     high, low = (
         [find(each, 0) if len(each) else [-1] * width for each in segments(x)] for find in (np.argmax, np.argmin)
     )
-    assert_gives(op, {"x": x}, top, at, high, low, targets=TARGETS if count == 8 else TARGETS[:1])
+    assert_gives(op, {"x": x}, top, at, high, low, targets=TARGETS if count == 8 or width > 18 else TARGETS[:1])
 
 
 @pytest.mark.parametrize("count", [3, 40])

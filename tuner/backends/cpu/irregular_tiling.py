@@ -16,10 +16,12 @@ from tuner.ops.ir import Index, free_indices
 
 _NARROWEST_SHARED = 16
 """Each thread reads every index, which costs as much as adding a narrower row."""
+_REGISTERS_FOR_A_RANK = 4
+"""Its keys and its places, and as many to work in."""
 
 
 def tile_irregular(
-    nest: Nest, isa: Isa, stage: Selection | Scattering | Sort, schedule: LoopsSchedule
+    nest: Nest, isa: Isa, stage: Selection | Scattering | Sort, schedule: LoopsSchedule, chunks: dict[str, int]
 ) -> tuple[Node, ...]:
     if isinstance(stage, Sort):
         return (SortKeys(stage.route),)
@@ -28,8 +30,17 @@ def tile_irregular(
     index = rank_index(nest, stage, isa, schedule.lanes)
     body: Node = RankLoop(stage, isa.lanes if index == stage.rank.index else 0)
     if index != stage.rank.index:
-        body = VectorLoop(Vectors(index, (isa.lanes,), isa.lanes, "pad", isa.lanes), body=(body,))
+        body = VectorLoop(_results_in_lanes(nest, isa, stage, index, chunks.get(index)), body=(body,))
     return nested([Loop(name) for name in stage.indices[:-1] if name != index], body)
+
+
+def _results_in_lanes(nest: Nest, isa: Isa, stage: Selection, index: str, chunk: int | None) -> Vectors:
+    """A pass over the terms takes as much of a fixed row as the registers allow, so that it reads memory in order."""
+    dims, rank = nest.symbols.dims, stage.rank.rank
+    count = isa.registers // (_REGISTERS_FOR_A_RANK * ((rank and dims[rank].size) or 1))
+    if count < 2 or (dims[index].size or 0) < 2 * isa.lanes:
+        return Vectors(index, (isa.lanes,), isa.lanes, "pad", isa.lanes)
+    return vectors_along(isa, dims[index], chunk, count, "split", False)
 
 
 def _scatter(nest: Nest, isa: Isa, stage: Scattering, schedule: LoopsSchedule) -> ScatterLoop:

@@ -49,7 +49,8 @@ class LoopsEmitter:
                 case ScanLoop():
                     self._scan(scopes, node)
                 case RankLoop():
-                    emit_selection(scopes[0], node, self.allocator)
+                    for inner in scopes:
+                        emit_selection(inner, node, self.allocator)
                 case ScatterLoop():
                     if node.stage.scatter.adds:
                         emit_zeros(scopes[0], node, None)

@@ -66,7 +66,7 @@ def lower(
             case Loops(), LoopsSchedule() as loops:
                 return TiledStage(stage, body=tile_loops(nest, isa, stage, loops, chunks))
             case Selection() | Scattering() | Sort(), LoopsSchedule() as loops:
-                return TiledStage(stage, body=tile_irregular(nest, isa, stage, loops))
+                return TiledStage(stage, body=tile_irregular(nest, isa, stage, loops, chunks))
         raise TypeError(f"the schedule of {stage.target.name} is for another kind of stage")
 
     def pieces(group: Group) -> Pieces:
