@@ -17,7 +17,7 @@ import numpy as np
 
 from ragtune.runtime.arrays import Array
 from tuner.ops import ir
-from tuner.ops.ir import Apply, Expr, Index, Number, Program, Read, Reduce
+from tuner.ops.ir import Apply, Expr, Index, Number, Program, Rank, Read, Reduce
 from tuner.ops.reference import ReferenceRows, reference_rows
 from tuner.ops.reference_terms import IndexPositions, SegmentInterpreter, factors_of
 from tuner.ops.samples import dtype_of
@@ -38,18 +38,25 @@ _ANGLE_ERROR = 2.0**-50
 def leeway(program: Program, arrays: Mapping[str, Array], exact: ReferenceRows, work_limit: float) -> float:
     """The largest error to expect. `exact` is what `reference_rows` gave under this limit.
 
-    It is infinite if rounding can make a finite result NaN or infinite.
+    It is infinite if rounding can make a finite result NaN or infinite, or make a NaN of what is ranked or compared.
     """
     finite, largest = np.isfinite(exact.values), 0.0
     for seed in range(_RUNS):
         interpreter = functools.partial(_RoundingInterpreter, rng=np.random.default_rng(seed))
-        rounded = reference_rows(program, arrays, work_limit, exact.edges, 0, exact.tensor.name, interpreter).values
+        try:
+            rounded = reference_rows(program, arrays, work_limit, exact.edges, 0, exact.tensor.name, interpreter).values
+        except _HiddenOverflow:
+            return math.inf
         with np.errstate(all="ignore"):
             stored = rounded.astype(dtype_of(exact.tensor)).astype(np.float64)
         if not np.isfinite(stored[finite]).all():
             return math.inf
         largest = max(largest, float(np.abs(stored[finite] - exact.values[finite]).max(initial=0)))
     return _MARGIN * largest
+
+
+class _HiddenOverflow(Exception):
+    """A NaN stands for whatever a kernel gets from an overflow, but an integer that is made from it looks certain."""
 
 
 class _RoundingInterpreter(SegmentInterpreter):
@@ -67,6 +74,9 @@ class _RoundingInterpreter(SegmentInterpreter):
 
     def value(self, expr: Expr, scope: IndexPositions) -> Array:
         value = super().value(expr, scope)
+        for operand in _deciding(expr):
+            if (np.isnan(self.value(operand, scope)) & ~np.isnan(self._exact.value(operand, scope))).any():
+                raise _HiddenOverflow
         if value.dtype.kind != "f":
             return value
         match expr:
@@ -133,6 +143,13 @@ class _RoundingInterpreter(SegmentInterpreter):
                 divisor = self._exact.value(_over(expr, "max", Apply("abs", node.args[1:])), scope)
                 overflows = overflows | (divisor * _FLOAT32.tiny > 0.5)
         return np.where(overflows, np.nan, _float32(value))
+
+
+def _deciding(expr: Expr) -> tuple[Expr, ...]:
+    """The terms whose NaNs need not reach the value of `expr`."""
+    if isinstance(expr, Rank):
+        return (_over(expr, "max", expr.term),)
+    return expr.args if isinstance(expr, Apply) and expr.op in ("int", *ir.COMPARISONS) else ()
 
 
 def _over(reduction: Reduce, op: str, term: Expr) -> Reduce:

@@ -10,7 +10,9 @@ from expressions import OTHERS, RandomExpression, expression
 from measure.case import HardCase
 from measure.cases import Cases
 from measure.check import WrongResult
+from measure.guards import Guarded
 from ragtune import Workload, load
+from tuner.ops import program_of
 
 ROWS = {"i": "offsets", "j": "offsets", "d": 24}
 
@@ -98,6 +100,23 @@ def test_a_shortcut_that_noise_would_hide_is_caught(op, compute, kind):
 def test_an_ill_conditioned_expression_is_not_blamed_on_its_kernel(compute, dtype):
     op = over_rows(*compute.split("; "), dtype=dtype)
     assert failures(op, load(bundle(op))) == []
+
+
+@pytest.mark.parametrize("jump", ["argmax(i, s[i])", "argmin(i, -s[i])", "sum(i, s[i] < -1e36)"])
+def test_a_sum_that_may_overflow_is_not_judged_through_a_rank_or_a_comparison(jump):
+    program = program_of(expression({"i": "offsets", "d": 4}, {"x": "id"}, "s[i] = sum(d, x[i,d])", f"out[b] = {jump}"))
+
+    def verify(unit):
+        """The reference has 0. In units of 1e38, a kernel that adds from the left gets -inf for the last two rows."""
+        x = np.array([[1, 1, 0, 0], [-2, -2, 2, 3], [-2, -2, 2, 3]], np.float32) * np.float32(unit)
+        inputs = {"x": Guarded.holding(x), "offsets": Guarded.holding(np.array([0, 3]))}
+        case = HardCase(program, {"offsets": np.array([3])}, inputs, 1e9)
+        case.outs[0].array[...] = 2
+        case.verify([1.0])
+
+    verify(1e38)
+    with pytest.raises(WrongResult):
+        verify(1e30)
 
 
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.full) for n in range(4, 80))])
