@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from measure.cases import Cases
 from measure.check import WrongResult
+from measure.guards import Guarded
 from ragtune import Workload, load
 from ragtune.operators import Operator
 from ragtune.runtime.target import INSTRUCTION_SETS, host_flags, host_target
@@ -69,15 +70,18 @@ def assert_matches(op, results, arrays):
 
 
 def check(op, built, batches, threads=(1, 3), change=dict):
-    """Run into memory that is full of NaN, so that a kernel that skips an element fails."""
+    """Run into NaNs between guard zones, so that a kernel that skips an element or writes one too many fails."""
     kernels = [load(built, threads=count) for count in threads]
     for number, lengths in enumerate(batches):
         arrays = change(inputs(op, lengths, number))
         first = kernels[0](**arrays)
         assert_matches(op, first, arrays)
         for kernel in kernels:
-            outs = tuple(_spoilt(op, *pair) for pair in zip(program_of(op).results, as_tuple(first), strict=True))
+            pairs = zip(program_of(op).results, as_tuple(first), strict=True)
+            guarded = [Guarded.holding(_spoilt(op, *pair)) for pair in pairs]
+            outs = tuple(each.array for each in guarded)
             again = kernel(**arrays, out=outs if isinstance(first, tuple) else outs[0])
+            assert all(each.guards_are_intact() for each in guarded)
             for each, expected in zip(as_tuple(again), as_tuple(first), strict=True):
                 np.testing.assert_array_equal(each, expected)
 

@@ -79,6 +79,13 @@ def any_lane(test: Value) -> Value:
     return test if test.lanes == 1 else call("vector.reduce.or", "bool", 1, test)
 
 
+def _opaque(value: Value) -> Value:
+    """The same, but LLVM cannot see how it was made. It takes no instruction."""
+    copies = -(-BYTES["float32"] // (value.lanes * BYTES[value.kind]))
+    words = value.pick([*range(value.lanes)] * copies).bits_as("float32")
+    return intrinsic("arithmetic.fence", words).bits_as(value.kind).pick(range(value.lanes))
+
+
 def _pointer_type(kind: str) -> Node:
     return tvm.ir.PointerType(tvm.ir.PrimType(kind))
 
@@ -242,8 +249,11 @@ class Code(Builder):
         if mask is None:
             buffer, index = self._access(pointer, stored.lanes)
             self.emit(tirx.BufferStore(buffer, stored.node, [index]))
-        else:
-            self._effect("llvm.masked.store", stored.node, pointer.node(), mask.node)
+            return
+        if self.isa.name == "avx512" and not stored.kind.startswith("float") and stored.kind != "int64":
+            # LLVM 22 merges a cast into the store, and under a mask of one lane then stores it at its former width.
+            stored = _opaque(self.let(stored))
+        self._effect("llvm.masked.store", stored.node, pointer.node(), mask.node)
 
     def prefetch(self, pointer: Pointer, level: int = 2) -> None:
         """Any address will do: a prefetch never faults."""

@@ -2,7 +2,8 @@ import os
 import random
 
 import pytest
-from cpus import BACKEND, HOST, TARGETS, check, check_as_a_board_does, schedule_for
+from cpus import BACKEND, HOST, TARGETS, bundle, check, check_as_a_board_does, schedule_for
+from expressions import expression
 from typed_expressions import TypedExpression, on_a_grid
 
 RANDOM_CASES = int(os.environ.get("RANDOM_EXPRESSIONS", "10"))
@@ -20,3 +21,12 @@ def test_random_typed_expressions_match_under_random_schedules(seed):
     check(op, built, [mixed, *(dict.fromkeys(mixed, edge) for edge in ([], [0, 1, 0]))], change=on_a_grid)
     if seed % 5 == 0:
         check_as_a_board_does(op, built, schedule, target)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.isa)
+@pytest.mark.parametrize(("dtype", "width"), [("uint8", 1), ("int32", 1), ("bfloat16", 17), ("float16", 17)])
+def test_a_row_that_ends_in_one_narrow_element_is_written_no_further(target, dtype, width):
+    inputs, outputs = {"u": {"dims": ["i", "d"], "dtype": "int64"}}, [{"name": "out", "dtype": dtype}]
+    compute = "out[b,d] = abs(argmax(i, u[i,d] % 7, i <= d) - 3)"
+    op = expression({"i": "offsets", "d": width}, inputs, compute, outputs=outputs)
+    check(op, bundle(op, target), [[3, 0, 20]])
