@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import threading
@@ -22,6 +23,7 @@ _PATIENCE_SECONDS = 60.0
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # A step makes and drops many small objects, and the caches make each collection long.
     logs.start()
     lifetime.exit_when_told()
     os.nice(5)  # On a shared host the API goes first: boards wait for it, while the search works ahead of them.

@@ -33,8 +33,8 @@ _TRIALS_BEFORE_STOPPING = 16
 _SMALLEST_ROUND = 4
 _TYPICAL_LENGTHS = 512
 _BOARDS_FOR_A_SPARE_ROUND = 2
-ROUNDS_AT_ONCE = 8
-"""The most that one step proposes."""
+ROUNDS_AT_ONCE = 16
+"""The most that one step proposes. Most of a step's time does not depend on how many it does."""
 _features = LruCache[Mapping[str, float]](30_000)
 """Each step trains on all of a task's trials, and working out their features again would be most of its time."""
 
